@@ -1,0 +1,3 @@
+//! Measures kubeveil beside kube-apiserver.
+
+fn main() {}

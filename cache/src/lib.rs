@@ -1,0 +1,1 @@
+//! Wire formats, selectors and the sharded watch cache.

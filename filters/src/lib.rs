@@ -1,0 +1,1 @@
+//! The rules of kubeveil, as decisions on values.

@@ -1,0 +1,3 @@
+//! The kubeveil command.
+
+fn main() {}
