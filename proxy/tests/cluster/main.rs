@@ -1,0 +1,7 @@
+//! Black-box tests of the `kubeveil` binary in front of a real control plane.
+//!
+//! They are one test binary so that they can share that control plane. Start with [`support`].
+
+pub mod support;
+
+mod harness;

@@ -1,0 +1,333 @@
+//! Control planes, and the namespaces, users and custom resources that tests set up in them.
+
+use std::ops::Deref;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use kubeveil_local::{
+    Binaries, ControlPlane, Credential, Endpoint, Options, Process, Request, User,
+};
+use serde_json::{Value, json};
+use tokio::sync::OnceCell;
+
+use super::{Api, Kubectl, Object, eventually, named, same};
+
+/// The apiserver reads its static tokens once, so users are handed out from a pool.
+const USERS: usize = 2000;
+const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";
+
+/// The shared control plane, started on first use. No controller runs in it, and
+/// NamespaceLifecycle admission is off, so a lifecycle refusal can only be the proxy's.
+pub async fn cluster() -> &'static Cluster {
+    static SHARED: OnceCell<Cluster> = OnceCell::const_new();
+    let start = async || {
+        let mut flags = vec!["--disable-admission-plugins=NamespaceLifecycle"];
+        if Binaries::default().version().unwrap() >= [1, 22, 0] {
+            // It would refuse a pod in a missing namespace in the proxy's stead.
+            flags.push("--disable-admission-plugins=PodSecurity");
+        }
+        Cluster::private(&flags).await
+    };
+    SHARED.get_or_init(start).await
+}
+
+/// A name that starts with `prefix`, and that no other test has.
+pub fn unique(prefix: &str) -> String {
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    format!("{prefix}-{}", NEXT.fetch_add(1, Ordering::Relaxed))
+}
+
+/// An RBAC rule from words: `rule("get list", "pods deployments.apps")`.
+pub fn rule(verbs: &str, resources: &str) -> Value {
+    let (resources, groups): (Vec<_>, Vec<_>) = resources
+        .split(' ')
+        .map(|resource| resource.split_once('.').unwrap_or((resource, "")))
+        .unzip();
+    json!({"verbs": verbs.split(' ').collect::<Vec<_>>(), "apiGroups": groups, "resources": resources})
+}
+
+/// A control plane. It dereferences to `admin`'s client of the apiserver.
+pub struct Cluster {
+    /// The servers, their keys and their files.
+    pub plane: ControlPlane,
+    api: Api,
+    users_taken: AtomicUsize,
+}
+
+/// A user with a static token.
+pub struct Caller {
+    /// The user name.
+    pub name: String,
+    /// The token.
+    pub credential: Credential,
+}
+
+impl Cluster {
+    /// A control plane for one test, with more apiserver flags. It takes seconds of CPU.
+    pub async fn private(apiserver_flags: &[&str]) -> Self {
+        let apiserver_flags = apiserver_flags
+            .iter()
+            .map(|flag| flag.to_string())
+            .collect();
+        Self::private_with(Options {
+            apiserver_flags,
+            ..Options::default()
+        })
+        .await
+    }
+
+    /// The same with any options.
+    pub async fn private_with(mut options: Options) -> Self {
+        options
+            .users
+            .extend((0..USERS).map(|number| User::new(format!("user-{number}"), &[])));
+        options.users.push(User::new(
+            "system:kube-controller-manager",
+            &["system:masters"],
+        ));
+        options.users.push(User::new("system:kube-scheduler", &[]));
+        let plane = ControlPlane::start(options).await.unwrap();
+        Self {
+            api: Api {
+                client: plane.client(),
+            },
+            plane,
+            users_taken: AtomicUsize::new(0),
+        }
+    }
+
+    /// A client of the apiserver for another caller.
+    pub fn called_by(&self, credential: &Credential) -> Api {
+        Api::new(self.plane.apiserver().endpoint(), credential)
+    }
+
+    /// A kubeconfig that points at the apiserver.
+    pub fn kubeconfig(&self, credential: &Credential) -> PathBuf {
+        self.plane
+            .write_kubeconfig(self.plane.apiserver().endpoint(), credential)
+            .unwrap()
+    }
+
+    /// Writes a file that goes with the control plane.
+    pub fn file(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        self.plane.scratch().write(name, content).unwrap()
+    }
+
+    /// kubectl with any kubeconfig.
+    pub fn kubectl_with(&self, kubeconfig: PathBuf) -> Kubectl {
+        Kubectl::new(&self.plane, kubeconfig)
+    }
+
+    /// Starts the controller manager at `endpoint`, the apiserver's or a proxy's. Every controller
+    /// calls as `system:kube-controller-manager`. Not for the shared control plane.
+    pub fn controller_manager(&self, endpoint: &Endpoint, flags: &[&str]) -> Process {
+        let credential = self.plane.user("system:kube-controller-manager");
+        let kubeconfig = self.plane.write_kubeconfig(endpoint, &credential).unwrap();
+        self.plane
+            .start_controller_manager(&kubeconfig, flags)
+            .unwrap()
+    }
+
+    /// Starts the scheduler at `endpoint`, as `system:kube-scheduler`.
+    pub fn scheduler(&self, endpoint: &Endpoint) -> Process {
+        let credential = self.plane.user("system:kube-scheduler");
+        let kubeconfig = self.plane.write_kubeconfig(endpoint, &credential).unwrap();
+        self.plane.start_scheduler(&kubeconfig, &[]).unwrap()
+    }
+
+    /// A new namespace.
+    pub async fn namespace(&self) -> Namespace {
+        self.namespace_from(named(&unique("test"))).await
+    }
+
+    /// Creates the given Namespace.
+    pub async fn namespace_from(&self, object: Value) -> Namespace {
+        Namespace::named(self.create("/api/v1/namespaces", object).await.name())
+    }
+
+    /// A new user with no rights.
+    pub fn user(&self) -> Caller {
+        let number = self.users_taken.fetch_add(1, Ordering::Relaxed);
+        assert!(number < USERS, "the pool of users is used up");
+        let name = format!("user-{number}");
+        Caller {
+            credential: self.plane.user(&name),
+            name,
+        }
+    }
+
+    /// A new user with these rights in one namespace, or everywhere.
+    pub async fn user_with(&self, namespace: Option<&Namespace>, rules: &[Value]) -> Caller {
+        let user = self.user();
+        self.grant("User", &user.name, namespace, rules).await;
+        user
+    }
+
+    /// Binds `rules` to a `User` or `Group`, and waits until the apiserver honours the first.
+    /// Deleting the path that it returns revokes them.
+    pub async fn grant(
+        &self,
+        kind: &str,
+        subject: &str,
+        namespace: Option<&Namespace>,
+        rules: &[Value],
+    ) -> String {
+        let name = unique("grant");
+        self.create(
+            format!("{RBAC}/clusterroles"),
+            named(&name).with("rules", rules),
+        )
+        .await;
+        let bindings = match namespace {
+            Some(namespace) => namespace.path_in("rbac.authorization.k8s.io/v1", "rolebindings"),
+            None => format!("{RBAC}/clusterrolebindings"),
+        };
+        let binding = named(&name)
+            .with("roleRef", json!({"kind": "ClusterRole", "name": name}))
+            .with("subjects", json!([{"kind": kind, "name": subject}]));
+        self.create(&bindings, binding).await;
+
+        let first = |list: &str| &rules[0][list][0];
+        let asked = json!({"spec": {"resourceAttributes": {
+            "namespace": namespace.map(|namespace| &namespace.name),
+            "verb": first("verbs"), "group": first("apiGroups"),
+            "resource": first("resources"), "name": first("resourceNames"),
+        }}});
+        let review = match kind {
+            "Group" => asked.with("spec.groups", [subject]),
+            _ => asked.with("spec.user", subject),
+        };
+        eventually(format!("the rights of {subject}"), async || {
+            let answer = self
+                .create(
+                    "/apis/authorization.k8s.io/v1/subjectaccessreviews",
+                    review.clone(),
+                )
+                .await;
+            same(answer["status"]["allowed"].as_bool(), Some(true))
+        })
+        .await;
+        format!("{bindings}/{name}")
+    }
+
+    /// A new namespaced custom resource, `widgets`, that takes any fields.
+    pub async fn crd(&self) -> Crd {
+        self.crd_with(|definition| definition).await
+    }
+
+    /// The same, after `change` has had its way with the CustomResourceDefinition.
+    pub async fn crd_with(&self, change: impl FnOnce(Value) -> Value) -> Crd {
+        let group = format!("{}.example.com", unique("group"));
+        let definition = change(json!({"spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"plural": "widgets", "kind": "Widget"},
+            "versions": [{
+                "name": "v1", "served": true, "storage": true, "subresources": {"status": {}},
+                "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}},
+            }],
+        }}));
+        let spec = |path: &str| {
+            definition["spec"]
+                .pointer(path)
+                .and_then(Value::as_str)
+                .unwrap()
+                .to_owned()
+        };
+        let crd = Crd {
+            resource: format!("{}.{}", spec("/names/plural"), spec("/group")),
+            api_version: format!("{}/{}", spec("/group"), spec("/versions/0/name")),
+            plural: spec("/names/plural"),
+            kind: spec("/names/kind"),
+        };
+        self.create(
+            Crd::DEFINITIONS,
+            definition.with("metadata.name", &*crd.resource),
+        )
+        .await;
+        self.answers(Request::get(crd.everywhere()).at("0"), 200)
+            .await;
+        crd
+    }
+}
+
+impl Deref for Cluster {
+    type Target = Api;
+
+    fn deref(&self) -> &Api {
+        &self.api
+    }
+}
+
+/// The paths in a namespace.
+#[derive(Clone, Debug)]
+pub struct Namespace {
+    /// Its name.
+    pub name: String,
+}
+
+impl Namespace {
+    /// The paths of a namespace that need not exist.
+    pub fn named(name: &str) -> Self {
+        Self {
+            name: name.to_owned(),
+        }
+    }
+
+    /// The Namespace object itself.
+    pub fn itself(&self) -> String {
+        format!("/api/v1/namespaces/{}", self.name)
+    }
+
+    /// A path of the core group, such as `pods/a/status`.
+    pub fn path(&self, rest: &str) -> String {
+        format!("{}/{rest}", self.itself())
+    }
+
+    /// A path of another group: `path_in("apps/v1", "deployments")`.
+    pub fn path_in(&self, api_version: &str, rest: &str) -> String {
+        format!("/apis/{api_version}/namespaces/{}/{rest}", self.name)
+    }
+
+    /// Its pods.
+    pub fn pods(&self) -> String {
+        self.path("pods")
+    }
+
+    /// Its ConfigMaps.
+    pub fn config_maps(&self) -> String {
+        self.path("configmaps")
+    }
+}
+
+/// A custom resource that is being served.
+pub struct Crd {
+    /// `plural.group`: the definition's name, and the resource's name in a configuration.
+    pub resource: String,
+    /// `group/version`.
+    pub api_version: String,
+    /// The plural.
+    pub plural: String,
+    /// The kind.
+    pub kind: String,
+}
+
+impl Crd {
+    /// The collection of CustomResourceDefinitions.
+    pub const DEFINITIONS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+
+    /// Its collection across all namespaces.
+    pub fn everywhere(&self) -> String {
+        format!("/apis/{}/{}", self.api_version, self.plural)
+    }
+
+    /// Its collection in one namespace.
+    pub fn within(&self, namespace: &Namespace) -> String {
+        namespace.path_in(&self.api_version, &self.plural)
+    }
+
+    /// An object of this kind.
+    pub fn object(&self, name: &str) -> Value {
+        json!({"apiVersion": self.api_version, "kind": self.kind, "metadata": {"name": name}})
+    }
+}

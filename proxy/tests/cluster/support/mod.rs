@@ -1,0 +1,45 @@
+//! What every test stands on. A test module starts with `use crate::support::*`.
+//!
+//! ```ignore
+//! let (cluster, proxy) = shared().await;                // or: cluster().await.proxy("CONFIG").await
+//! let ns = cluster.namespace().await;
+//! cluster.create(ns.pods(), pod("a").labelled("app", "web")).await;        // round the proxy
+//! let list = Request::get(ns.pods()).at("0").labels("app=web");
+//! assert_eq!(names(&proxy.agree(&list, Hit).await), ["a"]);                // both servers, compared
+//! let mut events = proxy.watch(list).await;                                // through the proxy
+//! events.expect("ADDED", "a").await;
+//! ```
+//!
+//! [`Cluster`] and [`Veil`] both dereference to an [`Api`] that calls as `admin`. Helpers panic
+//! on whatever a test would only unwrap, and every wait ends at [`PATIENCE`].
+//!
+//! Tests run side by side on the shared control plane, so each keeps to namespaces, users and
+//! custom resources of its own. One that needs controllers or breaks a server takes a
+//! [`Cluster::private`].
+
+mod api;
+mod cluster;
+mod differential;
+mod kubectl;
+mod objects;
+mod relay;
+mod veil;
+mod wait;
+mod wire;
+
+pub use api::{Api, Event, Events};
+pub use cluster::{Caller, Cluster, Crd, Namespace, cluster, rule, unique};
+pub use differential::Pair;
+pub use differential::Source::{self, Either, Forwarded, Hit};
+pub use http::{Method, StatusCode};
+pub use kubectl::{Kubectl, Output, run};
+pub use kubeveil_local::{
+    Binaries, Client, Credential, Endpoint, Options, Process, Protocol, ProxyOptions, Reply,
+    Request, User,
+};
+pub use objects::{Object, config_map, deployment, named, pod};
+pub use relay::Relay;
+pub use serde_json::{Value, json};
+pub use veil::{KUBEVEIL, Veil, kubeveil, shared};
+pub use wait::{PATIENCE, eventually, in_time, same};
+pub use wire::{JSON, PROTOBUF, TABLE, decode, items, names};
