@@ -1,0 +1,144 @@
+//! The command line.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Result, ensure};
+use clap::{Args, Parser, Subcommand, builder::RangedU64ValueParser};
+
+use crate::{
+    client::Protocol,
+    dataset::{APP_SIZE, NODE_SIZE},
+    floor,
+    scenarios::{Scale, Scenario},
+    session::Settings,
+};
+
+/// Measures kubeveil beside kube-apiserver, a bare TLS server and kubectl proxy.
+///
+/// The exit status is 1 after a wrong reply or a failed soak, but not for a missed target.
+#[derive(Parser)]
+#[command(
+    name = "bench/run",
+    bin_name = "bench/run",
+    args_conflicts_with_subcommands = true
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub compare: Compare,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Start and load a control plane, and keep it for runs with --kept
+    Keep {
+        /// How many pods to load
+        #[arg(long, default_value_t = Scale::FULL, value_parser = pods)]
+        pods: usize,
+    },
+    /// Show how cost and memory grow with the store
+    Growth {
+        /// The largest store; the others are a tenth and a hundredth of it
+        #[arg(long, default_value_t = 100_000, value_parser = at_least(100 * APP_SIZE))]
+        objects: usize,
+    },
+    /// Churn and reconnect, and check that memory, tasks and sockets stay flat
+    Soak {
+        /// How many objects stand in the store meanwhile
+        #[arg(long, default_value_t = 1000)]
+        objects: usize,
+        /// How long to go on
+        #[arg(long, default_value = "10", value_parser = |text: &str| duration(text, 60.0))]
+        minutes: Duration,
+    },
+    #[command(hide = true)]
+    Floor(floor::Options),
+}
+
+#[derive(Args)]
+pub struct Compare {
+    /// Scenarios to run, joined by commas [default: all]
+    #[arg(long, value_delimiter = ',', value_name = "SCENARIOS")]
+    pub only: Vec<Scenario>,
+    /// How many pods to load; nodes, agents, watchers and ConfigMaps scale with it
+    #[arg(long, default_value_t = Scale::FULL, value_parser = pods)]
+    pub pods: usize,
+    /// Use the control plane that `bench/run keep` is holding
+    #[arg(long, conflicts_with_all = ["pods", "kubeconfig"])]
+    pub kept: bool,
+    /// Use the current context of this kubeconfig, and only read
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// First create --pods pods, which are never scheduled, in that cluster
+    #[arg(long, requires = "kubeconfig")]
+    pub load: bool,
+}
+
+#[derive(Args)]
+pub struct Common {
+    /// A ready kubeveil binary, with the feature `etcd` [default: build one]
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeveil: Option<PathBuf>,
+    /// An etcd binary [default: install 3.5]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub etcd: Option<PathBuf>,
+    /// Time for each measurement of CPU; latency takes half as long again
+    #[arg(long, global = true, default_value = "2", value_parser = |text: &str| duration(text, 1.0))]
+    seconds: Duration,
+    /// Small reads in flight, each on its own connection
+    #[arg(long, global = true, default_value_t = 8, value_parser = at_least(1))]
+    concurrency: usize,
+    /// Speak HTTP/1.1 instead of HTTP/2
+    #[arg(long, global = true)]
+    http1: bool,
+    /// Where results go
+    #[arg(
+        long,
+        global = true,
+        value_name = "FOLDER",
+        default_value = "target/bench"
+    )]
+    pub out: PathBuf,
+}
+
+impl Common {
+    pub fn settings(&self) -> Settings {
+        let beside_us = || {
+            std::env::current_exe()
+                .unwrap_or_default()
+                .with_file_name("kubeveil")
+        };
+        Settings {
+            kubeveil: self.kubeveil.clone().unwrap_or_else(beside_us),
+            time: self.seconds,
+            concurrency: self.concurrency,
+            protocol: if self.http1 {
+                Protocol::Http1
+            } else {
+                Protocol::Http2
+            },
+        }
+    }
+}
+
+fn at_least(least: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least as u64..)
+}
+
+fn pods(text: &str) -> Result<usize> {
+    let count: usize = text.parse()?;
+    ensure!(
+        count > 0 && count.is_multiple_of(NODE_SIZE),
+        "a node holds {NODE_SIZE} pods, so give a multiple of that"
+    );
+    Ok(count)
+}
+
+fn duration(text: &str, unit_seconds: f64) -> Result<Duration> {
+    Ok(Duration::try_from_secs_f64(
+        text.parse::<f64>()? * unit_seconds,
+    )?)
+}

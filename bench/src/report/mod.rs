@@ -1,0 +1,260 @@
+//! What a run found, and whether that meets the targets.
+
+mod chart;
+mod table;
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use crate::{
+    meter::{Cost, Usage},
+    stats::Latency,
+};
+
+pub const MIB: f64 = 1024.0 * 1024.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Server {
+    Apiserver,
+    Kubeveil,
+    KubeveilEtcd,
+    Floor,
+    KubectlProxy,
+}
+
+impl std::fmt::Display for Server {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(match self {
+            Self::Apiserver => "kube-apiserver",
+            Self::Kubeveil => "kubeveil",
+            Self::KubeveilEtcd => "kubeveil + etcd",
+            Self::Floor => "floor",
+            Self::KubectlProxy => "kubectl proxy",
+        })
+    }
+}
+
+/// One server doing one kind of work. CPU is for one unit of that work.
+#[derive(Debug, Serialize)]
+pub struct Row {
+    pub scenario: String,
+    pub server: Server,
+    pub count: usize,
+    pub cpu_seconds: Option<f64>,
+    /// The part of `cpu_seconds` spent in kube-apiserver and etcd.
+    pub upstream_cpu_seconds: Option<f64>,
+    pub per_second: Option<f64>,
+    /// The arrival rate at which `latency` was taken.
+    pub paced_per_second: Option<f64>,
+    pub latency: Option<Latency>,
+    pub peak_bytes: Option<u64>,
+    pub reply_bytes: Option<usize>,
+    pub hit_share: Option<f64>,
+}
+
+impl Row {
+    pub fn new(scenario: &str, server: Server, count: usize, usage: Option<Usage>) -> Self {
+        let cost = usage
+            .and_then(|usage| usage.cost)
+            .map(|cost| cost.per(count));
+        Self {
+            scenario: scenario.to_owned(),
+            server,
+            count,
+            cpu_seconds: cost.map(Cost::total),
+            upstream_cpu_seconds: cost.map(|cost| cost.upstream),
+            per_second: None,
+            paced_per_second: None,
+            latency: None,
+            peak_bytes: usage.and_then(|usage| usage.peak_bytes),
+            reply_bytes: None,
+            hit_share: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Goal {
+    AtLeast(f64),
+    AtMost(f64),
+    Under(f64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Outcome {
+    Met,
+    Missed,
+    NotMeasured,
+}
+
+impl Goal {
+    fn judge(self, measured: Option<f64>) -> Outcome {
+        let Some(value) = measured.filter(|value| value.is_finite()) else {
+            return Outcome::NotMeasured;
+        };
+        let met = match self {
+            Self::AtLeast(bound) => value >= bound,
+            Self::AtMost(bound) => value <= bound,
+            Self::Under(bound) => value < bound,
+        };
+        if met { Outcome::Met } else { Outcome::Missed }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Verdict {
+    claim: String,
+    measured: Option<f64>,
+    unit: &'static str,
+    goal: Goal,
+    outcome: Outcome,
+}
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    /// Hardware, versions and settings.
+    pub setup: serde_json::Map<String, serde_json::Value>,
+    /// Reasons to distrust the figures.
+    pub warnings: Vec<String>,
+    /// Wrong replies and other errors. Each voids the measurement that it happened in.
+    pub faults: Vec<String>,
+    pub targets: Vec<Verdict>,
+    pub rows: Vec<Row>,
+    pub notes: Vec<String>,
+}
+
+pub fn ratio(over: Option<f64>, under: Option<f64>) -> Option<f64> {
+    Some(over? / under?)
+}
+
+impl Report {
+    pub fn describe(&mut self, what: &str, value: impl ToString) {
+        self.setup.insert(what.to_owned(), value.to_string().into());
+    }
+
+    pub fn note(&mut self, scenario: &str, text: impl std::fmt::Display) {
+        self.notes.push(format!("`{scenario}`: {text}"));
+    }
+
+    pub fn row(&self, scenario: &str, server: Server) -> Option<&Row> {
+        self.rows
+            .iter()
+            .find(|row| row.scenario == scenario && row.server == server)
+    }
+
+    pub fn cpu(&self, scenario: &str, server: Server) -> Option<f64> {
+        self.row(scenario, server)?.cpu_seconds
+    }
+
+    /// The apiserver's CPU over this server's.
+    pub fn saving(&self, scenario: &str, server: Server) -> Option<f64> {
+        ratio(
+            self.cpu(scenario, Server::Apiserver),
+            self.cpu(scenario, server),
+        )
+    }
+
+    pub fn judge(
+        &mut self,
+        claim: impl Into<String>,
+        measured: Option<f64>,
+        unit: &'static str,
+        goal: Goal,
+    ) {
+        let outcome = goal.judge(measured);
+        self.targets.push(Verdict {
+            claim: claim.into(),
+            measured,
+            unit,
+            goal,
+            outcome,
+        });
+    }
+
+    pub fn judge_saving(&mut self, scenario: &str, server: Server, times: f64) {
+        let claim = format!("`{scenario}`: less CPU with {server}");
+        self.judge(
+            claim,
+            self.saving(scenario, server),
+            "×",
+            Goal::AtLeast(times),
+        );
+    }
+
+    pub fn all_met(&self) -> bool {
+        self.targets
+            .iter()
+            .all(|verdict| verdict.outcome == Outcome::Met)
+    }
+
+    /// Prints the tables, and saves them with the JSON and the chart as `folder/name.*`.
+    pub fn publish(&self, folder: &Path, name: &str) -> Result<()> {
+        let tables = table::render(self);
+        println!("{tables}");
+        let save = || {
+            fs::create_dir_all(folder)?;
+            let file = folder.join(name);
+            fs::write(file.with_extension("md"), tables)?;
+            fs::write(
+                file.with_extension("json"),
+                serde_json::to_string_pretty(self)?,
+            )?;
+            if let Some(svg) = chart::render(self)? {
+                fs::write(file.with_extension("svg"), svg)?;
+            }
+            eprintln!("saved as {}.*", file.display());
+            anyhow::Ok(())
+        };
+        save().with_context(|| format!("saving the results in {}", folder.display()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn row(server: Server, count: usize, front: f64, upstream: f64) -> Row {
+        let usage = Usage {
+            cost: Some(Cost { front, upstream }),
+            peak_bytes: None,
+        };
+        Row::new("get", server, count, Some(usage))
+    }
+
+    #[test]
+    fn a_saving_counts_what_the_proxy_causes_upstream() {
+        let rows = vec![
+            row(Server::Apiserver, 4, 0.0, 8.0),
+            row(Server::Kubeveil, 16, 1.0, 3.0),
+        ];
+        let mut report = Report {
+            rows,
+            ..Report::default()
+        };
+        report.judge_saving("get", Server::Kubeveil, 8.0);
+        report.judge_saving("get", Server::Kubeveil, 8.1);
+        report.judge_saving("get", Server::KubeveilEtcd, 1.0);
+        let outcomes: Vec<_> = report
+            .targets
+            .iter()
+            .map(|verdict| verdict.outcome)
+            .collect();
+        assert_eq!(
+            outcomes,
+            [Outcome::Met, Outcome::Missed, Outcome::NotMeasured]
+        );
+    }
+
+    #[test]
+    fn a_division_by_zero_meets_no_goal() {
+        assert_eq!(
+            Goal::AtLeast(1.0).judge(ratio(Some(1.0), Some(0.0))),
+            Outcome::NotMeasured
+        );
+    }
+}

@@ -1,0 +1,160 @@
+//! The report as Markdown.
+
+use itertools::Itertools;
+
+use super::{Goal, MIB, Outcome, Report, Row, Server, Verdict, ratio};
+
+/// Three significant digits, or all that stand before the point.
+pub fn figure(value: f64) -> String {
+    let decimals = if value == 0.0 {
+        0.0
+    } else {
+        (2.0 - value.abs().log10().floor()).clamp(0.0, 3.0)
+    };
+    format!("{value:.*}", decimals as usize)
+}
+
+pub fn time(seconds: f64) -> String {
+    match seconds {
+        ..1e-3 => format!("{} µs", figure(seconds * 1e6)),
+        ..1.0 => format!("{} ms", figure(seconds * 1e3)),
+        _ => format!("{} s", figure(seconds)),
+    }
+}
+
+fn cell<T>(value: Option<T>, show: impl Fn(T) -> String) -> String {
+    value.map(show).unwrap_or_default()
+}
+
+fn table(head: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    let rows = rows
+        .map(|cells| format!("| {} |", cells.join(" | ")))
+        .join("\n");
+    if rows.is_empty() {
+        return rows;
+    }
+    format!(
+        "| {} |\n|{}\n{rows}",
+        head.join(" | "),
+        "---|".repeat(head.len())
+    )
+}
+
+fn target(verdict: &Verdict) -> Vec<String> {
+    let amount = |value| {
+        format!("{} {}", figure(value), verdict.unit)
+            .trim_end()
+            .to_owned()
+    };
+    let goal = match verdict.goal {
+        Goal::AtLeast(bound) => format!("≥ {}", amount(bound)),
+        Goal::AtMost(bound) => format!("≤ {}", amount(bound)),
+        Goal::Under(bound) => format!("< {}", amount(bound)),
+    };
+    let outcome = match verdict.outcome {
+        Outcome::Met => "met",
+        Outcome::Missed => "**missed**",
+        Outcome::NotMeasured => "not measured",
+    };
+    vec![
+        verdict.claim.clone(),
+        cell(verdict.measured, amount),
+        goal,
+        outcome.to_owned(),
+    ]
+}
+
+const MEASUREMENT_HEAD: [&str; 14] = [
+    "Scenario",
+    "Server",
+    "Count",
+    "CPU each",
+    "of it upstream",
+    "Saving",
+    "Over floor",
+    "Most a second",
+    "p50",
+    "p99",
+    "Latency samples",
+    "Peak MiB",
+    "Reply bytes",
+    "Hits",
+];
+
+fn measurement(report: &Report, row: &Row) -> Vec<String> {
+    let proxied = !matches!(row.server, Server::Apiserver | Server::Floor);
+    let if_proxied = |value: Option<f64>| value.filter(|_| proxied);
+    let times = |value| format!("{}×", figure(value));
+    let rate = cell(row.paced_per_second, |rate| {
+        format!(" at {}/s", figure(rate))
+    });
+    vec![
+        row.scenario.clone(),
+        row.server.to_string(),
+        row.count.to_string(),
+        cell(row.cpu_seconds, time),
+        cell(if_proxied(row.upstream_cpu_seconds), time),
+        cell(if_proxied(report.saving(&row.scenario, row.server)), times),
+        cell(
+            if_proxied(ratio(
+                row.cpu_seconds,
+                report.cpu(&row.scenario, Server::Floor),
+            )),
+            times,
+        ),
+        cell(row.per_second, figure),
+        cell(row.latency, |latency| time(latency.p50_seconds)),
+        cell(row.latency, |latency| time(latency.p99_seconds)),
+        cell(row.latency, |latency| format!("{}{rate}", latency.samples)),
+        cell(row.peak_bytes, |bytes| figure(bytes as f64 / MIB)),
+        cell(row.reply_bytes, |bytes| bytes.to_string()),
+        cell(if_proxied(row.hit_share), |share| {
+            format!("{:.0}%", share * 100.0)
+        }),
+    ]
+}
+
+pub fn render(report: &Report) -> String {
+    let list = |lines: &[String]| lines.iter().map(|line| format!("- {line}")).join("\n");
+    let setup = report
+        .setup
+        .iter()
+        .map(|(what, value)| format!("- {what}: {}", value.as_str().unwrap_or_default()));
+    let sections = [
+        ("Setup", { setup }.join("\n")),
+        ("Warnings", list(&report.warnings)),
+        ("Faults", list(&report.faults)),
+        (
+            "Targets",
+            table(
+                &["Target", "Measured", "Goal", "Result"],
+                report.targets.iter().map(target),
+            ),
+        ),
+        (
+            "Measurements",
+            table(
+                &MEASUREMENT_HEAD,
+                report.rows.iter().map(|row| measurement(report, row)),
+            ),
+        ),
+        ("Notes", list(&report.notes)),
+    ];
+    let filled = sections.iter().filter(|(_, text)| !text.is_empty());
+    filled
+        .map(|(title, text)| format!("## {title}\n\n{text}\n"))
+        .join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_keep_three_digits_in_a_fitting_unit() {
+        assert_eq!(
+            [0.0, 31.26e-6, 0.8126, 18.0].map(time),
+            ["0 µs", "31.3 µs", "813 ms", "18.0 s"]
+        );
+    }
+}

@@ -1,0 +1,155 @@
+//! One pod changes again and again, and many clients watch it, each on its own connection.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use futures::future::{try_join, try_join_all};
+use http::Method;
+use serde_json::json;
+
+use super::Scenario;
+use crate::{
+    check::Source,
+    client::{Connection, Encoding, Endpoint},
+    dataset,
+    meter::Usage,
+    report::{Row, Server},
+    session::Session,
+    stats::Latency,
+    watch::Watch,
+};
+
+const LEAST_EVENTS: usize = 10;
+
+/// Changes one pod, straight at the apiserver, and waits for its watchers to hear of it.
+pub struct Changer {
+    connection: Connection,
+    index: usize,
+}
+
+impl Changer {
+    /// A pod of its own, so that those which are read keep their size.
+    pub async fn create(session: &Session) -> Result<Self> {
+        let mut changer = Self {
+            connection: session.admin.connect().await?,
+            index: 999_999,
+        };
+        changer.remove().await?;
+        let pod = dataset::pod(changer.index, None);
+        changer
+            .connection
+            .call(
+                Method::POST,
+                &dataset::pod_collection(changer.index),
+                Some(&pod),
+            )
+            .await?;
+        Ok(changer)
+    }
+
+    pub async fn remove(&mut self) -> Result<()> {
+        self.connection
+            .exchange(
+                Method::DELETE,
+                &dataset::pod_path(self.index),
+                Encoding::Json,
+                None,
+            )
+            .await?;
+        Ok(())
+    }
+
+    pub async fn watch(&self, endpoint: &Endpoint, source: Source) -> Result<Watch> {
+        let (collection, name) = (
+            dataset::pod_collection(self.index),
+            dataset::pod_name(self.index),
+        );
+        Watch::one_object(&mut endpoint.connect().await?, &collection, &name, source).await
+    }
+
+    /// Returns the time from the start of the write to its arrival at each watcher.
+    pub async fn change(&mut self, watches: &mut [Watch]) -> Result<Vec<Duration>> {
+        let mark = format!("{:016x}", fastrand::u64(..));
+        let patch = json!({"metadata": {"annotations": {"example.com/mark": mark}}});
+        let path = dataset::pod_path(self.index);
+        let start = Instant::now();
+        let arrivals = watches.iter_mut().map(async |watch| {
+            watch.expect("MODIFIED", &mark).await?;
+            Ok(start.elapsed())
+        });
+        let write = self.connection.call(Method::PATCH, &path, Some(&patch));
+        Ok(try_join(try_join_all(arrivals), write).await?.0)
+    }
+}
+
+pub async fn run(session: &mut Session, agents: &[String]) -> Result<()> {
+    let name = Scenario::Fanout.name();
+    let mut changer = Changer::create(session).await?;
+    for server in [Server::Apiserver, Server::Kubeveil] {
+        session.progress.say(format_args!("{name}: {server}"));
+        let row = measure(session, server, &mut changer, agents).await;
+        let row = session.survive(format_args!("{name} on {server}"), row);
+        session.report.rows.extend(row);
+    }
+    session.report.judge_saving(&name, Server::Kubeveil, 3.0);
+    let text = "watchers, protobuf; CPU is for one event to one watcher, less the cost of the same \
+                writes with no watcher and no proxy; latency is from the start of the write";
+    session
+        .report
+        .note(&name, format_args!("{} {text}", agents.len()));
+    changer.remove().await
+}
+
+async fn measure(
+    session: &Session,
+    server: Server,
+    changer: &mut Changer,
+    agents: &[String],
+) -> Result<Row> {
+    let target = session.start(server).await?;
+    target.fill_store("pods", Encoding::Protobuf).await?;
+    let mut watches = Vec::new();
+    for token in agents {
+        watches.push(
+            changer
+                .watch(
+                    &target.endpoint.with_token(token)?,
+                    target.source(Source::Hit),
+                )
+                .await?,
+        );
+    }
+    changer.change(&mut watches).await?;
+
+    let running = target.meter.start().await?;
+    let start = Instant::now();
+    let (mut events, mut latencies) = (0, Vec::new());
+    // One event at a time, so that no server gains by sending several in one write.
+    while events < LEAST_EVENTS || start.elapsed() < session.settings.time {
+        latencies.extend(changer.change(&mut watches).await?);
+        events += 1;
+    }
+    let per_second = latencies.len() as f64 / start.elapsed().as_secs_f64();
+    let usage = running.stop().await?;
+    drop((watches, target));
+
+    let running = session.meter.start().await?;
+    for _ in 0..events {
+        changer.change(&mut []).await?;
+    }
+    let writes = running.stop().await?.cost.unwrap_or_default();
+    let usage = Usage {
+        cost: usage.cost.map(|cost| cost.less(writes)),
+        ..usage
+    };
+    Ok(Row {
+        per_second: Some(per_second),
+        latency: Some(Latency::of(&latencies)),
+        ..Row::new(
+            &Scenario::Fanout.name(),
+            server,
+            latencies.len(),
+            Some(usage),
+        )
+    })
+}

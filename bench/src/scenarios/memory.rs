@@ -1,0 +1,92 @@
+//! Resident memory, each time of a proxy that has done nothing else.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::time::sleep;
+
+use super::{Scenario, reads::Read};
+use crate::{
+    check::Source,
+    client::{Encoding, Protocol},
+    dataset::HOME,
+    report::{Goal, MIB, Server},
+    session::{Session, Target},
+    watch::Watch,
+};
+
+/// Time for the allocator to give back what a fill used for a moment.
+const REST: Duration = Duration::from_secs(2);
+const WATCH_CONNECTIONS: usize = 50;
+/// As many as kube-apiserver allows.
+const WATCHES_A_CONNECTION: usize = 100;
+
+pub async fn at_rest(proxy: &Target) -> Result<f64> {
+    sleep(REST).await;
+    Ok(proxy.process()?.resident_bytes()? as f64)
+}
+
+pub async fn resident(session: &mut Session) -> Result<()> {
+    let name = Scenario::Memory.name();
+    session.progress.say(&name);
+    let proxy = session.start(Server::Kubeveil).await?;
+    let fill = proxy
+        .fill_store("pods", Encoding::Json)
+        .await?
+        .as_secs_f64();
+    let (_, size) = Read::full_list(session, &name, "pods")
+        .prepare(session, &proxy)
+        .await?;
+    let size = size as f64 / MIB;
+    let resident = at_rest(&proxy).await? / MIB;
+    let peak = proxy.process()?.peak_bytes()? as f64 / MIB;
+    let claim = format!("`{name}`: resident, with {size:.1} MiB of JSON cached");
+    session.report.judge(
+        claim,
+        Some(resident),
+        "MiB",
+        Goal::AtMost(1.5 * size + 30.0),
+    );
+    session.report.note(
+        &name,
+        format_args!("the fill took {fill:.2} s and peaked at {peak:.0} MiB"),
+    );
+    Ok(())
+}
+
+/// Watches a namespace: that store is small, so no memory freed by its fill hides the watches.
+pub async fn idle_watch(session: &mut Session, agents: &[String]) -> Result<()> {
+    let name = Scenario::IdleWatch.name();
+    session.progress.say(&name);
+    let proxy = session.start(Server::Kubeveil).await?;
+    proxy
+        .fill("/api/v1/namespaces?resourceVersion=0", Encoding::Protobuf)
+        .await?;
+    let before = at_rest(&proxy).await?;
+    let mut watches = Vec::new();
+    for token in agents.iter().take(WATCH_CONNECTIONS) {
+        let mut connection = proxy
+            .endpoint
+            .with_protocol(Protocol::Http2)
+            .with_token(token)?
+            .connect()
+            .await?;
+        for _ in 0..WATCHES_A_CONNECTION {
+            watches.push(
+                Watch::one_object(&mut connection, "/api/v1/namespaces", HOME, Source::Hit).await?,
+            );
+        }
+    }
+    let each = (at_rest(&proxy).await? - before) / watches.len() as f64 / 1024.0;
+    session.report.judge(
+        format!("`{name}`: memory of one"),
+        Some(each),
+        "KiB",
+        Goal::AtMost(8.0),
+    );
+    let text = format!("{WATCHES_A_CONNECTION} to an HTTP/2 connection, whose memory is included");
+    session
+        .report
+        .note(&name, format_args!("{} watches, {text}", watches.len()));
+    Ok(())
+}

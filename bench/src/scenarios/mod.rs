@@ -1,0 +1,139 @@
+//! The kinds of work that are measured, and the order in which they run.
+
+mod delay;
+mod fanout;
+pub mod growth;
+mod herd;
+mod kubectl;
+mod memory;
+mod reads;
+pub mod soak;
+mod subjects;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::session::Session;
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Scenario {
+    /// Every pod, JSON
+    ListJson,
+    /// Every pod, protobuf
+    ListProtobuf,
+    /// One node's pods, protobuf
+    Node,
+    /// A label query that returns 20 pods
+    Label,
+    /// The same with resourceVersion unset
+    LabelFresh,
+    /// The same pods by a field.kubeveil.io key (runs `label` too)
+    DerivedField,
+    /// The same pods by a configured derived label (runs `label` too)
+    DerivedRule,
+    /// A get at resourceVersion=0
+    Get,
+    /// A get with resourceVersion unset, 32 at once
+    GetFresh,
+    /// A get at resourceVersion=0 that goes round all pods
+    GetSpread,
+    /// kubectl get -A with a derived selector, against a full Table
+    Kubectl,
+    /// Latency added to a forwarded get
+    ForwardDelay,
+    /// Resident memory with one encoding cached
+    Memory,
+    /// Memory of an idle watch
+    IdleWatch,
+    /// Latency added to an event
+    EventDelay,
+    /// One event to one of many watchers
+    Fanout,
+    /// Agents start a WatchList at once, while someone writes
+    Herd,
+    /// A selector that matches none of many ConfigMaps
+    NoMatch,
+}
+
+impl Scenario {
+    pub fn name(self) -> String {
+        self.to_possible_value()
+            .map(|value| value.get_name().to_owned())
+            .unwrap_or_default()
+    }
+
+    /// Whether it writes or needs accounts of its own, which a user's cluster is spared.
+    pub fn needs_own_cluster(self) -> bool {
+        use Scenario::*;
+        matches!(
+            self,
+            Kubectl | IdleWatch | EventDelay | Fanout | Herd | NoMatch
+        )
+    }
+}
+
+/// Sizes that the targets are stated for, at 10,000 pods. They scale with the number of pods.
+#[derive(Clone, Copy)]
+pub struct Scale {
+    pub pods: usize,
+}
+
+impl Scale {
+    pub const FULL: usize = 10_000;
+
+    pub fn nodes(self) -> usize {
+        self.pods / crate::dataset::NODE_SIZE
+    }
+
+    pub fn agents(self) -> usize {
+        self.pods / 10
+    }
+
+    fn watchers(self) -> usize {
+        self.pods / 20
+    }
+
+    fn config_maps(self) -> usize {
+        self.pods * 10
+    }
+}
+
+/// Reads come first, while nothing changes; the ConfigMaps last, as they swell the apiserver.
+pub async fn run(session: &mut Session, chosen: &[Scenario]) -> Result<()> {
+    let subjects = subjects::Subjects::find(session).await?;
+    if subjects.count != Scale::FULL {
+        session
+            .report
+            .warnings
+            .push(format!("The targets are set for {} pods.", Scale::FULL));
+    }
+    let outcome = reads::pods(session, &subjects, chosen).await;
+    session.survive("reads", outcome);
+
+    let scale = Scale {
+        pods: subjects.count,
+    };
+    let mut agents = Vec::new();
+    for &scenario in Scenario::value_variants()
+        .iter()
+        .filter(|one| chosen.contains(one))
+    {
+        use Scenario::*;
+        if matches!(scenario, IdleWatch | Fanout) && agents.is_empty() {
+            agents = session.loader().tokens(1..scale.watchers() + 1).await?;
+        }
+        let outcome = match scenario {
+            Kubectl => kubectl::run(session, scale).await,
+            ForwardDelay => delay::forwarded_get(session, &subjects).await,
+            Memory => memory::resident(session).await,
+            IdleWatch => memory::idle_watch(session, &agents).await,
+            EventDelay => delay::event(session).await,
+            Fanout => fanout::run(session, &agents).await,
+            Herd => herd::run(session, scale).await,
+            NoMatch => reads::no_match(session, scale.config_maps()).await,
+            _ => continue,
+        };
+        session.survive(scenario.name(), outcome);
+    }
+    Ok(())
+}

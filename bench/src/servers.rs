@@ -1,0 +1,138 @@
+//! Starts the servers that are set beside kube-apiserver.
+
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    path::PathBuf,
+    process::Command,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail};
+use kubeveil_local::{Authority, Credential, Scratch, free_port};
+
+use crate::{
+    client::{Encoding, Endpoint, PATIENCE},
+    cluster::Cluster,
+    dataset,
+    process::Process,
+    report::Server,
+    session::Settings,
+};
+
+const POLL: Duration = Duration::from_millis(25);
+
+/// A server on loopback, which stops when this is dropped.
+pub struct Running {
+    pub endpoint: Endpoint,
+    pub kubeconfig: PathBuf,
+    /// kubeveil's port for health and metrics.
+    pub admin: Option<Endpoint>,
+    child: kubeveil_local::Process,
+}
+
+fn free_address() -> Result<SocketAddr> {
+    Ok((Ipv4Addr::LOCALHOST, free_port()?).into())
+}
+
+impl Running {
+    /// `None` for kube-apiserver, which runs already.
+    pub async fn start(
+        server: Server,
+        cluster: &Cluster,
+        settings: &Settings,
+    ) -> Result<Option<Self>> {
+        let scratch = Arc::new(Scratch::new()?);
+        let authority = Authority::new("kubeveil-bench", &scratch)?;
+        let address = free_address()?;
+        let ca_pem = (server != Server::KubectlProxy).then(|| authority.pem());
+        let anonymous =
+            kubeveil_local::Endpoint { address, ca_pem }.kubeconfig(&Credential::Anonymous);
+        let mut kubeconfig = scratch.write("kubeconfig", anonymous.to_string())?;
+        let serve_tls = |mut command: Command, subcommand: &str| {
+            let certificate = authority.serving(&[])?;
+            command.arg(subcommand).arg(format!("--listen={address}"));
+            command.arg("--tls-cert-file").arg(certificate.cert_file);
+            command
+                .arg("--tls-private-key-file")
+                .arg(certificate.key_file);
+            anyhow::Ok(command)
+        };
+
+        let mut admin = None;
+        let command = match server {
+            Server::Apiserver => return Ok(None),
+            Server::Floor => serve_tls(Command::new(std::env::current_exe()?), "floor")?,
+            Server::KubectlProxy => {
+                let mut command = Command::new(&cluster.kubectl);
+                command
+                    .arg("proxy")
+                    .arg(format!("--port={}", address.port()));
+                // Its port needs no credentials, so it passes nothing but reads of pods.
+                command.arg("--accept-paths=^/api/v1/namespaces/[^/]+/pods");
+                command.arg("--reject-methods=POST,PUT,PATCH,DELETE");
+                command.arg("--kubeconfig").arg(&cluster.kubeconfig);
+                command
+            }
+            Server::Kubeveil | Server::KubeveilEtcd => {
+                let mut command = serve_tls(Command::new(&settings.kubeveil), "serve")?;
+                let admin_address = free_address()?;
+                admin = Some(Endpoint::plain(format!("http://{admin_address}").parse()?));
+                command.arg(format!("--admin-listen={admin_address}"));
+                command.arg("--kubeconfig").arg(&cluster.kubeconfig);
+                let rules = dataset::proxy_configuration(cluster.local.is_some());
+                command
+                    .arg("--config")
+                    .arg(scratch.write("rules.json", rules.to_string())?);
+                if cluster.local.is_none() {
+                    kubeconfig = scratch.unique("written-kubeconfig");
+                    command.arg("--write-kubeconfig").arg(&kubeconfig);
+                }
+                if server == Server::KubeveilEtcd {
+                    command.args(
+                        &cluster
+                            .local
+                            .as_ref()
+                            .context("no access to etcd")?
+                            .etcd_flags,
+                    );
+                }
+                command
+            }
+        };
+
+        let child = kubeveil_local::Process::spawn(&command, &scratch)?;
+        let start = Instant::now();
+        loop {
+            let probe = async {
+                if let Some(admin) = &admin {
+                    admin
+                        .connect()
+                        .await?
+                        .fetch("/readyz", Encoding::Json)
+                        .await?;
+                }
+                let endpoint = Endpoint::from_kubeconfig(&kubeconfig, settings.protocol).await?;
+                endpoint.connect().await.map(|_| endpoint)
+            };
+            match probe.await {
+                Ok(endpoint) => {
+                    return Ok(Some(Self {
+                        endpoint,
+                        kubeconfig,
+                        admin,
+                        child,
+                    }));
+                }
+                Err(error) if child.exit_status()?.is_some() || start.elapsed() > PATIENCE => {
+                    bail!("{error:#}; it printed: {}", child.log_tail())
+                }
+                Err(_) => tokio::time::sleep(POLL).await,
+            }
+        }
+    }
+
+    pub fn process(&self) -> Process {
+        Process(self.child.pid())
+    }
+}

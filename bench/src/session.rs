@@ -1,0 +1,213 @@
+//! What every scenario works with.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, bail};
+use http::Method;
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    check::{Source, is_hit},
+    client::{Encoding, Endpoint, Protocol},
+    cluster::Cluster,
+    dataset::Loader,
+    meter::Meter,
+    process::Process,
+    progress::Progress,
+    report::{Report, Server},
+    servers::Running,
+};
+
+const FILL_LIMIT: Duration = Duration::from_secs(60);
+const FILL_POLL: Duration = Duration::from_millis(50);
+
+pub struct Settings {
+    pub kubeveil: PathBuf,
+    /// For one measurement.
+    pub time: Duration,
+    pub concurrency: usize,
+    pub protocol: Protocol,
+}
+
+pub struct Session {
+    pub cluster: Cluster,
+    pub settings: Settings,
+    pub progress: Progress,
+    pub report: Report,
+    /// The cluster with the kubeconfig's own identity.
+    pub admin: Endpoint,
+    /// The reader's token. A user's own cluster is read with the kubeconfig's identity instead.
+    pub token: Option<String>,
+    pub meter: Meter,
+}
+
+/// A server under test, as the reader sees it. One that was started for this stops when dropped.
+pub struct Target {
+    pub server: Server,
+    pub endpoint: Endpoint,
+    pub meter: Meter,
+    pub running: Option<Running>,
+}
+
+impl Session {
+    pub async fn open(cluster: Cluster, settings: Settings, progress: Progress) -> Result<Self> {
+        let admin = Endpoint::from_kubeconfig(&cluster.kubeconfig, settings.protocol).await?;
+        let mut report = crate::setup::blank_report()?;
+        let version = admin
+            .connect()
+            .await?
+            .call(Method::GET, "/version", None)
+            .await?;
+        report.describe(
+            "kube-apiserver",
+            version["gitVersion"].as_str().unwrap_or_default(),
+        );
+        let mut token = None;
+        if let Some(local) = &cluster.local {
+            report.describe("etcd", local.etcd_version());
+            report.warnings.extend(
+                local
+                    .etcd_warning()
+                    .inspect(|warning| progress.say(warning)),
+            );
+            let loader = Loader {
+                admin: &admin,
+                progress: &progress,
+            };
+            loader.rights().await?;
+            token = loader.tokens(0..1).await?.pop();
+        } else {
+            let text = "The CPU of a remote apiserver is out of sight: no saving is computed, \
+                        and the proxy's CPU leaves out what it causes upstream.";
+            report.warnings.push(text.to_owned());
+        }
+        Ok(Self {
+            cluster,
+            settings,
+            progress,
+            report,
+            admin,
+            token,
+            meter: Meter::default(),
+        })
+    }
+
+    /// Takes the control plane's idle CPU. Call it once the load is in.
+    pub async fn calibrate(&mut self) -> Result<()> {
+        let Settings {
+            time,
+            concurrency,
+            protocol,
+            ..
+        } = self.settings;
+        let who = if self.token.is_some() {
+            "a non-admin token"
+        } else {
+            "the kubeconfig's identity"
+        };
+        let client = format!(
+            "{protocol}, TLS, no compression, {who}, {concurrency} small reads at once, {time:?} each"
+        );
+        self.report.describe("client", client);
+        if let Some(local) = &self.cluster.local {
+            self.meter = Meter::for_control_plane(vec![local.apiserver, local.etcd]).await?;
+            self.report.describe(
+                "idle control plane",
+                format_args!("{:.3} cores", self.meter.idle_cores()),
+            );
+        }
+        Ok(())
+    }
+
+    pub fn loader(&self) -> Loader<'_> {
+        Loader {
+            admin: &self.admin,
+            progress: &self.progress,
+        }
+    }
+
+    pub async fn start(&self, server: Server) -> Result<Target> {
+        let token = self.token.as_deref();
+        let running = Running::start(server, &self.cluster, &self.settings).await;
+        let running = running.with_context(|| format!("starting {server}"))?;
+        let endpoint = running
+            .as_ref()
+            .map_or(&self.admin, |running| &running.endpoint);
+        let endpoint = match token {
+            Some(token) => endpoint.with_token(token)?,
+            None => endpoint.clone(),
+        };
+        let meter = match (&running, server) {
+            (None, _) => self.meter.clone(),
+            (Some(running), Server::Floor) => Meter::default().behind(running.process()),
+            (Some(running), _) => self.meter.behind(running.process()),
+        };
+        Ok(Target {
+            server,
+            endpoint,
+            meter,
+            running,
+        })
+    }
+
+    /// Records a failure and goes on, so that one wrong reply does not cost the whole run.
+    pub fn survive<T>(&mut self, what: impl std::fmt::Display, result: Result<T>) -> Option<T> {
+        let record = |error| {
+            let fault = format!("{what}: {error:#}");
+            self.progress.say(format_args!("FAULT in {fault}"));
+            self.report.faults.push(fault);
+        };
+        result.map_err(record).ok()
+    }
+}
+
+impl Target {
+    fn is_kubeveil(&self) -> bool {
+        matches!(self.server, Server::Kubeveil | Server::KubeveilEtcd)
+    }
+
+    /// `wanted` for kubeveil; no other server marks its replies.
+    pub fn source(&self, wanted: Source) -> Source {
+        if self.is_kubeveil() {
+            wanted
+        } else {
+            Source::Unmarked
+        }
+    }
+
+    pub fn process(&self) -> Result<Process> {
+        Ok(self
+            .running
+            .as_ref()
+            .context("the harness did not start this server")?
+            .process())
+    }
+
+    /// Reads until kubeveil answers from its cache, and says how long that took.
+    pub async fn fill(&self, path: &str, encoding: Encoding) -> Result<Duration> {
+        let mut connection = self.endpoint.connect().await?;
+        let start = Instant::now();
+        while self.is_kubeveil() {
+            let reply = connection.fetch(path, encoding).await?;
+            if is_hit(reply.headers()) {
+                break;
+            }
+            if start.elapsed() > FILL_LIMIT {
+                bail!(
+                    "{path} never became a hit: {:?}",
+                    reply.headers().get("cache-status")
+                );
+            }
+            sleep(FILL_POLL).await;
+        }
+        Ok(start.elapsed())
+    }
+
+    /// Fills the store of a core resource through a read that is cheap while it is forwarded.
+    pub async fn fill_store(&self, resource: &str, encoding: Encoding) -> Result<Duration> {
+        let nothing = format!(
+            "/api/v1/namespaces/default/{resource}?resourceVersion=0&labelSelector=kubeveil-bench-nothing"
+        );
+        self.fill(&nothing, encoding).await
+    }
+}

@@ -1,0 +1,112 @@
+//! Reads protobuf watches, as client-go makes them.
+
+use anyhow::{Context, Result, ensure};
+use bytes::{Buf, Bytes, BytesMut};
+use http::Response;
+use hyper::body::Incoming;
+use prost::Message;
+
+use crate::{
+    check::Source,
+    client::{Connection, Encoding, next_chunk},
+};
+
+#[derive(Message)]
+pub struct Event {
+    #[prost(string, tag = "1")]
+    pub kind: String,
+    /// The object, still encoded.
+    #[prost(bytes = "bytes", tag = "2")]
+    object: Bytes,
+}
+
+impl Event {
+    pub fn mentions(&self, text: &str) -> bool {
+        memchr::memmem::find(&self.object, text.as_bytes()).is_some()
+    }
+}
+
+pub struct Watch {
+    body: Incoming,
+    buffer: BytesMut,
+    pub hit: bool,
+}
+
+impl Watch {
+    pub fn from_reply(reply: Response<Incoming>, source: Source) -> Result<Self> {
+        let hit = source
+            .check(reply.status(), reply.headers())
+            .context("starting a watch")?;
+        Ok(Self {
+            body: reply.into_body(),
+            buffer: BytesMut::new(),
+            hit,
+        })
+    }
+
+    /// Watches one object of a collection. Its first event shows that the watch is live.
+    pub async fn one_object(
+        connection: &mut Connection,
+        collection: &str,
+        name: &str,
+        source: Source,
+    ) -> Result<Self> {
+        let path = format!(
+            "{collection}?watch=true&resourceVersion=0&fieldSelector=metadata.name%3D{name}"
+        );
+        let mut watch = Self::from_reply(connection.get(&path, Encoding::Protobuf).await?, source)?;
+        watch.expect("ADDED", name).await?;
+        Ok(watch)
+    }
+
+    pub async fn next(&mut self) -> Result<Event> {
+        loop {
+            if let Some(frame) = take_frame(&mut self.buffer) {
+                let event = Event::decode(frame)?;
+                ensure!(
+                    event.kind != "ERROR",
+                    "the watch failed: {:?}",
+                    event.object
+                );
+                return Ok(event);
+            }
+            let chunk = next_chunk(&mut self.body)
+                .await?
+                .context("the watch ended early")?;
+            self.buffer.extend_from_slice(&chunk);
+        }
+    }
+
+    /// The next event must be of this kind, and its object must hold the text.
+    pub async fn expect(&mut self, kind: &str, text: &str) -> Result<()> {
+        let event = self.next().await?;
+        ensure!(
+            event.kind == kind && event.mentions(text),
+            "got {}, not {kind} with {text}",
+            event.kind
+        );
+        Ok(())
+    }
+}
+
+fn take_frame(buffer: &mut BytesMut) -> Option<Bytes> {
+    let length = u32::from_be_bytes(*buffer.first_chunk()?) as usize;
+    (buffer.len() >= 4 + length).then(|| {
+        buffer.advance(4);
+        buffer.split_to(length).freeze()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_frame_is_taken_only_when_whole() {
+        let mut buffer = BytesMut::from(&b"\0\0\0\x01a\0\0\0\x02b"[..]);
+        assert_eq!(take_frame(&mut buffer).unwrap(), "a");
+        assert_eq!(take_frame(&mut buffer), None);
+        buffer.extend_from_slice(b"c");
+        assert_eq!(take_frame(&mut buffer).unwrap(), "bc");
+    }
+}
