@@ -1,1 +1,19 @@
-//! Wire formats, selectors and the sharded watch cache.
+//! Wire formats, selectors and the sharded watch cache. No network.
+//!
+//! Objects stay the bytes that the apiserver sent: [`wire`] reads and splices them without a
+//! schema. An [`Ingest`] turns bytes into an [`Object`] once per change, a [`Store`] keeps the
+//! objects of one resource, and readers take a [`Snapshot`] or a [`Watcher`] from it.
+
+mod object;
+mod pairs;
+pub mod selector;
+mod store;
+mod token;
+pub mod wire;
+
+pub use object::{Computed, ComputedValue, Derive, Edit, Ingest, Object};
+pub use pairs::Pairs;
+pub use store::{
+    Change, Ending, Event, Inconsistent, Notice, Page, Snapshot, Store, StoreStats, TooOld, Watcher,
+};
+pub use token::ContinueToken;

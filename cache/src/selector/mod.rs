@@ -1,0 +1,157 @@
+//! Label and field selectors, with the apiserver's grammar and meaning.
+
+mod fields;
+mod labels;
+mod selectable;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use fields::parse_fields;
+pub use labels::{is_label_key, is_label_value, parse_labels};
+pub use selectable::SelectableField;
+
+use crate::{Computed, Object};
+
+/// The field that holds an object's name.
+pub const NAME_FIELD: &str = "metadata.name";
+/// The field that holds an object's namespace.
+pub const NAMESPACE_FIELD: &str = "metadata.namespace";
+
+/// The most terms in one selector. It bounds the work that one request can cause.
+pub const MAX_TERMS: usize = 256;
+/// The most values in all the sets of one selector.
+pub const MAX_VALUES: usize = 10_000;
+
+/// Why a selector was not accepted.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BadSelector {
+    /// It breaks the grammar.
+    #[error("invalid selector: {0}")]
+    Syntax(&'static str),
+    /// It is larger than [`MAX_TERMS`] or [`MAX_VALUES`] allow.
+    #[error("a selector may have at most {MAX_TERMS} terms and {MAX_VALUES} values")]
+    TooLarge,
+}
+
+/// What a term asks of a value. Sets are sorted.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Operator {
+    /// `=`, `==` and `in`.
+    In(Vec<String>),
+    /// `!=` and `notin`, which an absent value also meets.
+    NotIn(Vec<String>),
+    /// A bare key.
+    Exists,
+    /// `!key`.
+    Absent,
+    /// `>`, on integers.
+    Greater(i64),
+    /// `<`, on integers.
+    Less(i64),
+}
+
+/// One term of a selector.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Term {
+    /// A label's key or a field's name.
+    pub key: String,
+    /// What its value must be.
+    pub operator: Operator,
+}
+
+impl Term {
+    /// The term `key=value`.
+    pub fn equals(key: &str, value: &str) -> Self {
+        Self {
+            key: key.to_owned(),
+            operator: Operator::In(vec![value.to_owned()]),
+        }
+    }
+
+    /// Whether an object whose value for the key is `value` meets the term.
+    pub fn matches(&self, value: Option<&str>) -> bool {
+        let is_in = |set: &[String]| {
+            value.is_some_and(|value| set.binary_search_by(|v| v.as_str().cmp(value)).is_ok())
+        };
+        let number = || value.and_then(|value| value.parse::<i64>().ok());
+        match &self.operator {
+            Operator::In(set) => is_in(set),
+            Operator::NotIn(set) => !is_in(set),
+            Operator::Exists => value.is_some(),
+            Operator::Absent => value.is_none(),
+            Operator::Greater(bound) => number().is_some_and(|number| number > *bound),
+            Operator::Less(bound) => number().is_some_and(|number| number < *bound),
+        }
+    }
+
+    /// The values that the term allows, if it lists them.
+    pub fn allowed(&self) -> Option<&[String]> {
+        match &self.operator {
+            Operator::In(set) => Some(set),
+            _ => None,
+        }
+    }
+}
+
+/// As a term of a label selector.
+impl fmt::Display for Term {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let key = &self.key;
+        match &self.operator {
+            Operator::In(set) if set.len() == 1 => write!(f, "{key}={}", set[0]),
+            Operator::NotIn(set) if set.len() == 1 => write!(f, "{key}!={}", set[0]),
+            Operator::In(set) => write!(f, "{key} in ({})", set.join(",")),
+            Operator::NotIn(set) => write!(f, "{key} notin ({})", set.join(",")),
+            Operator::Exists => f.write_str(key),
+            Operator::Absent => write!(f, "!{key}"),
+            Operator::Greater(bound) => write!(f, "{key}>{bound}"),
+            Operator::Less(bound) => write!(f, "{key}<{bound}"),
+        }
+    }
+}
+
+/// Which objects a list or a watch is about. The default selects all.
+#[derive(Clone, Debug, Default)]
+pub struct Selector {
+    /// If set, only these namespaces.
+    pub namespaces: Option<Vec<String>>,
+    /// Terms on labels as served.
+    pub labels: Vec<Term>,
+    /// Terms on fields.
+    pub fields: Vec<Term>,
+    /// Terms on labels that are computed on demand.
+    pub computed: Vec<(Arc<dyn Computed>, Term)>,
+}
+
+impl Selector {
+    /// Whether `object` is selected.
+    pub fn matches(&self, object: &Object) -> bool {
+        let namespaces = self.namespaces.as_ref();
+        namespaces.is_none_or(|only| only.iter().any(|name| name == object.namespace()))
+            && self.matches_terms(object)
+    }
+
+    pub(crate) fn matches_terms(&self, object: &Object) -> bool {
+        let label = |term: &Term| term.matches(object.labels().get(&term.key));
+        let field = |term: &Term| term.matches(field_value(object, &term.key));
+        self.fields.iter().all(field)
+            && self.labels.iter().all(label)
+            && (self.computed.iter())
+                .all(|(label, term)| term.matches(object.computed(&**label).label()))
+    }
+
+    /// The one value that a term requires of `field`.
+    pub fn required_field(&self, field: &str) -> Option<&str> {
+        let mut terms = self.fields.iter().filter(|term| term.key == field);
+        terms.find_map(|term| term.allowed()?.first().map(String::as_str))
+    }
+}
+
+pub(crate) fn field_value<'a>(object: &'a Object, field: &str) -> Option<&'a str> {
+    match field {
+        NAME_FIELD => Some(object.name()),
+        NAMESPACE_FIELD => Some(object.namespace()),
+        _ => object.fields().get(field),
+    }
+}

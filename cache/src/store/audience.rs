@@ -1,0 +1,142 @@
+//! Finds the watchers that an event may concern, without asking each.
+//!
+//! Watchers are sharded by namespace, and within it by the values that one of their terms lists.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::Event;
+use super::watcher::Subscriber;
+use crate::selector::{NAME_FIELD, Selector, Term, field_value};
+use crate::{Computed, Object};
+
+type Bucket = BTreeMap<u64, Arc<Subscriber>>;
+
+#[derive(Clone, Debug)]
+enum Source {
+    Field(String),
+    Label(String),
+    Computed(Arc<dyn Computed>),
+}
+
+impl PartialEq for Source {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Field(a), Self::Field(b)) | (Self::Label(a), Self::Label(b)) => a == b,
+            (Self::Computed(a), Self::Computed(b)) => a.key() == b.key(),
+            _ => false,
+        }
+    }
+}
+
+/// The watchers that route on one label or field.
+#[derive(Debug)]
+struct Route {
+    source: Source,
+    by_value: HashMap<String, Bucket>,
+}
+
+impl Route {
+    fn bucket(&self, object: &Object) -> Option<&Bucket> {
+        match &self.source {
+            Source::Field(field) => self.by_value.get(field_value(object, field)?),
+            Source::Label(key) => self.by_value.get(object.labels().get(key)?),
+            Source::Computed(label) => self.by_value.get(object.computed(&**label).label()?),
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+struct Shard {
+    unrouted: Bucket,
+    routes: Vec<Route>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Audience {
+    /// By namespace; those who watch several are at ``.
+    shards: HashMap<String, Shard>,
+    pub everyone: Bucket,
+}
+
+fn shard_name(selector: &Selector) -> &str {
+    match selector.namespaces.as_deref() {
+        Some([only]) => only,
+        _ => "",
+    }
+}
+
+/// The term to route on, with its values. A name is the most selective there is.
+fn routing(selector: &Selector) -> Option<(Source, &[String])> {
+    fn field(term: &Term) -> Option<(Source, &[String])> {
+        Some((Source::Field(term.key.clone()), term.allowed()?))
+    }
+    let named = selector.fields.iter().filter(|term| term.key == NAME_FIELD);
+    let fields = named.chain(&selector.fields).filter_map(field);
+    let labels = (selector.labels.iter())
+        .filter_map(|term| Some((Source::Label(term.key.clone()), term.allowed()?)));
+    let computed = (selector.computed.iter())
+        .filter_map(|(label, term)| Some((Source::Computed(label.clone()), term.allowed()?)));
+    fields.chain(labels).chain(computed).next()
+}
+
+impl Audience {
+    pub fn add(&mut self, subscriber: &Arc<Subscriber>) {
+        let join = |bucket: &mut Bucket| drop(bucket.insert(subscriber.id, subscriber.clone()));
+        join(&mut self.everyone);
+        let name = shard_name(&subscriber.selector).to_owned();
+        let shard = self.shards.entry(name).or_default();
+        let Some((source, values)) = routing(&subscriber.selector) else {
+            return join(&mut shard.unrouted);
+        };
+        let known = shard.routes.iter().position(|route| route.source == source);
+        let position = known.unwrap_or_else(|| {
+            let by_value = HashMap::new();
+            shard.routes.push(Route { source, by_value });
+            shard.routes.len() - 1
+        });
+        let by_value = &mut shard.routes[position].by_value;
+        for value in values {
+            join(by_value.entry(value.clone()).or_default());
+        }
+    }
+
+    pub fn remove(&mut self, subscriber: &Subscriber) {
+        self.everyone.remove(&subscriber.id);
+        let name = shard_name(&subscriber.selector);
+        let Some(shard) = self.shards.get_mut(name) else {
+            return;
+        };
+        shard.unrouted.remove(&subscriber.id);
+        if let Some((source, values)) = routing(&subscriber.selector)
+            && let Some(route) = shard.routes.iter_mut().find(|r| r.source == source)
+        {
+            for value in values {
+                if let Some(bucket) = route.by_value.get_mut(value) {
+                    bucket.remove(&subscriber.id);
+                    if bucket.is_empty() {
+                        route.by_value.remove(value);
+                    }
+                }
+            }
+            shard.routes.retain(|route| !route.by_value.is_empty());
+        }
+        if shard.unrouted.is_empty() && shard.routes.is_empty() {
+            self.shards.remove(name);
+        }
+    }
+
+    pub fn offer(&self, event: &Arc<Event>) {
+        let namespace = event.sides().next().map_or("", |object| object.namespace());
+        let own = (!namespace.is_empty()).then_some(namespace);
+        for shard in own.iter().chain(&[""]).filter_map(|n| self.shards.get(*n)) {
+            let offer = |bucket: &Bucket| bucket.values().for_each(|s| s.offer(event));
+            offer(&shard.unrouted);
+            for route in &shard.routes {
+                let mut buckets: Vec<_> = event.sides().filter_map(|o| route.bucket(o)).collect();
+                buckets.dedup_by(|a, b| std::ptr::eq(*a, *b));
+                buckets.into_iter().for_each(offer);
+            }
+        }
+    }
+}

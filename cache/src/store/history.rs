@@ -1,0 +1,98 @@
+//! Recent changes, from which watches resume and older snapshots are rebuilt.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use crate::Object;
+use crate::wire::Malformed;
+
+/// As long as etcd keeps old revisions by default, so a paged list has as much time here.
+pub(super) const MAX_AGE: Duration = Duration::from_secs(300);
+/// History may take a quarter of what the objects take, and at least this.
+const MIN_BYTES: usize = 8 << 20;
+
+/// One change of one object. At least one of its two sides is there.
+#[derive(Debug)]
+pub struct Event {
+    /// The resourceVersion of the change.
+    pub version: u64,
+    /// The object before it.
+    pub before: Option<Arc<Object>>,
+    /// The object after it.
+    pub after: Option<Arc<Object>>,
+    departed: OnceLock<Result<Arc<Object>, Malformed>>,
+}
+
+impl Event {
+    pub(super) fn new(
+        version: u64,
+        before: Option<Arc<Object>>,
+        after: Option<Arc<Object>>,
+    ) -> Self {
+        Self {
+            version,
+            before,
+            after,
+            departed: OnceLock::new(),
+        }
+    }
+
+    /// The object before and after, where there is one.
+    pub fn sides(&self) -> impl Iterator<Item = &Arc<Object>> {
+        self.before.iter().chain(&self.after)
+    }
+
+    /// What DELETED carries: the previous object at this version. Spliced once for all watchers.
+    pub(super) fn departed(&self) -> Result<&Arc<Object>, Malformed> {
+        let splice = || {
+            let before = self.before.as_ref().ok_or(Malformed("deletion"))?;
+            before.at_version(self.version).map(Arc::new)
+        };
+        self.departed.get_or_init(splice).as_ref().map_err(|e| *e)
+    }
+
+    /// The memory that keeping it costs: its new object is the store's, or a later event's.
+    fn retained(&self) -> usize {
+        size_of::<Self>() + 64 + self.before.as_deref().map_or(0, Object::size)
+    }
+}
+
+/// Holds every event after `floor`.
+#[derive(Debug)]
+pub(super) struct History {
+    events: VecDeque<(Instant, Arc<Event>)>,
+    pub floor: u64,
+    pub bytes: usize,
+}
+
+impl History {
+    pub fn new(floor: u64) -> Self {
+        Self {
+            events: VecDeque::new(),
+            floor,
+            bytes: 0,
+        }
+    }
+
+    pub fn push(&mut self, event: Arc<Event>, now: Instant) {
+        self.bytes += event.retained();
+        self.events.push_back((now, event));
+    }
+
+    pub fn trim(&mut self, store_bytes: usize, now: Instant) {
+        let budget = MIN_BYTES.max(store_bytes / 4);
+        while let Some((_, event)) = (self.events)
+            .pop_front_if(|(at, _)| self.bytes > budget || now.duration_since(*at) > MAX_AGE)
+        {
+            self.bytes -= event.retained();
+            self.floor = event.version;
+        }
+    }
+
+    /// The events after `version`, oldest first; `None` if some are forgotten.
+    pub fn after(&self, version: u64) -> Option<impl Iterator<Item = &Arc<Event>>> {
+        let start = self.events.partition_point(|(_, e)| e.version <= version);
+        (version >= self.floor).then(|| self.events.range(start..).map(|(_, event)| event))
+    }
+}

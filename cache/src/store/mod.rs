@@ -1,0 +1,312 @@
+//! The objects of one resource: their current state, recent history and watchers.
+//!
+//! One feed writes. Lists and gets take the published snapshot and no lock. Only a watch that
+//! starts or ends, and a read of the past, briefly take the writer's lock.
+
+mod audience;
+mod history;
+mod index;
+mod query;
+mod snapshot;
+mod watcher;
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+pub use history::Event;
+pub use query::Page;
+pub use snapshot::Snapshot;
+pub use watcher::{Ending, Notice, Watcher};
+
+use crate::object::MAX_COMPUTED;
+use crate::selector::Selector;
+use crate::{Computed, Object};
+use audience::Audience;
+use history::History;
+use snapshot::ComputedIndex;
+use watcher::Subscriber;
+
+/// How many past snapshots are held for paged lists. Each keeps replaced objects alive.
+const MAX_HELD: usize = 8;
+
+/// What a feed tells its store.
+#[derive(Debug)]
+pub enum Change {
+    /// An object was added or modified.
+    Put(Object),
+    /// An object was deleted, at the version that this last form of it carries.
+    Delete(Object),
+    /// Nothing else has changed up to this version.
+    Progress(u64),
+}
+
+/// A change that does not follow from the store's state. The store must be rebuilt.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the event at resourceVersion {event} does not follow the store at {position}")]
+pub struct Inconsistent {
+    event: u64,
+    position: u64,
+}
+
+/// The history no longer reaches back to the version asked for.
+#[derive(Debug, PartialEq, Eq)]
+pub struct TooOld {
+    /// The oldest version from which a watch can start.
+    pub oldest: u64,
+}
+
+/// A store's size.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StoreStats {
+    /// Objects held.
+    pub objects: usize,
+    /// Estimated memory of objects, indexes and history.
+    pub bytes: usize,
+    /// Open watches.
+    pub watchers: usize,
+}
+
+#[derive(Debug)]
+struct Writer {
+    state: Snapshot,
+    history: History,
+    audience: Audience,
+    next_id: u64,
+    ending: Option<Ending>,
+}
+
+/// The cache of one resource in one representation.
+#[derive(Debug)]
+pub struct Store {
+    writer: Mutex<Writer>,
+    published: ArcSwap<Snapshot>,
+    position: watch::Sender<u64>,
+    last_change: AtomicU64,
+    held: Mutex<VecDeque<(Instant, Arc<Snapshot>)>>,
+    index_uses: Mutex<HashMap<Arc<str>, Instant>>,
+}
+
+impl Store {
+    /// A store that starts from a complete list.
+    pub fn new(listed: Snapshot) -> Arc<Self> {
+        let newest = listed.iter().map(|object| object.version()).max();
+        Arc::new(Self {
+            published: ArcSwap::from_pointee(listed.clone()),
+            position: watch::Sender::new(listed.version),
+            last_change: AtomicU64::new(newest.unwrap_or(0)),
+            held: Mutex::default(),
+            index_uses: Mutex::default(),
+            writer: Mutex::new(Writer {
+                history: History::new(listed.version),
+                state: listed,
+                audience: Audience::default(),
+                next_id: 0,
+                ending: None,
+            }),
+        })
+    }
+
+    /// Applies changes in order, and publishes one snapshot for all of them.
+    pub fn apply(&self, changes: impl IntoIterator<Item = Change>) -> Result<(), Inconsistent> {
+        let now = Instant::now();
+        let mut writer = self.writer.lock();
+        let result = changes.into_iter().try_for_each(|change| {
+            if let Some(event) = writer.apply(change)? {
+                self.last_change.store(event.version, Ordering::Release);
+                writer.audience.offer(&event);
+                writer.history.push(event, now);
+            }
+            Ok(())
+        });
+        let bytes = writer.state.bytes();
+        writer.history.trim(bytes, now);
+        self.publish(&writer);
+        drop(writer);
+        let mut held = self.held.lock();
+        held.retain(|(since, _)| now.duration_since(*since) < history::MAX_AGE);
+        result
+    }
+
+    fn publish(&self, writer: &Writer) {
+        self.published.store(Arc::new(writer.state.clone()));
+        self.position.send_replace(writer.state.version);
+    }
+
+    /// Records a proof that nothing else has changed up to `version`.
+    pub fn advance(&self, version: u64) {
+        if version > self.position() {
+            // Progress is never inconsistent.
+            let _ = self.apply([Change::Progress(version)]);
+        }
+    }
+
+    /// The version up to which every change is applied.
+    pub fn position(&self) -> u64 {
+        self.published.load().version
+    }
+
+    /// The version of the newest change that the store knows.
+    pub fn last_change(&self) -> u64 {
+        self.last_change.load(Ordering::Acquire)
+    }
+
+    /// Waits until the position is at least `version`.
+    pub async fn reached(&self, version: u64) {
+        if self.position() < version {
+            // The sender lives as long as `self`, so this cannot fail.
+            let _ = self.position.subscribe().wait_for(|p| *p >= version).await;
+        }
+    }
+
+    /// The current state.
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.published.load_full()
+    }
+
+    /// The state at `version`, if it is held or history can undo the changes since.
+    pub fn snapshot_at(&self, version: u64) -> Option<Arc<Snapshot>> {
+        if let Some((_, held)) = self.held.lock().iter().find(|(_, s)| s.version == version) {
+            return Some(held.clone());
+        }
+        let writer = self.writer.lock();
+        if version > writer.state.version {
+            return None;
+        }
+        let later: Vec<_> = writer.history.after(version)?.cloned().collect();
+        let mut past = writer.state.clone().at_version(version);
+        drop(writer);
+        for event in later.iter().rev() {
+            match (&event.before, &event.after) {
+                (Some(before), _) => past.insert(before.clone()),
+                (None, after) => after.as_ref().and_then(|after| past.remove(after.key())),
+            };
+        }
+        Some(Arc::new(past))
+    }
+
+    /// Keeps `snapshot` for the later pages of a list.
+    pub fn hold(&self, snapshot: &Arc<Snapshot>) {
+        let mut held = self.held.lock();
+        if held.iter().all(|(_, s)| s.version != snapshot.version) {
+            held.truncate(MAX_HELD - 1);
+            held.push_front((Instant::now(), snapshot.clone()));
+        }
+    }
+
+    /// The changes after `version`, oldest first.
+    pub fn events_after(&self, version: u64) -> Result<Vec<Arc<Event>>, TooOld> {
+        self.writer.lock().events_after(version)
+    }
+
+    /// Watches the changes after `version`, which may lie ahead of the store.
+    pub fn watch(self: &Arc<Self>, selector: Selector, version: u64) -> Result<Watcher, TooOld> {
+        let mut writer = self.writer.lock();
+        let missed = writer.events_after(version)?;
+        writer.next_id += 1;
+        let subscriber = Arc::new(Subscriber::new(writer.next_id, selector, version));
+        match writer.ending {
+            Some(ending) => subscriber.end(ending),
+            None => writer.audience.add(&subscriber),
+        }
+        drop(writer);
+        subscriber.replay(&missed);
+        let store = Arc::downgrade(self);
+        Ok(Watcher { store, subscriber })
+    }
+
+    /// Ends every watch, present and future, once it has taken what is queued.
+    pub fn close(&self, ending: Ending) {
+        let mut writer = self.writer.lock();
+        let ending = *writer.ending.get_or_insert(ending);
+        (writer.audience.everyone.values()).for_each(|subscriber| subscriber.end(ending));
+    }
+
+    /// Whether the computed label `key` is indexed. Asking counts as a use of the index.
+    pub fn uses_index(&self, key: &str) -> bool {
+        let mut uses = self.index_uses.lock();
+        uses.get_mut(key).map(|at| *at = Instant::now()).is_some()
+    }
+
+    /// Indexes a computed label, in place of the least recently used if there are too many.
+    /// It reads every object, so call it where blocking is allowed.
+    pub fn index(&self, label: &Arc<dyn Computed>) {
+        let base = self.snapshot();
+        let mut index = ComputedIndex {
+            label: label.clone(),
+            postings: index::Postings::default(),
+            composites: 0,
+        };
+        for object in base.iter() {
+            index.update(object.key(), None, Some(object));
+        }
+        let mut writer = self.writer.lock();
+        let mut uses = self.index_uses.lock();
+        // If the feed outran the history meanwhile, queries scan until the next one tries again.
+        let Ok(missed) = writer.events_after(base.version) else {
+            return;
+        };
+        if uses.insert(label.key().clone(), Instant::now()).is_some() {
+            return;
+        }
+        for event in &missed {
+            if let Some(object) = event.sides().next() {
+                let (before, after) = (event.before.as_deref(), event.after.as_deref());
+                index.update(object.key(), before, after);
+            }
+        }
+        let indexes = &mut writer.state.computed;
+        indexes.push(index);
+        if indexes.len() > MAX_COMPUTED {
+            indexes.sort_by_key(|index| uses.get(index.label.key()).copied());
+            uses.remove(indexes.remove(0).label.key());
+        }
+        self.publish(&writer);
+    }
+
+    /// Its size now.
+    pub fn stats(&self) -> StoreStats {
+        let writer = self.writer.lock();
+        StoreStats {
+            objects: writer.state.len(),
+            bytes: writer.state.bytes() + writer.history.bytes,
+            watchers: writer.audience.everyone.len(),
+        }
+    }
+}
+
+impl Writer {
+    fn apply(&mut self, change: Change) -> Result<Option<Arc<Event>>, Inconsistent> {
+        let position = self.state.version;
+        let (object, deleted) = match change {
+            Change::Progress(version) => {
+                self.state.version = position.max(version);
+                return Ok(None);
+            }
+            Change::Put(object) => (object, false),
+            Change::Delete(object) => (object, true),
+        };
+        let event = object.version();
+        if event <= position || (deleted && self.state.by_key(object.key()).is_none()) {
+            return Err(Inconsistent { event, position });
+        }
+        self.state.version = event;
+        Ok(Some(Arc::new(if deleted {
+            Event::new(event, self.state.remove(object.key()), None)
+        } else {
+            let object = Arc::new(object);
+            Event::new(event, self.state.insert(object.clone()), Some(object))
+        })))
+    }
+
+    fn events_after(&self, version: u64) -> Result<Vec<Arc<Event>>, TooOld> {
+        let oldest = self.history.floor;
+        let events = self.history.after(version).ok_or(TooOld { oldest })?;
+        Ok(events.cloned().collect())
+    }
+}
