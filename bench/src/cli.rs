@@ -54,6 +54,12 @@ pub enum Command {
         #[arg(long, default_value = "10", value_parser = |text: &str| duration(text, 60.0))]
         minutes: Duration,
     },
+    /// Feed one store with synthetic updates while it is read, without a cluster
+    Feed {
+        /// How many pods the store holds
+        #[arg(long, default_value_t = Scale::FULL, value_parser = pods)]
+        pods: usize,
+    },
     #[command(hide = true)]
     Floor(floor::Options),
 }
@@ -95,24 +101,17 @@ pub struct Common {
     #[arg(long, global = true)]
     http1: bool,
     /// Where results go
-    #[arg(
-        long,
-        global = true,
-        value_name = "FOLDER",
-        default_value = "target/bench"
-    )]
+    #[arg(long, global = true, value_name = "FOLDER", default_value_os_t = built(2, "bench"))]
     pub out: PathBuf,
 }
 
 impl Common {
     pub fn settings(&self) -> Settings {
-        let beside_us = || {
-            std::env::current_exe()
-                .unwrap_or_default()
-                .with_file_name("kubeveil")
-        };
         Settings {
-            kubeveil: self.kubeveil.clone().unwrap_or_else(beside_us),
+            kubeveil: self
+                .kubeveil
+                .clone()
+                .unwrap_or_else(|| built(1, "kubeveil")),
             time: self.seconds,
             concurrency: self.concurrency,
             protocol: if self.http1 {
@@ -122,6 +121,16 @@ impl Common {
             },
         }
     }
+}
+
+/// `name` in the folder so many `levels` above this program, which is in cargo's build folder.
+fn built(levels: usize, name: &str) -> PathBuf {
+    let program = std::env::current_exe().unwrap_or_default();
+    program
+        .ancestors()
+        .nth(levels)
+        .unwrap_or(&program)
+        .join(name)
 }
 
 fn at_least(least: usize) -> RangedU64ValueParser<usize> {

@@ -41,7 +41,7 @@ pub fn node(number: usize) -> String {
     format!("node-{number:04}")
 }
 
-fn namespace(index: usize) -> String {
+pub fn namespace(index: usize) -> String {
     format!("{HOME}-{:02}", index / APP_SIZE % NAMESPACES)
 }
 

@@ -2,6 +2,7 @@
 
 mod delay;
 mod fanout;
+pub mod feed;
 pub mod growth;
 mod herd;
 mod kubectl;

@@ -1,0 +1,178 @@
+//! Measures kubeveil beside kube-apiserver. The method is in `bench/README.md`.
+
+mod check;
+mod cli;
+mod client;
+mod cluster;
+mod dataset;
+mod floor;
+mod load;
+mod meter;
+mod process;
+mod progress;
+mod report;
+mod scenarios;
+mod servers;
+mod session;
+mod setup;
+mod stats;
+pub mod synthetic;
+mod watch;
+
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use clap::{Parser, ValueEnum};
+use kubeveil_local::ControlPlane;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::runtime::Builder;
+
+use crate::{
+    cli::{Cli, Command, Common, Compare},
+    cluster::Cluster,
+    progress::Progress,
+    report::Report,
+    scenarios::{Scale, Scenario},
+    session::Session,
+};
+
+// The proxy's allocator, so that the floor and the feed are comparable with it.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const KEPT_FILE: &str = "kept-control-plane.json";
+
+/// Runs the command line.
+pub fn main() -> Result<ExitCode> {
+    let cli = Cli::parse();
+    // A herd needs more sockets than the usual soft limit allows. The servers inherit this.
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: files.maximum,
+            ..files
+        },
+    )?;
+    // The client keeps to one thread and leaves the other cores to the servers.
+    let mut runtime = match cli.command {
+        Some(Command::Floor(_)) => Builder::new_multi_thread(),
+        _ => Builder::new_current_thread(),
+    };
+    let passed = runtime.enable_all().build()?.block_on(run(cli))?;
+    Ok(if passed {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
+}
+
+async fn run(
+    Cli {
+        command,
+        compare: options,
+        common,
+    }: Cli,
+) -> Result<bool> {
+    let publish = |report: &Report, name| {
+        report
+            .publish(&common.out, name)
+            .map(|()| report.faults.is_empty())
+    };
+    match command {
+        None => publish(&compare(options, &common).await?, "compare"),
+        Some(Command::Keep { pods }) => keep(Scale { pods }, &common).await.map(|()| true),
+        Some(Command::Growth { objects }) => {
+            let (mut session, _plane) = own_cluster(&common).await?;
+            session.calibrate().await?;
+            let outcome = scenarios::growth::run(&mut session, objects).await;
+            session.survive("growth", outcome);
+            publish(&session.report, "growth")
+        }
+        Some(Command::Soak { objects, minutes }) => {
+            let (mut session, _plane) = own_cluster(&common).await?;
+            let outcome = scenarios::soak::run(&mut session, objects, minutes).await;
+            session.survive("soak", outcome);
+            Ok(publish(&session.report, "soak")? && session.report.all_met())
+        }
+        Some(Command::Feed { pods }) => {
+            let mut report = setup::blank_report()?;
+            scenarios::feed::run(&mut report, pods, common.settings().time)?;
+            publish(&report, "feed")
+        }
+        Some(Command::Floor(options)) => floor::serve(options).await.map(|()| true),
+    }
+}
+
+async fn own_cluster(common: &Common) -> Result<(Session, ControlPlane)> {
+    let progress = Progress::start();
+    let (cluster, plane) = Cluster::start(common.etcd.clone(), &progress).await?;
+    Ok((
+        Session::open(cluster, common.settings(), progress).await?,
+        plane,
+    ))
+}
+
+async fn loaded_cluster(scale: Scale, common: &Common) -> Result<(Session, ControlPlane)> {
+    let (session, plane) = own_cluster(common).await?;
+    session
+        .loader()
+        .pods(scale.pods, Some(scale.nodes()))
+        .await?;
+    Ok((session, plane))
+}
+
+async fn compare(options: Compare, common: &Common) -> Result<Report> {
+    let version = setup::kubeveil_version(&common.settings().kubeveil)?;
+    let mut chosen = options.only;
+    if options.kubeconfig.is_some()
+        && let Some(one) = chosen.iter().find(|one| one.needs_own_cluster())
+    {
+        bail!(
+            "{} runs only on a control plane that the harness starts",
+            one.name()
+        );
+    }
+    if chosen.is_empty() {
+        chosen = Scenario::value_variants().to_vec();
+        chosen.retain(|one| options.kubeconfig.is_none() || !one.needs_own_cluster());
+    }
+
+    let attach = async |cluster| Session::open(cluster, common.settings(), Progress::start()).await;
+    let (mut session, _plane) = match options.kubeconfig {
+        Some(kubeconfig) => (attach(Cluster::of_user(kubeconfig)).await?, None),
+        None if options.kept => (
+            attach(Cluster::kept(&common.out.join(KEPT_FILE))?).await?,
+            None,
+        ),
+        None => {
+            let (session, plane) = loaded_cluster(Scale { pods: options.pods }, common).await?;
+            (session, Some(plane))
+        }
+    };
+    if options.load {
+        let undo = format!("kubectl delete namespaces -l {}", dataset::HOME);
+        session
+            .progress
+            .say(format_args!("loading your cluster; undo it with `{undo}`"));
+        session.loader().pods(options.pods, None).await?;
+    }
+    session.report.describe("kubeveil", version);
+    session.calibrate().await?;
+    scenarios::run(&mut session, &chosen).await?;
+    session.progress.say("done");
+    Ok(session.report)
+}
+
+async fn keep(scale: Scale, common: &Common) -> Result<()> {
+    std::fs::create_dir_all(&common.out)?;
+    let (session, _plane) = loaded_cluster(scale, common).await?;
+    let file = common.out.join(KEPT_FILE);
+    session.cluster.keep(&file)?;
+    session.progress.say(format_args!(
+        "ready for `bench/run --kept`, until Ctrl-C; KUBECONFIG={}",
+        session.cluster.kubeconfig.display()
+    ));
+    tokio::signal::ctrl_c().await?;
+    Ok(std::fs::remove_file(file)?)
+}
