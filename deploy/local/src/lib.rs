@@ -16,6 +16,7 @@
 
 mod binaries;
 mod client;
+mod demo;
 mod endpoint;
 mod etcd;
 mod pki;
@@ -29,6 +30,7 @@ mod watch;
 
 pub use binaries::{Binaries, DEFAULT_KUBERNETES_VERSION, cache_dir, etcd_3_5, helm};
 pub use client::{Client, Protocol, Reply};
+pub use demo::{Demo, Step};
 pub use endpoint::{Credential, Endpoint};
 pub use etcd::Etcd;
 pub use pki::{Authority, Certificate};

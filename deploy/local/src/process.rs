@@ -203,3 +203,66 @@ pub(crate) fn run(command: &mut Command) -> Result<String> {
     );
     Ok(stdout.into_owned())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+
+    use super::*;
+
+    const AS_PARENT: &str = "KUBEVEIL_TEST_AS_PARENT";
+
+    /// A zombie has no command line.
+    fn runs(pid: &str) -> bool {
+        fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty())
+    }
+
+    fn wait_until(condition: impl Fn() -> bool) {
+        let started = Instant::now();
+        while !condition() {
+            assert!(
+                started.elapsed() < Duration::from_secs(60),
+                "gave up waiting"
+            );
+            std::thread::sleep(POLL);
+        }
+    }
+
+    /// Runs a second time as the parent that gets killed.
+    #[test]
+    fn a_killed_parent_leaves_no_child_and_no_files() {
+        if std::env::var_os(AS_PARENT).is_some() {
+            let scratch = Arc::new(Scratch::new().unwrap());
+            let child = Process::spawn(
+                Command::new("sh").args(["-c", "echo up; exec sleep 600"]),
+                &scratch,
+            )
+            .unwrap();
+            wait_until(|| child.log() == "up\n");
+            eprintln!("{} {}", child.pid(), scratch.path().display());
+            std::thread::sleep(PATIENCE);
+            return;
+        }
+        let mut parent = Command::new(std::env::current_exe().unwrap())
+            .args([
+                "a_killed_parent_leaves_no_child_and_no_files",
+                "--nocapture",
+            ])
+            .env(AS_PARENT, "1")
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let line = BufReader::new(parent.stderr.take().unwrap())
+            .lines()
+            .next()
+            .unwrap()
+            .unwrap();
+        let (child, folder) = line.split_once(' ').unwrap();
+        wait_until(|| runs(child) && Path::new(folder).exists());
+
+        parent.kill().unwrap();
+        parent.wait().unwrap();
+        wait_until(|| !runs(child) && !Path::new(folder).exists());
+    }
+}

@@ -90,3 +90,33 @@ async fn the_relay_delays_holds_loses_and_cuts_traffic() {
     relay.heal();
     connect().json("/version").await;
 }
+
+#[tokio::test]
+async fn servers_can_be_frozen_restarted_and_doubled_without_losing_data() {
+    let cluster = Cluster::private_with(Options {
+        etcd_tls: true,
+        ..Options::default()
+    })
+    .await;
+    let (plane, ns) = (&cluster.plane, cluster.namespace().await);
+
+    plane.apiserver().freeze().unwrap();
+    assert!(
+        timeout(Duration::from_millis(200), cluster.send(ns.itself()))
+            .await
+            .is_err()
+    );
+    plane.apiserver().thaw().unwrap();
+    cluster.json(ns.itself()).await;
+
+    plane.apiserver().kill();
+    plane.etcd().terminate().unwrap();
+    in_time("etcd to stop", plane.etcd().exited())
+        .await
+        .unwrap();
+    plane.etcd().restart().await.unwrap();
+    let second = plane.start_apiserver(&[]).await.unwrap();
+    Api::new(second.endpoint(), &plane.admin())
+        .json(ns.itself())
+        .await;
+}

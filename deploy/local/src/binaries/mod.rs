@@ -17,13 +17,18 @@ use releases::Releases;
 /// The Kubernetes version that runs unless another is asked for.
 pub const DEFAULT_KUBERNETES_VERSION: &str = "1.34.3";
 
+/// The etcd releases to download where no package manager has one.
+const ETCD_3_4: &str = "3.4.16";
+const ETCD_3_5: &str = "3.5.21";
+
 /// Programs that a `KUBEBUILDER_ASSETS` folder must hold. envtest ships no others.
 const ASSETS: [&str; 3] = ["etcd", "kube-apiserver", "kubectl"];
 
 /// Which Kubernetes and etcd to run.
 ///
 /// The default follows the environment: `KUBEBUILDER_ASSETS` is a folder of programs, else
-/// `KUBEVEIL_KUBERNETES_VERSION` is installed; `KUBEVEIL_ETCD` is an etcd to use with either.
+/// `KUBEVEIL_KUBERNETES_VERSION` is installed; `KUBEVEIL_ETCD` is an etcd to use with either:
+/// a path, or `3.4` or `3.5` to have one installed.
 #[derive(Clone, Debug)]
 pub struct Binaries {
     assets: Option<PathBuf>,
@@ -65,7 +70,11 @@ impl Binaries {
     /// `kubectl`. It blocks while a missing one is installed.
     pub fn path(&self, program: &str) -> Result<PathBuf> {
         if let ("etcd", Some(etcd)) = (program, &self.etcd) {
-            return Ok(etcd.clone());
+            return match etcd.to_str() {
+                Some("3.4") => etcd_3_4(),
+                Some("3.5") => etcd_3_5(),
+                _ => Ok(etcd.clone()),
+            };
         }
         let Some(assets) = &self.assets else {
             return installed(&self.kubernetes, program);
@@ -101,10 +110,17 @@ fn installed(version: &str, program: &str) -> Result<PathBuf> {
         &[&|prefix| conda::install(prefix, &packages), &|prefix| {
             let releases = Releases::from_env()?;
             releases.kubernetes(version, prefix)?;
-            releases.etcd(prefix)
+            releases.etcd(ETCD_3_5, prefix)
         }],
     )?;
     Ok(bin.join(program))
+}
+
+fn etcd_3_4() -> Result<PathBuf> {
+    let routes: [Route; 2] = [&|prefix| conda::install(prefix, &["etcd=3.4"]), &|prefix| {
+        Releases::from_env()?.etcd(ETCD_3_4, prefix)
+    }];
+    Ok(install(&cache_dir()?.join("etcd-3.4"), &routes)?.join("etcd"))
 }
 
 /// The path of an etcd of 3.5.13 or later, installed on first use.
@@ -112,7 +128,7 @@ fn installed(version: &str, program: &str) -> Result<PathBuf> {
 /// On an older one, kube-apiserver serves no consistent list from its own cache.
 pub fn etcd_3_5() -> Result<PathBuf> {
     let routes: [Route; 2] = [&debian::install_etcd, &|prefix| {
-        Releases::from_env()?.etcd(prefix)
+        Releases::from_env()?.etcd(ETCD_3_5, prefix)
     }];
     Ok(install(&cache_dir()?.join("etcd-3.5"), &routes)?.join("etcd"))
 }
@@ -178,4 +194,50 @@ pub(crate) fn version_in(text: &str) -> Option<[u32; 3]> {
                 word.split('.').map(|number| number.parse().ok()).collect();
             numbers?.try_into().ok()
         })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failed_route_leaves_nothing_and_the_next_one_installs_once() {
+        let cache = tempfile::tempdir().unwrap();
+        let prefix = cache.path().join("tool-1.2");
+        let broken: Route = &|prefix| {
+            fs::create_dir_all(prefix.join("debris"))?;
+            bail!("the mirror is down")
+        };
+        let working: Route = &|prefix| Ok(fs::create_dir_all(prefix.join("bin"))?);
+
+        let error = install(&prefix, &[broken]).unwrap_err().to_string();
+        assert!(error.contains("the mirror is down"), "{error}");
+        let bin = install(&prefix, &[broken, working]).unwrap();
+        assert!(bin.is_dir() && !prefix.join("debris").exists());
+        assert_eq!(install(&prefix, &[broken]).unwrap(), bin);
+    }
+
+    #[test]
+    fn assets_without_an_apiserver_are_an_error() {
+        let empty = tempfile::tempdir().unwrap();
+        let binaries = Binaries {
+            assets: Some(empty.path().into()),
+            ..Binaries::default()
+        };
+        let error = binaries.path("kube-apiserver").unwrap_err().to_string();
+        assert!(
+            error.contains("KUBEBUILDER_ASSETS") && error.contains("kube-apiserver"),
+            "{error}"
+        );
+    }
+
+    #[test]
+    fn versions_are_read_from_what_programs_print() {
+        assert_eq!(version_in("Kubernetes v1.34.3-dirty\n"), Some([1, 34, 3]));
+        assert_eq!(
+            version_in("etcd Version: 3.4.16\nGo Version: go1.13.15"),
+            Some([3, 4, 16])
+        );
+        assert_eq!(version_in("version 3.4"), None);
+    }
 }
