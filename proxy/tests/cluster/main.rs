@@ -4,4 +4,11 @@
 
 pub mod support;
 
+mod demo;
+mod filters;
 mod harness;
+mod identity;
+mod kubeconfigs;
+mod reads;
+mod startup;
+mod transport;

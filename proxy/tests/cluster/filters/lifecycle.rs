@@ -1,0 +1,93 @@
+use super::{on_both_paths, proxy_for};
+use crate::support::*;
+
+on_both_paths!(
+    only_creates_are_refused_in_a_terminating_namespace,
+    a_create_needs_its_namespace_to_exist
+);
+
+#[tokio::test]
+async fn refusals_are_worded_as_by_an_apiserver_that_checks_for_itself() {
+    let ((cluster, proxy), stock) = (shared().await, Cluster::private(&[]).await);
+    let (missing, closing) = (
+        Namespace::named(&unique("missing")),
+        cluster.namespace().await,
+    );
+    stock.namespace_from(named(&closing.name)).await;
+    let pair = Pair {
+        direct: (*stock).clone(),
+        proxied: proxy.proxied.clone(),
+    };
+    for route in [&pair.direct, &pair.proxied] {
+        route.delete(closing.itself()).await;
+    }
+    for (ns, status) in [(missing, 404), (closing, 403)] {
+        let creates = [
+            Request::post(ns.config_maps(), &config_map("a")),
+            Request::post(
+                ns.config_maps(),
+                &json!({"metadata": {"generateName": "a-"}}),
+            ),
+            Request::post(ns.path_in("apps/v1", "deployments"), &deployment("web", 1)),
+        ];
+        for create in creates {
+            assert_eq!(pair.agree(create, Either).await.status, status);
+        }
+        assert!(cluster.names(ns.config_maps()).await.is_empty());
+    }
+}
+
+async fn only_creates_are_refused_in_a_terminating_namespace(source: Source) {
+    let cluster = cluster().await;
+    let (proxy, ns) = (
+        proxy_for(source, "namespaces", json!({})).await,
+        cluster.namespace().await,
+    );
+    let existing = proxy.create(ns.config_maps(), config_map("existing")).await;
+    cluster.delete(ns.itself()).await;
+
+    let create = Request::post(ns.config_maps(), &config_map("late"));
+    proxy
+        .answers(create.clone().query("dryRun", "All"), 403)
+        .await;
+    let refusal = decode(&proxy.send(&create).await);
+    assert_eq!(
+        refusal["details"]["causes"][0]["reason"], "NamespaceTerminating",
+        "{refusal}"
+    );
+    assert_eq!(
+        cluster.send(create).await.status,
+        201,
+        "the apiserver has no such check"
+    );
+
+    let path = ns.path("configmaps/existing");
+    proxy
+        .json(Request::put(&path, &existing.with("data.key", "replaced")))
+        .await;
+    proxy
+        .patch(&path, json!({"data": {"key": "patched"}}))
+        .await;
+    proxy.delete(&path).await;
+    proxy.delete(ns.config_maps()).await;
+    assert!(cluster.names(ns.config_maps()).await.is_empty());
+}
+
+async fn a_create_needs_its_namespace_to_exist(source: Source) {
+    let cluster = cluster().await;
+    let (proxy, ns) = (
+        proxy_for(source, "namespaces", json!({})).await,
+        Namespace::named(&unique("late")),
+    );
+    let create = Request::post(ns.config_maps(), &config_map("a"));
+    assert_eq!(proxy.send(&create).await.status, 404);
+    let stranger = proxy.called_by(&cluster.user().credential);
+    assert_eq!(
+        stranger.agree(&create, Either).await.status,
+        403,
+        "a stranger learns nothing of namespaces"
+    );
+
+    cluster.namespace_from(named(&ns.name)).await;
+    assert_eq!(proxy.send(&create).await.status, 201);
+}

@@ -1,0 +1,218 @@
+//! The proxy takes kubeconfigs in the forms that people have.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio::net::TcpListener;
+
+use crate::support::*;
+
+/// The apiserver's kubeconfig with this `user` section.
+fn kubeconfig_with(cluster: &Cluster, user: Value) -> Value {
+    let mut kubeconfig = cluster
+        .plane
+        .apiserver()
+        .endpoint()
+        .kubeconfig(&Credential::Anonymous);
+    kubeconfig["users"][0]["user"] = user;
+    kubeconfig
+}
+
+fn using(cluster: &Cluster, kubeconfig: &Value) -> ProxyOptions {
+    let kubeconfig = Some(cluster.file("kubeconfig", kubeconfig.to_string()));
+    ProxyOptions {
+        kubeconfig,
+        ..ProxyOptions::default()
+    }
+}
+
+fn file_name(path: PathBuf) -> String {
+    path.file_name().unwrap().display().to_string()
+}
+
+/// The proxy's own credential fills a store, and is not lent to a caller who has none.
+async fn assert_serves(cluster: &Cluster, options: ProxyOptions) {
+    let (proxy, ns) = (cluster.proxy_with(options).await, cluster.namespace().await);
+    proxy.create(ns.config_maps(), config_map("a")).await;
+    let list = Request::get(ns.config_maps()).at("0");
+    proxy.lists(&list, Hit, &["a"]).await;
+    let anonymous = proxy.called_by(&Credential::Anonymous);
+    for read in [list, Request::get(ns.path("secrets"))] {
+        assert_eq!(anonymous.agree(read, Either).await.status, 403);
+    }
+}
+
+#[tokio::test]
+async fn a_token_inline_or_in_a_file() {
+    let cluster = cluster().await;
+    let token = cluster.plane.token("admin");
+    let file = cluster.file("token", format!("{token}\n"));
+    for user in [json!({"token": token}), json!({"tokenFile": file})] {
+        assert_serves(cluster, using(cluster, &kubeconfig_with(cluster, user))).await;
+    }
+}
+
+#[tokio::test]
+async fn a_client_certificate_inline_or_in_files_beside_the_kubeconfig() {
+    let cluster = cluster().await;
+    let own = cluster
+        .plane
+        .authority()
+        .client("proxy", &["system:masters"])
+        .unwrap();
+    let users = [
+        json!({
+            "client-certificate-data": BASE64_STANDARD.encode(own.cert_pem),
+            "client-key-data": BASE64_STANDARD.encode(own.key_pem),
+        }),
+        json!({"client-certificate": file_name(own.cert_file), "client-key": file_name(own.key_file)}),
+    ];
+    for user in users {
+        assert_serves(cluster, using(cluster, &kubeconfig_with(cluster, user))).await;
+    }
+}
+
+#[tokio::test]
+async fn an_exec_plugin_that_gives_a_token_or_a_certificate() {
+    let cluster = cluster().await;
+    let own = cluster
+        .plane
+        .authority()
+        .client("proxy", &["system:masters"])
+        .unwrap();
+    let api_version = "client.authentication.k8s.io/v1";
+    let statuses = [
+        json!({"token": cluster.plane.token("admin")}),
+        json!({"clientCertificateData": own.cert_pem, "clientKeyData": own.key_pem}),
+    ];
+    for status in statuses {
+        let credential =
+            json!({"apiVersion": api_version, "kind": "ExecCredential", "status": status});
+        let user = json!({"exec": {
+            "apiVersion": api_version, "interactiveMode": "Never",
+            "command": "printenv", "args": ["CREDENTIAL"],
+            "env": [{"name": "CREDENTIAL", "value": credential.to_string()}],
+        }});
+        assert_serves(cluster, using(cluster, &kubeconfig_with(cluster, user))).await;
+    }
+}
+
+#[tokio::test]
+async fn several_files_merge_and_the_first_wins() {
+    let cluster = cluster().await;
+    let admin = kubeconfig_with(cluster, json!({"token": cluster.plane.token("admin")}));
+    let first = json!({"apiVersion": "v1", "kind": "Config", "users": admin["users"]});
+    let second = kubeconfig_with(cluster, json!({"token": "overridden"}));
+    let files = [
+        cluster.file("first", first.to_string()),
+        cluster.plane.scratch().unique("absent"),
+        cluster.file("second", second.to_string()),
+    ];
+    let env = vec![(
+        "KUBECONFIG".to_owned(),
+        std::env::join_paths(files).unwrap(),
+    )];
+    assert_serves(
+        cluster,
+        ProxyOptions {
+            env,
+            ..ProxyOptions::default()
+        },
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn a_context_other_than_the_current_one() {
+    let cluster = cluster().await;
+    let admin = kubeconfig_with(cluster, json!({"token": cluster.plane.token("admin")}));
+    let options = using(cluster, &admin.with("current-context", "gone"));
+    assert_serves(
+        cluster,
+        ProxyOptions {
+            args: vec!["--context=local".into()],
+            ..options
+        },
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn a_server_url_with_a_path_prefix() {
+    const PREFIX: &str = "/k8s/clusters/c-1";
+    let cluster = cluster().await;
+    let gateway = gateway(cluster, PREFIX).await;
+    for slash in ["", "/"] {
+        let mut kubeconfig = gateway.kubeconfig(&cluster.plane.admin());
+        kubeconfig["clusters"][0]["cluster"]["server"] =
+            format!("{}{PREFIX}{slash}", gateway.url()).into();
+        assert_serves(cluster, using(cluster, &kubeconfig)).await;
+    }
+}
+
+/// Serves the apiserver under `prefix` and nowhere else, as a cluster manager's gateway does.
+/// Like many of those, it offers no HTTP/2.
+async fn gateway(cluster: &Cluster, prefix: &'static str) -> Endpoint {
+    let certificate = cluster.plane.authority().serving(&[]).unwrap();
+    #[expect(deprecated, reason = "loopback needs no post-quantum key exchange")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let tls = rustls::ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
+        .with_single_cert(
+            vec![CertificateDer::from_pem_file(certificate.cert_file).unwrap()],
+            PrivateKeyDer::from_pem_file(certificate.key_file).unwrap(),
+        );
+    let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(tls.unwrap()));
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let endpoint = cluster
+        .plane
+        .apiserver()
+        .endpoint()
+        .via(listener.local_addr().unwrap());
+
+    let apiserver = cluster.called_by(&Credential::Anonymous).client;
+    let service =
+        hyper::service::service_fn(move |request| pass_on(apiserver.clone(), prefix, request));
+    tokio::spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            let (handshake, service) = (acceptor.accept(stream), service.clone());
+            tokio::spawn(async move {
+                let stream = TokioIo::new(handshake.await.ok()?);
+                hyper::server::conn::http1::Builder::new()
+                    .serve_connection(stream, service)
+                    .await
+                    .ok()
+            });
+        }
+    });
+    endpoint
+}
+
+async fn pass_on(
+    apiserver: Client,
+    prefix: &str,
+    request: http::Request<Incoming>,
+) -> anyhow::Result<http::Response<Incoming>> {
+    let (head, body) = request.into_parts();
+    let target = head
+        .uri
+        .path_and_query()
+        .unwrap()
+        .as_str()
+        .strip_prefix(prefix)
+        .expect("the prefix");
+    let mut request = Request::new(head.method, target);
+    request.body = body.collect().await?.to_bytes();
+    for (name, value) in head.headers.iter().filter(|(name, _)| *name != "host") {
+        request = request.header(name.as_str(), value.to_str()?);
+    }
+    apiserver.open(request).await
+}

@@ -1,0 +1,31 @@
+//! The differential suite: get, list and watch answer as the apiserver does.
+
+mod bad_input;
+mod gets_and_lists;
+mod watches;
+
+use crate::support::*;
+
+/// A namespace with pods that differ in labels and fields.
+async fn sample_pods(cluster: &Cluster) -> Namespace {
+    let ns = cluster.namespace().await;
+    let pods = [
+        pod("db")
+            .labelled("app", "db")
+            .labelled("rank", "3")
+            .with("spec.nodeName", "n1"),
+        pod("plain").annotated("note", "<a & b> \"quoted\" \u{2028} é"),
+        pod("web-1")
+            .labelled("app", "web")
+            .labelled("rank", "10")
+            .with("spec.nodeName", "n1"),
+        pod("web-2")
+            .labelled("app", "web")
+            .labelled("example.com/empty", "")
+            .with("spec.nodeName", "n2"),
+    ];
+    for pod in pods {
+        cluster.create(ns.pods(), pod).await;
+    }
+    ns
+}
