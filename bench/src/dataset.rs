@@ -59,7 +59,7 @@ pub fn pod_path(index: usize) -> String {
 
 /// About 5 kB as JSON, once the apiserver has added defaults and managed fields.
 pub fn pod(index: usize, node_name: Option<String>) -> Value {
-    let env: Vec<_> = (0..20)
+    let env: Vec<_> = (0..18)
         .map(|n| json!({"name": format!("SETTING_{n:02}"), "value": format!("value-{index:06}-{n:024}")}))
         .collect();
     json!({

@@ -57,9 +57,10 @@ pub fn render(report: &Report) -> Result<Option<String>> {
     area.fill(&WHITE)?;
     let setup = |key| report.setup.get(key).and_then(|value| value.as_str());
     let marked = (!report.warnings.is_empty()).then_some("SEE THE REPORT'S WARNINGS");
+    let version = setup("kube-apiserver").map(|version| format!("Kubernetes {version}"));
     let subtitle = [
         setup("hardware"),
-        setup("kube-apiserver"),
+        version.as_deref(),
         setup("objects"),
         marked,
     ];

@@ -176,6 +176,9 @@ impl Read {
     ) -> Result<Row> {
         let time = session.settings.time;
         let mut connections = target.endpoint.connect_many(self.concurrency).await?;
+        for _ in 1..self.paths.len().min(WORKING_SET) {
+            load.once(&mut connections[0]).await?;
+        }
         load.saturate(&mut connections, time / 10).await?;
         let running = target.meter.start().await?;
         let (count, elapsed) = load.saturate(&mut connections, time).await?;
