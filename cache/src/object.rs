@@ -152,7 +152,7 @@ impl Object {
     }
 
     /// The same object at the version of the event that took it out of a watch.
-    pub(crate) fn at_version(&self, version: u64) -> Result<Self, Malformed> {
+    pub fn at_version(&self, version: u64) -> Result<Self, Malformed> {
         Ok(Self {
             key: self.key.clone(),
             name_start: self.name_start,

@@ -1,1 +1,15 @@
-//! The rules of kubeveil, as decisions on values.
+//! The rules of kubeveil, as decisions on values. No network.
+
+pub mod config;
+pub mod derived;
+pub mod initializers;
+pub mod lifecycle;
+mod manifest;
+mod plan;
+mod rules;
+mod status;
+
+pub use manifest::{BadManifest, Manifest, Payload};
+pub use plan::{BadTerm, Plan};
+pub use rules::{ResourceRules, Rules};
+pub use status::{Cause, Details, Status};

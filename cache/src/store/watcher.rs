@@ -159,6 +159,11 @@ impl Watcher {
         self.subscriber.queue.lock().pop()
     }
 
+    /// Whether no more events will be queued.
+    pub fn has_ended(&self) -> bool {
+        self.subscriber.queue.lock().ending.is_some()
+    }
+
     /// The version up to which every event has been taken, unless some wait or were dropped.
     pub fn caught_up(&self) -> Option<u64> {
         // The store queues events before it moves its position, so read the position first.

@@ -1,0 +1,156 @@
+//! The configuration file. Doc comments here become the descriptions of its JSON Schema.
+
+mod derived;
+mod initializers;
+mod namespaces;
+mod values;
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+pub use derived::{DerivedLabel, DerivedLabels, LabelSource};
+pub use initializers::{Initializer, OnTimeout, Viewer};
+pub use namespaces::Namespaces;
+pub use values::{Key, LabelSelector, Path, Period, Quantity, Resource, ResourcePattern};
+
+/// The rules of a kubeveil proxy. Every key is optional.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Config {
+    api_version: Option<ApiVersion>,
+    kind: Option<Kind>,
+    /// What is cached, and in how much memory.
+    pub cache: Cache,
+    /// What clients may hold at once.
+    pub limits: Limits,
+    /// Labels that are worked out on read.
+    pub derived_labels: DerivedLabels,
+    /// Who must finish a new object before ordinary clients see it, in order.
+    pub initializers: Vec<Initializer>,
+    /// Who sees uninitialized objects without asking.
+    pub show_uninitialized_to: Vec<Viewer>,
+    /// The lifecycle and provisioning of namespaces.
+    pub namespaces: Namespaces,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+enum ApiVersion {
+    #[serde(rename = "kubeveil.io/v1alpha1")]
+    V1Alpha1,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+enum Kind {
+    Configuration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            api_version: None,
+            kind: None,
+            cache: Cache::default(),
+            limits: Limits::default(),
+            derived_labels: DerivedLabels::default(),
+            initializers: Vec::new(),
+            show_uninitialized_to: vec![Viewer::controller_manager()],
+            namespaces: Namespaces::default(),
+        }
+    }
+}
+
+/// What is cached, and in how much memory.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Cache {
+    /// Filled before the proxy is ready. Other resources fill on first use.
+    pub preload: Vec<Resource>,
+    /// The encodings in which they are filled; each takes its own memory. By default `json`.
+    pub preload_encodings: Vec<PreloadEncoding>,
+    /// Always forwarded. By default Secrets and Events.
+    pub never: Vec<ResourcePattern>,
+    /// Above this, stores are evicted and their reads forwarded. By default 2Gi.
+    pub max_memory: Quantity,
+    /// The most stores, one for each resource, version and representation.
+    pub max_stores: NonZeroUsize,
+    /// A store that nobody reads for this long is evicted. By default 30m.
+    pub idle_timeout: Period,
+    /// How often each store is compared with the apiserver. By default 10m.
+    pub verify_interval: Period,
+}
+
+/// An encoding in which to fill a store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum PreloadEncoding {
+    /// What kubectl and most libraries ask for.
+    Json,
+    /// What Kubernetes' own components ask for. Custom resources have none.
+    Protobuf,
+}
+
+const fn count(value: usize) -> NonZeroUsize {
+    NonZeroUsize::MIN.saturating_add(value - 1)
+}
+
+impl Default for Cache {
+    fn default() -> Self {
+        let never = ["secrets", "events", "events.events.k8s.io"];
+        Self {
+            preload: Vec::new(),
+            preload_encodings: vec![PreloadEncoding::Json],
+            never: never.map(|name| ResourcePattern(name.to_owned())).into(),
+            max_memory: Quantity(2 << 30),
+            max_stores: count(512),
+            idle_timeout: Period(Duration::from_secs(30 * 60)),
+            verify_interval: Period(Duration::from_secs(10 * 60)),
+        }
+    }
+}
+
+/// What clients may hold at once. A user is one credential.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Limits {
+    /// Open connections, of all users together.
+    pub connections: NonZeroUsize,
+    /// Open watches and other long-running requests of one user.
+    pub watches_per_user: NonZeroUsize,
+    /// Other requests of one user that are in flight.
+    pub requests_per_user: NonZeroUsize,
+    /// A client that takes this long to send a request, or to read on, is dropped. By default 30s.
+    pub client_timeout: Period,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            connections: count(20_000),
+            watches_per_user: count(10_000),
+            requests_per_user: count(2_000),
+            client_timeout: Period(Duration::from_secs(30)),
+        }
+    }
+}
+
+/// Why a configuration was not accepted, with the line.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadConfig(String);
+
+impl Config {
+    /// Reads YAML or JSON.
+    pub fn parse(bytes: &[u8]) -> Result<Self, BadConfig> {
+        let config: Option<Self> =
+            serde_saphyr::from_slice(bytes).map_err(|error| BadConfig(error.to_string()))?;
+        Ok(config.unwrap_or_default())
+    }
+
+    /// The JSON Schema of the file.
+    pub fn schema() -> serde_json::Value {
+        schemars::schema_for!(Self).to_value()
+    }
+}

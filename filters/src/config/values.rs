@@ -1,0 +1,127 @@
+//! The kinds of value that the configuration holds. Each checks itself as it is read, so that an
+//! error carries its line.
+
+use std::time::Duration;
+
+use kubeveil_cache::selector::{self, Term};
+use kubeveil_cache::wire::FieldPath;
+
+/// Defines a type that is written as a string and checked by a function.
+macro_rules! checked_string {
+    ($(#[$doc:meta])* $name:ident($inner:ty), $parse:expr) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize, schemars::JsonSchema)]
+        #[serde(try_from = "String")]
+        #[schemars(with = "String")]
+        pub struct $name(pub $inner);
+
+        impl TryFrom<String> for $name {
+            type Error = String;
+
+            fn try_from(text: String) -> Result<Self, String> {
+                let parse: fn(&str) -> Result<$inner, String> = $parse;
+                parse(&text).map(Self)
+            }
+        }
+
+        impl std::ops::Deref for $name {
+            type Target = $inner;
+
+            fn deref(&self) -> &$inner {
+                &self.0
+            }
+        }
+    };
+}
+
+checked_string!(
+    /// A resource as `plural` or `plural.group`, in any letter case.
+    Resource(String),
+    |text| {
+        let name = text.to_ascii_lowercase();
+        match name.as_str() {
+            _ if name.contains('/') => Err(format!("{text:?} must not specify subresources")),
+            _ if selector::is_label_key(&format!("{name}/x")) => Ok(name),
+            _ => Err(format!("{text:?} is no resource; write plural or plural.group")),
+        }
+    }
+);
+
+checked_string!(
+    /// A resource, or `*` for all.
+    ResourcePattern(String),
+    |text| match text {
+        "*" => Ok(text.to_owned()),
+        _ => Resource::try_from(text.to_owned()).map(|resource| resource.0),
+    }
+);
+
+impl ResourcePattern {
+    /// Whether it names `resource` or is the wildcard.
+    pub fn covers(&self, resource: &str) -> bool {
+        self.0 == "*" || self.0 == resource
+    }
+}
+
+checked_string!(
+    /// The key of a label or an annotation.
+    Key(String),
+    |text| match selector::is_label_key(text) {
+        true => Ok(text.to_owned()),
+        false => Err(format!("{text:?} is no legal key of a label or an annotation")),
+    }
+);
+
+checked_string!(
+    /// A path such as `spec.containers[0].image` or `spec.nodeSelector["example.com/disk"]`.
+    Path(FieldPath),
+    |text| FieldPath::parse(text).map_err(|error| error.to_string())
+);
+
+checked_string!(
+    /// A label selector, such as `team=a,tier!=db`.
+    LabelSelector(Vec<Term>),
+    |text| selector::parse_labels(text).map_err(|error| format!("{text:?}: {error}"))
+);
+
+impl LabelSelector {
+    /// Whether the labels that `value_of` gives meet every term.
+    pub fn matches<'a>(&self, value_of: impl Fn(&str) -> Option<&'a str>) -> bool {
+        self.iter().all(|term| term.matches(value_of(&term.key)))
+    }
+}
+
+checked_string!(
+    /// A length of time, such as `90s`, `5m` or `1h30m`.
+    Period(Duration),
+    |text| {
+        let period = text.parse::<jiff::SignedDuration>().ok();
+        let positive = period.filter(jiff::SignedDuration::is_positive);
+        let period = positive.map(jiff::SignedDuration::unsigned_abs);
+        period.ok_or_else(|| format!("{text:?} is no length of time; write it like 30s, 5m or 1h"))
+    }
+);
+
+checked_string!(
+    /// An amount of memory, such as `512Mi` or `2Gi`.
+    Quantity(usize),
+    |text| {
+        let number = text.trim_end_matches(char::is_alphabetic);
+        let unit = match &text[number.len()..] {
+            "" => Some(1.0),
+            "k" => Some(1e3),
+            "M" => Some(1e6),
+            "G" => Some(1e9),
+            "T" => Some(1e12),
+            "Ki" => Some(1024.0),
+            "Mi" => Some(1024_f64.powi(2)),
+            "Gi" => Some(1024_f64.powi(3)),
+            "Ti" => Some(1024_f64.powi(4)),
+            _ => None,
+        };
+        match (number.parse::<f64>(), unit) {
+            (Ok(number), Some(unit)) if number * unit >= 1.0 => Ok((number * unit) as usize),
+            _ => Err(format!("{text:?} is no amount of memory; write it like 512Mi or 2Gi")),
+        }
+    }
+);

@@ -1,0 +1,50 @@
+//! The mapping from any text to a legal label value.
+
+use std::fmt::Write;
+
+use kubeveil_cache::selector::is_label_value;
+use ring::digest::{SHA256, digest};
+
+const MARK: &str = "_h_";
+const HASH_DIGITS: usize = 32;
+const MAX_PREFIX: usize = 63 - MARK.len() - HASH_DIGITS;
+
+/// The label value that stands for `text`.
+///
+/// A legal value stands for itself. Any other becomes a readable prefix, `_h_`, and the first 128
+/// bits of its SHA-256. A legal value that already ends like that is mapped too, so no text can
+/// pose as another.
+///
+/// ```
+/// use kubeveil_filters::derived::label_value;
+///
+/// assert_eq!(label_value("Running"), "Running");
+/// assert!(label_value("nginx:1.27").starts_with("nginx_1.27_h_"));
+/// ```
+pub fn label_value(text: &str) -> String {
+    if is_label_value(text) && !looks_mapped(text) {
+        return text.to_owned();
+    }
+    let legal = |c: char| match c {
+        'a'..='z' | 'A'..='Z' | '0'..='9' | '-' | '.' => c,
+        _ => '_',
+    };
+    let readable = text.trim_start_matches(|c: char| !c.is_ascii_alphanumeric());
+    let mut value: String = readable.chars().map(legal).take(MAX_PREFIX).collect();
+    if value.is_empty() {
+        value.push('x');
+    }
+    value.push_str(MARK);
+    for byte in &digest(&SHA256, text.as_bytes()).as_ref()[..HASH_DIGITS / 2] {
+        let _ = write!(value, "{byte:02x}");
+    }
+    value
+}
+
+fn looks_mapped(value: &str) -> bool {
+    let is_hash =
+        |hash: &str| hash.len() == HASH_DIGITS && hash.bytes().all(|b| b.is_ascii_hexdigit());
+    value
+        .rsplit_once(MARK)
+        .is_some_and(|(_, hash)| is_hash(hash))
+}

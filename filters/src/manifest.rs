@@ -1,0 +1,334 @@
+//! The body of a write, opened far enough to read and edit its metadata.
+//!
+//! JSON is held as a plain tree and protobuf as bytes, so no field is lost. Keys that occur twice
+//! are merged on the way in: what is judged is then what the apiserver reads.
+
+use std::collections::BTreeMap;
+
+use kubeveil_cache::wire::proto::{self, Envelope, meta};
+use kubeveil_cache::wire::{Document, Encoding, Malformed};
+use serde_json::{Map, Value};
+
+/// A body that cannot be read.
+#[derive(Debug, thiserror::Error)]
+pub enum BadManifest {
+    /// The media type is none that kubeveil reads.
+    #[error("kubeveil cannot read a body of type {0:?}; send JSON, YAML or protobuf")]
+    MediaType(String),
+    /// The body does not parse.
+    #[error("the request body is malformed: {0}")]
+    Syntax(String),
+}
+
+impl From<Malformed> for BadManifest {
+    fn from(error: Malformed) -> Self {
+        Self::Syntax(error.to_string())
+    }
+}
+
+fn syntax(error: impl std::fmt::Display) -> BadManifest {
+    BadManifest::Syntax(error.to_string())
+}
+
+/// What a create, an update or a patch carries.
+#[derive(Clone, Debug)]
+pub enum Payload {
+    /// The whole object of a POST or a PUT.
+    Object(Manifest),
+    /// A server-side apply. Always JSON.
+    Apply(Manifest),
+    /// A JSON merge patch. Always JSON.
+    Merge(Manifest),
+    /// A strategic merge patch. Always JSON.
+    Strategic(Manifest),
+    /// A JSON patch.
+    Operations(json_patch::Patch),
+}
+
+impl Payload {
+    /// Reads a body by its `Content-Type`. YAML becomes JSON.
+    pub fn parse(content_type: &str, body: &[u8]) -> Result<Self, BadManifest> {
+        let media_type = content_type.split(';').next().unwrap_or("").trim();
+        Ok(match media_type.to_ascii_lowercase().as_str() {
+            "" | "application/json" => Self::Object(Manifest::from_json(body)?),
+            "application/yaml" => Self::Object(Manifest::from_yaml(body)?),
+            "application/vnd.kubernetes.protobuf" => Self::Object(Manifest::from_protobuf(body)?),
+            "application/apply-patch+yaml" => Self::Apply(Manifest::from_yaml(body)?),
+            "application/merge-patch+json" => Self::Merge(Manifest::from_json(body)?),
+            "application/strategic-merge-patch+json" => Self::Strategic(Manifest::from_json(body)?),
+            "application/json-patch+json" => {
+                Self::Operations(serde_json::from_slice(body).map_err(syntax)?)
+            }
+            _ => return Err(BadManifest::MediaType(media_type.to_owned())),
+        })
+    }
+
+    /// The `Content-Type` and the body to send.
+    pub fn encode(&self) -> (&'static str, Vec<u8>) {
+        match self {
+            Self::Object(manifest) => (manifest.encoding().media_type(), manifest.encode()),
+            Self::Apply(manifest) => ("application/apply-patch+yaml", yaml_safe(manifest.encode())),
+            Self::Merge(patch) => ("application/merge-patch+json", patch.encode()),
+            Self::Strategic(patch) => ("application/strategic-merge-patch+json", patch.encode()),
+            Self::Operations(patch) => ("application/json-patch+json", patch.to_string().into()),
+        }
+    }
+
+    /// The object or the part of one that it holds; a JSON patch has none.
+    pub fn manifest(&self) -> Option<&Manifest> {
+        match self {
+            Self::Object(it) | Self::Apply(it) | Self::Merge(it) | Self::Strategic(it) => Some(it),
+            Self::Operations(_) => None,
+        }
+    }
+
+    /// As [`manifest`](Self::manifest), to edit.
+    pub fn manifest_mut(&mut self) -> Option<&mut Manifest> {
+        match self {
+            Self::Object(it) | Self::Apply(it) | Self::Merge(it) | Self::Strategic(it) => Some(it),
+            Self::Operations(_) => None,
+        }
+    }
+}
+
+/// Escapes the characters that JSON allows raw but that a YAML reader refuses or takes for a line
+/// break. They can only stand inside strings.
+fn yaml_safe(json: Vec<u8>) -> Vec<u8> {
+    let mut safe = String::with_capacity(json.len());
+    for c in String::from_utf8_lossy(&json).chars() {
+        match c {
+            '\u{7f}'..='\u{9f}'
+            | '\u{2028}'
+            | '\u{2029}'
+            | '\u{feff}'
+            | '\u{fffe}'
+            | '\u{ffff}' => {
+                safe.push_str(&format!("\\u{:04x}", u32::from(c)));
+            }
+            _ => safe.push(c),
+        }
+    }
+    safe.into_bytes()
+}
+
+/// An object, or a merge patch of one.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Manifest {
+    /// From JSON or YAML.
+    Json(Value),
+    /// From protobuf.
+    Protobuf {
+        /// Such as `apps/v1`.
+        api_version: String,
+        /// Such as `Deployment`.
+        kind: String,
+        /// The message, whose metadata occurs once and is well formed.
+        raw: Vec<u8>,
+    },
+}
+
+impl Manifest {
+    /// Reads a JSON object.
+    pub fn from_json(body: &[u8]) -> Result<Self, BadManifest> {
+        let members: Map<_, _> = serde_json::from_slice(body).map_err(syntax)?;
+        Ok(Self::Json(members.into()))
+    }
+
+    /// Reads YAML as the apiserver does, which is YAML 1.1: `0644` is octal and `yes` is true.
+    fn from_yaml(body: &[u8]) -> Result<Self, BadManifest> {
+        // Most clients send an apply as JSON, which YAML's limits on size would not all admit.
+        Self::from_json(body).or_else(|_| {
+            let options = serde_saphyr::options! {
+                legacy_octal_numbers: true,
+                with_snippet: false,
+                duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
+            };
+            let members: Map<_, _> =
+                serde_saphyr::from_slice_with_options(body, options).map_err(syntax)?;
+            Ok(Self::Json(members.into()))
+        })
+    }
+
+    fn from_protobuf(body: &[u8]) -> Result<Self, BadManifest> {
+        let envelope = Envelope::parse(body)?;
+        // A reader takes the last of several messages, and `envelope` holds the first.
+        if proto::repeated(&body[4..], 2).count() > 1 {
+            return Err(Malformed("protobuf envelope").into());
+        }
+        let mut metadata = Vec::new();
+        for part in proto::repeated(envelope.raw, meta::FIELD) {
+            metadata.extend_from_slice(part?.bytes);
+        }
+        for number in [meta::LABELS, meta::ANNOTATIONS] {
+            for entry in proto::repeated(&metadata, number) {
+                let entry = entry?.bytes;
+                if [1, 2]
+                    .iter()
+                    .any(|&n| proto::repeated(entry, n).count() > 1)
+                {
+                    return Err(Malformed("protobuf map").into());
+                }
+            }
+            proto::map(&metadata, number).try_for_each(|entry| entry.map(drop))?;
+        }
+        let mut raw = Vec::with_capacity(envelope.raw.len());
+        proto::splice(&mut raw, envelope.raw, meta::FIELD, |out| {
+            proto::put_bytes(out, meta::FIELD, &metadata);
+        })?;
+        Ok(Self::Protobuf {
+            api_version: envelope.api_version.to_owned(),
+            kind: envelope.kind.to_owned(),
+            raw,
+        })
+    }
+
+    /// How [`encode`](Self::encode) writes it.
+    pub fn encoding(&self) -> Encoding {
+        match self {
+            Self::Json(_) => Encoding::Json,
+            Self::Protobuf { .. } => Encoding::Protobuf,
+        }
+    }
+
+    /// Its bytes, as the body of a request.
+    pub fn encode(&self) -> Vec<u8> {
+        match self {
+            Self::Json(value) => value.to_string().into_bytes(),
+            Self::Protobuf {
+                api_version,
+                kind,
+                raw,
+            } => Envelope {
+                api_version,
+                kind,
+                raw,
+            }
+            .to_vec(),
+        }
+    }
+
+    /// Its kind; empty if it does not say.
+    pub fn kind(&self) -> &str {
+        match self {
+            Self::Json(value) => value["kind"].as_str().unwrap_or(""),
+            Self::Protobuf { kind, .. } => kind,
+        }
+    }
+
+    fn metadata_string(&self, name: &str, number: u32) -> &str {
+        match self {
+            Self::Json(value) => value["metadata"][name].as_str(),
+            Self::Protobuf { raw, .. } => (proto::descend(raw, &[meta::FIELD]).ok())
+                .and_then(|metadata| proto::repeated(metadata, number).last()?.ok())
+                .and_then(|field| std::str::from_utf8(field.bytes).ok()),
+        }
+        .unwrap_or("")
+    }
+
+    /// `metadata.name`, or empty.
+    pub fn name(&self) -> &str {
+        self.metadata_string("name", meta::NAME)
+    }
+
+    /// `metadata.generateName`, or empty.
+    pub fn generate_name(&self) -> &str {
+        self.metadata_string("generateName", meta::GENERATE_NAME)
+    }
+
+    /// `metadata.resourceVersion`, or empty.
+    pub fn resource_version(&self) -> &str {
+        self.metadata_string("resourceVersion", meta::RESOURCE_VERSION)
+    }
+
+    /// Whether it names a controlling owner.
+    pub fn has_controller(&self) -> bool {
+        match self {
+            Self::Json(value) => (value["metadata"]["ownerReferences"].as_array())
+                .is_some_and(|owners| owners.iter().any(|owner| owner["controller"] == true)),
+            Self::Protobuf { raw, .. } => {
+                matches!(
+                    Document::new(Encoding::Protobuf, raw).controller(),
+                    Ok(Some(_))
+                )
+            }
+        }
+    }
+
+    /// The labels that it sets.
+    pub fn labels(&self) -> BTreeMap<&str, &str> {
+        self.string_map("labels", meta::LABELS)
+    }
+
+    /// The annotations that it sets.
+    pub fn annotations(&self) -> BTreeMap<&str, &str> {
+        self.string_map("annotations", meta::ANNOTATIONS)
+    }
+
+    fn string_map(&self, name: &str, number: u32) -> BTreeMap<&str, &str> {
+        match self {
+            Self::Json(value) => (value["metadata"][name].as_object().into_iter().flatten())
+                .filter_map(|(key, value)| Some((key.as_str(), value.as_str()?)))
+                .collect(),
+            Self::Protobuf { raw, .. } => (proto::descend(raw, &[meta::FIELD]).into_iter())
+                .flat_map(|metadata| proto::map(metadata, number).flatten())
+                .collect(),
+        }
+    }
+
+    /// Sets a label, or with `None` leaves it out.
+    pub fn set_label(&mut self, key: &str, value: Option<&str>) -> Result<(), BadManifest> {
+        self.set_entry("labels", meta::LABELS, key, value)
+    }
+
+    /// Sets an annotation, or with `None` leaves it out.
+    pub fn set_annotation(&mut self, key: &str, value: Option<&str>) -> Result<(), BadManifest> {
+        self.set_entry("annotations", meta::ANNOTATIONS, key, value)
+    }
+
+    fn set_entry(
+        &mut self,
+        name: &str,
+        number: u32,
+        key: &str,
+        value: Option<&str>,
+    ) -> Result<(), BadManifest> {
+        match (self, value) {
+            (Self::Json(object), Some(value)) => {
+                let map = members(child(child(object, "metadata")?, name)?)?;
+                map.insert(key.to_owned(), value.into());
+            }
+            (Self::Json(object), None) => {
+                let map = object.get_mut("metadata").and_then(|it| it.get_mut(name));
+                map.and_then(Value::as_object_mut)
+                    .map(|map| map.shift_remove(key));
+            }
+            (Self::Protobuf { raw, .. }, _) => {
+                let metadata = proto::descend(raw, &[meta::FIELD])?;
+                let mut map: BTreeMap<_, _> = proto::map(metadata, number).flatten().collect();
+                match value {
+                    Some(value) => map.insert(key, value),
+                    None => map.remove(key),
+                };
+                let mut edited = Vec::with_capacity(raw.len() + 128);
+                proto::splice_within(&mut edited, raw, meta::FIELD, number, |out| {
+                    proto::put_map(out, number, map);
+                })?;
+                *raw = edited;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The members of a JSON object; `null` becomes an empty one.
+pub(crate) fn members(value: &mut Value) -> Result<&mut Map<String, Value>, BadManifest> {
+    if value.is_null() {
+        *value = Map::new().into();
+    }
+    (value.as_object_mut()).ok_or_else(|| syntax("a value in its metadata is not an object"))
+}
+
+/// The member `key` of a JSON object, added as `null` if it is missing.
+pub(crate) fn child<'a>(value: &'a mut Value, key: &str) -> Result<&'a mut Value, BadManifest> {
+    Ok(members(value)?.entry(key).or_insert(Value::Null))
+}
