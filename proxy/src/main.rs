@@ -1,3 +1,8 @@
-//! The kubeveil command.
+//! The `kubeveil` command.
 
-fn main() {}
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> std::process::ExitCode {
+    kubeveil::run()
+}

@@ -1,0 +1,77 @@
+//! The bodies of requests and replies.
+
+use std::io::Write;
+
+use bytes::Bytes;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use futures::future::BoxFuture;
+use futures::{Stream, StreamExt, TryFutureExt, TryStreamExt};
+use http::header::{CACHE_CONTROL, CONTENT_TYPE};
+use http::{HeaderValue, Response};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Collected, Full, Limited, StreamBody};
+use hyper::body::Frame;
+
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+pub type Body = UnsyncBoxBody<Bytes, BoxError>;
+
+/// Objects are gathered into chunks of about this size: one write for each small object costs far
+/// more than copying it.
+pub const CHUNK: usize = 128 << 10;
+
+pub fn full(bytes: impl Into<Bytes>) -> Body {
+    boxed(Full::new(bytes.into()))
+}
+
+pub fn boxed<B>(body: B) -> Body
+where
+    B: hyper::body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    body.map_err(Into::into).boxed_unsync()
+}
+
+/// A body that ends in a reset, not cleanly, if the stream fails.
+pub fn stream<E: Into<BoxError> + 'static>(
+    chunks: impl Stream<Item = Result<Bytes, E>> + Send + 'static,
+) -> Body {
+    StreamBody::new(chunks.map_ok(Frame::data).map_err(Into::into)).boxed_unsync()
+}
+
+/// All of a body, or a `LengthLimitError`. Boxed, or rustc cannot show that its callers are `Send`.
+pub fn collect(body: Body, limit: usize) -> BoxFuture<'static, Result<Bytes, BoxError>> {
+    Box::pin(
+        Limited::new(body, limit)
+            .collect()
+            .map_ok(Collected::to_bytes),
+    )
+}
+
+/// A 200 with the headers that the apiserver gives every reply.
+pub fn ok(content_type: &'static str, body: Body) -> Response<Body> {
+    let mut response = Response::new(body);
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-cache, private"));
+    response
+}
+
+/// Compresses chunk by chunk, at the apiserver's level.
+pub fn gzip(body: Body) -> Body {
+    let encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    let state = Some((body.into_data_stream(), encoder));
+    stream::<BoxError>(futures::stream::try_unfold(state, |state| async {
+        let Some((mut chunks, mut encoder)) = state else {
+            return Ok(None);
+        };
+        let Some(chunk) = chunks.next().await else {
+            return Ok(Some((encoder.finish()?.into(), None)));
+        };
+        for part in chunk?.chunks(CHUNK) {
+            encoder.write_all(part)?;
+            tokio::task::yield_now().await;
+        }
+        let compressed = std::mem::take(encoder.get_mut()).into();
+        Ok(Some((compressed, Some((chunks, encoder)))))
+    }))
+}

@@ -1,0 +1,183 @@
+//! `kubeveil serve`: start-up and shutdown.
+
+use std::io::IsTerminal;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::ensure;
+use base64::Engine;
+use kubeveil_filters::config::Config;
+use rustix::process::{Resource, getrlimit, setrlimit};
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::EnvFilter;
+
+use crate::freshness::{Etcd, EtcdArgs};
+use crate::identity::{self, OwnToken};
+use crate::proxy::Proxy;
+use crate::reload::{self, FileWatch};
+use crate::server::{self, Tls, TlsArgs};
+use crate::upstream::{KubeconfigArgs, Upstream};
+use crate::{admin, stores};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    upstream: KubeconfigArgs,
+    /// The rules, in YAML or JSON; a change takes effect without a restart
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where clients connect, with TLS
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8443")]
+    listen: SocketAddr,
+    /// Where /livez, /readyz and /metrics are served, without TLS
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8444")]
+    admin_listen: SocketAddr,
+    /// Write a kubeconfig that points here, with a token that acts as the proxy's own identity
+    #[arg(long, value_name = "FILE")]
+    write_kubeconfig: Option<PathBuf>,
+    #[command(flatten)]
+    tls: TlsArgs,
+    #[command(flatten)]
+    etcd: EtcdArgs,
+    /// After SIGTERM, go on serving this long with /readyz failing, for balancers to notice
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = duration)]
+    shutdown_delay_duration: Duration,
+    /// Then give open requests this long, and end watches during its first half
+    #[arg(long, value_name = "TIME", default_value = "20s", value_parser = duration)]
+    shutdown_grace_period: Duration,
+}
+
+fn duration(text: &str) -> anyhow::Result<Duration> {
+    Ok(text.parse::<jiff::SignedDuration>()?.try_into()?)
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info".into());
+    (tracing_subscriber::fmt().with_env_filter(filter))
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .init();
+    raise_open_files_limit();
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+
+    // Before the file is read, so that no change falls in between.
+    let config_watch = FileWatch::new(args.config.iter().cloned().collect()).await;
+    let config = args
+        .config
+        .as_deref()
+        .map(reload::read_config)
+        .transpose()?;
+    let has_etcd = !args.etcd.etcd_servers.is_empty();
+    let etcd = has_etcd.then(|| Etcd::start(args.etcd)).transpose()?;
+    let upstream = Upstream::new(&args.upstream).await?;
+    let tls = Arc::new(Tls::new(args.tls, args.listen.ip())?);
+    let (listener, admin_listener) = (server::bind(args.listen)?, server::bind(args.admin_listen)?);
+    let url = local_url(listener.local_addr()?);
+    ensure!(
+        upstream.server() != url,
+        "the kubeconfig points at this proxy, {url}; pass the cluster's with --kubeconfig"
+    );
+    let own_token = args.write_kubeconfig.as_deref();
+    let own_token = own_token
+        .map(|path| write_kubeconfig(path, &url, &tls, &upstream))
+        .transpose()?;
+
+    let config = config.unwrap_or_else(Config::default);
+    let proxy = Proxy::new(
+        upstream,
+        config,
+        etcd,
+        own_token,
+        args.shutdown_grace_period,
+    );
+    let first_contact = tokio::time::timeout(Duration::from_secs(3), reload::learn_version(&proxy));
+    if first_contact.await != Ok(true) {
+        tracing::warn!(
+            "{} does not answer yet; requests get 503 until it does",
+            proxy.upstream.server()
+        );
+    }
+    tokio::spawn(admin::serve(proxy.clone(), admin_listener));
+    tokio::spawn(tls.clone().follow_rotation());
+    tokio::spawn(reload::follow_version(proxy.clone()));
+    tokio::spawn(identity::follow_rbac(proxy.clone()));
+    tokio::spawn(stores::keep_up(proxy.clone()));
+    if let Some(path) = args.config {
+        tokio::spawn(reload::follow_config(proxy.clone(), path, config_watch));
+    }
+    let shared = proxy.clone();
+    tokio::spawn(async move { shared.upstream.follow_rotation().await });
+    tracing::info!("serving {url} in front of {}", proxy.upstream.server());
+
+    let mut signalled = async || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    let served = tokio::spawn(server::serve(proxy.clone(), tls, listener));
+    signalled().await;
+    tracing::info!("shutting down");
+    proxy.stopping.cancel();
+    let drained = async {
+        tokio::time::sleep(args.shutdown_delay_duration).await;
+        proxy.draining.cancel();
+        served.await
+    };
+    tokio::select! {
+        drained = drained => Ok(drained?),
+        () = signalled() => Ok(()),
+    }
+}
+
+/// Every watch over HTTP/1.1 takes a descriptor, and the usual soft limit is 1,024.
+fn raise_open_files_limit() {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, limit) {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
+}
+
+fn local_url(mut address: SocketAddr) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    format!("https://{address}")
+}
+
+fn write_kubeconfig(
+    path: &Path,
+    url: &str,
+    tls: &Tls,
+    upstream: &Upstream,
+) -> anyhow::Result<OwnToken> {
+    let is_same = |file: &PathBuf| {
+        file.canonicalize()
+            .is_ok_and(|it| path.canonicalize().is_ok_and(|path| it == path))
+    };
+    ensure!(
+        !upstream.files().iter().any(is_same),
+        "--write-kubeconfig {} would overwrite the proxy's own credentials; pass the cluster's \
+         kubeconfig with --kubeconfig",
+        path.display()
+    );
+    let (token, own_token) = OwnToken::generate()?;
+    let authority = base64::engine::general_purpose::STANDARD.encode(tls.chain_pem());
+    let context =
+        json!({"cluster": "kubeveil", "user": "kubeveil", "namespace": upstream.default_namespace});
+    let kubeconfig = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": "kubeveil",
+        "contexts": [{"name": "kubeveil", "context": context}],
+        "clusters": [{"name": "kubeveil", "cluster": {"server": url, "certificate-authority-data": authority}}],
+        "users": [{"name": "kubeveil", "user": {"token": token}}],
+    });
+    server::write_private(path, serde_saphyr::to_string(&kubeconfig)?.as_bytes())?;
+    Ok(own_token)
+}

@@ -1,0 +1,190 @@
+//! Proofs from the API alone.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use arc_swap::ArcSwapOption;
+use kubeveil_cache::{Change, Snapshot};
+use parking_lot::Mutex;
+use tokio::time::{sleep, sleep_until, timeout};
+
+use super::Patience;
+use super::batch::Batch;
+use crate::proxy::Proxy;
+use crate::read::Events;
+use crate::stores::{self, Cached, Verdict};
+use crate::upstream::Credentials;
+
+/// All that a lone read may lose against going direct, with room for forwarding it.
+const BRIEF: Duration = Duration::from_millis(35);
+const SHARED_PROOF_TIMEOUT: Duration = Duration::from_secs(8);
+/// Up to this size, listing a resource's metadata is quicker than waiting for a bookmark.
+const SMALL_STORE: usize = 1000;
+/// How many unproven reads at once make a herd, on a small store and on a large one.
+const HERD: (usize, usize) = (4, 12);
+/// The apiserver sends a bookmark about 2 s before a watch ends, and none to a shorter watch.
+const BOOKMARK_WATCH_SECONDS: u64 = 3;
+/// An apiserver that sent no bookmark is not asked for one again for this long.
+const BOOKMARK_PAUSE: Duration = Duration::from_secs(300);
+/// Between comparisons, so that steady demand does not keep the apiserver listing.
+const COMPARISON_PAUSE: Duration = Duration::from_millis(20);
+
+#[derive(Default)]
+pub(super) struct State {
+    probes: Batch<u64>,
+    bookmarks: Batch<()>,
+    comparisons: Batch<Arc<Snapshot>>,
+    last_compared: ArcSwapOption<Snapshot>,
+    next_comparison: Mutex<Option<Instant>>,
+    no_bookmarks_since: Mutex<Option<Instant>>,
+    waiting: AtomicUsize,
+    is_herd: AtomicBool,
+}
+
+impl State {
+    pub fn last_compared(&self) -> Option<Arc<Snapshot>> {
+        self.last_compared.load_full()
+    }
+}
+
+/// Counts a read as waiting for as long as it does. A herd lasts until its last member is served.
+struct Waiting<'a>(&'a State);
+
+impl<'a> Waiting<'a> {
+    fn new(state: &'a State, herd: usize) -> Self {
+        if state.waiting.fetch_add(1, Relaxed) + 1 >= herd {
+            state.is_herd.store(true, Relaxed);
+        }
+        Self(state)
+    }
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        if self.0.waiting.fetch_sub(1, Relaxed) == 1 {
+            self.0.is_herd.store(false, Relaxed);
+        }
+    }
+}
+
+/// The snapshot, with the name of the proof that gave it.
+pub(super) async fn prove(
+    proxy: &Arc<Proxy>,
+    cached: &Arc<Cached>,
+    patience: Patience,
+    arrived: Instant,
+) -> Option<(&'static str, Arc<Snapshot>)> {
+    let state = &cached.proofs.api;
+    let is_small = cached.store.snapshot().len() <= SMALL_STORE;
+    let _waiting = Waiting::new(state, if is_small { HERD.0 } else { HERD.1 });
+    let caught_up = async {
+        let version = probe(proxy, cached).await?;
+        if let Some(compared) = state.last_compared().filter(|it| it.version() >= version) {
+            return Some(("comparison", compared));
+        }
+        cached.store.reached(version).await;
+        Some(("probe", cached.store.snapshot()))
+    };
+    let shared = async {
+        if !(is_small && patience == Patience::Full) {
+            sleep_until((arrived + BRIEF).into()).await;
+        }
+        if patience != Patience::Full && !state.is_herd.load(Relaxed) {
+            return None;
+        }
+        // A bookmark moves the store's position, and so completes `caught_up`.
+        while !is_small && fetch_bookmark(proxy, cached).await.is_some() {}
+        Some(("comparison", compare(proxy, cached).await?))
+    };
+    let either = async {
+        tokio::select! {
+            biased;
+            proven = caught_up => proven,
+            proven = shared => proven,
+        }
+    };
+    timeout(SHARED_PROOF_TIMEOUT, either).await.ok()?
+}
+
+/// The version of the resource's storage, read after this call began.
+async fn probe(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<u64> {
+    let ask = with(proxy, cached, |proxy, cached| async move {
+        let position = cached.store.position();
+        let (resource, is_namespaced) = (&cached.key.resource, cached.description.is_namespaced);
+        let version = stores::probe(&proxy.upstream, resource, is_namespaced)
+            .await
+            .ok()?;
+        if version < position {
+            cached.doubt();
+            return None;
+        }
+        Some(version)
+    });
+    cached.proofs.api.probes.join(ask).await
+}
+
+async fn compare(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<Arc<Snapshot>> {
+    let ask = with(proxy, cached, |proxy, cached| async move {
+        let state = &cached.proofs.api;
+        let not_before = *state.next_comparison.lock();
+        sleep(not_before.map_or(Duration::ZERO, |it| it - Instant::now())).await;
+        let verdict = stores::verify(&proxy.upstream, &cached).await;
+        *state.next_comparison.lock() = Some(Instant::now() + COMPARISON_PAUSE);
+        match verdict {
+            Verdict::Same(snapshot) => {
+                state.last_compared.store(Some(snapshot.clone()));
+                return Some(snapshot);
+            }
+            Verdict::Different => cached.doubt(),
+            Verdict::Lagging | Verdict::Unknown => {}
+        }
+        None
+    });
+    cached.proofs.api.comparisons.join(ask).await
+}
+
+/// Moves a quiet store's position by a bookmark from a second, short watch. `None` if none comes.
+pub(super) async fn fetch_bookmark(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<()> {
+    let ask = with(proxy, cached, |proxy, cached| async move {
+        let paused = &cached.proofs.api.no_bookmarks_since;
+        if paused
+            .lock()
+            .is_some_and(|since| since.elapsed() < BOOKMARK_PAUSE)
+        {
+            return None;
+        }
+        let (store, start) = (&cached.store, cached.store.position());
+        let ask = stores::watch_from(&cached.key, start, BOOKMARK_WATCH_SECONDS);
+        let opened = proxy.upstream.open(Credentials::OWN, ask).await.ok()?;
+        let mut events = Events::of(opened).await.ok()?;
+        let limit = Duration::from_secs(BOOKMARK_WATCH_SECONDS + 1);
+        let Some(frame) = timeout(limit, events.next()).await.ok()?.ok()? else {
+            if store.position() == start {
+                *paused.lock() = Some(Instant::now());
+            }
+            return None;
+        };
+        match cached.change(&frame).ok()? {
+            // This watch saw nothing between the store's position and the bookmark.
+            Change::Progress(version) => store.advance(version),
+            // Changes reach the store through its feed alone.
+            Change::Put(object) | Change::Delete(object) => {
+                let delivered = timeout(limit, store.reached(object.version())).await;
+                delivered.map_err(|_| cached.report_lag()).ok()?;
+            }
+        }
+        Some(())
+    });
+    cached.proofs.api.bookmarks.join(ask).await
+}
+
+/// A question for a [`Batch`], which outlives the read that asks it.
+fn with<F, A: Fn(Arc<Proxy>, Arc<Cached>) -> F>(
+    proxy: &Arc<Proxy>,
+    cached: &Arc<Cached>,
+    ask: A,
+) -> impl Fn() -> F + use<F, A> {
+    let (proxy, cached) = (proxy.clone(), cached.clone());
+    move || ask(proxy.clone(), cached.clone())
+}

@@ -1,0 +1,119 @@
+//! The proof from etcd: read its revision, and learn from a watch whether the resource changed.
+
+mod revisions;
+mod trust;
+
+use std::sync::Arc;
+
+use anyhow::ensure;
+use etcd_client::Client;
+use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
+
+use super::EtcdArgs;
+use super::batch::Batch;
+use crate::proxy::Proxy;
+use crate::stores::Cached;
+use revisions::{Revisions, TIMEOUT};
+pub(super) use trust::Trust;
+
+pub struct Etcd {
+    args: EtcdArgs,
+    /// With a slash at both ends.
+    prefix: String,
+    revisions: watch::Sender<Revisions>,
+    /// The epoch, and the revision that was read in it.
+    reads: Batch<(u64, u64)>,
+    should_reconnect: Notify,
+}
+
+impl Etcd {
+    pub fn start(args: EtcdArgs) -> anyhow::Result<Arc<Self>> {
+        revisions::connect_options(&args)?;
+        for server in &args.etcd_servers {
+            let is_url = server
+                .parse::<http::Uri>()
+                .is_ok_and(|it| it.host().is_some());
+            ensure!(
+                is_url,
+                "--etcd-servers: {server:?} is no URL such as https://127.0.0.1:2379"
+            );
+        }
+        let etcd = Arc::new(Self {
+            prefix: format!("/{}/", args.etcd_prefix.trim_matches('/')).replace("//", "/"),
+            args,
+            revisions: watch::Sender::default(),
+            reads: Batch::default(),
+            should_reconnect: Notify::new(),
+        });
+        tokio::spawn(revisions::follow(etcd.clone()));
+        Ok(etcd)
+    }
+
+    /// Whether the store now holds every write that finished before this call.
+    pub(super) async fn prove(self: &Arc<Self>, proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> bool {
+        let Some(shown) = self.trust(proxy, cached).await else {
+            return false;
+        };
+        let store = &cached.store;
+        let (position, last_known) = (store.position(), store.last_change());
+        let Some((_, revision)) = self.read().await.filter(|it| it.0 == shown.epoch) else {
+            return false;
+        };
+        let (start, seen, last) = {
+            let it = self.revisions.borrow();
+            if it.epoch != shown.epoch {
+                return false;
+            }
+            (it.start, it.seen, it.last_change(&shown.folder))
+        };
+        // The store knows something that this etcd does not: it is not where the resource lives.
+        if position > revision || last_known > last.unwrap_or(start) {
+            tracing::warn!(
+                "etcd no longer agrees with the apiserver about {}",
+                cached.key
+            );
+            *cached.proofs.etcd.shown.lock() = None;
+            cached.doubt();
+            return false;
+        }
+        if let Some(last) = last.filter(|last| *last > store.position())
+            && Box::pin(timeout(TIMEOUT, store.reached(last)))
+                .await
+                .is_err()
+        {
+            cached.report_lag();
+            return false;
+        }
+        store.advance(seen);
+        true
+    }
+
+    /// The current revision, once the watch has seen it.
+    async fn read(self: &Arc<Self>) -> Option<(u64, u64)> {
+        let etcd = self.clone();
+        let ask = move || {
+            let etcd = etcd.clone();
+            async move {
+                let (client, epoch) = etcd.connection()?;
+                let mut revisions = etcd.revisions.subscribe();
+                let read = async {
+                    let revision = revisions::current(&client).await.ok()?;
+                    let seen = revisions.wait_for(|it| it.seen >= revision || it.epoch != epoch);
+                    timeout(TIMEOUT, seen).await.ok().map(|_| revision)
+                };
+                let revision = read.await;
+                if revision.is_none() {
+                    etcd.should_reconnect.notify_waiters();
+                }
+                Some((epoch, revision?))
+            }
+        };
+        self.reads.join(ask).await
+    }
+
+    fn connection(&self) -> Option<(Client, u64)> {
+        let revisions = self.revisions.borrow();
+        Some((revisions.client.clone()?, revisions.epoch))
+    }
+}

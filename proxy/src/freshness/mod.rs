@@ -1,0 +1,73 @@
+//! Proving that a store holds every write that finished before a read began.
+//!
+//! Every proof learns a version R after the read arrived, and then shows that the store has all
+//! changes up to R. `docs/consistency.md` gives the argument for each.
+
+mod api;
+mod batch;
+#[cfg(feature = "etcd")]
+mod etcd;
+#[cfg(not(feature = "etcd"))]
+#[path = "no_etcd.rs"]
+mod etcd;
+mod etcd_args;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use kubeveil_cache::Snapshot;
+
+pub use etcd::Etcd;
+pub use etcd_args::EtcdArgs;
+
+use crate::proxy::Proxy;
+use crate::stores::Cached;
+
+/// What a read does without a proof decides how long it waits for one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Patience {
+    /// Forwarding it costs no more than a probe would, so only etcd is asked.
+    EtcdOnly,
+    /// Alone it waits a moment; in a herd, for the proof that all share.
+    Brief,
+    /// Forwarding it would cost a list of everything.
+    Full,
+}
+
+/// The proofs that are under way for one store.
+#[derive(Default)]
+pub struct Proofs {
+    api: api::State,
+    etcd: etcd::Trust,
+}
+
+/// A snapshot with every write that finished before this call, if that can be shown in time.
+pub async fn prove(
+    proxy: &Arc<Proxy>,
+    cached: &Arc<Cached>,
+    patience: Patience,
+) -> Option<Arc<Snapshot>> {
+    if !cached.is_live() {
+        return None;
+    }
+    let started = Instant::now();
+    let mut outcome = None;
+    if let Some(etcd) = &proxy.etcd
+        && etcd.prove(proxy, cached).await
+    {
+        outcome = Some(("etcd", cached.store.snapshot()));
+    } else if patience != Patience::EtcdOnly {
+        outcome = Box::pin(api::prove(proxy, cached, patience, started)).await;
+    }
+    let outcome = outcome.filter(|_| cached.is_live());
+    let proof = outcome.as_ref().map_or("none", |(proof, _)| proof);
+    proxy.metrics.count_proof(proof, started.elapsed());
+    outcome.map(|(_, snapshot)| snapshot)
+}
+
+/// A snapshot no older than `version`, if one is at hand without a new proof.
+pub fn known_at(cached: &Cached, version: u64) -> Option<Arc<Snapshot>> {
+    let is_recent = |snapshot: &Arc<Snapshot>| snapshot.version() >= version;
+    let current = Some(cached.store.snapshot()).filter(is_recent);
+    current.or_else(|| cached.proofs.api.last_compared().filter(is_recent))
+}

@@ -1,0 +1,30 @@
+//! Stands in for the etcd proof in a build without the `etcd` feature.
+
+use std::sync::Arc;
+
+use super::EtcdArgs;
+use crate::proxy::Proxy;
+use crate::stores::Cached;
+
+pub enum Etcd {}
+
+#[derive(Default)]
+pub(super) struct Trust;
+
+impl Etcd {
+    pub fn start(_: EtcdArgs) -> anyhow::Result<Arc<Self>> {
+        anyhow::bail!(
+            "--etcd-servers needs a build with the etcd feature: install protoc, then run \
+             `cargo install --locked --features etcd --path proxy`"
+        )
+    }
+
+    pub async fn look_at(&self, _: &Arc<Proxy>, _: &Arc<Cached>) {
+        match *self {}
+    }
+
+    pub(super) async fn prove(&self, _: &Arc<Proxy>, cached: &Arc<Cached>) -> bool {
+        let Trust = cached.proofs.etcd;
+        match *self {}
+    }
+}

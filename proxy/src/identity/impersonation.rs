@@ -1,0 +1,65 @@
+//! The apiserver's checks on `Impersonate-*`, for callers who reach it under the proxy's identity.
+
+use http::{HeaderName, HeaderValue};
+use percent_encoding::percent_decode_str;
+
+use super::{Access, Caller};
+use crate::error::{Refusal, Result};
+use crate::proxy::Proxy;
+
+const AUTHENTICATION: &str = "authentication.k8s.io";
+
+pub(super) async fn authorize(
+    proxy: &Proxy,
+    caller: &Caller,
+    asked: &[(HeaderName, HeaderValue)],
+) -> Result<()> {
+    // Without a user, the request would run as the proxy itself.
+    let mut users = asked.iter().filter(|(name, _)| name == "impersonate-user");
+    if users
+        .next()
+        .is_none_or(|(_, user)| user.as_bytes().trim_ascii().is_empty())
+    {
+        return Err(Refusal::Unsupported("impersonate without Impersonate-User"));
+    }
+    for (header, value) in asked {
+        let name = std::str::from_utf8(value.as_bytes()).ok();
+        let name = (name.filter(|name| name.trim() == *name)).ok_or(Refusal::Unsupported(
+            "impersonate a name that is not plain text",
+        ))?;
+        let extra = header.as_str().strip_prefix("impersonate-extra-");
+        let extra = percent_decode_str(extra.unwrap_or("")).decode_utf8_lossy();
+        let mut access = Access {
+            verb: "impersonate",
+            name,
+            ..Access::default()
+        };
+        let account = name.strip_prefix("system:serviceaccount:");
+        let account = account.and_then(|rest| rest.split_once(':'));
+        match (header.as_str(), account.filter(is_service_account)) {
+            ("impersonate-user", Some((namespace, name))) => {
+                (access.resource, access.namespace, access.name) =
+                    ("serviceaccounts", namespace, name);
+            }
+            ("impersonate-user", None) => access.resource = "users",
+            ("impersonate-group", _) => access.resource = "groups",
+            ("impersonate-uid", _) => (access.group, access.resource) = (AUTHENTICATION, "uids"),
+            _ if !extra.is_empty() => {
+                (access.group, access.resource) = (AUTHENTICATION, "userextras");
+                access.subresource = &extra;
+            }
+            _ => return Err(Refusal::Unsupported("pass on this Impersonate-* header")),
+        }
+        proxy.reviews.require(proxy, caller, &access).await?;
+    }
+    Ok(())
+}
+
+/// With any other spelling the apiserver sees an ordinary user, and so must the check.
+fn is_service_account(&(namespace, name): &(&str, &str)) -> bool {
+    let is_subdomain = |text: &str| kubeveil_cache::selector::is_label_key(&format!("{text}/x"));
+    is_subdomain(name)
+        && is_subdomain(namespace)
+        && namespace.len() <= 63
+        && !namespace.contains('.')
+}

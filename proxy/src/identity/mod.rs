@@ -1,0 +1,12 @@
+//! Who is calling, and what they may do. The apiserver decides both.
+
+mod caller;
+mod certificate;
+mod impersonation;
+mod rbac;
+mod reviews;
+
+pub use caller::{Caller, Fingerprint, OwnToken};
+pub use certificate::CertificateUser;
+pub use rbac::follow_rbac;
+pub use reviews::{Access, Reviews};

@@ -1,0 +1,158 @@
+//! The forwarded path: rewrite the query, ask the apiserver as the caller, filter its reply.
+
+mod filter;
+mod gather;
+mod negotiate;
+mod untouched;
+mod watch;
+
+use http::{Response, StatusCode};
+use kubeveil_cache::selector::parse_labels;
+use kubeveil_cache::wire::ListMeta;
+use kubeveil_cache::{ContinueToken, Object};
+
+pub use filter::Filter;
+pub use gather::{NO_NAME, POSITION, Part, Rows, gather};
+pub use negotiate::Negotiated;
+
+use super::{Namespaces, Read, compress};
+use crate::body::Body;
+use crate::call::Call;
+use crate::error::{Refusal, Result};
+use crate::forward::forward;
+use crate::request::{Format, Query, Verb};
+
+/// Lets the apiserver word the error. Should it accept what kubeveil could not read, the filters
+/// would be passed over, so then the request is refused after all.
+pub(super) async fn with_invalid_selector(call: &Call, body: Body) -> Result<Response<Body>> {
+    let response = forward(&call.proxy, &call.caller, &call.head, body).await?;
+    let selector = call.query.text("labelSelector");
+    let has_rules = **call.resource_rules() != Default::default();
+    if response.status().as_u16() < 400 && (has_rules || selector.contains(".kubeveil.io/")) {
+        parse_labels(&selector)?;
+    }
+    Ok(response)
+}
+
+pub(super) async fn serve(read: &Read<'_>, body: Body) -> Result<Response<Body>> {
+    let (call, plan) = (read.call, &read.plan);
+    let mut query = call.query.clone();
+    if plan.is_hiding() || plan.has_derived_terms() {
+        query = query.with("labelSelector", &plan.stored_selector());
+    }
+    let is_protobuf = |offer: crate::request::Offer| offer.format == Format::Protobuf;
+    let gets_protobuf =
+        call.target.resource.is_built_in() && call.accept.certain().next().is_some_and(is_protobuf);
+    let shows_initializers = plan.rules().has_initializers() && !plan.is_hiding() && !gets_protobuf;
+    if call.is_upgrade() && plan.derives() {
+        return Err(Refusal::Unsupported(
+            "derive labels over a WebSocket; watch over HTTP",
+        ));
+    }
+    if call.is_upgrade() || !(plan.derives() || shows_initializers) {
+        return untouched::serve(read, &query, body).await;
+    }
+    let filter = Filter::new(plan, Negotiated::new(call, plan)?);
+    let filtered = match call.target.verb {
+        Verb::Watch => return watch::serve(read, filter, &query).await,
+        Verb::Get => get(read, &filter).await,
+        _ => list(read, &filter, query).await,
+    };
+    match filtered {
+        Err(Refusal::Relayed(reply)) => Ok(filter.refusal(*reply)),
+        filtered => Ok(compress(call, filtered?)),
+    }
+}
+
+async fn get(read: &Read<'_>, filter: &Filter) -> Result<Response<Body>> {
+    let call = read.call;
+    let reply = call
+        .fetch(filter.negotiated().ask(call, &call.query))
+        .await?
+        .success()?;
+    let is_fresh = call.query.text("resourceVersion") != "0";
+    let namespaces = Namespaces::one(&call.proxy, &read.plan, &call.target.namespace, is_fresh);
+    filter.object(&reply, &namespaces.await?)
+}
+
+/// The query for the newest state, if it asks for any recent one. A reply with labels from
+/// namespaces must be no older than their last change, or the watch that follows it gets 410.
+fn for_namespace_labels(read: &Read<'_>, query: Query) -> Query {
+    let is_any = query.text("resourceVersion") == "0"
+        || query.text("resourceVersionMatch") == "NotOlderThan"
+        || (read.call.target.verb == Verb::List
+            && ["limit", "resourceVersionMatch"]
+                .iter()
+                .all(|key| query.text(key).is_empty()));
+    match (
+        read.plan.overlay().reads_namespaces() && is_any,
+        read.call.target.verb,
+    ) {
+        (false, _) => query,
+        (true, Verb::Watch) => query.without(&["resourceVersion"]),
+        (true, _) => query.without(&["resourceVersion", "resourceVersionMatch"]),
+    }
+}
+
+/// The namespaces that a cluster-wide selector lists, if it does.
+fn chosen<'a>(read: &'a Read<'_>) -> Option<&'a [String]> {
+    let chosen = read.plan.chosen_namespaces();
+    chosen.filter(|names| read.call.target.namespace.is_empty() && !names.is_empty())
+}
+
+async fn list(read: &Read<'_>, filter: &Filter, query: Query) -> Result<Response<Body>> {
+    let (call, plan) = (read.call, &read.plan);
+    let query = for_namespace_labels(read, query);
+    let reply = call.fetch(filter.negotiated().ask(call, &query)).await?;
+    if let (StatusCode::FORBIDDEN, Some(chosen)) = (reply.status, chosen(read)) {
+        return list_each(read, filter, &query, chosen).await;
+    }
+    let reply = reply.success()?;
+    let mut namespaces = Namespaces::default();
+    if plan.overlay().reads_namespaces() {
+        let version = reply.list()?.meta.version;
+        namespaces = Namespaces::reaching(&call.proxy, plan, Some(version)).await?;
+    }
+    filter.list(&[reply], &namespaces, None, |_| true)
+}
+
+/// For a caller who may list some namespaces but not the cluster. All that is left comes in one
+/// page, as the API allows.
+async fn list_each(
+    read: &Read<'_>,
+    filter: &Filter,
+    query: &Query,
+    chosen: &[String],
+) -> Result<Response<Body>> {
+    let (call, plan) = (read.call, &read.plan);
+    let token = match &*query.text("continue") {
+        "" => None,
+        token => Some(
+            ContinueToken::decode(token, "")
+                .ok_or(Refusal::Unsupported("read this continue token"))?,
+        ),
+    };
+    let is_exact = query.text("resourceVersionMatch") == "Exact";
+    let exact = query
+        .text("resourceVersion")
+        .parse()
+        .ok()
+        .filter(|_| is_exact);
+    let mut names = chosen.to_vec();
+    names.sort_by_cached_key(|name| format!("{name}/"));
+    let parts = names.iter().map(|name| Part::namespace(name)).collect();
+    let version = token.as_ref().map(|token| token.version).or(exact);
+    let replies = gather(call, plan, filter.negotiated(), parts, version).await?;
+    let version = replies
+        .first()
+        .map(|it| it.list())
+        .transpose()?
+        .map_or(0, |it| it.meta.version);
+    let namespaces = Namespaces::reaching(&call.proxy, plan, Some(version)).await?;
+    let meta = ListMeta {
+        version,
+        ..ListMeta::default()
+    };
+    let is_left = |object: &Object| token.as_ref().is_none_or(|it| **object.key() > *it.after);
+    filter.list(&replies, &namespaces, Some(meta), is_left)
+}

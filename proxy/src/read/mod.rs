@@ -1,0 +1,181 @@
+//! Gets, lists and watches: from a store where that is sure to be right, else from the apiserver.
+
+mod cached;
+mod events;
+mod forwarded;
+pub mod namespaces;
+mod options;
+mod render;
+mod source;
+
+use bytes::Bytes;
+use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, VARY};
+use http::{HeaderValue, Response};
+use hyper::body::Body as _;
+use kubeveil_cache::selector::{BadSelector, parse_labels};
+use kubeveil_cache::wire::{Encoding, EventType, Frame};
+use kubeveil_filters::{Plan, Status};
+
+pub use events::Events;
+pub use forwarded::{Filter, NO_NAME, Negotiated, POSITION};
+pub use namespaces::Namespaces;
+pub use render::Renderer;
+pub use source::{Bypass, Source};
+
+use crate::body::{self, Body};
+use crate::call::Call;
+use crate::error::{Refusal, Result};
+use crate::forward::forward;
+use crate::identity::Access;
+use crate::request::Verb;
+
+/// The apiserver compresses from this size on.
+const GZIP_FROM: u64 = 128 << 10;
+
+/// Why the cached path gave no answer.
+enum Miss {
+    Forward(Bypass),
+    Refuse(Refusal),
+}
+
+impl From<Bypass> for Miss {
+    fn from(reason: Bypass) -> Self {
+        Self::Forward(reason)
+    }
+}
+
+impl<E: Into<Refusal>> From<E> for Miss {
+    fn from(error: E) -> Self {
+        Self::Refuse(error.into())
+    }
+}
+
+/// A read, and what it is to show.
+struct Read<'a> {
+    call: &'a Call,
+    plan: Plan,
+}
+
+/// Answers a read, and says in `source` where from, also when it fails.
+pub async fn serve(call: &Call, body: Body, source: &mut Source) -> Result<Response<Body>> {
+    if !call.target.carries_object() {
+        *source = Source::Forwarded(Bypass::Subresource);
+        return Box::pin(forward(&call.proxy, &call.caller, &call.head, body)).await;
+    }
+    let mut plan = match plan(call).await {
+        Err(Refusal::Selector(BadSelector::Syntax(_))) => {
+            *source = Source::Forwarded(Bypass::Selector);
+            return Box::pin(forwarded::with_invalid_selector(call, body)).await;
+        }
+        planned => planned?,
+    };
+    if call.target.verb != Verb::Get && plan.can_hide() && !sees_uninitialized(call).await? {
+        plan.hide();
+    }
+    let read = Read { call, plan };
+    match cached::serve(&read, source).await {
+        Ok(response) => Ok(response),
+        Err(Miss::Refuse(refusal)) => Err(refusal),
+        Err(Miss::Forward(reason)) => {
+            *source = Source::Forwarded(reason);
+            Box::pin(forwarded::serve(&read, body)).await
+        }
+    }
+}
+
+/// What the request's label selector asks for, uninitialized objects included.
+pub async fn plan(call: &Call) -> Result<Plan> {
+    let terms = match call.target.verb {
+        Verb::Get => Vec::new(),
+        _ => parse_labels(&call.query.text("labelSelector"))?,
+    };
+    let plan = Plan::new(call.resource_rules(), call.resource(), terms)?;
+    if plan.names_namespace_labels() {
+        Box::pin(call.require(&Access::LIST_NAMESPACES)).await?;
+    }
+    Ok(plan)
+}
+
+async fn sees_uninitialized(call: &Call) -> Result<bool> {
+    if call.query.is_true("includeUninitialized") {
+        return Ok(true);
+    }
+    if call.rules.viewers(call.resource()).next().is_none() {
+        return Ok(false);
+    }
+    // Guessing wrong would hide pods from the controller manager, so a failure fails the read.
+    let user = call.proxy.reviews.user(&call.proxy, &call.caller).await?;
+    Ok((call.rules.viewers(call.resource())).any(|viewer| user["username"] == viewer))
+}
+
+impl Read<'_> {
+    /// A watch that resumes from before a change of the rules has seen other labels.
+    fn check_rules_since(&self, version: u64) -> Result<()> {
+        match self.call.proxy.relabelled_at.get(self.call.resource()) {
+            Some(changed) if version < *changed => Err(rules_changed().into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether the caller may make this read, in `namespace` if that is not empty. The review
+    /// has the selectors that the apiserver would see, and the `name` that they require.
+    async fn is_allowed_in(&self, namespace: &str, name: &str) -> Result<bool> {
+        let (call, labels) = (self.call, self.plan.stored_selector());
+        let fields = call.query.text("fieldSelector");
+        let mut access = Access::to(&call.target);
+        if !namespace.is_empty() {
+            access.namespace = namespace;
+        }
+        if call.target.verb != Verb::Get && !call.target.is_legacy_watch {
+            (access.name, access.field_selector, access.label_selector) = (name, &fields, &labels);
+        }
+        call.may(&access).await
+    }
+}
+
+fn rules_changed() -> Status {
+    Status::expired("the rules for derived labels have changed; list again")
+}
+
+/// The 200 of a watch that has nothing to say but `status`.
+fn failed_watch(encoding: Encoding, status: &Status) -> Response<Body> {
+    let chunk = Ok::<_, Refusal>(error_event(encoding, status));
+    let body = body::stream(futures::stream::iter([chunk]));
+    body::ok(encoding.stream_media_type(), body)
+}
+
+fn error_event(encoding: Encoding, status: &Status) -> Bytes {
+    let frame = Frame {
+        kind: EventType::Error,
+        object: status.to_body(encoding).into(),
+    };
+    let mut out = Vec::new();
+    frame.write(&mut out, encoding);
+    out.into()
+}
+
+/// Compresses a large reply that the proxy wrote itself, where a network is in between.
+fn compress(call: &Call, mut response: Response<Body>) -> Response<Body> {
+    let offers_gzip = |header: &HeaderValue| {
+        (header.to_str()).is_ok_and(|it| it.split(',').any(|coding| coding.trim() == "gzip"))
+    };
+    if call.peer.address.ip().is_loopback()
+        || response
+            .body()
+            .size_hint()
+            .exact()
+            .is_some_and(|size| size < GZIP_FROM)
+        || !call
+            .head
+            .headers
+            .get(ACCEPT_ENCODING)
+            .is_some_and(offers_gzip)
+    {
+        return response;
+    }
+    let headers = response.headers_mut();
+    headers.remove(CONTENT_LENGTH);
+    headers.insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
+    headers.append(VARY, ACCEPT_ENCODING.into());
+    response.map(body::gzip)
+}

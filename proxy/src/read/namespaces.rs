@@ -1,0 +1,239 @@
+//! The namespaces that derived labels come from, in step with the objects of a reply.
+//!
+//! A relabelled namespace changes its objects' labels but not their versions, so no event can
+//! tell a watcher of it. The watch is ended with 410 instead. For that to reach a client that was
+//! disconnected too, no reply carries a version until all namespace changes before it are known.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kubeveil_cache::selector::{NAME_FIELD, Operator, Selector, Term};
+use kubeveil_cache::wire::Encoding;
+use kubeveil_cache::{Ingest, Notice, Object, Snapshot, Watcher};
+use kubeveil_filters::{Plan, Status};
+
+use crate::error::{Refusal, Result};
+use crate::freshness::{self, Patience};
+use crate::proxy::Proxy;
+use crate::request::Resource;
+use crate::stores::{Cached, Slot, StoreKey};
+use crate::upstream::Ask;
+
+/// The store of Namespaces that the filters read.
+pub fn slot(proxy: &Arc<Proxy>) -> Arc<Slot> {
+    let resource = Resource::namespaces();
+    let key = StoreKey {
+        is_metadata_only: !proxy.rules().of(resource.name()).needs_whole_object(),
+        ..StoreKey::json(resource)
+    };
+    proxy.stores.pin(proxy, &key)
+}
+
+/// The namespace as the apiserver has it now, in JSON with its derived labels.
+pub async fn look_up(proxy: &Proxy, name: &str) -> Result<Option<Arc<Object>>> {
+    let resource = Resource::namespaces();
+    let ask = Ask::get(resource.path("", name));
+    let Some(reply) = proxy.upstream.fetch_own(ask).await?.found()? else {
+        return Ok(None);
+    };
+    let rules = proxy.rules().of(resource.name()).clone();
+    let ingest = Ingest::new(Encoding::Json, Vec::new(), Some(rules));
+    Ok(Some(Arc::new(ingest.object(&reply.body)?)))
+}
+
+fn unavailable(why: &str) -> Refusal {
+    Refusal::Unavailable(format!(
+        "labels are derived from namespaces, which it cannot follow ({why})"
+    ))
+}
+
+async fn store(proxy: &Arc<Proxy>) -> Result<Arc<Cached>> {
+    let serving = slot(proxy).serving_within(Duration::from_secs(10)).await;
+    serving.map_err(|reason| unavailable(reason.name()))
+}
+
+/// The namespaces for one reply.
+#[derive(Clone, Default)]
+pub struct Namespaces(Arc<Snapshot>);
+
+impl Namespaces {
+    pub fn of(&self, object: &Object) -> Option<&Object> {
+        self.named(object.namespace())
+    }
+
+    pub fn version(&self) -> u64 {
+        self.0.version()
+    }
+
+    pub fn named(&self, name: &str) -> Option<&Object> {
+        self.0.get("", name).map(|namespace| &**namespace)
+    }
+
+    /// For a reply about one `namespace` that no watch follows. Empty if `plan` needs none.
+    pub async fn one(
+        proxy: &Arc<Proxy>,
+        plan: &Plan,
+        namespace: &str,
+        is_fresh: bool,
+    ) -> Result<Self> {
+        if !plan.overlay().reads_namespaces() || namespace.is_empty() {
+            return Ok(Self::default());
+        }
+        if let Ok(cached) = slot(proxy).serving() {
+            let known = match is_fresh {
+                true => freshness::prove(proxy, &cached, Patience::EtcdOnly).await,
+                false => Some(cached.store.snapshot()),
+            };
+            if let Some(known) = known.filter(|it| it.get("", namespace).is_some()) {
+                return Ok(Self(known));
+            }
+        }
+        let found = look_up(proxy, namespace).await;
+        let mut only = Snapshot::default();
+        if let Some(found) = found.map_err(|error| unavailable(&error.status().message))? {
+            only.insert(found);
+        }
+        Ok(Self(Arc::new(only)))
+    }
+
+    /// With every change up to `version` or, for `None`, up to now. Empty if `plan` needs none.
+    pub async fn reaching(proxy: &Arc<Proxy>, plan: &Plan, version: Option<u64>) -> Result<Self> {
+        if !plan.overlay().reads_namespaces() {
+            return Ok(Self::default());
+        }
+        reach(proxy, &store(proxy).await?, version).await.map(Self)
+    }
+}
+
+async fn reach(
+    proxy: &Arc<Proxy>,
+    cached: &Arc<Cached>,
+    version: Option<u64>,
+) -> Result<Arc<Snapshot>> {
+    // A version above any of the namespaces' is from a resource in another etcd: then a proof of
+    // the present is all there is.
+    let known = version.and_then(|version| freshness::known_at(cached, version));
+    match known {
+        Some(known) => Ok(known),
+        None => (Box::pin(freshness::prove(proxy, cached, Patience::Full)).await)
+            .ok_or_else(|| unavailable("unproven")),
+    }
+}
+
+fn relabelled() -> Refusal {
+    Status::expired("a namespace was relabelled, which changed derived labels; list again").into()
+}
+
+/// Follows the namespaces for one watch, and fails with 410 when its objects change labels.
+pub struct Guard {
+    proxy: Arc<Proxy>,
+    cached: Arc<Cached>,
+    plan: Plan,
+    watcher: Watcher,
+    /// Deleted namespaces stay: the events of their objects may still be to come.
+    namespaces: Namespaces,
+}
+
+impl Guard {
+    /// For a client that has seen the objects in `scope` (`None` for all) up to `version`.
+    pub async fn start(
+        proxy: &Arc<Proxy>,
+        plan: &Plan,
+        scope: Option<&[String]>,
+        version: u64,
+    ) -> Result<Option<Box<Self>>> {
+        if !plan.overlay().reads_namespaces() {
+            return Ok(None);
+        }
+        let cached = store(proxy).await?;
+        let reached = reach(proxy, &cached, Some(version)).await?;
+        let selector = Selector {
+            fields: Vec::from_iter(scope.map(|names| Term {
+                key: NAME_FIELD.to_owned(),
+                operator: Operator::In(names.to_vec()),
+            })),
+            ..Selector::default()
+        };
+        let (then, from) = match cached.store.snapshot_at(version) {
+            Some(then) => (then, version),
+            // Outside the history, only a namespace that has not changed since is known.
+            None if reached
+                .iter()
+                .any(|it| it.version() > version && selector.matches(it)) =>
+            {
+                return Err(relabelled());
+            }
+            None => (reached.clone(), reached.version()),
+        };
+        let watcher = cached
+            .store
+            .watch(selector, from)
+            .map_err(|_| relabelled())?;
+        let mut guard = Box::new(Self {
+            proxy: proxy.clone(),
+            cached,
+            plan: plan.clone(),
+            watcher,
+            namespaces: Namespaces(then),
+        });
+        guard.drain()?;
+        Ok(Some(guard))
+    }
+
+    pub fn namespaces(&self) -> &Namespaces {
+        &self.namespaces
+    }
+
+    fn take(&mut self, notice: &Notice) -> Result<()> {
+        let Some(after) = &notice.event.after else {
+            return Ok(());
+        };
+        let plan = &self.plan;
+        if let Some(before) = self.namespaces.named(after.name())
+            && plan.overlay().differs(before, after)
+            && (plan.admits(Some(before)) || plan.admits(Some(after)))
+        {
+            return Err(relabelled());
+        }
+        Arc::make_mut(&mut self.namespaces.0).insert(after.clone());
+        Ok(())
+    }
+
+    fn drain(&mut self) -> Result<()> {
+        while let Some(notice) = self.watcher.try_next() {
+            self.take(&notice)?;
+        }
+        match self.watcher.has_ended() {
+            true => Err(relabelled()),
+            false => Ok(()),
+        }
+    }
+
+    /// Must succeed before the client is sent anything at `version`.
+    pub async fn reach(&mut self, version: u64) -> Result<()> {
+        reach(&self.proxy, &self.cached, Some(version)).await?;
+        self.drain()
+    }
+
+    /// Whether the watch shows `object`, as far as its namespace decides.
+    pub fn admits(&self, object: &Object) -> Result<bool> {
+        match self.namespaces.of(object) {
+            // Its namespace came and went before this replica's history.
+            None if !object.namespace().is_empty() => Err(relabelled()),
+            namespace => Ok(self.plan.admits(namespace)),
+        }
+    }
+
+    /// Returns when the watch must end. Cancelling it loses nothing.
+    pub async fn broken(guard: Option<&mut Self>) -> Refusal {
+        let Some(guard) = guard else {
+            return std::future::pending().await;
+        };
+        loop {
+            let next = guard.watcher.next().await.map_err(|_| relabelled());
+            if let Err(refusal) = next.and_then(|notice| guard.take(&notice)) {
+                return refusal;
+            }
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! The parameters of a read, as far as the cache is sure of their meaning.
+//!
+//! Every mix that the apiserver would refuse is left to it, so its wording reaches the client.
+
+use std::time::Duration;
+
+use kubeveil_cache::ContinueToken;
+use kubeveil_cache::selector::{NAME_FIELD, Term, parse_fields};
+
+use super::Bypass;
+use crate::request::{Query, Target, Verb};
+
+const OF_GET: &[&str] = &[
+    "resourceVersion",
+    "timeout",
+    "pretty",
+    "includeUninitialized",
+];
+const OF_COLLECTION: &[&str] = &[
+    "labelSelector",
+    "fieldSelector",
+    "resourceVersion",
+    "resourceVersionMatch",
+    "limit",
+    "continue",
+    "watch",
+    "allowWatchBookmarks",
+    "sendInitialEvents",
+    "timeoutSeconds",
+    "timeout",
+    "pretty",
+    "includeUninitialized",
+    "includeObject",
+];
+
+/// Which state a read is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    /// With every write that finished before the read began.
+    Fresh,
+    /// `AtLeast(0)` is any state.
+    AtLeast(u64),
+    /// For a watch: no initial state, only the changes after it.
+    Exactly(u64),
+}
+
+#[derive(Debug)]
+pub struct Options {
+    pub version: Version,
+    pub fields: Vec<Term>,
+    pub limit: Option<usize>,
+    /// The key after which a paged list goes on.
+    pub after: Option<String>,
+    pub wants_bookmarks: bool,
+    /// Whether `sendInitialEvents` was given.
+    pub is_watch_list: bool,
+    pub timeout: Option<Duration>,
+}
+
+fn number<T: std::str::FromStr>(query: &Query, key: &str) -> Result<Option<T>, Bypass> {
+    let parsed = query.get(key).map(|text| text.parse());
+    parsed.transpose().map_err(|_| Bypass::Parameter)
+}
+
+impl Options {
+    pub fn parse(target: &Target, query: &Query) -> Result<Self, Bypass> {
+        let require = |holds: bool| holds.then_some(()).ok_or(Bypass::Parameter);
+        let is_get = target.verb == Verb::Get;
+        require(query.has_only(if is_get { OF_GET } else { OF_COLLECTION }))?;
+        require(!query.is_true("pretty"))?;
+        require(query.text("timeout").is_empty() || query.timeout().is_some())?;
+        let named = match &*query.text("resourceVersion") {
+            "" => None,
+            "0" => Some(0),
+            text if text.starts_with(['0', '+', '-']) => return Err(Bypass::Parameter),
+            _ => number::<i64>(query, "resourceVersion")?.map(i64::cast_unsigned),
+        };
+        let seconds = number::<u32>(query, "timeoutSeconds")?.filter(|seconds| *seconds > 0);
+        let limit = number::<i64>(query, "limit")?.and_then(|it| usize::try_from(it).ok());
+        let mut options = Self {
+            version: named.map_or(Version::Fresh, Version::AtLeast),
+            fields: parse_fields(&query.text("fieldSelector")).map_err(|_| Bypass::Selector)?,
+            limit: limit.filter(|limit| *limit > 0),
+            after: None,
+            wants_bookmarks: query.flag("allowWatchBookmarks") == Some(true),
+            is_watch_list: false,
+            timeout: (seconds.map(|seconds| Duration::from_secs(seconds.into())))
+                .or(query.timeout().filter(|it| !it.is_zero())),
+        };
+        let (matching, token) = (query.text("resourceVersionMatch"), query.text("continue"));
+        let initial_events = query.flag("sendInitialEvents");
+        if target.verb == Verb::Watch {
+            require(token.is_empty())?;
+            match (initial_events, &*matching, named) {
+                (None, "", None | Some(0)) => {}
+                (None, "", Some(version)) => options.version = Version::Exactly(version),
+                (Some(true), "NotOlderThan", _) if options.wants_bookmarks => {
+                    options.is_watch_list = true;
+                }
+                _ => return Err(Bypass::Parameter),
+            }
+            if !target.name.is_empty() {
+                require(options.fields.is_empty())?;
+                options.fields.push(Term::equals(NAME_FIELD, &target.name));
+            }
+            return Ok(options);
+        }
+        require(initial_events.is_none())?;
+        match (&*matching, named, &*token) {
+            ("" | "NotOlderThan", Some(0), "") => options.limit = None,
+            ("", Some(version), "") if options.limit.is_some() => {
+                options.version = Version::Exactly(version);
+            }
+            ("", _, "") | ("NotOlderThan", Some(_), "") => {}
+            ("Exact", Some(version @ 1..), "") => options.version = Version::Exactly(version),
+            ("", None | Some(0), token) => {
+                let token = ContinueToken::decode(token, &target.namespace);
+                let token = token.ok_or(Bypass::Parameter)?;
+                (options.version, options.after) =
+                    (Version::Exactly(token.version), Some(token.after));
+            }
+            _ => return Err(Bypass::Parameter),
+        }
+        Ok(options)
+    }
+}

@@ -1,0 +1,85 @@
+//! Where an answer came from, as `Cache-Status` (RFC 9211) and the metrics tell it.
+
+use http::HeaderValue;
+
+macro_rules! reasons {
+    ($($(#[doc = $doc:literal])+ $variant:ident = $name:literal,)+) => {
+        /// Why a read was not served from a store.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum Bypass {
+            $($(#[doc = $doc])+ $variant,)+
+        }
+
+        impl Bypass {
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)+
+                }
+            }
+
+            fn header(self) -> &'static str {
+                match self {
+                    $(Self::$variant => concat!("kubeveil; fwd=bypass; detail=", $name),)+
+                }
+            }
+        }
+    };
+}
+
+reasons! {
+    /// The resource is in `cache.never`.
+    Never = "never",
+    /// Its store is being filled.
+    Filling = "filling",
+    /// The read must be fresh, and no proof of that came in time.
+    Unproven = "unproven",
+    /// A watch took its initial state from the apiserver, and goes on from the store.
+    InitialState = "initial-state",
+    /// The apiserver renders Tables.
+    Table = "table",
+    /// The caller may not, or the apiserver would not say.
+    Unauthorized = "unauthorized",
+    /// The proxy's own identity may not list and watch the resource everywhere.
+    ProxyForbidden = "proxy-forbidden",
+    /// The resource does not exist, cannot be watched, or is served by an aggregated API.
+    Uncacheable = "uncacheable",
+    /// The store's feed is down.
+    FeedDown = "feed-down",
+    /// The version asked for is outside the store's history.
+    History = "history",
+    /// A namespace was relabelled after the store's position.
+    Relabelled = "relabelled",
+    /// The store does not fit in `cache.maxMemory`.
+    MaxMemory = "max-memory",
+    /// There are `cache.maxStores` stores already.
+    MaxStores = "max-stores",
+    /// It asks for a subresource.
+    Subresource = "subresource",
+    /// Its path is not the plain spelling, or does not fit the resource's scope.
+    Path = "path",
+    /// It has a parameter, or a mix of them, that the cache leaves to the apiserver.
+    Parameter = "parameter",
+    /// Its selector is invalid, or names a field that the store lacks.
+    Selector = "selector",
+    /// It prefers a media type that no store holds.
+    MediaType = "media-type",
+    /// It asks for a WebSocket.
+    Upgrade = "upgrade",
+    /// The proxy refused it.
+    Refused = "refused",
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Source {
+    Hit,
+    Forwarded(Bypass),
+}
+
+impl Source {
+    pub fn header(self) -> HeaderValue {
+        HeaderValue::from_static(match self {
+            Self::Hit => "kubeveil; hit",
+            Self::Forwarded(reason) => reason.header(),
+        })
+    }
+}

@@ -1,0 +1,150 @@
+//! Accepting clients: TLS, HTTP/2 and HTTP/1.1, and dropping those who stall.
+
+mod peer;
+mod self_signed;
+mod tls;
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use http::Request;
+use hyper::body::Incoming;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio_util::task::TaskTracker;
+
+pub use peer::{ClientCertificate, Peer, Tracked};
+pub use self_signed::write_private;
+pub use tls::{Tls, TlsArgs, crypto_provider};
+
+use crate::body;
+use crate::error::Refusal;
+use crate::proxy::Proxy;
+use crate::request::Accept;
+use crate::route;
+
+/// What the apiserver allows for the request line and the headers together.
+const MAX_HEADER_BYTES: u32 = (1 << 20) + 4096;
+const MAX_HEADERS: usize = 512;
+/// Clients open another connection when one is full, so this bounds no user.
+const MAX_STREAMS: u32 = 1000;
+/// Past the limit on connections, this many more are accepted just to be told so.
+const REFUSED_CONNECTIONS: usize = 64;
+
+/// Listens with a backlog that takes a herd.
+pub fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    let listen = || {
+        let socket = match address {
+            SocketAddr::V4(_) => TcpSocket::new_v4(),
+            SocketAddr::V6(_) => TcpSocket::new_v6(),
+        }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(4096)
+    };
+    listen().with_context(|| format!("cannot listen on {address}"))
+}
+
+/// The next connection. Failures pass, such as running out of descriptors.
+pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    loop {
+        match listener.accept().await {
+            Ok(accepted) => return accepted,
+            Err(error) => tracing::warn!("cannot accept a connection: {error}"),
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}
+
+/// Serves until the proxy drains and its requests have ended, or their grace period has.
+pub async fn serve(proxy: Arc<Proxy>, tls: Arc<Tls>, listener: TcpListener) {
+    let connections = TaskTracker::new();
+    while let Some((stream, from)) = proxy.draining.run_until_cancelled(accept(&listener)).await {
+        let limit = proxy.rules().config().limits.connections.get();
+        if connections.len() < limit + REFUSED_CONNECTIONS {
+            let over = (connections.len() >= limit).then_some(limit);
+            connections.spawn(connection(proxy.clone(), tls.clone(), stream, from, over));
+        }
+    }
+    drop(listener);
+    connections.close();
+    if (tokio::time::timeout(proxy.grace, connections.wait()).await).is_err() {
+        tracing::warn!(
+            "cutting {} connections after the grace period",
+            connections.len()
+        );
+    }
+}
+
+async fn connection(
+    proxy: Arc<Proxy>,
+    tls: Arc<Tls>,
+    stream: TcpStream,
+    from: SocketAddr,
+    over_limit: Option<usize>,
+) {
+    let patience = *proxy.rules().config().limits.client_timeout;
+    // Without it, small events would wait for the acknowledgement of earlier ones.
+    let _ = stream.set_nodelay(true);
+    let handshake = Box::pin(tokio::time::timeout(
+        patience,
+        tls.acceptor().accept(stream),
+    ));
+    let stream = match proxy.draining.run_until_cancelled(handshake).await {
+        Some(Ok(Ok(stream))) => Box::new(stream),
+        Some(Ok(Err(error))) => return tracing::debug!(%from, "TLS handshake failed: {error}"),
+        _ => return,
+    };
+    let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
+    let peer = Arc::new(Peer::new(from, tls, chain.to_vec()));
+
+    let service = service_fn(|request: Request<Incoming>| {
+        let (proxy, peer) = (proxy.clone(), peer.clone());
+        // Boxed, so that a watch keeps none of the memory that starting it took.
+        Box::pin(async move {
+            Ok::<_, Infallible>(match over_limit {
+                None => route::handle(proxy, peer, request.map(body::boxed)).await,
+                Some(limit) => (Refusal::Limit("connections", limit))
+                    .into_response(&Accept::of(request.headers()))
+                    .map(|body| Tracked::new(body, peer.begin_request(), None)),
+            })
+        })
+    });
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    (builder.http1())
+        .max_buf_size(MAX_HEADER_BYTES as usize)
+        .max_headers(MAX_HEADERS);
+    (builder.http2().timer(TokioTimer::new()))
+        .max_concurrent_streams(MAX_STREAMS)
+        .max_header_list_size(MAX_HEADER_BYTES)
+        .max_send_buf_size(body::CHUNK)
+        .keep_alive_interval(Duration::from_secs(60));
+    let mut served =
+        Box::pin(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+
+    let finish = async {
+        tokio::select! {
+            () = proxy.draining.cancelled() => {}
+            () = peer.idle(patience), if over_limit.is_none() => {}
+            () = peer.has_asked(), if over_limit.is_some() => {}
+        }
+    };
+    let mut finish = std::pin::pin!(futures::FutureExt::fuse(finish));
+    let mut stalled = std::pin::pin!(peer.stalled(patience));
+    loop {
+        tokio::select! {
+            biased;
+            _ = served.as_mut() => return,
+            () = &mut finish => served.as_mut().graceful_shutdown(),
+            () = &mut stalled => {
+                proxy.metrics.dropped_clients.inc();
+                return tracing::debug!(%from, "dropping a client that has stalled");
+            }
+        }
+    }
+}

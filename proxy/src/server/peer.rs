@@ -1,0 +1,198 @@
+//! One client connection: its certificate, and whether it is making progress.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::HeaderValue;
+use hyper::body::{Frame, SizeHint};
+use parking_lot::Mutex;
+use rustls::pki_types::CertificateDer;
+use tokio::time::{Instant, sleep};
+
+use super::Tls;
+use crate::body::{Body, BoxError};
+use crate::identity::CertificateUser;
+use crate::limits::Seat;
+
+/// A connection outlives certificates and CAs, so its chain is verified again this often.
+const REVERIFY: Duration = Duration::from_secs(1);
+/// An idle connection is kept this many client time-outs: by default longer than Go's 90 s, so
+/// that it is the client who closes it.
+const IDLE_TIMEOUTS: u32 = 4;
+
+#[derive(Clone)]
+pub enum ClientCertificate {
+    Absent,
+    Invalid,
+    Valid(Arc<CertificateUser>),
+}
+
+struct Progress {
+    requests_begun: u64,
+    requests_open: usize,
+    idle_since: Instant,
+    /// By request: since when a chunk of its reply has waited for the client.
+    unread_since: BTreeMap<u64, Instant>,
+}
+
+pub struct Peer {
+    pub address: SocketAddr,
+    pub address_header: HeaderValue,
+    tls: Arc<Tls>,
+    chain: Vec<CertificateDer<'static>>,
+    verified: Mutex<Option<(Instant, ClientCertificate)>>,
+    progress: Mutex<Progress>,
+}
+
+impl Peer {
+    pub(super) fn new(
+        address: SocketAddr,
+        tls: Arc<Tls>,
+        chain: Vec<CertificateDer<'static>>,
+    ) -> Self {
+        let address = SocketAddr::new(address.ip().to_canonical(), address.port());
+        let header = HeaderValue::try_from(address.ip().to_string());
+        Self {
+            address,
+            address_header: header.unwrap_or(HeaderValue::from_static("unknown")),
+            tls,
+            chain,
+            verified: Mutex::new(None),
+            progress: Mutex::new(Progress {
+                requests_begun: 0,
+                requests_open: 0,
+                idle_since: Instant::now(),
+                unread_since: BTreeMap::new(),
+            }),
+        }
+    }
+
+    pub fn certificate(&self) -> ClientCertificate {
+        if self.chain.is_empty() {
+            return ClientCertificate::Absent;
+        }
+        let mut verified = self.verified.lock();
+        verified.take_if(|(at, _)| at.elapsed() > REVERIFY);
+        let verify = || (Instant::now(), self.tls.verify(&self.chain));
+        verified.get_or_insert_with(verify).1.clone()
+    }
+
+    pub fn begin_request(self: &Arc<Self>) -> Activity {
+        let mut progress = self.progress.lock();
+        progress.requests_begun += 1;
+        progress.requests_open += 1;
+        Activity {
+            peer: self.clone(),
+            id: progress.requests_begun,
+            must_keep_reading: false,
+        }
+    }
+
+    async fn until(&self, interval: Duration, holds: impl Fn(&Progress) -> bool) {
+        while !holds(&self.progress.lock()) {
+            sleep(interval).await;
+        }
+    }
+
+    pub(super) async fn has_asked(&self) {
+        (self.until(Duration::from_millis(50), |it| it.requests_begun > 0)).await;
+    }
+
+    /// Returns once the connection should be closed politely for lack of use.
+    pub(super) async fn idle(&self, patience: Duration) {
+        (self.until(patience, |it| it.is_idle_for(patience * IDLE_TIMEOUTS))).await;
+    }
+
+    /// Returns once the client has spent too long sending a request's head or not reading a reply.
+    pub(super) async fn stalled(&self, patience: Duration) {
+        let has_stalled = |it: &Progress| {
+            let allowed = if it.requests_begun == 0 {
+                1
+            } else {
+                IDLE_TIMEOUTS + 2
+            };
+            it.is_idle_for(patience * allowed)
+                || (it.unread_since.values()).any(|since| since.elapsed() > patience)
+        };
+        self.until(patience / 4, has_stalled).await;
+    }
+}
+
+impl Progress {
+    fn is_idle_for(&self, time: Duration) -> bool {
+        self.requests_open == 0 && self.idle_since.elapsed() >= time
+    }
+}
+
+/// A request that is open on a connection.
+pub struct Activity {
+    peer: Arc<Peer>,
+    id: u64,
+    pub must_keep_reading: bool,
+}
+
+impl Drop for Activity {
+    fn drop(&mut self) {
+        let mut progress = self.peer.progress.lock();
+        progress.requests_open -= 1;
+        progress.idle_since = Instant::now();
+        progress.unread_since.remove(&self.id);
+    }
+}
+
+/// A reply's body. hyper asks it for more only while the client reads, which reveals a stall at
+/// the socket and one in HTTP/2 flow control alike.
+pub struct Tracked {
+    body: Body,
+    activity: Activity,
+    _seat: Option<Seat>,
+}
+
+impl Tracked {
+    pub fn new(body: Body, activity: Activity, seat: Option<Seat>) -> Self {
+        let tracked = Self {
+            body,
+            activity,
+            _seat: seat,
+        };
+        tracked.waits_for_client(true);
+        tracked
+    }
+
+    fn waits_for_client(&self, waits: bool) {
+        if self.activity.must_keep_reading {
+            let unread = &mut self.activity.peer.progress.lock().unread_since;
+            match waits {
+                true => unread.insert(self.activity.id, Instant::now()),
+                false => unread.remove(&self.activity.id),
+            };
+        }
+    }
+}
+
+impl hyper::body::Body for Tracked {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let frame = Pin::new(&mut self.body).poll_frame(cx);
+        self.waits_for_client(frame.is_ready());
+        frame
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

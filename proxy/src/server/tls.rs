@@ -1,0 +1,219 @@
+//! The serving certificate and the CAs of clients, which rotate without a restart.
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use arc_swap::ArcSwap;
+use base64::Engine;
+use rustls::client::danger::HandshakeSignatureValid;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::{
+    DigitallySignedStruct, DistinguishedName, RootCertStore, ServerConfig, SignatureScheme,
+};
+use tokio_rustls::TlsAcceptor;
+
+use super::{ClientCertificate, self_signed};
+use crate::identity::CertificateUser;
+use crate::reload::FileWatch;
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct TlsArgs {
+    /// The serving certificate, followed by its chain [default: self-signed]
+    #[arg(long, value_name = "FILE", requires = "tls_private_key_file")]
+    tls_cert_file: Option<PathBuf>,
+    /// The key of the serving certificate
+    #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
+    tls_private_key_file: Option<PathBuf>,
+    /// Where the self-signed certificate is kept [default: ~/.local/state/kubeveil]
+    #[arg(long, value_name = "DIR")]
+    cert_dir: Option<PathBuf>,
+    /// Accept client certificates from these CAs, and forward their requests by impersonation
+    #[arg(long, value_name = "FILE")]
+    client_ca_file: Option<PathBuf>,
+}
+
+struct Material {
+    config: Arc<ServerConfig>,
+    chain: Vec<CertificateDer<'static>>,
+    clients: Option<Arc<dyn ClientCertVerifier>>,
+}
+
+pub struct Tls {
+    args: TlsArgs,
+    ip: IpAddr,
+    material: ArcSwap<Material>,
+}
+
+/// ring is the provider that kube-client, rcgen and etcd-client share.
+#[expect(deprecated, reason = "it lacks only post-quantum key exchange")]
+pub fn crypto_provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+fn certificates(flag: &str, path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let read = || {
+        let found = CertificateDer::pem_file_iter(path)?.collect::<Result<Vec<_>, _>>()?;
+        ensure!(!found.is_empty(), "it holds no PEM certificate");
+        Ok(found)
+    };
+    read().with_context(|| format!("{flag} {}", path.display()))
+}
+
+impl Material {
+    fn load(args: &TlsArgs, ip: IpAddr) -> anyhow::Result<Self> {
+        let (chain, key, source) = match (&args.tls_cert_file, &args.tls_private_key_file) {
+            (Some(chain), Some(key)) => {
+                let source = format!("--tls-private-key-file {}", key.display());
+                let key = PrivateKeyDer::from_pem_file(key).context(source.clone())?;
+                (certificates("--tls-cert-file", chain)?, key, source)
+            }
+            _ => {
+                let pem = self_signed::load_or_create(args.cert_dir.clone(), ip)?;
+                let source = "the self-signed certificate in --cert-dir".to_owned();
+                let key = PrivateKeyDer::from_pem_slice(&pem).context(source.clone())?;
+                (
+                    CertificateDer::pem_slice_iter(&pem).flatten().collect(),
+                    key,
+                    source,
+                )
+            }
+        };
+        let provider = Arc::new(crypto_provider());
+        let clients = args.client_ca_file.as_deref().map(|path| {
+            let mut roots = RootCertStore::empty();
+            roots.add_parsable_certificates(certificates("--client-ca-file", path)?);
+            let verifier =
+                WebPkiClientVerifier::builder_with_provider(Arc::new(roots), provider.clone())
+                    .build();
+            verifier.with_context(|| format!("--client-ca-file {}", path.display()))
+        });
+        let clients = clients.transpose()?;
+        let builder =
+            ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+        let builder = match clients.clone().map(VerifiedLater) {
+            Some(verifier) => builder.with_client_cert_verifier(Arc::new(verifier)),
+            None => builder.with_no_client_auth(),
+        };
+        let mut config = builder
+            .with_single_cert(chain.clone(), key)
+            .context(source)?;
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        Ok(Self {
+            config: Arc::new(config),
+            chain,
+            clients,
+        })
+    }
+}
+
+impl Tls {
+    pub fn new(args: TlsArgs, ip: IpAddr) -> anyhow::Result<Self> {
+        let material = ArcSwap::from_pointee(Material::load(&args, ip)?);
+        Ok(Self { args, ip, material })
+    }
+
+    pub(super) fn acceptor(&self) -> TlsAcceptor {
+        self.material.load().config.clone().into()
+    }
+
+    /// The serving chain in PEM, for a client to trust.
+    pub fn chain_pem(&self) -> String {
+        let pem = |der: &CertificateDer<'_>| {
+            let text = base64::engine::general_purpose::STANDARD.encode(der);
+            let lines: Vec<_> = text
+                .as_bytes()
+                .chunks(64)
+                .map(String::from_utf8_lossy)
+                .collect();
+            let lines = lines.join("\n");
+            format!("-----BEGIN CERTIFICATE-----\n{lines}\n-----END CERTIFICATE-----\n")
+        };
+        self.material.load().chain.iter().map(pem).collect()
+    }
+
+    pub(super) fn verify(&self, chain: &[CertificateDer<'_>]) -> ClientCertificate {
+        let material = self.material.load();
+        let (Some(verifier), [leaf, rest @ ..]) = (&material.clients, chain) else {
+            return ClientCertificate::Absent;
+        };
+        let verified = verifier.verify_client_cert(leaf, rest, UnixTime::now());
+        match verified.ok().and_then(|_| CertificateUser::read(leaf)) {
+            Some(user) => ClientCertificate::Valid(Arc::new(user)),
+            None => ClientCertificate::Invalid,
+        }
+    }
+
+    /// Takes up rotated files. Runs for ever.
+    pub async fn follow_rotation(self: Arc<Self>) {
+        let args = &self.args;
+        let files = [
+            &args.tls_cert_file,
+            &args.tls_private_key_file,
+            &args.client_ca_file,
+        ];
+        let mut watch = FileWatch::new(files.into_iter().flatten().cloned().collect()).await;
+        loop {
+            watch.changed().await;
+            match Material::load(args, self.ip) {
+                Ok(material) => {
+                    self.material.store(Arc::new(material));
+                    tracing::info!("read the serving certificate and client CAs again");
+                }
+                Err(error) => tracing::warn!("keeping the old certificates: {error:#}"),
+            }
+        }
+    }
+}
+
+/// The handshake proves only that the client holds its certificate's key. The chain is judged per
+/// request, as the apiserver does: a bad one gets a 401 that says so, or gives way to a token.
+#[derive(Debug)]
+struct VerifiedLater(Arc<dyn ClientCertVerifier>);
+
+impl ClientCertVerifier for VerifiedLater {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        self.0.root_hint_subjects()
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.0
+            .verify_tls12_signature(message, certificate, signature)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.0
+            .verify_tls13_signature(message, certificate, signature)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_verify_schemes()
+    }
+}

@@ -1,0 +1,80 @@
+//! A filled store, with what is needed to answer from it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http::HeaderValue;
+use kubeveil_cache::wire::Shape;
+use kubeveil_cache::{Ingest, Store};
+use kubeveil_filters::ResourceRules;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::StoreKey;
+use super::describe::Description;
+use crate::freshness::Proofs;
+
+/// For this long, a store without a feed still answers those who accept any age.
+const MAX_STALENESS: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    Live,
+    /// The feed has been down since then.
+    Broken(Instant),
+    /// The feed came back then. The cluster may have been restored from a backup meanwhile, so no
+    /// fresh read is served until the store has been compared with it.
+    Unverified(Instant),
+}
+
+pub struct Cached {
+    pub key: StoreKey,
+    pub store: Arc<Store>,
+    pub shape: Arc<Shape>,
+    pub ingest: Ingest,
+    pub description: Description,
+    /// The rules that its objects were derived under.
+    pub rules: Arc<ResourceRules>,
+    /// What the apiserver says with every read of it, such as that the API is deprecated.
+    pub warnings: Vec<HeaderValue>,
+    pub proofs: Proofs,
+    /// Held while an index is built.
+    pub indexing: tokio::sync::Mutex<()>,
+    pub(super) health: Mutex<Health>,
+    /// When the feed last delivered anything.
+    pub(super) last_heard: Mutex<Instant>,
+    pub(super) should_verify: Notify,
+    pub(super) should_reconnect: Notify,
+}
+
+impl Cached {
+    pub fn health(&self) -> Health {
+        *self.health.lock()
+    }
+
+    /// Whether a proof of freshness can be built on it.
+    pub fn is_live(&self) -> bool {
+        self.health() == Health::Live
+    }
+
+    /// Whether it is too far behind even for `resourceVersion=0`.
+    pub fn is_stale(&self) -> bool {
+        matches!(self.health(), Health::Broken(since) if since.elapsed() > MAX_STALENESS)
+    }
+
+    /// Something suggests that the store is wrong: it serves no fresh read until it is compared.
+    pub fn doubt(&self) {
+        let mut health = self.health.lock();
+        if *health == Health::Live {
+            *health = Health::Unverified(Instant::now());
+            self.should_verify.notify_one();
+        }
+    }
+
+    /// The feed is known to have missed a change for some time.
+    pub fn report_lag(&self) {
+        if self.last_heard.lock().elapsed() > Duration::from_secs(2) {
+            self.should_reconnect.notify_waiters();
+        }
+    }
+}

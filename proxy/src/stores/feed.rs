@@ -1,0 +1,322 @@
+//! The life of a store: fill it, follow the apiserver's watch, and fill it again when it must.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kubeveil_cache::selector::{NAME_FIELD, Selector, Term};
+use kubeveil_cache::wire::{EventType, FieldPath, Frame};
+use kubeveil_cache::{Change, Ending, Object};
+use tokio::time::sleep;
+
+use super::cached::Health;
+use super::describe::definitions;
+use super::fill::{FillError, fill};
+use super::{Cached, Slot, State, StoreKey, Verdict, verify};
+use crate::backoff::Backoff;
+use crate::error::{Refusal, Result};
+use crate::proxy::Proxy;
+use crate::read::{Bypass, Events};
+use crate::upstream::{Ask, UpstreamError};
+
+/// History and watchers are kept through an apiserver's restart, which takes a minute.
+const MAX_OUTAGE: Duration = Duration::from_secs(90);
+/// A store that did not fit is tried again after this long, if it is still wanted.
+const OVER_MEMORY_PAUSE: Duration = Duration::from_secs(60);
+
+/// Why a store is given up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Loss {
+    /// The apiserver cannot continue from its position.
+    Expired,
+    /// It differs from the apiserver.
+    Diverged,
+    LabelsChanged,
+    RulesChanged,
+    DefinitionChanged,
+    Outage,
+    OverMemory,
+    Evicted,
+}
+
+impl Loss {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Expired => "expired",
+            Self::Diverged => "diverged",
+            Self::LabelsChanged | Self::RulesChanged => "rules-changed",
+            Self::DefinitionChanged => "definition-changed",
+            Self::Outage => "outage",
+            Self::OverMemory => "max-memory",
+            Self::Evicted => "evicted",
+        }
+    }
+
+    fn ending(self) -> Ending {
+        match self {
+            Self::Expired | Self::Diverged | Self::LabelsChanged => Ending::Expired,
+            _ => Ending::Retired,
+        }
+    }
+}
+
+pub(super) async fn run(proxy: Arc<Proxy>, slot: Arc<Slot>) {
+    let key = &slot.key;
+    let mut backoff = Backoff::up_to(Duration::from_secs(10));
+    let mut lost: Option<(Arc<Cached>, Ending)> = None;
+    loop {
+        let attempted = Instant::now();
+        let filled = slot
+            .evicted
+            .run_until_cancelled(fill(&proxy, key, slot.is_pinned()))
+            .await;
+        let filled = filled.map(|filled| filled.map(Arc::new));
+        if let Some(Ok(cached)) = &filled {
+            slot.state.send_replace(State::Serving(cached.clone()));
+        }
+        // Only now, so that its watchers come back to the new store and not to the apiserver.
+        if let Some((cached, ending)) = lost.take() {
+            cached.store.close(ending);
+        }
+        let error = match filled {
+            None => return,
+            Some(Err(error)) => error,
+            Some(Ok(cached)) => {
+                tracing::info!("caching {key}: {} objects", cached.store.snapshot().len());
+                let loss = serve(&proxy, &slot, &cached).await;
+                tracing::info!("giving up the store of {key}: {}", loss.name());
+                proxy.metrics.count_store_loss(loss.name());
+                *cached.health.lock() = Health::Broken(Instant::now());
+                slot.state.send_replace(State::Filling);
+                if loss != Loss::OverMemory {
+                    lost = Some((cached, loss.ending()));
+                    if attempted.elapsed() > Duration::from_secs(30) {
+                        backoff.reset();
+                    }
+                    backoff.pause().await;
+                    continue;
+                }
+                cached.store.close(loss.ending());
+                FillError::OverMemory
+            }
+        };
+        let (reason, cause) = (error.reason(), Arc::from(error.to_string()));
+        let before = slot
+            .state
+            .send_replace(State::Unavailable(reason, Arc::clone(&cause)));
+        if !matches!(before, State::Unavailable(old, _) if old == reason) {
+            tracing::info!("not caching {key}: {cause}");
+        }
+        let failed = Instant::now();
+        match reason {
+            Bypass::MaxMemory => sleep(OVER_MEMORY_PAUSE).await,
+            _ => backoff.pause().await,
+        }
+        // It is tried again only while somebody asks for it.
+        if (proxy.stores).evict_if_idle(&slot, failed.elapsed().max(Duration::from_secs(30))) {
+            return;
+        }
+    }
+}
+
+async fn serve(proxy: &Arc<Proxy>, slot: &Slot, cached: &Arc<Cached>) -> Loss {
+    let name = cached.key.resource.name();
+    let mut states = slot.state.subscribe();
+    let over_memory = async {
+        drop(
+            states
+                .wait_for(|it| matches!(it, State::Unavailable(..)))
+                .await,
+        );
+    };
+    if let Some(etcd) = proxy.etcd.clone() {
+        // Ahead of the first fresh read, which would not wait for it.
+        let (proxy, cached) = (proxy.clone(), cached.clone());
+        tokio::spawn(async move { etcd.look_at(&proxy, &cached).await });
+    }
+    tokio::select! {
+        loss = follow(proxy, cached) => loss,
+        loss = audit(proxy, cached) => loss,
+        rules = proxy.rules_when(|rules| *rules.of(name) != cached.rules) => {
+            match rules.of(name).derives_as(&cached.rules) {
+                true => Loss::RulesChanged,
+                false => Loss::LabelsChanged,
+            }
+        }
+        () = definition_changed(proxy, cached) => Loss::DefinitionChanged,
+        () = over_memory => Loss::OverMemory,
+        () = slot.evicted.cancelled() => Loss::Evicted,
+    }
+}
+
+/// How one upstream watch ended.
+enum End {
+    /// At the time that it was asked to.
+    TimedOut,
+    /// Cleanly, but sooner.
+    Closed,
+    Lost(Loss),
+}
+
+async fn follow(proxy: &Proxy, cached: &Cached) -> Loss {
+    let mut backoff = Backoff::up_to(Duration::from_secs(3));
+    loop {
+        let opened = Instant::now();
+        let end = tokio::select! {
+            end = watch_once(proxy, cached) => end,
+            () = cached.should_reconnect.notified() => Err(UpstreamError::Timeout.into()),
+        };
+        match end {
+            Ok(End::TimedOut) => continue,
+            Ok(End::Lost(loss)) => return loss,
+            // The apiserver closes these watches when it switches to a new definition, whose
+            // defaults and pruning change objects without an event.
+            Ok(End::Closed) if !cached.key.resource.is_built_in() => {
+                return Loss::DefinitionChanged;
+            }
+            Ok(End::Closed) => {}
+            Err(refusal) => match refusal.status() {
+                status if status.code == 410 => return Loss::Expired,
+                status if status.code == 404 => return Loss::DefinitionChanged,
+                status => tracing::debug!("the feed of {} broke: {status}", cached.key),
+            },
+        }
+        proxy.metrics.feed_breaks.inc();
+        match cached.health() {
+            Health::Broken(since) if since.elapsed() > MAX_OUTAGE => return Loss::Outage,
+            Health::Broken(_) => {}
+            _ => *cached.health.lock() = Health::Broken(Instant::now()),
+        }
+        if opened.elapsed() > Duration::from_secs(5) {
+            backoff.reset();
+        }
+        backoff.pause().await;
+    }
+}
+
+/// The request for the changes of a store after `version`.
+pub fn watch_from(key: &StoreKey, version: u64, seconds: u64) -> Ask {
+    let path = key.resource.path("", "");
+    let path = format!(
+        "{path}?watch=1&allowWatchBookmarks=1&resourceVersion={version}&timeoutSeconds={seconds}"
+    );
+    Ask::get(path).accept(&key.accept(false))
+}
+
+async fn watch_once(proxy: &Proxy, cached: &Cached) -> Result<End> {
+    let length = Duration::from_secs(fastrand::u64(300..600));
+    let opened = Instant::now();
+    let ask = watch_from(&cached.key, cached.store.position(), length.as_secs());
+    let mut events = Events::of(proxy.upstream.open_feed(ask).await?).await?;
+    if matches!(cached.health(), Health::Broken(_)) {
+        *cached.health.lock() = Health::Unverified(Instant::now());
+        cached.should_verify.notify_one();
+    }
+    *cached.last_heard.lock() = Instant::now();
+    let deadline = (opened + length + Duration::from_secs(30)).into();
+    loop {
+        let next = tokio::time::timeout_at(deadline, events.next()).await;
+        let Some(first) = next.map_err(|_| UpstreamError::Timeout)?? else {
+            let is_due = opened.elapsed() + Duration::from_secs(5) >= length;
+            return Ok(if is_due { End::TimedOut } else { End::Closed });
+        };
+        *cached.last_heard.lock() = Instant::now();
+        // All that has arrived is applied together, and published as one snapshot.
+        let (mut changes, mut failure) = (Vec::new(), None);
+        for frame in std::iter::once(Ok(first)).chain(events.ready()) {
+            match frame.and_then(|frame| cached.change(&frame)) {
+                Ok(change) => changes.push(change),
+                Err(refusal) => {
+                    failure = Some(refusal);
+                    break;
+                }
+            }
+        }
+        if let Err(error) = cached.store.apply(changes) {
+            tracing::warn!("the feed of {}: {error}", cached.key);
+            return Ok(End::Lost(Loss::Diverged));
+        }
+        failure.map_or(Ok(()), Err)?;
+    }
+}
+
+impl Cached {
+    /// What an event of its feed means for the store. An ERROR event is an error.
+    pub fn change(&self, frame: &Frame) -> Result<Change> {
+        if frame.kind == EventType::Error {
+            let status = kubeveil_filters::Status::from_body(self.key.encoding, &frame.object);
+            return Err(status.map_or(UpstreamError::Timeout.into(), Refusal::Rule));
+        }
+        let object = self.ingest.object(&self.shape.item(&frame.object)?)?;
+        Ok(match frame.kind {
+            EventType::Bookmark => Change::Progress(object.version()),
+            EventType::Deleted => Change::Delete(object),
+            _ => Change::Put(object),
+        })
+    }
+}
+
+/// Compares the store with the apiserver now and then, and whenever it is in doubt.
+async fn audit(proxy: &Proxy, cached: &Cached) -> Loss {
+    let mut lagging = 0;
+    loop {
+        if !matches!(cached.health(), Health::Unverified(_)) {
+            let interval = *proxy.rules().config().cache.verify_interval;
+            let jittered = interval.mul_f64(0.75 + fastrand::f64() / 2.0);
+            let _ = tokio::time::timeout(jittered, cached.should_verify.notified()).await;
+        }
+        let before = cached.health();
+        match verify(&proxy.upstream, cached).await {
+            Verdict::Same(_) => {
+                lagging = 0;
+                let mut health = cached.health.lock();
+                if *health == before && matches!(before, Health::Unverified(_)) {
+                    *health = Health::Live;
+                }
+            }
+            Verdict::Different => return Loss::Diverged,
+            Verdict::Lagging if lagging == 2 => return Loss::Diverged,
+            Verdict::Lagging => {
+                lagging += 1;
+                cached.doubt();
+            }
+            Verdict::Unknown => sleep(Duration::from_secs(1)).await,
+        }
+    }
+}
+
+/// Returns when the store's CRD is changed or deleted; never, if it has none that can be watched.
+async fn definition_changed(proxy: &Arc<Proxy>, cached: &Cached) {
+    let Some((uid, generation)) = &cached.description.definition else {
+        return std::future::pending().await;
+    };
+    let name = cached.key.resource.name();
+    let paths = ["uid", "generation"].map(|key| FieldPath::of(["metadata", key]));
+    let is_same = |definition: &Object| {
+        let found = definition.document().read_all(&[&paths[0], &paths[1]]);
+        let found = found.unwrap_or_default();
+        found
+            .iter()
+            .filter_map(|it| it.scalar())
+            .eq([uid, generation])
+    };
+    let slot = proxy.stores.pin(proxy, &StoreKey::metadata(definitions()));
+    let selector = Selector {
+        fields: vec![Term::equals(NAME_FIELD, name)],
+        ..Selector::default()
+    };
+    loop {
+        let store = slot.filled().await.store.clone();
+        let snapshot = store.snapshot();
+        if snapshot.get("", name).is_some_and(|it| !is_same(it)) {
+            return;
+        }
+        if let Ok(watcher) = store.watch(selector.clone(), snapshot.version()) {
+            while let Ok(notice) = watcher.next().await {
+                if !notice.event.after.as_deref().is_some_and(is_same) {
+                    return;
+                }
+            }
+        }
+        tokio::task::yield_now().await;
+    }
+}

@@ -1,0 +1,145 @@
+//! Filling a store from one consistent list.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use http::header::WARNING;
+use kubeveil_cache::wire::{List, Malformed, Shape};
+use kubeveil_cache::{Ingest, Snapshot, Store};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::cached::Health;
+use super::describe::describe;
+use super::{Cached, StoreKey};
+use crate::error::Refusal;
+use crate::freshness::Proofs;
+use crate::proxy::Proxy;
+use crate::read::Bypass;
+use crate::request::Query;
+use crate::upstream::{Ask, Reply, Upstream, UpstreamError};
+
+/// Pages keep the memory that a fill takes, here and in the apiserver, near the store's own.
+const PAGE: &str = "1000";
+
+#[derive(Debug, thiserror::Error)]
+pub enum FillError {
+    #[error("{0}")]
+    Uncacheable(&'static str),
+    #[error("it does not fit in cache.maxMemory")]
+    OverMemory,
+    #[error("{}", .0.status())]
+    Failed(#[from] Refusal),
+}
+
+impl FillError {
+    /// Such a server may show each caller something else, and has versions of its own.
+    pub(super) const AGGREGATED: Self = Self::Uncacheable("an aggregated API serves it");
+
+    pub(super) fn reason(&self) -> Bypass {
+        match self {
+            Self::Uncacheable(_) => Bypass::Uncacheable,
+            Self::OverMemory => Bypass::MaxMemory,
+            Self::Failed(refusal) => match refusal.status().code {
+                403 => Bypass::ProxyForbidden,
+                404 => Bypass::Uncacheable,
+                _ => Bypass::FeedDown,
+            },
+        }
+    }
+}
+
+impl From<UpstreamError> for FillError {
+    fn from(error: UpstreamError) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
+impl From<Malformed> for FillError {
+    fn from(error: Malformed) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
+/// Lists `namespace` (empty for all) as the proxy, page by page, and returns the list's version.
+pub async fn list_pages<E: From<Refusal>>(
+    upstream: &Upstream,
+    key: &StoreKey,
+    namespace: &str,
+    query: &Query,
+    mut on_page: impl FnMut(&Reply, &List<'_>) -> Result<(), E>,
+) -> Result<u64, E> {
+    let path = key.resource.path(namespace, "");
+    let mut query = query.with("limit", PAGE);
+    loop {
+        let ask = Ask::get(query.on(&path)).accept(&key.accept(true));
+        let reply = upstream
+            .fetch_own(ask)
+            .await
+            .map_err(Refusal::from)?
+            .success()?;
+        let list = reply.list().map_err(Refusal::from)?;
+        if reply.encoding() != Ok(key.encoding) || list.meta.version == 0 {
+            return Err(Refusal::from(Malformed("list")).into());
+        }
+        on_page(&reply, &list)?;
+        if list.meta.next.is_empty() {
+            return Ok(list.meta.version);
+        }
+        query = query.with("continue", &list.meta.next);
+    }
+}
+
+pub(super) async fn fill(
+    proxy: &Proxy,
+    key: &StoreKey,
+    may_overflow: bool,
+) -> Result<Cached, FillError> {
+    let all_rules = proxy.rules();
+    let rules = all_rules.of(key.resource.name()).clone();
+    let (description, bookmark) = describe(&proxy.upstream, key).await?;
+    let ingest = Ingest::new(
+        key.encoding,
+        description.fields.clone(),
+        Some(rules.clone()),
+    );
+    let budget = *all_rules.config().cache.max_memory;
+    let is_known = key.resource.is_built_in() || description.definition.is_some();
+
+    let (mut snapshot, mut shape, mut warnings) = (Snapshot::default(), None, Vec::new());
+    let on_page = |reply: &Reply, list: &List<'_>| {
+        let shape = shape.get_or_insert_with(|| Shape::of(list, &description.kind));
+        // Without the right to read CRDs, the form of a list tells who served it.
+        if !is_known && !shape.is_custom() {
+            return Err(FillError::AGGREGATED);
+        }
+        warnings = reply.headers.get_all(WARNING).iter().cloned().collect();
+        for item in &list.items {
+            snapshot.insert(Arc::new(ingest.object(item)?));
+        }
+        match may_overflow || snapshot.bytes() + proxy.stores.bytes() <= budget {
+            true => Ok(()),
+            false => Err(FillError::OverMemory),
+        }
+    };
+    let version = list_pages(&proxy.upstream, key, "", &Query::default(), on_page).await?;
+    let mut shape = shape.ok_or(Malformed("list"))?;
+    if let Some(bookmark) = bookmark {
+        shape.learn_bookmark(&bookmark)?;
+    }
+    Ok(Cached {
+        key: key.clone(),
+        store: Store::new(snapshot.at_version(version)),
+        shape: Arc::new(shape),
+        ingest,
+        description,
+        rules,
+        warnings,
+        proofs: Proofs::default(),
+        indexing: tokio::sync::Mutex::default(),
+        health: Mutex::new(Health::Live),
+        last_heard: Mutex::new(Instant::now()),
+        should_verify: Notify::new(),
+        should_reconnect: Notify::new(),
+    })
+}

@@ -1,0 +1,100 @@
+//! Finding and reading the proxy's own kubeconfig, as kubectl does.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, bail};
+use kube_client::Config;
+use kube_client::config::{KubeConfigOptions, Kubeconfig};
+
+/// Which cluster to talk to, and as whom.
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct KubeconfigArgs {
+    /// The kubeconfig to use [default: $KUBECONFIG, ~/.kube/config, in-cluster]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The context to use in place of the current one
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+}
+
+/// A configuration, and what is needed to read it again.
+pub struct Loaded {
+    pub config: Config,
+    /// With the context fixed, so that `kubectl config use-context` moves no running proxy.
+    pub source: KubeconfigArgs,
+    /// Every file that it was read from or that it names.
+    pub files: Vec<PathBuf>,
+    pub proxy_url: Option<String>,
+}
+
+impl KubeconfigArgs {
+    fn paths(&self) -> anyhow::Result<Vec<PathBuf>> {
+        if let Some(path) = &self.kubeconfig {
+            return Ok(vec![path.clone()]);
+        }
+        let Some(list) = std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty()) else {
+            let default = std::env::home_dir().map(|home| home.join(".kube/config"));
+            return Ok(default.into_iter().filter(|path| path.exists()).collect());
+        };
+        let paths: Vec<_> = std::env::split_paths(&list)
+            .filter(|p| p.exists())
+            .collect();
+        if paths.is_empty() {
+            bail!("KUBECONFIG names no file that exists: {}", list.display());
+        }
+        Ok(paths)
+    }
+
+    pub async fn load(&self) -> anyhow::Result<Loaded> {
+        let mut files = self.paths()?;
+        let (mut source, mut proxy_url) = (self.clone(), None);
+        let mut config = if files.is_empty() && self.context.is_none() {
+            Config::incluster().context(
+                "found no kubeconfig (--kubeconfig, KUBECONFIG, ~/.kube/config) and no \
+                 in-cluster configuration",
+            )?
+        } else {
+            let mut merged = Kubeconfig::default();
+            for path in &files {
+                let read = Kubeconfig::read_from(path).and_then(|next| merged.merge(next));
+                merged = read.with_context(|| format!("kubeconfig {}", path.display()))?;
+            }
+            let names: Vec<_> = files.iter().map(|f| f.display().to_string()).collect();
+            let place = format!("kubeconfig {}", names.join(", "));
+            let name = (self.context.clone().or(merged.current_context.clone()))
+                .filter(|name| !name.is_empty())
+                .with_context(|| format!("{place} has no current-context; pass --context"))?;
+            let context = merged.contexts.iter().find(|context| context.name == name);
+            let context = context.and_then(|named| named.context.as_ref());
+            if let Some(user) = context.and_then(|it| it.user.as_ref())
+                && !user.is_empty()
+                && !merged.auth_infos.iter().any(|named| named.name == *user)
+            {
+                bail!("{place}: context {name:?} names the user {user:?}, who is not defined");
+            }
+            let cluster = (merged.clusters.iter())
+                .find(|named| context.is_some_and(|context| context.cluster == named.name));
+            if let Some(cluster) = cluster.and_then(|named| named.cluster.as_ref()) {
+                files.extend(cluster.certificate_authority.iter().map(PathBuf::from));
+                proxy_url.clone_from(&cluster.proxy_url);
+            }
+            source.context = Some(name.clone());
+            let options = KubeConfigOptions {
+                context: source.context.clone(),
+                ..KubeConfigOptions::default()
+            };
+            (Config::from_custom_kubeconfig(merged, &options).await)
+                .with_context(|| format!("{place}, context {name:?}"))?
+        };
+        let user = &config.auth_info;
+        let named = [&user.client_certificate, &user.client_key, &user.token_file];
+        files.extend(named.into_iter().flatten().map(PathBuf::from));
+        files.extend(config.root_cert_file.take());
+        Ok(Loaded {
+            config,
+            source,
+            files,
+            proxy_url,
+        })
+    }
+}

@@ -1,0 +1,336 @@
+//! The apiserver. Every request to it leaves through here, with exactly one identity.
+
+mod kubeconfig;
+mod reply;
+mod transport;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use arc_swap::ArcSwap;
+use bytes::Bytes;
+use http::header::{
+    ACCEPT, AUTHORIZATION, CONNECTION, CONTENT_TYPE, EXPECT, HOST, PROXY_AUTHORIZATION, TE,
+    TRANSFER_ENCODING, UPGRADE, USER_AGENT,
+};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode};
+use hyper::body::Body as _;
+use tokio::sync::Notify;
+
+pub use kubeconfig::KubeconfigArgs;
+pub use reply::{Reply, encoding_of};
+
+use crate::body::{self, Body, BoxError};
+use crate::reload::FileWatch;
+use transport::{Client, Transport};
+
+pub const JSON: &str = "application/json";
+/// The apiserver gives up on a request after 60 s, so it has had its say by then.
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
+const AGENT: &str = concat!("kubeveil/", env!("CARGO_PKG_VERSION"));
+
+#[derive(Debug, thiserror::Error)]
+pub enum UpstreamError {
+    #[error("{}", causes(&**.0))]
+    Transport(BoxError),
+    #[error("its own credentials are unusable: {0}")]
+    Credentials(BoxError),
+    #[error("no answer in time")]
+    Timeout,
+    #[error("the reply exceeds the limit of {} MiB; list in pages", reply::MAX_REPLY >> 20)]
+    TooLarge,
+}
+
+fn causes(error: &(dyn std::error::Error + 'static)) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    chain
+        .map(ToString::to_string)
+        .collect::<Vec<_>>()
+        .join(": ")
+}
+
+/// Whom the apiserver will take a request to be from.
+#[derive(Clone, Default)]
+pub struct Credentials {
+    /// Whether the proxy's own credentials go along.
+    pub is_own: bool,
+    /// `Authorization` and `Impersonate-*`.
+    pub headers: Vec<(HeaderName, HeaderValue)>,
+}
+
+impl Credentials {
+    pub const OWN: &Self = &Self {
+        is_own: true,
+        headers: Vec::new(),
+    };
+}
+
+pub fn is_impersonation(name: &HeaderName) -> bool {
+    name.as_str().starts_with("impersonate-")
+}
+
+/// A request that the proxy makes up itself.
+#[derive(Clone)]
+pub struct Ask {
+    pub method: Method,
+    /// With its query.
+    pub path: String,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+impl Ask {
+    /// Asks for JSON.
+    pub fn new(method: Method, path: impl Into<String>) -> Self {
+        let headers = [(ACCEPT, JSON), (USER_AGENT, AGENT)]
+            .map(|(name, value)| (name, HeaderValue::from_static(value)));
+        Self {
+            method,
+            path: path.into(),
+            headers: HeaderMap::from_iter(headers),
+            body: Bytes::new(),
+        }
+    }
+
+    pub fn get(path: impl Into<String>) -> Self {
+        Self::new(Method::GET, path)
+    }
+
+    #[must_use]
+    pub fn accept(mut self, media_types: &str) -> Self {
+        if let Ok(value) = HeaderValue::from_str(media_types) {
+            self.headers.insert(ACCEPT, value);
+        }
+        self
+    }
+
+    #[must_use]
+    pub fn body(mut self, content_type: &'static str, body: impl Into<Bytes>) -> Self {
+        (self.headers).insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+        self.body = body.into();
+        self
+    }
+}
+
+pub struct Upstream {
+    /// The namespace of the kubeconfig's context.
+    pub default_namespace: String,
+    transport: ArcSwap<Transport>,
+    source: KubeconfigArgs,
+    files: ArcSwap<Vec<PathBuf>>,
+    /// The apiserver refused the proxy's own credentials.
+    refused: Notify,
+}
+
+async fn connect(args: &KubeconfigArgs) -> anyhow::Result<(Transport, kubeconfig::Loaded)> {
+    let loaded = args.load().await?;
+    let build = move || {
+        let first = loaded.files.first().cloned().unwrap_or_default();
+        let transport = Transport::new(&loaded);
+        Ok((
+            transport.with_context(|| format!("kubeconfig {}", first.display()))?,
+            loaded,
+        ))
+    };
+    tokio::task::spawn_blocking(build).await?
+}
+
+impl Upstream {
+    /// Reads the kubeconfig. Nothing is sent yet.
+    pub async fn new(args: &KubeconfigArgs) -> anyhow::Result<Self> {
+        let (transport, loaded) = connect(args).await?;
+        Ok(Self {
+            default_namespace: loaded.config.default_namespace,
+            transport: ArcSwap::from_pointee(transport),
+            source: loaded.source,
+            files: ArcSwap::from_pointee(loaded.files),
+            refused: Notify::new(),
+        })
+    }
+
+    pub fn server(&self) -> String {
+        self.transport.load().base.clone()
+    }
+
+    /// The files that the connection's settings come from.
+    pub fn files(&self) -> Arc<Vec<PathBuf>> {
+        self.files.load_full()
+    }
+
+    /// Takes up rotated certificates, CAs and tokens. Runs for ever.
+    pub async fn follow_rotation(&self) {
+        let mut watch = FileWatch::new(self.files().to_vec()).await;
+        loop {
+            let was_refused = tokio::select! {
+                () = watch.changed() => false,
+                // What an exec plugin issued is in no file, and is renewed by running it again.
+                () = self.refused.notified() => true,
+            };
+            match self.reconnect().await {
+                Ok(()) => tracing::info!("read the upstream credentials again"),
+                Err(error) => tracing::warn!("keeping the old upstream credentials: {error:#}"),
+            }
+            watch.set_paths(self.files().to_vec());
+            if was_refused {
+                tokio::time::sleep(Duration::from_secs(5)).await;
+            }
+        }
+    }
+
+    async fn reconnect(&self) -> anyhow::Result<()> {
+        let (transport, loaded) = connect(&self.source).await?;
+        // The stores hold one cluster's objects.
+        ensure!(
+            transport.base == self.server(),
+            "a new server needs a restart"
+        );
+        self.transport.store(Arc::new(transport));
+        self.files.store(Arc::new(loaded.files));
+        Ok(())
+    }
+
+    /// Sends a request once, and returns when the head of the reply is in. Whatever identity
+    /// `headers` claim is replaced by `credentials`.
+    pub async fn send(
+        &self,
+        credentials: &Credentials,
+        (method, path, headers): (Method, &str, HeaderMap),
+        body: Body,
+    ) -> Result<Response<Body>, UpstreamError> {
+        let transport = self.transport.load_full();
+        let client = match credentials.is_own {
+            true => &transport.own,
+            false => &transport.bare,
+        };
+        let request = address(&transport, credentials, method, path, headers).await?;
+        // A kept connection may turn out dead. Only a plain read is safe to send again.
+        let is_plain = request.method() == Method::GET && !request.headers().contains_key(UPGRADE);
+        let again = (is_plain && body.is_end_stream()).then(|| request.clone());
+        let mut response = client.request(request.map(|()| body)).await;
+        if let (Err(error), Some(again)) = (&response, again)
+            && !error.is_connect()
+        {
+            response = client.request(again.map(|()| body::full(""))).await;
+        }
+        self.received(credentials, response)
+    }
+
+    fn received(
+        &self,
+        credentials: &Credentials,
+        response: Result<Response<hyper::body::Incoming>, hyper_util::client::legacy::Error>,
+    ) -> Result<Response<Body>, UpstreamError> {
+        let mut response = response.map_err(|error| UpstreamError::Transport(error.into()))?;
+        if credentials.is_own && response.status() == StatusCode::UNAUTHORIZED {
+            self.refused.notify_one();
+        }
+        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+            remove_hop_headers(response.headers_mut());
+        }
+        Ok(response.map(body::boxed))
+    }
+
+    /// Sends `ask`, and returns when the head of the reply is in.
+    pub async fn open(
+        &self,
+        credentials: &Credentials,
+        ask: Ask,
+    ) -> Result<Response<Body>, UpstreamError> {
+        let head = (ask.method, ask.path.as_str(), ask.headers);
+        in_time(self.send(credentials, head, body::full(ask.body))).await
+    }
+
+    /// Sends `ask`, and reads the whole reply.
+    pub async fn fetch(&self, credentials: &Credentials, ask: Ask) -> Result<Reply, UpstreamError> {
+        let response = self.open(credentials, ask).await?;
+        in_time(Reply::collect(response)).await
+    }
+
+    /// As [`fetch`](Self::fetch), with the proxy's own identity.
+    pub async fn fetch_own(&self, ask: Ask) -> Result<Reply, UpstreamError> {
+        self.fetch(Credentials::OWN, ask).await
+    }
+
+    /// Opens a watch of the proxy's own, on a connection that notices a silent peer.
+    pub async fn open_feed(&self, ask: Ask) -> Result<Response<Body>, UpstreamError> {
+        let transport = self.transport.load_full();
+        let own = Credentials::OWN;
+        let request = address(&transport, own, ask.method, &ask.path, ask.headers).await?;
+        let client: Client = transport.dedicated();
+        let response = client.request(request.map(|()| body::full(ask.body)));
+        let response = tokio::time::timeout(Duration::from_secs(15), response).await;
+        self.received(own, response.map_err(|_| UpstreamError::Timeout)?)
+    }
+}
+
+pub async fn in_time<T>(
+    work: impl Future<Output = Result<T, UpstreamError>>,
+) -> Result<T, UpstreamError> {
+    let result = tokio::time::timeout(REQUEST_TIMEOUT, work).await;
+    result.unwrap_or(Err(UpstreamError::Timeout))
+}
+
+async fn address(
+    transport: &Transport,
+    credentials: &Credentials,
+    method: Method,
+    path: &str,
+    mut headers: HeaderMap,
+) -> Result<Request<()>, UpstreamError> {
+    let upgrade: Vec<_> = headers.get_all(UPGRADE).iter().cloned().collect();
+    remove_hop_headers(&mut headers);
+    for protocol in upgrade {
+        headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+        headers.append(UPGRADE, protocol);
+    }
+    // With a front proxy's certificate, the apiserver would believe X-Remote-*.
+    remove_headers(&mut headers, |name| {
+        [AUTHORIZATION, HOST, EXPECT].contains(name)
+            || is_impersonation(name)
+            || name.as_str().starts_with("x-remote-")
+    });
+    if credentials.is_own {
+        let own = transport.own_headers().await;
+        let mut own = own.map_err(UpstreamError::Credentials)?.into_body();
+        if !credentials.headers.is_empty() {
+            remove_headers(&mut own, is_impersonation);
+        }
+        headers.extend(own);
+    }
+    for (name, value) in &credentials.headers {
+        headers.append(name, value.clone());
+    }
+    let uri = [&transport.base, "/", path.strip_prefix('/').unwrap_or(path)].concat();
+    let request = Request::builder().method(method).uri(uri).body(());
+    let mut request = request.map_err(|error| UpstreamError::Transport(error.into()))?;
+    *request.headers_mut() = headers;
+    Ok(request)
+}
+
+fn remove_headers(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderName) -> bool) {
+    let names: Vec<_> = headers
+        .keys()
+        .filter(|name| unwanted(name))
+        .cloned()
+        .collect();
+    for name in names {
+        headers.remove(name);
+    }
+}
+
+/// Removes the headers that concern one connection only.
+fn remove_hop_headers(headers: &mut HeaderMap) {
+    remove_headers(headers, |name| {
+        [
+            CONNECTION,
+            UPGRADE,
+            TE,
+            TRANSFER_ENCODING,
+            PROXY_AUTHORIZATION,
+        ]
+        .contains(name)
+            || matches!(name.as_str(), "keep-alive" | "proxy-connection")
+    });
+}

@@ -1,0 +1,239 @@
+//! Keeping derived labels out of etcd.
+
+use std::sync::Arc;
+
+use kubeveil_cache::selector::{Operator, Term};
+use kubeveil_cache::wire::{Document, Encoding};
+use kubeveil_cache::{Ingest, Object};
+use kubeveil_filters::derived::{DerivedKeys, Labels, PodTemplate};
+use kubeveil_filters::{Cause, Manifest, Payload, Plan, Status};
+
+use super::Draft;
+use crate::call::Call;
+use crate::error::{Refusal, Result};
+use crate::identity::Access;
+use crate::read::{Namespaces, Renderer};
+use crate::request::Verb;
+
+pub(super) async fn keep_out(draft: &mut Draft<'_>) -> Result<()> {
+    let call = draft.call;
+    if !matches!(call.target.verb, Verb::Create | Verb::Update | Verb::Patch)
+        || !call.target.carries_object()
+    {
+        return Ok(());
+    }
+    let names_built_in = DerivedKeys::may_occur_in(draft.original_body());
+    let keys = DerivedKeys(call.resource_rules());
+    if keys.are_configured() || names_built_in {
+        strip(draft, keys).await?;
+    }
+    let pod_keys = DerivedKeys(call.rules.of("pods"));
+    match PodTemplate::of(call.resource()).filter(|_| call.target.subresource.is_empty()) {
+        Some(template) if pod_keys.are_configured() || names_built_in => {
+            check_template(draft, template, pod_keys).await
+        }
+        _ => Ok(()),
+    }
+}
+
+async fn strip(draft: &mut Draft<'_>, keys: DerivedKeys<'_>) -> Result<()> {
+    let call = draft.call;
+    let payload = draft.payload()?;
+    if !keys.are_touched_by(payload) {
+        return Ok(());
+    }
+    let set = payload
+        .manifest()
+        .map(|it| keys.set_by(it))
+        .unwrap_or_default();
+    let is_whole = matches!(payload, Payload::Object(_) | Payload::Apply(_));
+    let current = match cached_version(call, payload) {
+        // Built-in keys may need more of the object than a store has.
+        Some(cached)
+            if set
+                .keys()
+                .all(|key| keys.0.derived_keys().any(|it| it == key)) =>
+        {
+            Some(cached)
+        }
+        _ => draft
+            .stored()
+            .await?
+            .map(|it| ingest(call, &it.json))
+            .transpose()?,
+    };
+    let Some(current) = current else {
+        return match is_whole {
+            true => strip_create(draft, keys, set).await,
+            // The apiserver's 404. Sent on, the patch might meet an object that was just made.
+            false => Err(Status::not_found(call.resource(), &call.target.name).into()),
+        };
+    };
+    let (shown, shown_labels) = show(call, &current, &set).await?;
+    if let Payload::Operations(patch) = draft.payload()?.clone() {
+        let stored = draft.stored().await?;
+        let Some(Manifest::Json(stored)) = stored.as_ref().map(|it| &it.manifest) else {
+            return Ok(());
+        };
+        let shown = serde_json::from_slice(&shown).unwrap_or_default();
+        let (patch, intended) = keys.resolve(&patch, &shown, stored)?;
+        *draft.payload_mut()? = Payload::Operations(patch);
+        draft.added_precondition = true;
+        warn_of_changes(draft, &keys.set_by(&intended), Some(&shown_labels));
+        return Ok(());
+    }
+    // A whole object may just repeat what it was shown; a patch names only what it means to set.
+    warn_of_changes(draft, &set, is_whole.then_some(&shown_labels));
+    let served = current.labels().iter().map(|(key, _)| key);
+    let stored = served
+        .chain(keys.0.derived_keys())
+        .filter_map(|key| Some((key.to_owned(), current.stored_label(key)?.to_owned())));
+    let stored: Labels = stored.collect();
+    if !is_whole || !set.is_empty() || stored.keys().any(|key| keys.contains(key)) {
+        keys.restore(draft.payload_mut()?, &stored)?;
+    }
+    Ok(())
+}
+
+fn warn_of_changes(draft: &mut Draft<'_>, set: &Labels, shown: Option<&Labels>) {
+    for (key, value) in set {
+        if shown.is_none_or(|shown| shown.get(key) != Some(value)) {
+            draft
+                .call
+                .proxy
+                .metrics
+                .count_filter("derived-labels", "warned");
+            draft.warn(format!(
+                "the label {key} is derived by kubeveil, so its value was not stored"
+            ));
+        }
+    }
+}
+
+/// The object at the very version that a PUT replaces, if a store has it. That spares a read.
+fn cached_version(call: &Call, payload: &Payload) -> Option<Arc<Object>> {
+    let Payload::Object(manifest) = payload else {
+        return None;
+    };
+    let version: u64 = manifest.resource_version().parse().ok()?;
+    let (target, rules) = (&call.target, call.resource_rules());
+    let plan = Plan::unselective(rules);
+    call.proxy
+        .stores
+        .representations(&target.resource)
+        .find_map(|cached| {
+            let derives_all = plan.works_in(cached.key.encoding)
+                && !(cached.key.is_metadata_only && plan.needs_whole_object());
+            let object = cached
+                .store
+                .snapshot()
+                .get(&target.namespace, &target.name)?
+                .clone();
+            (derives_all && cached.rules == *rules && object.version() == version).then_some(object)
+        })
+}
+
+fn ingest(call: &Call, json: &[u8]) -> Result<Arc<Object>> {
+    let ingest = Ingest::new(
+        Encoding::Json,
+        Vec::new(),
+        Some(call.resource_rules().clone()),
+    );
+    Ok(Arc::new(ingest.object(json)?))
+}
+
+/// `object` as a read that names the keys of `named` would show it, and its labels there.
+async fn show(call: &Call, object: &Object, named: &Labels) -> Result<(Vec<u8>, Labels)> {
+    let term = |key: &String| Term {
+        key: key.clone(),
+        operator: Operator::Exists,
+    };
+    let plan = Plan::new(
+        call.resource_rules(),
+        call.resource(),
+        named.keys().map(term).collect(),
+    )?;
+    // Otherwise a refusal or a warning would confirm a guess at a namespace's label.
+    let plan = match plan.names_namespace_labels() && !call.may(&Access::LIST_NAMESPACES).await? {
+        true => Plan::unselective(call.resource_rules()),
+        false => plan,
+    };
+    let namespaces = Namespaces::one(&call.proxy, &plan, &call.target.namespace, true).await?;
+    let shown = Renderer::new(&plan, false).to_vec(object, &namespaces)?;
+    let labels = Document::new(object.document().encoding, &shown).labels()?;
+    let labels = labels
+        .iter()
+        .map(|(key, value)| (key.into(), value.into()))
+        .collect();
+    Ok((shown, labels))
+}
+
+/// A controller that made an object with one value, and then read another, would make it again.
+async fn strip_create(draft: &mut Draft<'_>, keys: DerivedKeys<'_>, set: Labels) -> Result<()> {
+    if set.is_empty() {
+        return Ok(());
+    }
+    keys.restore(draft.payload_mut()?, &Labels::new())?;
+    // Values derive from the object as it would be stored, defaults and webhooks included.
+    let admitted = draft.dry_run().await?.success()?;
+    let (_, derived) = show(draft.call, &*ingest(draft.call, &admitted.body)?, &set).await?;
+    let Some((key, value)) = set
+        .iter()
+        .find(|(key, value)| derived.get(*key) != Some(value))
+    else {
+        return Ok(());
+    };
+    let why = format!("the label {key} is derived by kubeveil, and would have another value");
+    let cause = Cause::invalid_value("metadata.labels", value, &why);
+    Err(refuse(draft.call, &Manifest::Json(admitted.json()?), cause))
+}
+
+async fn check_template(
+    draft: &mut Draft<'_>,
+    template: PodTemplate,
+    pod_keys: DerivedKeys<'_>,
+) -> Result<()> {
+    let call = draft.call;
+    let result = match draft.payload()? {
+        Payload::Operations(patch) if template.may_be_changed_by(patch) => {
+            let reply = draft.dry_run().await?.success()?;
+            Manifest::Json(reply.json()?)
+        }
+        payload => match payload.manifest() {
+            Some(manifest) if !template.derived_labels(manifest, pod_keys).is_empty() => {
+                manifest.clone()
+            }
+            _ => return Ok(()),
+        },
+    };
+    let mut labels = template.derived_labels(&result, pod_keys);
+    if labels.is_empty() {
+        return Ok(());
+    }
+    // A workload from before the rule can still be scaled, mended and deleted.
+    let stored = draft.stored().await?;
+    if let Some(stored) = &stored {
+        let old = template.derived_labels(&stored.manifest, pod_keys);
+        labels.retain(|label| !old.contains(label));
+    }
+    let Some(label) = labels.pop() else {
+        return Ok(());
+    };
+    call.require(&Access::to(&call.target)).await?;
+    let why = format!(
+        "the label {} is derived for pods by kubeveil, so a template may not set it",
+        label.key
+    );
+    let workload = stored.as_ref().map_or(&result, |it| &it.manifest);
+    Err(refuse(
+        call,
+        workload,
+        Cause::invalid_value(label.field, &label.value, &why),
+    ))
+}
+
+fn refuse(call: &Call, object: &Manifest, cause: Cause) -> Refusal {
+    call.proxy.metrics.count_filter("derived-labels", "refused");
+    let kind = [object.kind(), call.target.resource.group()].join(".");
+    Status::invalid(kind.trim_end_matches('.'), object.name(), cause).into()
+}

@@ -1,0 +1,151 @@
+//! A write on its way through the filters.
+//!
+//! Its body is opened, and the stored object read, only when a filter asks. A body that no filter
+//! edits goes upstream byte for byte.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::HeaderValue;
+use http::header::CONTENT_TYPE;
+use kubeveil_filters::{Manifest, Payload};
+
+use crate::call::Call;
+use crate::error::Result;
+use crate::read::Negotiated;
+use crate::request::Verb;
+use crate::upstream::{Ask, JSON, Reply};
+
+/// The object as it is stored.
+pub struct Stored {
+    pub json: Bytes,
+    pub manifest: Manifest,
+}
+
+pub struct Draft<'a> {
+    pub call: &'a Call,
+    /// A filter made the write depend on the version that it read, so a conflict is the proxy's
+    /// to resolve, by starting over.
+    pub added_precondition: bool,
+    negotiated: Option<&'a Negotiated>,
+    body: Bytes,
+    payload: Option<Payload>,
+    is_edited: bool,
+    stored: Option<Option<Arc<Stored>>>,
+    warnings: Vec<String>,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(call: &'a Call, body: Bytes, negotiated: Option<&'a Negotiated>) -> Self {
+        Self {
+            call,
+            added_precondition: false,
+            negotiated,
+            body,
+            payload: None,
+            is_edited: false,
+            stored: None,
+            warnings: Vec::new(),
+        }
+    }
+
+    pub fn original_body(&self) -> &Bytes {
+        &self.body
+    }
+
+    fn content_type(&self) -> &'a str {
+        let header = self.call.head.headers.get(CONTENT_TYPE);
+        header.map_or("", |value| value.to_str().unwrap_or("?"))
+    }
+
+    /// Whether it is a server-side apply, in any encoding.
+    pub fn is_apply(&self) -> bool {
+        self.call.target.verb == Verb::Patch
+            && self.content_type().starts_with("application/apply-patch+")
+    }
+
+    fn open(&mut self) -> Result<&mut Payload> {
+        let payload = match self.payload.take() {
+            Some(payload) => payload,
+            None => Payload::parse(self.content_type(), &self.body)?,
+        };
+        Ok(self.payload.insert(payload))
+    }
+
+    pub fn payload(&mut self) -> Result<&Payload> {
+        Ok(self.open()?)
+    }
+
+    pub fn payload_mut(&mut self) -> Result<&mut Payload> {
+        self.is_edited = true;
+        self.open()
+    }
+
+    /// The object that the write names, as it was when first asked for. `None` if there is none.
+    pub async fn stored(&mut self) -> Result<Option<Arc<Stored>>> {
+        let target = &self.call.target;
+        if self.stored.is_none() && !target.name.is_empty() {
+            let ask = Ask::get(target.resource.path(&target.namespace, &target.name));
+            let reply = self.call.look_up(ask).await?.found()?;
+            let stored = reply.map(|reply| {
+                let manifest = Manifest::Json(reply.json()?);
+                Ok::<_, crate::error::Refusal>(Arc::new(Stored {
+                    json: reply.body,
+                    manifest,
+                }))
+            });
+            self.stored = Some(stored.transpose()?);
+        }
+        Ok(self.stored.clone().flatten())
+    }
+
+    /// Whether it would make a new object: a POST, or a PUT or an apply of a name that is free.
+    pub async fn creates(&mut self) -> Result<bool> {
+        let target = &self.call.target;
+        Ok(match target.verb {
+            _ if !target.subresource.is_empty() => false,
+            Verb::Create => true,
+            Verb::Update => self.stored().await?.is_none(),
+            _ => self.is_apply() && self.stored().await?.is_none(),
+        })
+    }
+
+    /// Adds a `Warning` header to the reply.
+    pub fn warn(&mut self, text: String) {
+        self.warnings.push(text);
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = HeaderValue> {
+        let header = |text: &String| format!("299 - \"{}\"", text.escape_default());
+        (self.warnings.iter()).filter_map(move |text| header(text).try_into().ok())
+    }
+
+    fn with_body(&self, mut ask: Ask) -> Ask {
+        match self.payload.as_ref().filter(|_| self.is_edited) {
+            Some(payload) => {
+                let (content_type, body) = payload.encode();
+                ask.body(content_type, body)
+            }
+            None => {
+                ask.body = self.body.clone();
+                ask
+            }
+        }
+    }
+
+    /// What the apiserver would make of the write as it now stands, in JSON.
+    pub async fn dry_run(&self) -> Result<Reply> {
+        let ask = self.call.ask(&self.call.query.with("dryRun", "All"));
+        self.call.fetch(self.with_body(ask.accept(JSON))).await
+    }
+
+    /// Sends the write, once.
+    pub async fn send(&self) -> Result<Reply> {
+        let call = self.call;
+        let ask = match self.negotiated {
+            Some(negotiated) => negotiated.ask(call, &call.query),
+            None => call.ask(&call.query),
+        };
+        call.fetch(self.with_body(ask)).await
+    }
+}

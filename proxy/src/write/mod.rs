@@ -1,0 +1,117 @@
+//! Writes: each filter may refuse or edit one, and then it goes to the apiserver as its caller's.
+
+mod delete_collection;
+mod derived;
+mod draft;
+mod lifecycle;
+
+use http::header::{CONTENT_LENGTH, WARNING};
+use http::{Response, StatusCode};
+use http_body_util::LengthLimitError;
+use kubeveil_filters::{BadManifest, Plan};
+
+pub use lifecycle::RecentDeletes;
+
+use crate::body::{self, Body};
+use crate::call::Call;
+use crate::error::{Refusal, Result};
+use crate::forward::forward;
+use crate::read::{Filter, Namespaces, Negotiated};
+use crate::request::Verb;
+use crate::upstream::Reply;
+use draft::Draft;
+
+/// The apiserver's own limit.
+const MAX_BODY: usize = 3 << 20;
+/// As often as the apiserver itself tries a patch that meets a conflict.
+const MAX_ATTEMPTS: usize = 5;
+
+pub async fn serve(call: &Call, body: Body) -> Result<Response<Body>> {
+    // These connect to something, and carry no object.
+    if call.target.is_long_running() || (call.is_upgrade() && !call.target.carries_object()) {
+        return forward(&call.proxy, &call.caller, &call.head, body).await;
+    }
+    let body = read_body(call, body).await?;
+    if call.target.verb == Verb::DeleteCollection
+        && let Some(response) = delete_collection::by_derived_terms(call, &body).await?
+    {
+        return Ok(response);
+    }
+    let plan = Plan::unselective(call.resource_rules());
+    let shows_rules =
+        call.target.carries_object() && (plan.derives() || plan.rules().has_initializers());
+    // Before the write: once that has happened, nothing may keep its reply from the client.
+    let filter = shows_rules
+        .then(|| Negotiated::new(call, &plan))
+        .transpose()?;
+    let filter = filter.map(|negotiated| Filter::new(&plan, negotiated));
+    let namespaces = Namespaces::one(&call.proxy, &plan, &call.target.namespace, true).await?;
+
+    let mut attempt = 1;
+    let reply = loop {
+        let mut draft = Draft::new(call, body.clone(), filter.as_ref().map(Filter::negotiated));
+        let mut reply = match carry_out(&mut draft).await {
+            Err(Refusal::Manifest(error)) => return Err(explain(call, &draft, error).await),
+            reply => reply?,
+        };
+        if !(reply.status == StatusCode::CONFLICT && draft.added_precondition)
+            || attempt == MAX_ATTEMPTS
+        {
+            for warning in draft.warnings() {
+                reply.headers.append(WARNING, warning);
+            }
+            break reply;
+        }
+        attempt += 1;
+    };
+    let Some(filter) = filter else {
+        return Ok(reply.into_response());
+    };
+    let shown = match call.target.verb {
+        _ if !reply.status.is_success() => return Ok(filter.refusal(reply)),
+        Verb::DeleteCollection => {
+            filter.list(std::slice::from_ref(&reply), &namespaces, None, |_| true)
+        }
+        _ => filter.object(&reply, &namespaces),
+    };
+    Ok(shown.unwrap_or_else(|_| reply.into_response()))
+}
+
+/// The filters in order, and then the write itself.
+async fn carry_out(draft: &mut Draft<'_>) -> Result<Reply> {
+    lifecycle::admit(draft).await?;
+    derived::keep_out(draft).await?;
+    draft.send().await
+}
+
+async fn read_body(call: &Call, body: Body) -> Result<bytes::Bytes> {
+    let stated = call
+        .head
+        .headers
+        .get(CONTENT_LENGTH)
+        .and_then(|it| it.to_str().ok());
+    if stated
+        .and_then(|it| it.parse::<usize>().ok())
+        .is_some_and(|it| it > 4 * MAX_BODY)
+    {
+        return Err(Refusal::TooLarge(MAX_BODY));
+    }
+    let patience = *call.rules.config().limits.client_timeout;
+    match tokio::time::timeout(patience, body::collect(body, MAX_BODY)).await {
+        Ok(Ok(body)) => Ok(body),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(Refusal::TooLarge(MAX_BODY)),
+        Ok(Err(error)) => Err(BadManifest::Syntax(error.to_string()).into()),
+        Err(_) => Err(Refusal::SlowBody),
+    }
+}
+
+/// A body that a filter cannot read is never written. If a dry run shows that the apiserver
+/// refuses it too, the client gets the apiserver's words.
+async fn explain(call: &Call, draft: &Draft<'_>, error: BadManifest) -> Refusal {
+    let mut ask = call.ask(&call.query.with("dryRun", "All"));
+    ask.body = draft.original_body().clone();
+    match call.fetch(ask).await {
+        Ok(reply) if reply.status.is_client_error() => reply.into(),
+        _ => error.into(),
+    }
+}
