@@ -28,7 +28,7 @@ mod request;
 mod scratch;
 mod watch;
 
-pub use binaries::{Binaries, DEFAULT_KUBERNETES_VERSION, cache_dir, etcd_3_5, helm};
+pub use binaries::{Binaries, DEFAULT_KUBERNETES_VERSION, cache_dir, etcd_3_5, helm, python};
 pub use client::{Client, Protocol, Reply};
 pub use demo::{Demo, Step};
 pub use endpoint::{Credential, Endpoint};

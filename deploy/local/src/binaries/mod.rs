@@ -21,6 +21,8 @@ pub const DEFAULT_KUBERNETES_VERSION: &str = "1.34.3";
 const ETCD_3_4: &str = "3.4.16";
 const ETCD_3_5: &str = "3.5.21";
 
+const PYTHON_CLIENT: &str = "kubernetes==37.0.3";
+
 /// Programs that a `KUBEBUILDER_ASSETS` folder must hold. envtest ships no others.
 const ASSETS: [&str; 3] = ["etcd", "kube-apiserver", "kubectl"];
 
@@ -140,6 +142,23 @@ pub fn helm() -> Result<PathBuf> {
         &|prefix| Releases::from_env()?.helm(prefix),
     ];
     Ok(install(&cache_dir()?.join("helm"), &routes)?.join("helm"))
+}
+
+/// The path of a Python that has the official `kubernetes` package, installed on first use.
+pub fn python() -> Result<PathBuf> {
+    let with_client = |prefix: &Path| {
+        let pip = ["-m", "pip", "install", "--quiet", PYTHON_CLIENT];
+        run(Command::new(prefix.join("bin/python")).args(pip)).map(drop)
+    };
+    let routes: [Route; 2] = [
+        &|prefix| {
+            run(Command::new("python3").args(["-m", "venv"]).arg(prefix))?;
+            with_client(prefix)
+        },
+        &|prefix| conda::install(prefix, &["python", "pip"]).and_then(|()| with_client(prefix)),
+    ];
+    let prefix = cache_dir()?.join(format!("python-{}", PYTHON_CLIENT.replace("==", "-")));
+    Ok(install(&prefix, &routes)?.join("python"))
 }
 
 /// Where installed programs are kept: `kubeveil-local` under `XDG_CACHE_HOME` or `~/.cache`.

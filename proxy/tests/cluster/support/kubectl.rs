@@ -76,12 +76,23 @@ impl Kubectl {
 
     /// The command for a line of arguments, which is split at spaces.
     pub fn command(&self, line: impl AsRef<str>) -> Command {
-        let mut command = Command::new(&self.program);
+        let mut command = self.client(&self.program);
+        command.args(line.as_ref().split_whitespace());
+        command
+    }
+
+    /// A Python that has the `kubernetes` package, with this kubeconfig in `KUBECONFIG`.
+    pub fn python(&self) -> Command {
+        self.client(kubeveil_local::python().unwrap())
+    }
+
+    /// Any other client, with this kubeconfig in `KUBECONFIG`.
+    pub fn client(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = Command::new(program);
         command
             .env("HOME", &self.home)
             .env("KUBECONFIG", &self.kubeconfig)
             .kill_on_drop(true);
-        command.args(line.as_ref().split_whitespace());
         command
     }
 
