@@ -3,6 +3,7 @@
 mod derived;
 mod initializers;
 mod namespaces;
+mod templates;
 mod values;
 
 use std::num::NonZeroUsize;
@@ -13,7 +14,8 @@ use serde::Deserialize;
 
 pub use derived::{DerivedLabel, DerivedLabels, LabelSource};
 pub use initializers::{Initializer, OnTimeout, Viewer};
-pub use namespaces::Namespaces;
+pub use namespaces::{Controller, Globs, Lookup, Name, Namespaces, Pointer, Profile, Profiles};
+pub use templates::{ObjectTemplate, Template};
 pub use values::{Key, LabelSelector, Path, Period, Quantity, Resource, ResourcePattern};
 
 /// The rules of a kubeveil proxy. Every key is optional.

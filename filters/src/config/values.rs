@@ -33,6 +33,7 @@ macro_rules! checked_string {
         }
     };
 }
+pub(super) use checked_string;
 
 checked_string!(
     /// A resource as `plural` or `plural.group`, in any letter case.
