@@ -36,9 +36,10 @@ pub async fn handle(
 
     let (mut seat, mut source) = (None, Source::Forwarded(Bypass::Refused));
     let caller = admit(&proxy, &rules, &peer, &head, target.as_ref(), &mut seat).await;
-    let (result, accept, target) = match (caller, target) {
+    let (call, unrouted);
+    let (result, call, accept, target) = match (caller, target) {
         (Ok(caller), Some(target)) => {
-            let call = Call {
+            call = Call {
                 proxy: proxy.clone(),
                 peer,
                 rules,
@@ -52,24 +53,32 @@ pub async fn handle(
                 true => read::serve(&call, body, &mut source).await,
                 false => Box::pin(write::serve(&call, body)).await,
             };
-            (result, call.accept, Some(call.target))
+            (result, Some(&call), &call.accept, Some(&call.target))
         }
         (Ok(caller), None) => {
             let result = Box::pin(forward(&proxy, &caller, &head, body)).await;
-            (result, accept, None)
+            (result, None, &accept, None)
         }
-        (Err(refusal), target) => (Err(refusal), accept, target),
+        (Err(refusal), target) => {
+            unrouted = target;
+            (Err(refusal), None, &accept, unrouted.as_ref())
+        }
     };
-    let mut response = result.unwrap_or_else(|refusal| refusal.into_response(&accept));
+    let mut response = result.unwrap_or_else(|refusal| refusal.into_response(accept));
 
-    let read = target.as_ref().filter(|target| target.verb.is_read());
+    let read = target.filter(|target| target.verb.is_read());
     if let Some(read) = read {
         (response.headers_mut()).append("cache-status", source.header());
         // Someone who pages through a log may pause for as long as they like.
         activity.must_keep_reading = read.carries_object();
     }
     let (source, status) = (read.map(|_| source), response.status());
-    (proxy.metrics).count_request(target.as_ref(), source, status, started.elapsed());
+    let resource = (proxy.metrics).count_request(target, source, status, started.elapsed());
+    if let (Some(call), Some(Source::Forwarded(reason))) = (call, source) {
+        let (path, code) = (call.head.uri.path(), status.as_u16());
+        tracing::debug!(path, code, reason = reason.name(), from = %call.peer.address, "forwarded a read");
+        Box::pin((proxy.metrics).count_caller(call, resource, reason, status)).await;
+    }
     if let Some(tunnel) = response.extensions_mut().remove::<Tunnel>()
         && let Some(seat) = seat.take()
     {

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use dashmap::DashSet;
 use http::StatusCode;
 use prometheus_client::encoding::{EncodeLabelSet, text};
 use prometheus_client::metrics::counter::Counter;
@@ -11,12 +10,13 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
+use super::callers::Callers;
+use super::gauges;
+use super::reads::Reads;
+use crate::call::Call;
 use crate::proxy::Proxy;
-use crate::read::Source;
+use crate::read::{Bypass, Source};
 use crate::request::Target;
-
-/// Resources get a label of their own once the apiserver has shown that they exist.
-const MAX_RESOURCES: usize = 512;
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 type Latencies<L> = Family<L, Histogram, fn() -> Histogram>;
@@ -24,20 +24,22 @@ type Latencies<L> = Family<L, Histogram, fn() -> Histogram>;
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
 struct RequestLabels {
     verb: &'static str,
-    resource: String,
+    resource: &'static str,
     source: &'static str,
     code: u16,
 }
 
 pub struct Metrics {
     registry: Registry,
-    resources: DashSet<String>,
+    pub(super) reads: Reads,
+    pub(super) callers: Callers,
     requests: Family<RequestLabels, Counter>,
     forwarded: Family<Labels<1>, Counter>,
     latency: Latencies<Labels<2>>,
     proofs: Latencies<Labels<1>>,
     filters: Family<Labels<2>, Counter>,
     reloads: Family<Labels<1>, Counter>,
+    config_rejected: Gauge,
     store_losses: Family<Labels<1>, Counter>,
     tasks: Gauge,
     pub reviews: Counter,
@@ -67,7 +69,7 @@ impl Metrics {
     pub fn new() -> Self {
         let mut registry = Registry::with_prefix("kubeveil");
         let r = &mut registry;
-        Self {
+        let metrics = Self {
             requests: add(r, "requests", "Requests, by where their answer came from"),
             forwarded: add(
                 r,
@@ -78,6 +80,11 @@ impl Metrics {
             proofs: add_latencies(r, "proof_wait_seconds", "Time that reads wait for a proof"),
             filters: add(r, "filter_actions", "What the filters did"),
             reloads: add(r, "config_reloads", "Changes of the configuration file"),
+            config_rejected: add(
+                r,
+                "config_rejected",
+                "Whether the configuration file is invalid, and older rules apply",
+            ),
             store_losses: add(r, "store_losses", "Stores that were given up, by reason"),
             tasks: add(r, "tasks", "Asynchronous tasks that are alive"),
             reviews: add(
@@ -100,26 +107,30 @@ impl Metrics {
                 "dropped_clients",
                 "Connections that were cut for stalling",
             ),
-            resources: DashSet::new(),
+            reads: Reads::default(),
+            callers: Callers::new(),
             registry,
-        }
+        };
+        // An alert sees no increase in a series that begins at 1.
+        drop(
+            metrics
+                .store_losses
+                .get_or_create(&[("reason", "diverged")]),
+        );
+        metrics
     }
 
-    /// `source` is that of a read.
+    /// `source` is that of a read. Returns the label of the resource.
     pub fn count_request(
         &self,
         target: Option<&Target>,
         source: Option<Source>,
         status: StatusCode,
         elapsed: Duration,
-    ) {
+    ) -> &'static str {
         let verb = target.map_or("other", |target| target.verb.name());
         let resource = target.map_or("", |target| target.resource.name());
-        let has_label = self.resources.contains(resource)
-            || (status.is_success() && self.resources.len() < MAX_RESOURCES && {
-                self.resources.insert(resource.to_owned());
-                true
-            });
+        let resource = self.reads.count(resource, status.is_success(), source);
         if let Some(Source::Forwarded(reason)) = source {
             self.forwarded
                 .get_or_create(&[("reason", reason.name())])
@@ -132,7 +143,7 @@ impl Metrics {
         };
         let labels = RequestLabels {
             verb,
-            resource: if has_label { resource } else { "other" }.to_owned(),
+            resource,
             source,
             code: status.as_u16(),
         };
@@ -141,6 +152,18 @@ impl Metrics {
         self.latency
             .get_or_create(&labels)
             .observe(elapsed.as_secs_f64());
+        resource
+    }
+
+    /// Notes who made a forwarded read of the resource with that label.
+    pub async fn count_caller(
+        &self,
+        call: &Call,
+        resource: &'static str,
+        reason: Bypass,
+        status: StatusCode,
+    ) {
+        self.callers.count(call, (resource, reason), status).await;
     }
 
     pub fn count_proof(&self, proof: &'static str, waited: Duration) {
@@ -157,20 +180,22 @@ impl Metrics {
 
     pub fn count_reload(&self, result: &'static str) {
         self.reloads.get_or_create(&[("result", result)]).inc();
+        self.config_rejected.set((result == "rejected").into());
     }
 
     pub fn count_store_loss(&self, reason: &'static str) {
         self.store_losses.get_or_create(&[("reason", reason)]).inc();
     }
 
-    pub fn encode(&self, _: &Proxy) -> String {
+    pub fn encode(&self, proxy: &Proxy) -> String {
         let tasks = tokio::runtime::Handle::current()
             .metrics()
             .num_alive_tasks();
         self.tasks.set(tasks.try_into().unwrap_or(i64::MAX));
         let mut out = String::new();
         // Writing to a String cannot fail.
-        let _ = text::encode(&mut out, &self.registry);
+        let _ = text::encode_registry(&mut out, &self.registry);
+        let _ = text::encode(&mut out, &gauges::now(proxy));
         out
     }
 }

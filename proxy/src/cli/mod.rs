@@ -1,18 +1,40 @@
 //! The command line.
 
+mod kubeconfig;
+mod logging;
 mod serve;
+mod status;
+mod welcome;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use kubeveil_filters::config::Config;
 use kubeveil_filters::derived::label_value;
 
 use crate::reload::read_config;
 
+const EXAMPLES: &str = "\
+Examples:
+  kubeveil serve --write-kubeconfig kubeveil.kubeconfig   In front of the current context
+  kubeveil status                                         What is cached, and why the rest is not
+  kubeveil check --config rules.yaml                      Find mistakes before a roll-out
+  source <(kubeveil completions bash)                     Complete commands in this shell";
+
+const SERVE_EXAMPLES: &str = "\
+Examples:
+  For yourself, in front of the current context:
+    kubeveil serve --write-kubeconfig kubeveil.kubeconfig
+
+  For others, who each bring their own token:
+    kubeveil serve --listen 0.0.0.0:8443 --config rules.yaml \\
+      --tls-cert-file tls.crt --tls-private-key-file tls.key";
+
 /// A caching, filtering proxy between Kubernetes clients and kube-apiserver.
 #[derive(Parser)]
-#[command(name = "kubeveil", version)]
+#[command(name = "kubeveil", version, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -21,7 +43,17 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the proxy
+    #[command(after_help = SERVE_EXAMPLES)]
     Serve(Box<serve::Args>),
+    /// Show a running proxy's stores, its hit rate, and why and for whom it forwards reads
+    Status(status::Args),
+    /// Print the JSON Schema of the configuration file
+    Schema,
+    /// Print a script that completes kubeveil's commands and flags
+    Completions {
+        /// The shell to write it for
+        shell: clap_complete::Shell,
+    },
     /// Check a configuration file, and say where it is wrong
     Check {
         /// The file to check
@@ -38,8 +70,14 @@ enum Command {
 
 /// Runs the command that the process was started with.
 pub fn run() -> ExitCode {
-    match execute(Cli::parse().command) {
+    let command = Cli::parse().command;
+    let logs_json = matches!(&command, Command::Serve(args) if args.logs.is_json());
+    match execute(command) {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if logs_json && tracing::enabled!(tracing::Level::ERROR) => {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        }
         Err(error) => {
             eprintln!("kubeveil: {error:#}");
             ExitCode::FAILURE
@@ -49,7 +87,17 @@ pub fn run() -> ExitCode {
 
 fn execute(command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Serve(args) => block_on(serve::run(*args))?,
+        Command::Serve(args) => {
+            args.logs.start()?;
+            block_on(serve::run(*args))?;
+        }
+        Command::Status(args) => block_on(status::run(args))?,
+        Command::Schema => print(format!("{:#}\n", Config::schema()))?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "kubeveil", &mut script);
+            print(script)?;
+        }
         Command::Check { config } => {
             read_config(&config)?;
             println!("{} is valid", config.display());
@@ -57,6 +105,23 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::LabelValue { text } => println!("{}", label_value(&text)),
     }
     Ok(())
+}
+
+/// Writes to standard output, whose reader may stop early, as `head` does.
+fn print(text: impl AsRef<[u8]>) -> std::io::Result<()> {
+    match std::io::stdout().write_all(text.as_ref()) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        result => result,
+    }
+}
+
+/// Lines up the cells of `rows`, which are separated by tabs.
+fn table(rows: impl IntoIterator<Item = String>) -> anyhow::Result<Vec<u8>> {
+    let mut table = tabwriter::TabWriter::new(Vec::new());
+    for row in rows {
+        writeln!(table, "{}", row.trim_end())?;
+    }
+    Ok(table.into_inner()?)
 }
 
 fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {

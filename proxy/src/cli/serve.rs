@@ -1,21 +1,19 @@
 //! `kubeveil serve`: start-up and shutdown.
 
-use std::io::IsTerminal;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
-use base64::Engine;
 use kubeveil_filters::config::Config;
 use rustix::process::{Resource, getrlimit, setrlimit};
-use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
-use tracing_subscriber::EnvFilter;
 
+use super::logging::LogArgs;
+use super::{kubeconfig, welcome};
 use crate::freshness::{Etcd, EtcdArgs};
-use crate::identity::{self, OwnToken};
+use crate::identity;
 use crate::proxy::Proxy;
 use crate::reload::{self, FileWatch};
 use crate::server::{self, Tls, TlsArgs};
@@ -32,8 +30,8 @@ pub struct Args {
     /// Where clients connect, with TLS
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8443")]
     listen: SocketAddr,
-    /// Where /livez, /readyz and /metrics are served, without TLS
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8444")]
+    /// Where /livez, /readyz, /metrics and /status are served, without TLS
+    #[arg(long, value_name = "ADDR", default_value = admin::DEFAULT_ADDRESS)]
     admin_listen: SocketAddr,
     /// Write a kubeconfig that points here, with a token that acts as the proxy's own identity
     #[arg(long, value_name = "FILE")]
@@ -48,6 +46,8 @@ pub struct Args {
     /// Then give open requests this long, and end watches during its first half
     #[arg(long, value_name = "TIME", default_value = "20s", value_parser = duration)]
     shutdown_grace_period: Duration,
+    #[command(flatten)]
+    pub logs: LogArgs,
 }
 
 fn duration(text: &str) -> anyhow::Result<Duration> {
@@ -55,11 +55,6 @@ fn duration(text: &str) -> anyhow::Result<Duration> {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info".into());
-    (tracing_subscriber::fmt().with_env_filter(filter))
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .init();
     raise_open_files_limit();
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -83,7 +78,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     );
     let own_token = args.write_kubeconfig.as_deref();
     let own_token = own_token
-        .map(|path| write_kubeconfig(path, &url, &tls, &upstream))
+        .map(|path| kubeconfig::write(path, &url, &tls, &upstream))
         .transpose()?;
 
     let config = config.unwrap_or_else(Config::default);
@@ -112,6 +107,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let shared = proxy.clone();
     tokio::spawn(async move { shared.upstream.follow_rotation().await });
     tracing::info!("serving {url} in front of {}", proxy.upstream.server());
+    if let Some(path) = args.write_kubeconfig.filter(|_| !args.logs.is_json()) {
+        tokio::spawn(welcome::print(proxy.clone(), path, args.admin_listen));
+    }
 
     let mut signalled = async || {
         tokio::select! {
@@ -148,36 +146,4 @@ fn local_url(mut address: SocketAddr) -> String {
         address.set_ip(Ipv4Addr::LOCALHOST.into());
     }
     format!("https://{address}")
-}
-
-fn write_kubeconfig(
-    path: &Path,
-    url: &str,
-    tls: &Tls,
-    upstream: &Upstream,
-) -> anyhow::Result<OwnToken> {
-    let is_same = |file: &PathBuf| {
-        file.canonicalize()
-            .is_ok_and(|it| path.canonicalize().is_ok_and(|path| it == path))
-    };
-    ensure!(
-        !upstream.files().iter().any(is_same),
-        "--write-kubeconfig {} would overwrite the proxy's own credentials; pass the cluster's \
-         kubeconfig with --kubeconfig",
-        path.display()
-    );
-    let (token, own_token) = OwnToken::generate()?;
-    let authority = base64::engine::general_purpose::STANDARD.encode(tls.chain_pem());
-    let context =
-        json!({"cluster": "kubeveil", "user": "kubeveil", "namespace": upstream.default_namespace});
-    let kubeconfig = json!({
-        "apiVersion": "v1",
-        "kind": "Config",
-        "current-context": "kubeveil",
-        "contexts": [{"name": "kubeveil", "context": context}],
-        "clusters": [{"name": "kubeveil", "cluster": {"server": url, "certificate-authority-data": authority}}],
-        "users": [{"name": "kubeveil", "user": {"token": token}}],
-    });
-    server::write_private(path, serde_saphyr::to_string(&kubeconfig)?.as_bytes())?;
-    Ok(own_token)
 }

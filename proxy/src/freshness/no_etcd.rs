@@ -19,6 +19,14 @@ impl Etcd {
         )
     }
 
+    pub fn is_connected(&self) -> bool {
+        match *self {}
+    }
+
+    pub fn note_lag(&self, _: &Cached) {
+        match *self {}
+    }
+
     pub async fn look_at(&self, _: &Arc<Proxy>, _: &Arc<Cached>) {
         match *self {}
     }

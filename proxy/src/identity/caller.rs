@@ -60,7 +60,7 @@ pub struct Caller {
     /// The credential, whoever it impersonates. Limits count by it.
     pub user: Fingerprint,
     /// The credential and whom it impersonates. Decisions are kept by it.
-    pub(super) identity: Fingerprint,
+    pub identity: Fingerprint,
 }
 
 impl Caller {
@@ -74,6 +74,11 @@ impl Caller {
             user,
             identity: user,
         }
+    }
+
+    /// The proxy itself.
+    pub fn own() -> Self {
+        Self::new(Credentials::OWN.clone())
     }
 
     /// Who a request is from, before any impersonation. A token is not judged here: it goes to

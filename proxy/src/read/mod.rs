@@ -72,6 +72,11 @@ pub async fn serve(call: &Call, body: Body, source: &mut Source) -> Result<Respo
     if call.target.verb != Verb::Get && plan.can_hide() && !sees_uninitialized(call).await? {
         plan.hide();
     }
+    if plan.has_derived_terms() {
+        call.proxy
+            .metrics
+            .count_filter("derived-labels", "selected");
+    }
     let read = Read { call, plan };
     match cached::serve(&read, source).await {
         Ok(response) => Ok(response),

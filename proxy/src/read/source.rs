@@ -17,6 +17,13 @@ macro_rules! reasons {
                 }
             }
 
+            /// The reason in words.
+            pub fn meaning(self) -> &'static str {
+                match self {
+                    $(Self::$variant => concat!($($doc),+).trim_start(),)+
+                }
+            }
+
             fn header(self) -> &'static str {
                 match self {
                     $(Self::$variant => concat!("kubeveil; fwd=bypass; detail=", $name),)+

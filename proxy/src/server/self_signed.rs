@@ -1,7 +1,9 @@
 //! The serving certificate for those who bring none.
 
+use std::fs::Permissions;
 use std::io::Write;
 use std::net::IpAddr;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -29,6 +31,16 @@ pub fn write_private(path: &Path, content: &[u8]) -> anyhow::Result<()> {
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
+/// Puts the certificates, without their key, where clients that run as other users can read them.
+fn publish(path: &Path, pem: &[u8]) -> std::io::Result<()> {
+    let start = memchr::memmem::find(pem, b"-----BEGIN CERTIFICATE-----");
+    let file = staged(path, &pem[start.unwrap_or(pem.len())..])?;
+    file.as_file()
+        .set_permissions(Permissions::from_mode(0o644))?;
+    file.persist(path)?;
+    Ok(())
+}
+
 /// A key, a certificate for loopback and `ip`, and its CA, in PEM. They are kept in `folder`, so
 /// that clients go on trusting a restarted proxy.
 pub(super) fn load_or_create(folder: Option<PathBuf>, ip: IpAddr) -> anyhow::Result<Vec<u8>> {
@@ -36,14 +48,23 @@ pub(super) fn load_or_create(folder: Option<PathBuf>, ip: IpAddr) -> anyhow::Res
     let state = state.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
     let folder = folder.unwrap_or_else(|| state.unwrap_or_default().join("kubeveil"));
     let path = folder.join(format!("serving-{ip}.pem"));
-    if let Ok(kept) = std::fs::read(&path) {
+    let pem = kept_or_new(&path, ip)?;
+    let public = path.with_extension("crt");
+    if let Err(error) = publish(&public, &pem) {
+        tracing::warn!("cannot write {}: {error}", public.display());
+    }
+    Ok(pem)
+}
+
+fn kept_or_new(path: &Path, ip: IpAddr) -> anyhow::Result<Vec<u8>> {
+    if let Ok(kept) = std::fs::read(path) {
         return Ok(kept);
     }
     let pem = generate(ip)?.into_bytes();
     // Of two proxies that start together, both use what the first one kept.
-    let kept = staged(&path, &pem).and_then(|file| {
-        let _ = file.persist_noclobber(&path);
-        std::fs::read(&path)
+    let kept = staged(path, &pem).and_then(|file| {
+        let _ = file.persist_noclobber(path);
+        std::fs::read(path)
     });
     Ok(kept.unwrap_or_else(|error| {
         let path = path.display();

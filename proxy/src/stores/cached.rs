@@ -43,6 +43,8 @@ pub struct Cached {
     pub(super) health: Mutex<Health>,
     /// When the feed last delivered anything.
     pub(super) last_heard: Mutex<Instant>,
+    /// A version that the store is known to lack, and since when.
+    pub(super) missing: Mutex<Option<(u64, Instant)>>,
     pub(super) should_verify: Notify,
     pub(super) should_reconnect: Notify,
 }
@@ -71,8 +73,28 @@ impl Cached {
         }
     }
 
+    /// Notes that the resource changed at `version`. Until that arrives, it counts as lag.
+    pub fn expect_change(&self, version: u64) {
+        let (mut missing, position) = (self.missing.lock(), self.store.position());
+        if missing.is_none_or(|(earlier, _)| earlier <= position) {
+            *missing = (version > position).then(|| (version, Instant::now()));
+        }
+    }
+
+    /// How long it has been known to lack a change, or has been without a trusted feed.
+    pub fn lag(&self) -> Duration {
+        let missing = *self.missing.lock();
+        let missing = missing.filter(|(version, _)| *version > self.store.position());
+        let behind = missing.map_or(Duration::ZERO, |(_, since)| since.elapsed());
+        match self.health() {
+            Health::Live => behind,
+            Health::Broken(since) | Health::Unverified(since) => behind.max(since.elapsed()),
+        }
+    }
+
     /// The feed is known to have missed a change for some time.
     pub fn report_lag(&self) {
+        self.expect_change(self.store.position() + 1);
         if self.last_heard.lock().elapsed() > Duration::from_secs(2) {
             self.should_reconnect.notify_waiters();
         }

@@ -139,6 +139,7 @@ pub(super) async fn fill(
         indexing: tokio::sync::Mutex::default(),
         health: Mutex::new(Health::Live),
         last_heard: Mutex::new(Instant::now()),
+        missing: Mutex::default(),
         should_verify: Notify::new(),
         should_reconnect: Notify::new(),
     })

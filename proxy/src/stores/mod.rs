@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-pub use cached::Cached;
+pub use cached::{Cached, Health};
 pub use describe::{current_version, preferred, probe};
 pub use feed::watch_from;
 pub use fill::list_pages;

@@ -76,6 +76,10 @@ pub async fn keep_up(proxy: Arc<Proxy>) {
         let rules = proxy.rules();
         preload(&proxy, &rules).await;
         evict(&proxy, &rules);
+        if let Some(etcd) = &proxy.etcd {
+            let filled = proxy.stores.slots().into_iter().flat_map(|it| it.serving());
+            filled.for_each(|cached| etcd.note_lag(&cached));
+        }
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }

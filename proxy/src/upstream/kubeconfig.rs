@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use kube_client::Config;
 use kube_client::config::{KubeConfigOptions, Kubeconfig};
 
@@ -15,6 +15,9 @@ pub struct KubeconfigArgs {
     /// The context to use in place of the current one
     #[arg(long, value_name = "NAME")]
     context: Option<String>,
+    /// The apiserver's address, in place of the one in the kubeconfig
+    #[arg(long, value_name = "URL")]
+    server: Option<http::Uri>,
 }
 
 /// A configuration, and what is needed to read it again.
@@ -86,6 +89,13 @@ impl KubeconfigArgs {
             (Config::from_custom_kubeconfig(merged, &options).await)
                 .with_context(|| format!("{place}, context {name:?}"))?
         };
+        if let Some(server) = &self.server {
+            ensure!(
+                server.scheme().is_some(),
+                "--server {server} is no URL such as https://127.0.0.1:6443"
+            );
+            config.cluster_url = server.clone();
+        }
         let user = &config.auth_info;
         let named = [&user.client_certificate, &user.client_key, &user.token_file];
         files.extend(named.into_iter().flatten().map(PathBuf::from));

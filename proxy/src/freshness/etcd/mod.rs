@@ -89,6 +89,22 @@ impl Etcd {
         true
     }
 
+    pub fn is_connected(&self) -> bool {
+        self.revisions.borrow().client.is_some()
+    }
+
+    /// Tells a store of the last change that etcd has shown for it, to measure its lag by.
+    pub fn note_lag(&self, cached: &Cached) {
+        let shown = cached.proofs.etcd.shown.lock().clone();
+        let last = shown.and_then(|shown| {
+            let revisions = self.revisions.borrow();
+            (revisions.last_change(&shown.folder)).filter(|_| revisions.epoch == shown.epoch)
+        });
+        if let Some(version) = last {
+            cached.expect_change(version);
+        }
+    }
+
     /// The current revision, once the watch has seen it.
     async fn read(self: &Arc<Self>) -> Option<(u64, u64)> {
         let etcd = self.clone();

@@ -1,0 +1,92 @@
+//! The metrics that are read off the proxy at each scrape, and so cost requests nothing.
+
+use std::sync::atomic::AtomicU64;
+
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::metrics::info::Info;
+use prometheus_client::registry::Registry;
+
+use super::reads::is_plain;
+use super::report::StoreReport;
+use crate::proxy::Proxy;
+use crate::read::Bypass;
+
+type Labels = Vec<(&'static str, String)>;
+type Measure = fn(&StoreReport) -> f64;
+
+const OF_STORES: [(&str, &str, Measure); 4] = [
+    ("store_objects", "Objects in a store", |it| {
+        it.objects as f64
+    }),
+    ("store_bytes", "Estimated memory of a store", |it| {
+        it.bytes as f64
+    }),
+    ("store_watchers", "Watches that a store serves", |it| {
+        it.watchers as f64
+    }),
+    (
+        "store_lag_seconds",
+        "How long a store has been known to be behind, or without its feed",
+        |it| it.lag_seconds,
+    ),
+];
+
+/// A new registry each time, so that the series of an evicted store go with it.
+pub(super) fn now(proxy: &Proxy) -> Registry {
+    let mut registry = Registry::with_prefix("kubeveil");
+    let version = Info::new([("version", env!("CARGO_PKG_VERSION"))]);
+    registry.register("build", "The running release", version);
+
+    let mut gauge = |name, help, value: f64| registry.register(name, help, ConstGauge::new(value));
+    let is_ready = super::unready(proxy).is_none();
+    gauge("ready", "Whether /readyz succeeds", is_ready.into());
+    let watches = proxy.users.open_watches();
+    gauge(
+        "open_watches",
+        "Watches and other long-running requests, cached or not",
+        watches.into(),
+    );
+    let max_memory = *proxy.rules().config().cache.max_memory;
+    gauge(
+        "cache_limit_bytes",
+        "The value of cache.maxMemory",
+        max_memory as f64,
+    );
+    if let Some(etcd) = &proxy.etcd {
+        gauge(
+            "etcd_connected",
+            "Whether the watch of etcd is up",
+            etcd.is_connected().into(),
+        );
+    }
+
+    let slots = proxy.stores.slots();
+    // A client can ask for any name, so what has not been found gets no series.
+    let stores: Vec<_> = (slots.iter().map(|slot| StoreReport::of(slot)))
+        .filter(|it| it.state != Bypass::Uncacheable.name())
+        .filter(|it| is_plain(&it.resource) && is_plain(&it.version))
+        .collect();
+    let states = Family::<Labels, Gauge>::default();
+    for store in &stores {
+        let labels = [labels(store), vec![("state", store.state.clone())]].concat();
+        states.get_or_create(&labels).set(1);
+    }
+    registry.register("store_state", "1 for the state that a store is in", states);
+    for (name, help, measure) in OF_STORES {
+        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+        for store in &stores {
+            family.get_or_create(&labels(store)).set(measure(store));
+        }
+        registry.register(name, help, family);
+    }
+    registry
+}
+
+fn labels(store: &StoreReport) -> Labels {
+    vec![
+        ("resource", store.resource.clone()),
+        ("version", store.version.clone()),
+        ("representation", store.representation.clone()),
+    ]
+}

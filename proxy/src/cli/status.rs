@@ -1,0 +1,152 @@
+//! `kubeveil status`: a running proxy's report, as tables or JSON.
+
+use std::iter::once;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Empty};
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::TokioExecutor;
+
+use super::{print, table};
+use crate::admin::{self, Report};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Output {
+    Table,
+    Json,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The --admin-listen of the proxy to ask, on loopback
+    #[arg(long, value_name = "ADDR", default_value = admin::DEFAULT_ADDRESS)]
+    admin_listen: http::uri::Authority,
+    /// How to print the report
+    #[arg(long, short, value_name = "FORMAT", default_value = "table")]
+    output: Output,
+    /// How many reasons and callers to show, up to 100
+    #[arg(long, value_name = "N", default_value = "10")]
+    top: usize,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let address = &args.admin_listen;
+    let mut report = fetch(address).await.with_context(|| {
+        format!("no report from {address}; is that a running proxy's --admin-listen?")
+    })?;
+    report.reasons.truncate(args.top);
+    report.callers.truncate(args.top);
+    match args.output {
+        Output::Json => print(serde_json::to_string_pretty(&report)? + "\n")?,
+        Output::Table => print(tables(&report)?)?,
+    }
+    Ok(())
+}
+
+async fn fetch(address: &http::uri::Authority) -> anyhow::Result<Report> {
+    let client = Client::builder(TokioExecutor::new()).build_http::<Empty<Bytes>>();
+    let get = async {
+        let reply = client
+            .get(format!("http://{address}/status").parse()?)
+            .await?;
+        let (status, body) = (reply.status(), reply.collect().await?.to_bytes());
+        ensure!(
+            status.is_success(),
+            "{status}: {}",
+            String::from_utf8_lossy(&body).trim()
+        );
+        Ok(serde_json::from_slice(&body)?)
+    };
+    tokio::time::timeout(TIMEOUT, get).await?
+}
+
+fn mebibytes(bytes: usize) -> String {
+    format!("{:.1}Mi", bytes as f64 / f64::from(1 << 20))
+}
+
+/// Clients choose some of these texts, and must not steer the reader's terminal with them.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, "?")
+}
+
+fn summary(report: &Report) -> [String; 5] {
+    let (reads, used) = (&report.reads, report.stores.iter().map(|it| it.bytes).sum());
+    let rate = reads
+        .hit_rate
+        .map_or("-".to_owned(), |rate| format!("{:.1}%", rate * 100.0));
+    let freshness = match report.etcd_connected {
+        None => "from the API",
+        Some(true) => "from etcd",
+        Some(false) => "from the API, since etcd does not answer",
+    };
+    [
+        format!(
+            "Proxy:\tkubeveil {} in front of {}",
+            report.version, report.upstream
+        ),
+        format!(
+            "Ready:\t{}",
+            report
+                .unready
+                .as_ref()
+                .map_or("yes".into(), |why| format!("no, {why}"))
+        ),
+        format!("Freshness:\t{freshness}"),
+        format!(
+            "Memory:\t{} of {}",
+            mebibytes(used),
+            mebibytes(report.max_memory_bytes)
+        ),
+        format!(
+            "Hit rate:\t{rate} ({} hits, {} forwarded)",
+            reads.hits, reads.forwarded
+        ),
+    ]
+}
+
+fn tables(report: &Report) -> anyhow::Result<Vec<u8>> {
+    let stores = report.stores.iter().map(|it| {
+        let name = printable(&format!("{}/{}", it.resource, it.version));
+        let cause = it
+            .cause
+            .as_ref()
+            .map(|cause| format!(": {}", printable(cause)));
+        format!(
+            "{name}\t{}\t{}\t{}\t{}\t{:.1}s\t{}{}",
+            it.representation,
+            it.objects,
+            mebibytes(it.bytes),
+            it.watchers,
+            it.lag_seconds,
+            it.state,
+            cause.unwrap_or_default(),
+        )
+    });
+    let reasons = (report.reasons.iter()).map(|it| {
+        format!(
+            "{}\t{}\t{}\t{}",
+            it.reads, it.resource, it.reason, it.meaning
+        )
+    });
+    let callers = report.callers.iter().map(|it| {
+        let known = |text: &str| printable(if text.is_empty() { "-" } else { text });
+        let (user, agent) = (known(it.user.as_deref().unwrap_or("")), known(&it.agent));
+        let address = it.address.map(|it| it.to_string()).unwrap_or_default();
+        format!(
+            "{}\t{}\t{}\t{user}\t{agent}\t{address}",
+            it.reads, it.resource, it.reason
+        )
+    });
+    let heading = |text: &str| once(text.to_owned());
+    let tables = [
+        table(summary(report))?,
+        table(heading("STORE\tFORM\tOBJECTS\tMEMORY\tWATCHERS\tLAG\tSTATE").chain(stores))?,
+        table(heading("FORWARDED\tRESOURCE\tREASON\tMEANING").chain(reasons))?,
+        table(heading("FORWARDED\tRESOURCE\tREASON\tUSER\tAGENT\tFROM").chain(callers))?,
+    ];
+    Ok(tables.join(&b'\n'))
+}
