@@ -1,0 +1,66 @@
+# Prometheus rules. They expect the scrape job to be named `kubeveil`.
+groups:
+  - name: kubeveil
+    rules:
+      - alert: KubeveilDown
+        expr: absent(up{job="kubeveil"} == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No kubeveil replica answers its scrape.
+      - alert: KubeveilNotReady
+        expr: kubeveil_ready == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has not filled what it preloads. Its /readyz says why."
+      - alert: KubeveilErrors
+        expr: >-
+          sum by (job, instance) (rate(kubeveil_requests_total{code=~"5.."}[5m]))
+          / sum by (job, instance) (rate(kubeveil_requests_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} fails {{ $value | humanizePercentage }} of its requests."
+      - alert: KubeveilStoreLagging
+        expr: kubeveil_store_lag_seconds > 15
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The store of {{ $labels.resource }} in {{ $labels.instance }} is behind the apiserver."
+      - alert: KubeveilStoreUnavailable
+        expr: kubeveil_store_state{state=~"feed-down|max-memory"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} forwards reads of {{ $labels.resource }}: {{ $labels.state }}."
+      - alert: KubeveilStoreDiverged
+        expr: increase(kubeveil_store_losses_total{reason="diverged"}[30m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A store in {{ $labels.instance }} differed from the apiserver and was rebuilt. The log names it."
+      - alert: KubeveilCacheNearlyFull
+        expr: >-
+          sum by (job, instance) (kubeveil_store_bytes)
+          / sum by (job, instance) (kubeveil_cache_limit_bytes) > 0.9
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is close to cache.maxMemory, where it drops its largest store."
+      - alert: KubeveilEtcdDisconnected
+        expr: kubeveil_etcd_connected == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot watch etcd, so more fresh reads go to the apiserver."
+      - alert: KubeveilConfigRejected
+        expr: kubeveil_config_rejected == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps its old rules, and would not start with the present file."
+      - alert: KubeveilSlowWatchers
+        expr: increase(kubeveil_slow_watchers_total[10m]) > 10
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.instance }} keeps ending watches whose clients read too slowly."

@@ -1,0 +1,18 @@
+{{- if .Values.tls.certManager.enabled }}
+apiVersion: cert-manager.io/v1
+kind: Certificate
+metadata:
+  {{- include "kubeveil.metadata" . | nindent 2 }}
+spec:
+  secretName: {{ include "kubeveil.tlsSecret" . | quote }}
+  issuerRef:
+    {{- $_ := required "tls.certManager.issuerRef.name must name an issuer" .Values.tls.certManager.issuerRef.name }}
+    {{- toYaml .Values.tls.certManager.issuerRef | nindent 4 }}
+  usages: [digital signature, key encipherment, server auth]
+  dnsNames:
+    - {{ include "kubeveil.name" . }}.{{ .Release.Namespace }}
+    - {{ include "kubeveil.name" . }}.{{ .Release.Namespace }}.svc
+    {{- range .Values.tls.certManager.dnsNames }}
+    - {{ quote . }}
+    {{- end }}
+{{- end }}

@@ -1,0 +1,49 @@
+{{- if .Values.rbac.create }}
+{{- $config := .Values.config }}
+{{- $derived := list }}
+{{- range $config.derivedLabels }}
+  {{- $derived = concat $derived .resources }}
+{{- end }}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "kubeveil.clusterMetadata" . | nindent 2 }}
+rules:
+  # Namespaces for their lifecycle and labels, and CRDs to notice a changed definition.
+  {{- include "kubeveil.rules" (list "get list watch" (list "namespaces" "customresourcedefinitions.apiextensions.k8s.io")) | indent 2 }}
+  # To forget access decisions when RBAC changes.
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterrolebindings, clusterroles, rolebindings, roles]
+    verbs: [list, watch]
+  # What it caches.
+  {{- include "kubeveil.rules" (list "list watch" (concat .Values.rbac.cache (dig "cache" "preload" list $config))) | indent 2 }}
+  {{- if $derived }}
+  # What it derives labels for. It gets an object that a caller may change but not read.
+  {{- include "kubeveil.rules" (list "get list watch" $derived) | indent 2 }}
+  {{- end }}
+  {{- if .Values.clientCA.configMapName }}
+  # To forward the requests of callers with a certificate.
+  - apiGroups: [""]
+    resources: [users, groups, serviceaccounts]
+    verbs: [impersonate]
+  - apiGroups: [authentication.k8s.io]
+    resources: [uids, userextras/authentication.kubernetes.io/credential-id]
+    verbs: [impersonate]
+  {{- end }}
+  {{- with .Values.rbac.extraRules }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "kubeveil.clusterMetadata" . | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ include "kubeveil.clusterName" . }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "kubeveil.name" . }}
+    namespace: {{ .Release.Namespace | quote }}
+{{- end }}

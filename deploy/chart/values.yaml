@@ -1,0 +1,111 @@
+image:
+  # Where you pushed the image built from deploy/Containerfile.
+  repository: localhost/kubeveil
+  # By default the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Ignored while autoscaling is on.
+replicas: 3
+
+# The configuration file; see docs/configuration.md. Running pods take up a change by themselves.
+# RBAC follows from it.
+config:
+  cache:
+    # About half of the memory limit, which also has to hold fills, replies and connections.
+    maxMemory: 1Gi
+
+rbac:
+  # With false, bind the ServiceAccount yourself.
+  create: true
+  # What the proxy may cache, as `plural` or `plural.group`, besides what `config` names.
+  # Reads of anything else are forwarded. "*" grants every resource, Secrets included.
+  cache:
+    - pods
+    - services
+    - nodes
+    - endpointslices.discovery.k8s.io
+    - deployments.apps
+    - replicasets.apps
+    - statefulsets.apps
+    - daemonsets.apps
+    - jobs.batch
+  # More rules for the ClusterRole.
+  extraRules: []
+
+serviceAccount:
+  annotations: {}
+
+tls:
+  # A Secret of type kubernetes.io/tls. By default NAME-tls, where NAME is the Service's.
+  secretName: ""
+  # Has cert-manager fill that Secret.
+  certManager:
+    enabled: false
+    # Such as {kind: ClusterIssuer, name: internal}.
+    issuerRef: {}
+    # Besides those of the Service.
+    dnsNames: []
+
+# Accepts client certificates from the CAs in a ConfigMap; the cluster's own are in kube-root-ca.crt.
+# This grants the proxy impersonation, which equals cluster-admin.
+clientCA:
+  configMapName: ""
+  key: ca.crt
+
+# Proves freshness from etcd. A credential for etcd equals cluster-admin.
+etcd:
+  servers: []
+  # A Secret with ca.crt, tls.crt and tls.key.
+  secretName: ""
+  prefix: /registry
+
+service:
+  type: ClusterIP
+  port: 443
+  annotations: {}
+
+logging:
+  format: json
+  level: info
+
+shutdown:
+  # How long a stopping pod serves on, while the Service forgets it.
+  delaySeconds: 5
+  # How long open requests then have.
+  graceSeconds: 35
+
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 6
+  targetCPUUtilizationPercentage: 70
+
+# The first two need the Prometheus Operator's CRDs.
+monitoring:
+  podMonitor: false
+  alerts: false
+  # A ConfigMap labelled grafana_dashboard.
+  dashboard: false
+  # For all three, so that your Prometheus selects them.
+  labels: {}
+
+resources:
+  requests:
+    cpu: 250m
+    memory: 1Gi
+  limits:
+    memory: 2Gi
+
+extraArgs: []
+podAnnotations: {}
+podLabels: {}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}

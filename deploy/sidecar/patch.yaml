@@ -1,0 +1,57 @@
+# A strategic merge patch for any workload with a pod template. The kind and name are ignored.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: any
+spec:
+  template:
+    spec:
+      containers:
+        # Change this to your controller's container.
+        - name: manager
+          env:
+            - {name: KUBECONFIG, value: /etc/kubeveil/kubeconfig}
+          volumeMounts:
+            - {name: kubeveil-kubeconfig, mountPath: /etc/kubeveil, readOnly: true}
+            - {name: kubeveil-certificate, mountPath: /var/run/kubeveil, readOnly: true}
+      # A native sidecar: it is up before the controller starts, and stops after it.
+      initContainers:
+        - name: kubeveil
+          image: localhost/kubeveil:0.1.0
+          restartPolicy: Always
+          args:
+            - serve
+            # Not 8443, where controllers often serve their metrics.
+            - --listen=127.0.0.1:7443
+            # The kubelet probes the pod's address.
+            - --admin-listen=0.0.0.0:7444
+            - --cert-dir=/var/run/kubeveil
+            - --logging-format=json
+          startupProbe:
+            httpGet: {path: /readyz, port: 7444}
+            periodSeconds: 1
+            failureThreshold: 300
+          livenessProbe:
+            httpGet: {path: /livez, port: 7444}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            requests: {cpu: 50m, memory: 128Mi}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+            seccompProfile:
+              type: RuntimeDefault
+          volumeMounts:
+            - {name: kubeveil-certificate, mountPath: /var/run/kubeveil}
+      volumes:
+        - name: kubeveil-kubeconfig
+          configMap:
+            name: kubeveil-sidecar
+        - name: kubeveil-certificate
+          emptyDir:
+            medium: Memory
