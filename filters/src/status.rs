@@ -5,16 +5,17 @@ use kubeveil_cache::wire::proto::Envelope;
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-/// A refusal, in the apiserver's form. Field tags are those of its protobuf message.
+/// A refusal, in the apiserver's form. Field tags are those of its protobuf message, and
+/// `required` writes empty fields too, as the apiserver does.
 #[derive(Clone, PartialEq, Eq, Message, Serialize, Deserialize, thiserror::Error)]
 #[serde(default)]
 #[error("{message}")]
 pub struct Status {
     /// For people.
-    #[prost(string, tag = "3")]
+    #[prost(string, required, tag = "3")]
     pub message: String,
     /// For programs, such as `NotFound`.
-    #[prost(string, tag = "4")]
+    #[prost(string, required, tag = "4")]
     #[serde(skip_serializing_if = "String::is_empty")]
     pub reason: String,
     /// What it is about.
@@ -31,15 +32,15 @@ pub struct Status {
 #[serde(default, rename_all = "camelCase")]
 pub struct Details {
     /// Its name.
-    #[prost(string, tag = "1")]
+    #[prost(string, required, tag = "1")]
     #[serde(skip_serializing_if = "String::is_empty")]
     pub name: String,
     /// Its API group.
-    #[prost(string, tag = "2")]
+    #[prost(string, required, tag = "2")]
     #[serde(skip_serializing_if = "String::is_empty")]
     pub group: String,
     /// Its resource or, for `Invalid`, its kind.
-    #[prost(string, tag = "3")]
+    #[prost(string, required, tag = "3")]
     #[serde(skip_serializing_if = "String::is_empty")]
     pub kind: String,
     /// What is wrong with it.
@@ -50,6 +51,10 @@ pub struct Details {
     #[prost(int32, optional, tag = "5")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry_after_seconds: Option<i32>,
+    /// Its UID.
+    #[prost(string, required, tag = "6")]
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub uid: String,
 }
 
 /// One cause of a failure.
@@ -57,13 +62,13 @@ pub struct Details {
 #[serde(default)]
 pub struct Cause {
     /// For programs, such as `FieldValueInvalid`.
-    #[prost(string, tag = "1")]
+    #[prost(string, required, tag = "1")]
     pub reason: String,
     /// For people.
-    #[prost(string, tag = "2")]
+    #[prost(string, required, tag = "2")]
     pub message: String,
     /// The path of the field at fault.
-    #[prost(string, tag = "3")]
+    #[prost(string, required, tag = "3")]
     #[serde(skip_serializing_if = "String::is_empty")]
     pub field: String,
 }
@@ -158,7 +163,11 @@ impl Status {
             return [head, members.get(1..).unwrap_or(b"}")].concat();
         }
         let mut raw = b"\x0a\x06\x0a\0\x12\0\x1a\0\x12\x07Failure".to_vec();
-        raw.extend(self.encode_to_vec());
+        let mut status = self.clone();
+        if let Some(details) = &mut status.details {
+            details.retry_after_seconds.get_or_insert(0);
+        }
+        raw.extend(status.encode_to_vec());
         let envelope = Envelope {
             api_version: "v1",
             kind: "Status",

@@ -51,6 +51,7 @@ impl KubeconfigArgs {
     pub async fn load(&self) -> anyhow::Result<Loaded> {
         let mut files = self.paths()?;
         let (mut source, mut proxy_url) = (self.clone(), None);
+        let mut place = "in-cluster configuration".to_owned();
         let mut config = if files.is_empty() && self.context.is_none() {
             Config::incluster().context(
                 "found no kubeconfig (--kubeconfig, KUBECONFIG, ~/.kube/config) and no \
@@ -63,7 +64,7 @@ impl KubeconfigArgs {
                 merged = read.with_context(|| format!("kubeconfig {}", path.display()))?;
             }
             let names: Vec<_> = files.iter().map(|f| f.display().to_string()).collect();
-            let place = format!("kubeconfig {}", names.join(", "));
+            place = format!("kubeconfig {}", names.join(", "));
             let name = (self.context.clone().or(merged.current_context.clone()))
                 .filter(|name| !name.is_empty())
                 .with_context(|| format!("{place} has no current-context; pass --context"))?;
@@ -100,6 +101,13 @@ impl KubeconfigArgs {
         let named = [&user.client_certificate, &user.client_key, &user.token_file];
         files.extend(named.into_iter().flatten().map(PathBuf::from));
         files.extend(config.root_cert_file.take());
+        // kube-client would send the file's closing newline too. A change to it reloads all this.
+        if let Some(path) = config.auth_info.token_file.take() {
+            let token = tokio::fs::read_to_string(&path)
+                .await
+                .with_context(|| format!("{place}: cannot read the token file {path}"))?;
+            config.auth_info.token = Some(token.trim().into());
+        }
         Ok(Loaded {
             config,
             source,

@@ -59,6 +59,24 @@ async fn a_token_inline_or_in_a_file() {
 }
 
 #[tokio::test]
+async fn a_token_file_is_read_again_when_it_changes() {
+    let cluster = cluster().await;
+    let (ns, file) = (
+        cluster.namespace().await,
+        cluster.file("token", "expired\n"),
+    );
+    let kubeconfig = kubeconfig_with(cluster, json!({"tokenFile": file}));
+    let proxy = cluster.spawn_proxy(using(cluster, &kubeconfig));
+    let list = Request::get(ns.config_maps()).at("0");
+    Forwarded
+        .check(proxy.answers(&list, 200).await.header("cache-status"))
+        .unwrap();
+
+    std::fs::write(file, cluster.plane.token("admin") + "\r\n").unwrap();
+    proxy.warm(list).await;
+}
+
+#[tokio::test]
 async fn a_client_certificate_inline_or_in_files_beside_the_kubeconfig() {
     let cluster = cluster().await;
     let own = cluster

@@ -149,7 +149,6 @@ async fn a_missing_or_unusable_file_is_named() {
         kubeconfig,
         flag("config", &absent),
         flag("client-ca-file", &absent),
-        flag("write-kubeconfig", &absent.join("x")),
     ] {
         assert_names(
             &refusal(cluster, options).await,
@@ -159,6 +158,11 @@ async fn a_missing_or_unusable_file_is_named() {
     assert_names(
         &refusal(cluster, flag("client-ca-file", &garbage)).await,
         &[text(&garbage), "certificate"],
+    );
+    let under_a_file = garbage.join("written");
+    assert_names(
+        &refusal(cluster, flag("write-kubeconfig", &under_a_file)).await,
+        &[text(&under_a_file), "cannot write"],
     );
 }
 
