@@ -70,7 +70,7 @@ impl Expectation {
     }
 }
 
-/// A reply's objects: how many, and an even sample, without the label that the proxy derives.
+/// A reply's objects: how many, and an even sample, without the labels that the proxy derives.
 #[derive(Debug)]
 pub struct Content {
     pub count: usize,
@@ -127,7 +127,9 @@ impl Content {
             .collect::<Result<Vec<_>>>()?;
         for object in &mut sample {
             if let Some(Value::Object(labels)) = object.pointer_mut("/metadata/labels") {
-                labels.remove(DERIVED_LABEL);
+                labels.retain(|key, _| {
+                    key != DERIVED_LABEL && !key.starts_with("field.kubeveil.io/")
+                });
             }
         }
         Ok(Self {
@@ -251,11 +253,12 @@ mod tests {
     }
 
     #[test]
-    fn lists_may_differ_only_by_the_derived_label() {
+    fn lists_may_differ_only_by_derived_labels() {
         let stored = json!({"metadata": {"name": "a", "labels": {"app": "x"}}, "spec": 1});
         let reference = json_list(json!([stored]));
         let mut served = stored.clone();
         served["metadata"]["labels"][DERIVED_LABEL] = json!("x");
+        served["metadata"]["labels"]["field.kubeveil.io/spec"] = json!("1");
         json_list(json!([served])).must_equal(&reference).unwrap();
         served["spec"] = json!(2);
         assert!(json_list(json!([served])).must_equal(&reference).is_err());

@@ -21,8 +21,15 @@ pub struct Event {
 }
 
 impl Event {
-    pub fn mentions(&self, text: &str) -> bool {
-        memchr::memmem::find(&self.object, text.as_bytes()).is_some()
+    /// It must be of this kind, and its object must hold the text.
+    pub fn must_be(&self, kind: &str, text: &str) -> Result<()> {
+        let mentions = memchr::memmem::find(&self.object, text.as_bytes()).is_some();
+        ensure!(
+            self.kind == kind && mentions,
+            "got {}, not {kind} with {text}",
+            self.kind
+        );
+        Ok(())
     }
 }
 
@@ -77,15 +84,8 @@ impl Watch {
         }
     }
 
-    /// The next event must be of this kind, and its object must hold the text.
     pub async fn expect(&mut self, kind: &str, text: &str) -> Result<()> {
-        let event = self.next().await?;
-        ensure!(
-            event.kind == kind && event.mentions(text),
-            "got {}, not {kind} with {text}",
-            event.kind
-        );
-        Ok(())
+        self.next().await?.must_be(kind, text)
     }
 }
 

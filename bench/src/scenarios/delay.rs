@@ -2,15 +2,22 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use tokio::sync::mpsc;
 
-use super::{Scenario, fanout::Changer, reads::Read, subjects::Subjects};
+use super::{
+    Scenario,
+    fanout::{Changer, new_mark},
+    reads::Read,
+    subjects::Subjects,
+};
 use crate::{
     check::Source,
-    client::{Encoding, Protocol},
+    client::{Encoding, Endpoint, Protocol},
     report::{Goal, Row, Server},
     session::{Session, Target},
     stats::{Latency, median},
+    watch::Event,
 };
 
 const LEAST_SAMPLES: usize = 20;
@@ -137,6 +144,33 @@ pub async fn forwarded_get(session: &mut Session, subjects: &Subjects) -> Result
     .await
 }
 
+type Arrival = Result<(Instant, Event)>;
+
+/// Times events on a thread of its own: on a shared one, two would seem to arrive together.
+/// The receiver first gets `None`, once the watch is live.
+fn listen(target: &Target) -> mpsc::Receiver<Option<Arrival>> {
+    #[tokio::main(flavor = "current_thread")]
+    async fn follow(endpoint: Endpoint, source: Source, out: mpsc::Sender<Option<Arrival>>) {
+        let relay = async {
+            let mut watch = Changer::watch(&endpoint, source).await?;
+            let mut arrival = None;
+            while out.send(arrival).await.is_ok() {
+                let event = watch.next().await?;
+                arrival = Some(Ok((Instant::now(), event)));
+            }
+            Ok(())
+        };
+        tokio::select! {
+            Err(error) = relay => drop(out.send(Some(Err(error))).await),
+            () = out.closed() => {}
+        }
+    }
+    let (endpoint, source) = (target.endpoint.clone(), target.source(Source::Hit));
+    let (sender, receiver) = mpsc::channel(1);
+    std::thread::spawn(move || follow(endpoint, source, sender));
+    receiver
+}
+
 pub async fn event(session: &mut Session) -> Result<()> {
     let mut changer = Changer::create(session).await?;
     compare(
@@ -144,17 +178,24 @@ pub async fn event(session: &mut Session) -> Result<()> {
         Scenario::EventDelay,
         async |session, direct, proxy| {
             proxy.fill_store("pods", Encoding::Protobuf).await?;
-            let mut watches = Vec::new();
-            for target in [direct, proxy] {
-                watches.push(
-                    changer
-                        .watch(&target.endpoint, target.source(Source::Hit))
-                        .await?,
-                );
+            let mut listeners = [listen(direct), listen(proxy)];
+            for listener in &mut listeners {
+                listener.recv().await.flatten().transpose()?;
             }
             Pairs::collect(session.settings.time, async || {
-                let arrivals = changer.change(&mut watches).await?;
-                Ok([arrivals[0], arrivals[1]])
+                let (mark, start) = (new_mark(), Instant::now());
+                changer.write(&mark).await?;
+                let mut times = [Duration::ZERO; 2];
+                for (time, listener) in times.iter_mut().zip(&mut listeners) {
+                    let (at, event) = listener
+                        .recv()
+                        .await
+                        .flatten()
+                        .context("a watcher ended")??;
+                    event.must_be("MODIFIED", &mark)?;
+                    *time = at - start;
+                }
+                Ok(times)
             })
             .await
         },

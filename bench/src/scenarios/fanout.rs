@@ -10,9 +10,9 @@ use serde_json::json;
 use super::Scenario;
 use crate::{
     check::Source,
-    client::{Connection, Encoding, Endpoint},
+    client::{Connection, Encoding, Endpoint, succeeded},
     dataset,
-    meter::Usage,
+    meter::{Cost, Meter, Usage},
     report::{Row, Server},
     session::Session,
     stats::Latency,
@@ -20,11 +20,14 @@ use crate::{
 };
 
 const LEAST_EVENTS: usize = 10;
+const BARE_TRIES: usize = 3;
+const BARE_WRITES: usize = 20;
+/// Beyond any that is loaded.
+const POD: usize = 999_999;
 
-/// Changes one pod, straight at the apiserver, and waits for its watchers to hear of it.
+/// Changes one pod, straight at the apiserver.
 pub struct Changer {
     connection: Connection,
-    index: usize,
 }
 
 impl Changer {
@@ -32,17 +35,12 @@ impl Changer {
     pub async fn create(session: &Session) -> Result<Self> {
         let mut changer = Self {
             connection: session.admin.connect().await?,
-            index: 999_999,
         };
         changer.remove().await?;
-        let pod = dataset::pod(changer.index, None);
+        let pod = dataset::pod(POD, None);
         changer
             .connection
-            .call(
-                Method::POST,
-                &dataset::pod_collection(changer.index),
-                Some(&pod),
-            )
+            .call(Method::POST, &dataset::pod_collection(POD), Some(&pod))
             .await?;
         Ok(changer)
     }
@@ -51,7 +49,7 @@ impl Changer {
         self.connection
             .exchange(
                 Method::DELETE,
-                &dataset::pod_path(self.index),
+                &dataset::pod_path(POD),
                 Encoding::Json,
                 None,
             )
@@ -59,27 +57,51 @@ impl Changer {
         Ok(())
     }
 
-    pub async fn watch(&self, endpoint: &Endpoint, source: Source) -> Result<Watch> {
-        let (collection, name) = (
-            dataset::pod_collection(self.index),
-            dataset::pod_name(self.index),
-        );
+    pub async fn watch(endpoint: &Endpoint, source: Source) -> Result<Watch> {
+        let (collection, name) = (dataset::pod_collection(POD), dataset::pod_name(POD));
         Watch::one_object(&mut endpoint.connect().await?, &collection, &name, source).await
     }
 
-    /// Returns the time from the start of the write to its arrival at each watcher.
-    pub async fn change(&mut self, watches: &mut [Watch]) -> Result<Vec<Duration>> {
-        let mark = format!("{:016x}", fastrand::u64(..));
+    /// Puts `mark` on the pod.
+    pub async fn write(&mut self, mark: &str) -> Result<()> {
         let patch = json!({"metadata": {"annotations": {"example.com/mark": mark}}});
-        let path = dataset::pod_path(self.index);
-        let start = Instant::now();
+        let path = dataset::pod_path(POD);
+        let reply =
+            self.connection
+                .exchange(Method::PATCH, &path, Encoding::Protobuf, Some(&patch));
+        succeeded(&path, reply.await?).map(drop)
+    }
+
+    /// Returns the time from the start of a write to its arrival at each watcher.
+    async fn change(&mut self, watches: &mut [Watch]) -> Result<Vec<Duration>> {
+        let (mark, start) = (new_mark(), Instant::now());
         let arrivals = watches.iter_mut().map(async |watch| {
             watch.expect("MODIFIED", &mark).await?;
             Ok(start.elapsed())
         });
-        let write = self.connection.call(Method::PATCH, &path, Some(&patch));
-        Ok(try_join(try_join_all(arrivals), write).await?.0)
+        Ok(try_join(try_join_all(arrivals), self.write(&mark)).await?.0)
     }
+
+    /// The cost of a write that nobody watches: the least of a few tries, as one garbage
+    /// collection would swamp it.
+    async fn bare_cost(&mut self, meter: &Meter) -> Result<Cost> {
+        let mut costs = Vec::new();
+        for _ in 0..BARE_TRIES {
+            let running = meter.start().await?;
+            for _ in 0..BARE_WRITES {
+                self.write(&new_mark()).await?;
+            }
+            costs.extend(running.stop().await?.cost);
+        }
+        let least = costs
+            .into_iter()
+            .min_by(|a, b| a.total().total_cmp(&b.total()));
+        Ok(least.unwrap_or_default().per(BARE_WRITES))
+    }
+}
+
+pub fn new_mark() -> String {
+    format!("{:016x}", fastrand::u64(..))
 }
 
 pub async fn run(session: &mut Session, agents: &[String]) -> Result<()> {
@@ -111,12 +133,11 @@ async fn measure(
     let mut watches = Vec::new();
     for token in agents {
         watches.push(
-            changer
-                .watch(
-                    &target.endpoint.with_token(token)?,
-                    target.source(Source::Hit),
-                )
-                .await?,
+            Changer::watch(
+                &target.endpoint.with_token(token)?,
+                target.source(Source::Hit),
+            )
+            .await?,
         );
     }
     changer.change(&mut watches).await?;
@@ -133,23 +154,13 @@ async fn measure(
     let usage = running.stop().await?;
     drop((watches, target));
 
-    let running = session.meter.start().await?;
-    for _ in 0..events {
-        changer.change(&mut []).await?;
-    }
-    let writes = running.stop().await?.cost.unwrap_or_default();
-    let usage = Usage {
-        cost: usage.cost.map(|cost| cost.less(writes)),
-        ..usage
-    };
+    let write = changer.bare_cost(&session.meter).await?;
+    let cost = usage.cost.map(|cost| cost.per(events).less(write));
+    let usage = Usage { cost, ..usage };
     Ok(Row {
+        count: latencies.len(),
         per_second: Some(per_second),
         latency: Some(Latency::of(&latencies)),
-        ..Row::new(
-            &Scenario::Fanout.name(),
-            server,
-            latencies.len(),
-            Some(usage),
-        )
+        ..Row::new(&Scenario::Fanout.name(), server, agents.len(), Some(usage))
     })
 }
