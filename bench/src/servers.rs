@@ -52,7 +52,9 @@ impl Running {
         let serve_tls = |mut command: Command, subcommand: &str| {
             let certificate = authority.serving(&[])?;
             command.arg(subcommand).arg(format!("--listen={address}"));
-            command.arg("--tls-cert-file").arg(certificate.cert_file);
+            // A kubeconfig that the proxy writes trusts this chain, so it has to hold the authority.
+            let chain = scratch.write("chain.crt", certificate.cert_pem + &authority.pem())?;
+            command.arg("--tls-cert-file").arg(chain);
             command
                 .arg("--tls-private-key-file")
                 .arg(certificate.key_file);
