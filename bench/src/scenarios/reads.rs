@@ -188,6 +188,9 @@ impl Read {
             count,
             Some(running.stop().await?),
         );
+        if session.cluster.local.is_none() {
+            row.upstream_cpu_seconds = None;
+        }
         let per_second = count as f64 / elapsed.as_secs_f64();
         row.per_second = Some(per_second);
         row.paced_per_second = pace(per_second);
