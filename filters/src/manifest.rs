@@ -18,6 +18,9 @@ pub enum BadManifest {
     /// The body does not parse.
     #[error("the request body is malformed: {0}")]
     Syntax(String),
+    /// A JSON patch does not fit the object.
+    #[error("the patch cannot be applied: {0}")]
+    Patch(#[from] json_patch::PatchError),
 }
 
 impl From<Malformed> for BadManifest {

@@ -59,6 +59,7 @@ impl Refusal {
             Self::Rule(status) => return status.clone(),
             Self::Relayed(reply) => return reply.failure(),
             Self::Manifest(BadManifest::MediaType(_)) => (415, "UnsupportedMediaType"),
+            Self::Manifest(BadManifest::Patch(_)) => (422, "Invalid"),
             Self::Selector(_) | Self::Term(_) | Self::Manifest(_) | Self::Unsupported(_) => {
                 (400, "BadRequest")
             }

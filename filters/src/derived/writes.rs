@@ -118,7 +118,7 @@ impl DerivedKeys<'_> {
         stored: &Value,
     ) -> Result<(Patch, Manifest), BadManifest> {
         let mut patched = shown.clone();
-        json_patch::patch(&mut patched, patch).map_err(|e| BadManifest::Syntax(e.to_string()))?;
+        json_patch::patch(&mut patched, patch)?;
         let intended = Manifest::Json(patched);
         let stored_object = Manifest::Json(stored.clone());
         let labels = stored_object.labels().into_iter();

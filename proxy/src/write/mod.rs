@@ -51,7 +51,9 @@ pub async fn serve(call: &Call, body: Body) -> Result<Response<Body>> {
     let reply = loop {
         let mut draft = Draft::new(call, body.clone(), filter.as_ref().map(Filter::negotiated));
         let mut reply = match carry_out(&mut draft).await {
-            Err(Refusal::Manifest(error)) => return Err(explain(call, &draft, error).await),
+            Err(Refusal::Manifest(error @ BadManifest::Syntax(_))) => {
+                return Err(explain(call, &draft, error).await);
+            }
             reply => reply?,
         };
         if !(reply.status == StatusCode::CONFLICT && draft.added_precondition)

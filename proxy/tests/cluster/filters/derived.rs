@@ -1,3 +1,10 @@
+mod chosen_namespaces;
+mod relabels;
+mod reload;
+mod sources;
+mod templates;
+mod writes;
+
 use super::{encodings, on_both_paths, proxy_for};
 use crate::support::*;
 

@@ -2,16 +2,19 @@
 
 use std::io;
 use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::BytesMut;
 use kubeveil_local::Endpoint;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::WriteHalf;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
+use tokio_util::io::InspectReader;
 use tokio_util::task::AbortOnDropHandle;
 
 const CHUNK: usize = 64 << 10;
@@ -31,6 +34,7 @@ struct Faults {
 pub struct Relay {
     endpoint: Endpoint,
     faults: watch::Sender<Faults>,
+    received: Arc<AtomicUsize>,
     _accepting: AbortOnDropHandle<()>,
 }
 
@@ -41,6 +45,8 @@ impl Relay {
         let endpoint = target.via(listener.local_addr().unwrap());
         let (faults, current) = watch::channel(Faults::default());
         let target = target.address;
+        let received = Arc::new(AtomicUsize::new(0));
+        let counter = received.clone();
         let accepting = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             loop {
@@ -48,8 +54,10 @@ impl Relay {
                 while connections.try_join_next().is_some() {}
                 let (faults, at_open) = (current.clone(), *current.borrow());
                 if !at_open.down {
+                    let counter = counter.clone();
                     connections.spawn(async move {
-                        relay(client, TcpStream::connect(target).await?, faults, at_open).await
+                        let server = TcpStream::connect(target).await?;
+                        relay(client, server, faults, at_open, &counter).await
                     });
                 }
             }
@@ -57,6 +65,7 @@ impl Relay {
         Self {
             endpoint,
             faults,
+            received,
             _accepting: AbortOnDropHandle::new(accepting),
         }
     }
@@ -64,6 +73,11 @@ impl Relay {
     /// The target, as reached through the relay.
     pub fn endpoint(&self) -> &Endpoint {
         &self.endpoint
+    }
+
+    /// How many bytes the target has sent so far.
+    pub fn bytes_received(&self) -> usize {
+        self.received.load(Ordering::Relaxed)
     }
 
     /// Delivers what the target sends this much later. Requests are not delayed.
@@ -105,12 +119,16 @@ async fn relay(
     mut server: TcpStream,
     faults: watch::Receiver<Faults>,
     at_open: Faults,
+    received: &AtomicUsize,
 ) -> io::Result<()> {
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
     let flowing = |now: &Faults| !now.held && now.black_holes == at_open.black_holes;
     let requests = carry(from_client, to_server, &faults, flowing, |_| Duration::ZERO);
+    let from_server = InspectReader::new(from_server, |chunk| {
+        received.fetch_add(chunk.len(), Ordering::Relaxed);
+    });
     let replies = carry(from_server, to_client, &faults, flowing, |now| now.delay);
     let mut changes = faults.clone();
     tokio::select! {
@@ -122,7 +140,7 @@ async fn relay(
 
 /// Carries one direction. The end of the stream is queued as an empty chunk, so faults hold it too.
 async fn carry(
-    mut from: ReadHalf<'_>,
+    mut from: impl AsyncRead + Unpin,
     mut to: WriteHalf<'_>,
     faults: &watch::Receiver<Faults>,
     flowing: impl Fn(&Faults) -> bool,
