@@ -9,6 +9,9 @@ use kubeveil_cache::wire::proto::{self, Envelope, meta};
 use kubeveil_cache::wire::{Document, Encoding, Malformed};
 use serde_json::{Map, Value};
 
+/// The apiserver's own limit on what the `copy` operations of a JSON patch may add.
+const MAX_COPIED: usize = 3 << 20;
+
 /// A body that cannot be read.
 #[derive(Debug, thiserror::Error)]
 pub enum BadManifest {
@@ -21,6 +24,9 @@ pub enum BadManifest {
     /// A JSON patch does not fit the object.
     #[error("the patch cannot be applied: {0}")]
     Patch(#[from] json_patch::PatchError),
+    /// A JSON patch would blow the object up.
+    #[error("the patch copies more than {MAX_COPIED} bytes")]
+    Copies,
 }
 
 impl From<Malformed> for BadManifest {
@@ -131,6 +137,14 @@ pub enum Manifest {
 }
 
 impl Manifest {
+    /// Reads an object as the apiserver sends it.
+    pub fn parse(encoding: Encoding, body: &[u8]) -> Result<Self, BadManifest> {
+        match encoding {
+            Encoding::Json => Self::from_json(body),
+            Encoding::Protobuf => Self::from_protobuf(body),
+        }
+    }
+
     /// Reads a JSON object.
     pub fn from_json(body: &[u8]) -> Result<Self, BadManifest> {
         let members: Map<_, _> = serde_json::from_slice(body).map_err(syntax)?;
@@ -243,6 +257,51 @@ impl Manifest {
         self.metadata_string("resourceVersion", meta::RESOURCE_VERSION)
     }
 
+    /// `metadata.uid`, or empty.
+    pub fn uid(&self) -> &str {
+        self.metadata_string("uid", meta::UID)
+    }
+
+    /// Makes the write depend on the object's version.
+    pub fn set_resource_version(&mut self, version: &str) -> Result<(), BadManifest> {
+        self.set_metadata_string("resourceVersion", meta::RESOURCE_VERSION, version)
+    }
+
+    /// Makes the write depend on the object's uid.
+    pub(crate) fn set_uid(&mut self, uid: &str) -> Result<(), BadManifest> {
+        self.set_metadata_string("uid", meta::UID, uid)
+    }
+
+    fn set_metadata_string(
+        &mut self,
+        name: &str,
+        number: u32,
+        value: &str,
+    ) -> Result<(), BadManifest> {
+        match self {
+            Self::Json(object) => *child(child(object, "metadata")?, name)? = value.into(),
+            Self::Protobuf { raw, .. } => {
+                let mut edited = Vec::with_capacity(raw.len() + 64);
+                proto::splice_within(&mut edited, raw, meta::FIELD, number, |out| {
+                    proto::put_bytes(out, number, value.as_bytes());
+                })?;
+                *raw = edited;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether it has a `deletionTimestamp`.
+    pub fn is_being_deleted(&self) -> bool {
+        match self {
+            Self::Json(value) => !value["metadata"]["deletionTimestamp"].is_null(),
+            Self::Protobuf { raw, .. } => {
+                proto::descend(raw, &[meta::FIELD, meta::DELETION_TIMESTAMP])
+                    .is_ok_and(|time| !time.is_empty())
+            }
+        }
+    }
+
     /// Whether it names a controlling owner.
     pub fn has_controller(&self) -> bool {
         match self {
@@ -321,6 +380,26 @@ impl Manifest {
         }
         Ok(())
     }
+}
+
+/// What `patch` makes of `object`. Each copy can double it, so copies are counted.
+pub(crate) fn patched(mut object: Value, patch: &json_patch::Patch) -> Result<Value, BadManifest> {
+    let mut copied = 0;
+    for (index, operation) in patch.iter().enumerate() {
+        if let json_patch::PatchOperation::Copy(copy) = operation {
+            copied += object
+                .pointer(copy.from.as_str())
+                .map_or(0, |it| it.to_string().len());
+            if copied > MAX_COPIED {
+                return Err(BadManifest::Copies);
+            }
+        }
+        json_patch::patch(&mut object, std::slice::from_ref(operation)).map_err(|mut error| {
+            error.operation = index;
+            error
+        })?;
+    }
+    Ok(object)
 }
 
 /// The members of a JSON object; `null` becomes an empty one.

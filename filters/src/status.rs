@@ -114,6 +114,12 @@ impl Status {
         Self::new(404, "NotFound", format!("{resource} {name:?} not found")).about(resource, name)
     }
 
+    /// 409 for an object of `resource` (`plural[.group]`).
+    pub fn conflict(resource: &str, name: &str, why: &str) -> Self {
+        let message = format!("Operation cannot be fulfilled on {resource} {name:?}: {why}");
+        Self::new(409, "Conflict", message).about(resource, name)
+    }
+
     /// 410, after which a client lists again.
     pub fn expired(message: impl Into<String>) -> Self {
         Self::new(410, "Expired", message)

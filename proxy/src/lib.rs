@@ -11,6 +11,7 @@ mod error;
 mod forward;
 mod freshness;
 mod identity;
+mod initializers;
 mod limits;
 mod proxy;
 mod read;

@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use crate::admin::Metrics;
 use crate::freshness::Etcd;
 use crate::identity::{OwnToken, Reviews};
+use crate::initializers::Followed;
 use crate::limits::Users;
 use crate::stores::Stores;
 use crate::upstream::Upstream;
@@ -32,6 +33,7 @@ pub struct Proxy {
     pub reviews: Reviews,
     pub users: Users,
     pub deleted_namespaces: RecentDeletes,
+    pub followed: Followed,
     pub metrics: Metrics,
     /// Cancelled when the proxy is told to stop, and turns unready.
     pub stopping: CancellationToken,
@@ -60,6 +62,7 @@ impl Proxy {
             reviews: Reviews::new(),
             users: Users::default(),
             deleted_namespaces: RecentDeletes::new(),
+            followed: Followed::default(),
             metrics: Metrics::new(),
             stopping: CancellationToken::new(),
             draining: CancellationToken::new(),

@@ -19,6 +19,7 @@ pub mod meta {
     pub const NAMESPACE: u32 = 3;
     pub const UID: u32 = 5;
     pub const RESOURCE_VERSION: u32 = 6;
+    pub const DELETION_TIMESTAMP: u32 = 9;
     pub const LABELS: u32 = 11;
     pub const ANNOTATIONS: u32 = 12;
     pub const OWNER_REFERENCES: u32 = 13;

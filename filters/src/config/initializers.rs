@@ -2,17 +2,39 @@
 
 use std::time::Duration;
 
+use kubeveil_cache::selector::is_label_key;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::values::checked_string;
 use super::{LabelSelector, Period, ResourcePattern};
+use crate::initializers::{check_name, is_built_in};
+
+checked_string!(
+    /// A domain of at least three segments, such as `sidecar.example.com`.
+    InitializerName(String),
+    |text| match check_name(text) {
+        Err(why) => Err(format!("the initializer's name {text:?} {why}")),
+        Ok(()) if is_built_in(text) => Err(format!("the name {text} is in kubeveil's own domain")),
+        Ok(()) => Ok(text.to_owned()),
+    }
+);
+
+checked_string!(
+    /// The name of a namespace.
+    ExemptNamespace(String),
+    |text| match !text.contains('.') && is_label_key(&format!("{text}/x")) {
+        true => Ok(text.to_owned()),
+        false => Err(format!("{text:?} is no name of a namespace; for many, use namespaceSelector")),
+    }
+);
 
 /// A controller that finishes new objects.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Initializer {
-    /// A domain of at least three segments, such as `sidecar.example.com`.
-    pub name: String,
+    /// Its name in the lists of pending objects.
+    pub name: InitializerName,
     /// The resources whose new objects wait for it; `*` for all.
     pub resources: Vec<ResourcePattern>,
     /// Only objects in namespaces with these labels.
@@ -27,15 +49,19 @@ pub struct Initializer {
     pub on_timeout: OnTimeout,
     /// Namespaces whose objects never wait for it. By default `kube-system`.
     #[serde(default = "default_exempt_namespaces")]
-    pub exempt_namespaces: Vec<String>,
+    pub exempt_namespaces: Vec<ExemptNamespace>,
+}
+
+impl Initializer {
+    pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 }
 
 fn default_timeout() -> Period {
-    Period(Duration::from_secs(5 * 60))
+    Period(Initializer::DEFAULT_TIMEOUT)
 }
 
-fn default_exempt_namespaces() -> Vec<String> {
-    vec!["kube-system".to_owned()]
+fn default_exempt_namespaces() -> Vec<ExemptNamespace> {
+    vec![ExemptNamespace("kube-system".to_owned())]
 }
 
 /// What happens to an object whose initializer takes too long.

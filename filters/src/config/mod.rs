@@ -13,7 +13,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use derived::{DerivedLabel, DerivedLabels, LabelSource};
-pub use initializers::{Initializer, OnTimeout, Viewer};
+pub use initializers::{ExemptNamespace, Initializer, InitializerName, OnTimeout, Viewer};
 pub use namespaces::{Controller, Globs, Lookup, Name, Namespaces, Pointer, Profile, Profiles};
 pub use templates::{ObjectTemplate, Template};
 pub use values::{Key, LabelSelector, Path, Period, Quantity, Resource, ResourcePattern};

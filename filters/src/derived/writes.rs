@@ -6,7 +6,7 @@ use json_patch::{Patch, PatchOperation};
 use serde_json::Value;
 
 use super::BuiltIn;
-use crate::manifest::{child, members};
+use crate::manifest::{child, members, patched};
 use crate::{BadManifest, Manifest, Payload, ResourceRules};
 
 /// Labels by key.
@@ -117,9 +117,7 @@ impl DerivedKeys<'_> {
         shown: &Value,
         stored: &Value,
     ) -> Result<(Patch, Manifest), BadManifest> {
-        let mut patched = shown.clone();
-        json_patch::patch(&mut patched, patch)?;
-        let intended = Manifest::Json(patched);
+        let intended = Manifest::Json(patched(shown.clone(), patch)?);
         let stored_object = Manifest::Json(stored.clone());
         let labels = stored_object.labels().into_iter();
         let labels = labels

@@ -1,16 +1,33 @@
-//! Initializers: the marks that an uninitialized object carries, and who is shown it.
+//! Initializers: which objects wait for whom, the marks that say so, and what a write may do to them.
 
-use kubeveil_cache::Pairs;
+mod chores;
+mod edit;
+mod gate;
+mod marks;
+mod matching;
+mod wish;
+mod writes;
+
 use kubeveil_cache::selector::{Operator, Term};
-use kubeveil_cache::wire::Document;
-use serde_json::json;
 
-use crate::config::Config;
+pub use chores::{Chore, Waiting};
+pub(crate) use marks::original_shape;
+pub use marks::{Marks, check_name};
+pub(crate) use matching::has_rule;
+pub use matching::{Newcomer, rules_of};
+pub use writes::{
+    Fault, Revision, carries_marks, is_housekeeping, keep_released, mark_new, own_list,
+    revise_pending,
+};
 
-/// The label that hides an object.
+/// The label that hides an object, and the name of the scheduling gate that holds a pod.
 pub const UNINITIALIZED: &str = "kubeveil.io/uninitialized";
 /// The annotation that lists, in order, the initializers still to come.
 pub const PENDING: &str = "kubeveil.io/pending-initializers";
+/// The annotation by which an initializer refuses an object: a message, or a Status as JSON.
+pub const FAILURE: &str = "kubeveil.io/initializer-failure";
+/// The annotation that says when the first of the list got its turn, if later than at creation.
+const SINCE: &str = "kubeveil.io/pending-since";
 
 /// The selector term that hides uninitialized objects. The cache and the apiserver both evaluate
 /// it, so a release reaches watchers as ADDED by itself.
@@ -21,17 +38,7 @@ pub(crate) fn hiding_term() -> Term {
     }
 }
 
-/// Whether the marks act on `resource`.
-pub(crate) fn has_rule(config: &Config, resource: &str) -> bool {
-    let mut patterns = config.initializers.iter().flat_map(|rule| &rule.resources);
-    patterns.any(|pattern| pattern.covers(resource))
-}
-
-/// `metadata.initializers` as JSON, for an object that is pending.
-pub(crate) fn original_shape(labels: &Pairs, object: Document<'_>) -> Option<String> {
-    labels.get(UNINITIALIZED)?;
-    let annotations = object.annotations().ok()?;
-    let names = annotations.get(PENDING)?.split(',');
-    let pending: Vec<_> = names.map(|name| json!({"name": name.trim()})).collect();
-    Some(json!({"pending": pending}).to_string())
+/// Whether `name` is one of kubeveil's own initializers, which have no rule and no time limit.
+pub(crate) fn is_built_in(name: &str) -> bool {
+    name.ends_with(".kubeveil.io")
 }

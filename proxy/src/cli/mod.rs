@@ -1,5 +1,6 @@
 //! The command line.
 
+mod initializers;
 mod kubeconfig;
 mod logging;
 mod serve;
@@ -47,6 +48,10 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Show a running proxy's stores, its hit rate, and why and for whom it forwards reads
     Status(status::Args),
+    /// List the objects that wait for an initializer, for whom, and since when
+    Pending(initializers::PendingArgs),
+    /// Complete an initializer on one object by hand, or refuse the object
+    Initialize(initializers::InitializeArgs),
     /// Print the JSON Schema of the configuration file
     Schema,
     /// Print a script that completes kubeveil's commands and flags
@@ -92,6 +97,8 @@ fn execute(command: Command) -> anyhow::Result<()> {
             block_on(serve::run(*args))?;
         }
         Command::Status(args) => block_on(status::run(args))?,
+        Command::Pending(args) => block_on(initializers::pending(args))?,
+        Command::Initialize(args) => block_on(initializers::initialize(args))?,
         Command::Schema => print(format!("{:#}\n", Config::schema()))?,
         Command::Completions { shell } => {
             let mut script = Vec::new();

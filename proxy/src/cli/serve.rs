@@ -101,6 +101,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     tokio::spawn(reload::follow_version(proxy.clone()));
     tokio::spawn(identity::follow_rbac(proxy.clone()));
     tokio::spawn(stores::keep_up(proxy.clone()));
+    tokio::spawn(crate::initializers::keep_up(proxy.clone()));
     if let Some(path) = args.config {
         tokio::spawn(reload::follow_config(proxy.clone(), path, config_watch));
     }

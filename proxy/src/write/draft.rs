@@ -13,7 +13,7 @@ use kubeveil_filters::{Manifest, Payload};
 use crate::call::Call;
 use crate::error::Result;
 use crate::read::Negotiated;
-use crate::request::Verb;
+use crate::request::{Query, Verb};
 use crate::upstream::{Ask, JSON, Reply};
 
 /// The object as it is stored.
@@ -27,6 +27,8 @@ pub struct Draft<'a> {
     /// A filter made the write depend on the version that it read, so a conflict is the proxy's
     /// to resolve, by starting over.
     pub added_precondition: bool,
+    /// One of kubeveil's own initializers, which the new object waits for before all others.
+    pub built_in_initializer: Option<&'static str>,
     negotiated: Option<&'a Negotiated>,
     body: Bytes,
     payload: Option<Payload>,
@@ -40,6 +42,7 @@ impl<'a> Draft<'a> {
         Self {
             call,
             added_precondition: false,
+            built_in_initializer: None,
             negotiated,
             body,
             payload: None,
@@ -99,6 +102,12 @@ impl<'a> Draft<'a> {
         Ok(self.stored.clone().flatten())
     }
 
+    /// The object that the write names, as it is now.
+    pub async fn read_again(&mut self) -> Result<Option<Arc<Stored>>> {
+        self.stored = None;
+        self.stored().await
+    }
+
     /// Whether it would make a new object: a POST, or a PUT or an apply of a name that is free.
     pub async fn creates(&mut self) -> Result<bool> {
         let target = &self.call.target;
@@ -120,7 +129,16 @@ impl<'a> Draft<'a> {
         (self.warnings.iter()).filter_map(move |text| header(text).try_into().ok())
     }
 
-    fn with_body(&self, mut ask: Ask) -> Ask {
+    /// The caller's request with `query` and no body, for a reply that can be shown to them.
+    pub fn ask(&self, query: &Query) -> Ask {
+        match self.negotiated {
+            Some(negotiated) => negotiated.ask(self.call, query),
+            None => self.call.ask(query),
+        }
+    }
+
+    /// `ask` with the body as it now stands.
+    pub fn with_body(&self, mut ask: Ask) -> Ask {
         match self.payload.as_ref().filter(|_| self.is_edited) {
             Some(payload) => {
                 let (content_type, body) = payload.encode();
@@ -141,11 +159,7 @@ impl<'a> Draft<'a> {
 
     /// Sends the write, once.
     pub async fn send(&self) -> Result<Reply> {
-        let call = self.call;
-        let ask = match self.negotiated {
-            Some(negotiated) => negotiated.ask(call, &call.query),
-            None => call.ask(&call.query),
-        };
-        call.fetch(self.with_body(ask)).await
+        let ask = self.ask(&self.call.query);
+        self.call.fetch(self.with_body(ask)).await
     }
 }

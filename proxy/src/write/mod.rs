@@ -3,6 +3,7 @@
 mod delete_collection;
 mod derived;
 mod draft;
+mod initializers;
 mod lifecycle;
 
 use http::header::{CONTENT_LENGTH, WARNING};
@@ -83,7 +84,7 @@ pub async fn serve(call: &Call, body: Body) -> Result<Response<Body>> {
 async fn carry_out(draft: &mut Draft<'_>) -> Result<Reply> {
     lifecycle::admit(draft).await?;
     derived::keep_out(draft).await?;
-    draft.send().await
+    initializers::send(draft).await
 }
 
 async fn read_body(call: &Call, body: Body) -> Result<bytes::Bytes> {

@@ -1,0 +1,291 @@
+//! Rewriting a write so that it leaves the marks as they ought to be.
+//!
+//! Each rewrite also ties the write to the object that it was judged against: to its version while
+//! that is pending, and afterwards to its uid, since a released object never becomes pending again.
+
+use jiff::Timestamp;
+use json_patch::{Patch, PatchOperation};
+use serde_json::{Value, json};
+
+use super::wish::{FIELD, Form, Wish, field_of, raw_entry};
+use super::{FAILURE, Marks, PENDING, SINCE, UNINITIALIZED, edit, gate};
+use crate::manifest::{child, patched};
+use crate::{BadManifest, Cause, Manifest, Payload};
+
+const PENDING_POINTER: &str = "/metadata/annotations/kubeveil.io~1pending-initializers";
+
+/// Why a write cannot go ahead.
+#[derive(Debug)]
+pub enum Fault {
+    /// It asks for marks that cannot be.
+    Invalid(Cause),
+    /// It was made from an earlier version of the object.
+    Stale,
+    /// Its body cannot be read.
+    Manifest(BadManifest),
+}
+
+impl From<Cause> for Fault {
+    fn from(cause: Cause) -> Self {
+        Self::Invalid(cause)
+    }
+}
+
+impl From<BadManifest> for Fault {
+    fn from(error: BadManifest) -> Self {
+        Self::Manifest(error)
+    }
+}
+
+/// Whether `object` sets any mark itself.
+pub fn carries_marks(object: &Manifest) -> bool {
+    let annotations = object.annotations();
+    let has =
+        |key| annotations.contains_key(key) || raw_entry(object, "annotations", key).is_some();
+    object.labels().contains_key(UNINITIALIZED)
+        || has(PENDING)
+        || has(FAILURE)
+        || field_of(object).is_some_and(|field| !field.is_null())
+}
+
+/// The list that a new object brings along, in place of that of the rules. An empty one opts out.
+pub fn own_list(object: &Manifest) -> Result<Option<Vec<String>>, Cause> {
+    let wish = Wish::of(object, Form::Declared, None)?;
+    match wish.failure {
+        None => Ok(wish.pending),
+        Some(failure) => {
+            let why = "may not be set on a new object";
+            Err(Cause::invalid_value(
+                format!("{FIELD}.result"),
+                &failure,
+                why,
+            ))
+        }
+    }
+}
+
+/// Makes a new object wait for `pending`. With `takes_gate` it is a pod, and is held too.
+pub fn mark_new(
+    object: &mut Manifest,
+    pending: Vec<String>,
+    takes_gate: bool,
+) -> Result<(), BadManifest> {
+    let marks = Marks {
+        pending,
+        ..Marks::default()
+    };
+    edit::put(object, &marks)?;
+    match takes_gate {
+        true => gate::set(object, marks.hide()),
+        false => Ok(()),
+    }
+}
+
+/// What a write asks of a pending object's marks.
+#[derive(Debug)]
+pub struct Revision {
+    /// The marks that it wants.
+    pub marks: Marks,
+    /// Whether it would have removed or changed the label, which is the proxy's alone.
+    pub touches_label: bool,
+}
+
+/// Rewrites an update of the pending object `stored`, whose marks are `old`. It then leaves the
+/// marks that it asks for, or with `keeps_marks` the old ones.
+pub fn revise_pending(
+    payload: &mut Payload,
+    stored: &Value,
+    old: &Marks,
+    keeps_marks: bool,
+    now: Timestamp,
+) -> Result<Revision, Fault> {
+    let revise = |body: &mut Manifest, form: Form| {
+        check_version(body, stored)?;
+        let wish = Wish::of(body, form, Some(old))?;
+        let mut marks = old.with_pending(wish.pending.unwrap_or_else(|| old.pending.clone()), now);
+        marks.failure = marks.failure.or(wish.failure);
+        let label = body.labels().get(UNINITIALIZED).copied();
+        let touches_label = match form {
+            Form::Replaced | Form::Patched => label != Some("true"),
+            _ => raw_entry(body, "labels", UNINITIALIZED).is_some_and(|it| it != "true"),
+        };
+        let written = if keeps_marks { old } else { &marks };
+        if matches!(form, Form::Merge | Form::Strategic) {
+            edit::put_in_patch(body, form == Form::Strategic, stored, written)?;
+        } else {
+            edit::put(body, written)?;
+            if gate::holds(stored) {
+                gate::set(body, written.hide())?;
+            }
+        }
+        body.set_resource_version(metadata(stored, "resourceVersion"))?;
+        Ok(Revision {
+            marks,
+            touches_label,
+        })
+    };
+    match payload {
+        Payload::Object(body) => revise(body, Form::Replaced),
+        Payload::Apply(body) => revise(body, Form::Declared),
+        Payload::Merge(body) => revise(body, Form::Merge),
+        Payload::Strategic(body) => revise(body, Form::Strategic),
+        Payload::Operations(patch) => {
+            let mut shown = stored.clone();
+            *child(child(&mut shown, "metadata")?, "initializers")? = old.shape();
+            let mut outcome = patched(shown, patch)?;
+            // These put `null` in place of what is gone.
+            child(child(&mut outcome, "metadata")?, "initializers")?;
+            if patch.iter().any(|it| it.path().as_str() == PENDING_POINTER) {
+                child(
+                    child(child(&mut outcome, "metadata")?, "annotations")?,
+                    PENDING,
+                )?;
+            }
+            let mut outcome = Manifest::Json(outcome);
+            let revision = revise(&mut outcome, Form::Patched)?;
+            *patch = leading_to(&outcome, stored)?;
+            Ok(revision)
+        }
+    }
+}
+
+/// Rewrites an update of the released object `stored`, so that it sets no mark. Returns whether
+/// that made it depend on the object's version.
+pub fn keep_released(payload: &mut Payload, stored: &Value) -> Result<bool, Fault> {
+    let uid = metadata(stored, "uid");
+    match payload {
+        Payload::Operations(patch) if patch.iter().any(may_set_marks) => {
+            let outcome = patched(stored.clone(), patch)?;
+            let mut outcome = Manifest::Json(outcome);
+            leave_unmarked(&mut outcome, stored)?;
+            check_version(&outcome, stored)?;
+            outcome.set_resource_version(metadata(stored, "resourceVersion"))?;
+            *patch = leading_to(&outcome, stored)?;
+            return Ok(true);
+        }
+        Payload::Operations(patch) => {
+            if !uid.is_empty() && !patch.iter().any(|it| it.path().as_str() == "/metadata/uid") {
+                let pin = json!({"op": "add", "path": "/metadata/uid", "value": uid});
+                patch.0.extend(serde_json::from_value(pin).ok());
+            }
+        }
+        Payload::Object(body)
+        | Payload::Apply(body)
+        | Payload::Merge(body)
+        | Payload::Strategic(body) => {
+            leave_unmarked(body, stored)?;
+            if body.uid().is_empty() && !uid.is_empty() {
+                body.set_uid(uid)?;
+            }
+        }
+    }
+    Ok(false)
+}
+
+fn leave_unmarked(body: &mut Manifest, stored: &Value) -> Result<(), Fault> {
+    // Annotations that were left round the proxy do nothing without the label, and may stay.
+    let is_new = |key: &&str| {
+        let old = stored["metadata"]["annotations"][*key].as_str();
+        old.is_none()
+            || body
+                .annotations()
+                .get(key)
+                .is_some_and(|it| Some(*it) != old)
+    };
+    let new: Vec<_> = [PENDING, FAILURE, SINCE]
+        .into_iter()
+        .filter(is_new)
+        .collect();
+    let is_set = |key| {
+        new.contains(&key) && (body.annotations().get(key)).is_some_and(|it| !it.trim().is_empty())
+    };
+    let is_blank = |field: &Value| {
+        let is_empty = |value: &Value| value.is_null() || *value == json!([]);
+        field.is_null()
+            || field
+                .as_object()
+                .is_some_and(|it| it.values().all(is_empty))
+    };
+    if body.labels().contains_key(UNINITIALIZED)
+        || is_set(PENDING)
+        || is_set(FAILURE)
+        || !field_of(body).is_none_or(is_blank)
+    {
+        // An initializer that lost a race expects a conflict, on which it reads again.
+        check_version(body, stored)?;
+        let why = "field is immutable once initialization has completed";
+        return Err(Cause::invalid_value(FIELD, "null", why).into());
+    }
+    edit::remove_field(body);
+    // In a whole object, the apiserver would read a `null` here as an empty value.
+    body.set_label(UNINITIALIZED, None)?;
+    Ok(new
+        .into_iter()
+        .try_for_each(|key| body.set_annotation(key, None))?)
+}
+
+fn may_set_marks(operation: &PatchOperation) -> bool {
+    let path = operation.path().as_str();
+    let holds_marks = matches!(
+        path,
+        "" | "/metadata" | "/metadata/labels" | "/metadata/annotations"
+    );
+    let value = match operation {
+        PatchOperation::Add(it) => Some(&it.value),
+        PatchOperation::Replace(it) => Some(&it.value),
+        PatchOperation::Copy(_) | PatchOperation::Move(_) => None,
+        PatchOperation::Remove(_) | PatchOperation::Test(_) => return false,
+    };
+    let names_mark =
+        |text: String| text.contains("kubeveil.io/") || text.contains("\"initializers\"");
+    path.starts_with("/metadata/initializers")
+        || (path.starts_with("/metadata/") && path.contains("/kubeveil.io~1"))
+        || (holds_marks && value.map(Value::to_string).is_none_or(names_mark))
+}
+
+fn metadata<'a>(object: &'a Value, name: &str) -> &'a str {
+    object["metadata"][name].as_str().unwrap_or("")
+}
+
+fn check_version(body: &Manifest, stored: &Value) -> Result<(), Fault> {
+    match body.resource_version() {
+        "" | "0" => Ok(()),
+        version if version == metadata(stored, "resourceVersion") => Ok(()),
+        _ => Err(Fault::Stale),
+    }
+}
+
+/// The JSON patch from `stored` to `outcome`, which states the version that it expects.
+fn leading_to(outcome: &Manifest, stored: &Value) -> Result<Patch, BadManifest> {
+    let mut base = stored.clone();
+    *child(child(&mut base, "metadata")?, "resourceVersion")? = Value::Null;
+    Ok(match outcome {
+        Manifest::Json(outcome) => json_patch::diff(&base, outcome),
+        Manifest::Protobuf { .. } => Patch::default(),
+    })
+}
+
+/// Whether two versions of an object differ only in what controllers keep up for any object: its
+/// status, its finalizers and its owners.
+pub fn is_housekeeping(before: &Value, after: &Value) -> bool {
+    let essence = |object: &Value| {
+        let mut object = object.clone();
+        let is_namespace = object["kind"] == "Namespace" && object["apiVersion"] == "v1";
+        let mut leave_out = |pointer: &str, keys: &[&str]| {
+            if let Some(Value::Object(members)) = object.pointer_mut(pointer) {
+                members.retain(|key, _| !keys.contains(&key.as_str()));
+            }
+        };
+        leave_out("", &["status"]);
+        leave_out("/metadata", &["finalizers", "ownerReferences"]);
+        leave_out(
+            "/metadata",
+            &["managedFields", "resourceVersion", "generation"],
+        );
+        if is_namespace {
+            leave_out("/spec", &["finalizers"]);
+        }
+        object
+    };
+    essence(before) == essence(after)
+}
