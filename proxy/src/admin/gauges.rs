@@ -10,7 +10,6 @@ use prometheus_client::registry::Registry;
 use super::reads::is_plain;
 use super::report::StoreReport;
 use crate::proxy::Proxy;
-use crate::read::Bypass;
 
 type Labels = Vec<(&'static str, String)>;
 type Measure = fn(&StoreReport) -> f64;
@@ -62,9 +61,9 @@ pub(super) fn now(proxy: &Proxy) -> Registry {
     }
 
     let slots = proxy.stores.slots();
-    // A client can ask for any name, so what has not been found gets no series.
+    // A client can ask for any name, so only a resource that is known to exist gets a series.
     let stores: Vec<_> = (slots.iter().map(|slot| StoreReport::of(slot)))
-        .filter(|it| it.state != Bypass::Uncacheable.name())
+        .filter(|it| it.bytes > 0 || it.state == "live" || proxy.metrics.reads.knows(&it.resource))
         .filter(|it| is_plain(&it.resource) && is_plain(&it.version))
         .collect();
     let states = Family::<Labels, Gauge>::default();

@@ -56,6 +56,11 @@ impl Reads {
         label
     }
 
+    /// Whether a request for `resource` has succeeded.
+    pub fn knows(&self, resource: &str) -> bool {
+        self.0.contains_key(resource)
+    }
+
     /// All reads so far, and the forwarded ones by resource and reason.
     pub fn summary(&self) -> (Totals, Vec<Reason>) {
         let (mut hits, mut reasons) = (0, Vec::new());

@@ -5,10 +5,12 @@
 pub mod support;
 
 mod demo;
+mod deploy;
 mod filters;
 mod harness;
 mod identity;
 mod kubeconfigs;
+mod operate;
 mod reads;
 mod startup;
 mod transport;

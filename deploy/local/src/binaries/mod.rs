@@ -68,8 +68,8 @@ impl Binaries {
         }
     }
 
-    /// The path of `etcd`, `kube-apiserver`, `kube-controller-manager`, `kube-scheduler` or
-    /// `kubectl`. It blocks while a missing one is installed.
+    /// The path of `etcd`, `kube-apiserver`, `kube-controller-manager`, `kube-scheduler`,
+    /// `kubeadm` or `kubectl`. It blocks while a missing one is installed.
     pub fn path(&self, program: &str) -> Result<PathBuf> {
         if let ("etcd", Some(etcd)) = (program, &self.etcd) {
             return match etcd.to_str() {

@@ -13,10 +13,11 @@ use super::setting;
 use crate::process::run;
 
 const HELM_VERSION: &str = "v3.19.0";
-const KUBERNETES_PROGRAMS: [&str; 4] = [
+const KUBERNETES_PROGRAMS: [&str; 5] = [
     "kube-apiserver",
     "kube-controller-manager",
     "kube-scheduler",
+    "kubeadm",
     "kubectl",
 ];
 

@@ -1,0 +1,139 @@
+//! Runs the binary as a container's spec says, in place of a kubelet.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use kubeveil_local::free_port;
+
+use crate::support::*;
+
+/// A container whose root is a folder, and whose ports are free ones on loopback.
+pub struct Container {
+    spec: Value,
+    root: PathBuf,
+    pub endpoint: Endpoint,
+    pub admin: Endpoint,
+}
+
+pub fn each(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+pub fn by_name<'a>(list: &'a Value, name: &str) -> &'a Value {
+    let found = each(list).find(|it| it["name"] == name);
+    found.unwrap_or_else(|| panic!("no {name} in {list}"))
+}
+
+impl Container {
+    pub fn new(cluster: &Cluster, spec: &Value) -> Self {
+        let endpoint = |ca_pem| Endpoint {
+            address: SocketAddr::from((Ipv4Addr::LOCALHOST, free_port().unwrap())),
+            ca_pem,
+        };
+        Self {
+            spec: spec.clone(),
+            root: cluster.plane.scratch().unique("root"),
+            endpoint: endpoint(Some(cluster.plane.authority().pem())),
+            admin: endpoint(None),
+        }
+    }
+
+    /// Where a path of the container is. It must be on one of its volumes.
+    pub fn path(&self, path: &str) -> PathBuf {
+        assert!(is_mounted(&self.spec, path), "{path} is on no volume");
+        self.root.join(&path[1..])
+    }
+
+    pub fn write(&self, path: &str, content: impl AsRef<[u8]>) {
+        let path = self.path(path);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, content).unwrap();
+    }
+
+    /// Fills its volumes from the ConfigMaps and Secrets that `pod` names.
+    pub async fn mount(&self, cluster: &Cluster, ns: &Namespace, pod: &Value) {
+        for mount in each(&self.spec["volumeMounts"]) {
+            let volume = by_name(&pod["volumes"], mount["name"].as_str().unwrap());
+            let secret = volume["secret"]["secretName"].as_str();
+            let source = match (secret, volume["configMap"]["name"].as_str()) {
+                (Some(name), _) => format!("secrets/{name}"),
+                (_, Some(name)) => format!("configmaps/{name}"),
+                _ => continue,
+            };
+            let source = cluster.json(ns.path(&source)).await;
+            for (key, text) in source["data"].as_object().unwrap() {
+                let text = text.as_str().unwrap();
+                let content = match secret {
+                    Some(_) => BASE64_STANDARD.decode(text).unwrap(),
+                    None => text.into(),
+                };
+                self.write(
+                    &format!("{}/{key}", mount["mountPath"].as_str().unwrap()),
+                    content,
+                );
+            }
+        }
+    }
+
+    pub fn flag(&self, name: &str) -> &str {
+        let mut args = each(&self.spec["args"]).filter_map(Value::as_str);
+        args.find_map(|arg| arg.strip_prefix(name)?.strip_prefix('='))
+            .unwrap()
+    }
+
+    /// Starts it and waits for each of its probes. `account` stands for the in-cluster identity.
+    pub async fn start(&self, cluster: &Cluster, account: Option<&Credential>) -> Process {
+        let mut command = Command::new(KUBEVEIL);
+        for arg in each(&self.spec["args"]).filter_map(Value::as_str) {
+            let (flag, value) = arg.split_once('=').unwrap_or((arg, ""));
+            let value = match flag {
+                "--listen" => self.endpoint.address.to_string(),
+                "--admin-listen" => self.admin.address.to_string(),
+                "--server" => cluster.plane.apiserver().endpoint().url(),
+                "--etcd-servers" => cluster.plane.etcd().endpoint().url(),
+                "--etcd-prefix" => value.to_owned(),
+                _ if value.starts_with('/') => self.path(value).display().to_string(),
+                _ => value.to_owned(),
+            };
+            command.arg(format!("{flag}={value}").trim_end_matches('='));
+        }
+        command.envs(account.map(|it| ("KUBECONFIG", cluster.kubeconfig(it))));
+        let process = Process::spawn(&command, cluster.plane.scratch()).unwrap();
+
+        let admin = self.admin.client(&Credential::Anonymous);
+        for probe in ["livenessProbe", "startupProbe", "readinessProbe"] {
+            let get = &self.spec[probe]["httpGet"];
+            let Some(path) = get["path"].as_str() else {
+                continue;
+            };
+            let port = match get["port"].as_str() {
+                Some(name) => &by_name(&self.spec["ports"], name)["containerPort"],
+                None => &get["port"],
+            };
+            // The kubelet asks the pod's address, unless the probe names a host.
+            let host = get["host"].as_str().unwrap_or("0.0.0.0");
+            assert_eq!(self.flag("--admin-listen"), format!("{host}:{port}"));
+            eventually(probe, async || {
+                assert_eq!(process.exit_status()?, None, "{}", process.log());
+                let reply = admin.send(path).await?;
+                anyhow::ensure!(reply.status == 200, "{reply:?}");
+                Ok(())
+            })
+            .await;
+        }
+        process
+    }
+
+    pub async fn status(&self) -> Value {
+        Api::new(&self.admin, &Credential::Anonymous)
+            .json("/status")
+            .await
+    }
+}
+
+pub fn is_mounted(container: &Value, path: &str) -> bool {
+    let mut mounts = each(&container["volumeMounts"]).filter_map(|it| it["mountPath"].as_str());
+    mounts.any(|mount| Path::new(path).starts_with(mount))
+}

@@ -1,0 +1,73 @@
+//! `serve --write-kubeconfig` says what to export, and what it will and will not cache.
+
+use tokio::process::Command;
+
+use crate::support::*;
+
+async fn welcome<'a>(cluster: &'a Cluster, identity: &Credential) -> (Veil<'a>, String) {
+    let file = cluster.plane.scratch().unique("it's here");
+    let proxy = cluster
+        .proxy_with(ProxyOptions {
+            kubeconfig: Some(cluster.kubeconfig(identity)),
+            args: vec![format!("--write-kubeconfig={}", file.display())],
+            ..ProxyOptions::default()
+        })
+        .await;
+    let printed = eventually("the welcome", async || {
+        Some(proxy.server.log())
+            .filter(|it| it.contains("kubeveil status"))
+            .ok_or(())
+    })
+    .await;
+    (proxy, printed)
+}
+
+fn line<'a>(text: &'a str, start: &str) -> &'a str {
+    let found = text.lines().find(|line| line.trim().starts_with(start));
+    found.unwrap_or_else(|| panic!("no {start:?} in:\n{text}"))
+}
+
+#[tokio::test]
+async fn the_printed_export_can_be_pasted_into_a_shell() {
+    let cluster = cluster().await;
+    let (_proxy, printed) = welcome(cluster, &cluster.plane.admin()).await;
+    assert!(line(&printed, "Cached:").contains("any resource"));
+    assert!(line(&printed, "Never cached:").contains("secrets"));
+
+    let script = format!(
+        "{} && \"$0\" get --raw /api/v1/namespaces/default",
+        line(&printed, "export")
+    );
+    let mut shell = Command::new("sh");
+    shell
+        .args(["-c", &script])
+        .arg(cluster.plane.binaries().path("kubectl").unwrap());
+    let home = cluster.plane.scratch().unique("home");
+    assert!(
+        run(shell.env("HOME", home), "")
+            .await
+            .ok()
+            .contains("\"default\"")
+    );
+}
+
+#[tokio::test]
+async fn someone_with_few_rights_is_told_what_they_leave_uncached() {
+    let cluster = cluster().await;
+    let user = cluster
+        .user_with(
+            None,
+            &[rule("list watch", "pods"), rule("list", "services")],
+        )
+        .await;
+    let (_proxy, printed) = welcome(cluster, &user.credential).await;
+    let (cached, uncached) = (line(&printed, "Cached:"), line(&printed, "Not cached:"));
+    assert!(
+        cached.contains("pods") && !cached.contains("services"),
+        "{cached}"
+    );
+    assert!(
+        uncached.contains("services") && !uncached.contains("pods"),
+        "{uncached}"
+    );
+}

@@ -1,0 +1,100 @@
+//! `kubeveil status` answers "why is this not cached?".
+
+use super::metrics::{scrape, sum};
+use crate::support::*;
+
+async fn status(proxy: &Veil<'_>, output: &str) -> String {
+    let address = proxy.server.admin_endpoint().address.to_string();
+    kubeveil(&["status", "--admin-listen", &address, "-o", output])
+        .await
+        .ok()
+}
+
+#[tokio::test]
+async fn it_names_the_reason_and_the_caller_for_the_price_of_one_review() {
+    let cluster = cluster().await;
+    let (ns, proxy) = (
+        cluster.namespace().await,
+        cluster.proxy("cache: {preload: [configmaps]}").await,
+    );
+    let user = cluster
+        .user_with(Some(&ns), &[rule("list", "secrets")])
+        .await;
+    for _ in 0..15 {
+        let list = Request::get(ns.path("secrets")).header("user-agent", "poller/1.0 (linux)");
+        proxy.called_by(&user.credential).json(list).await;
+    }
+    let report = eventually("the caller's name", async || {
+        let report = proxy.admin_port().json("/status").await;
+        same(&report["callers"][0]["user"], &json!(user.name)).map(|()| report)
+    })
+    .await;
+    let caller = json!({"user": user.name, "agent": "poller/1.0", "address": "127.0.0.1", "resource": "secrets", "reason": "never", "reads": 15});
+    assert_eq!(report["callers"], json!([caller]));
+    assert_eq!(sum(&scrape(&proxy).await, "reviews_total", &[]), 1.0);
+
+    for _ in 0..5 {
+        proxy.json(Request::get(ns.config_maps()).at("0")).await;
+    }
+    let report: Value = serde_json::from_str(&status(&proxy, "json").await).unwrap();
+    assert_eq!(
+        report["reads"],
+        json!({"hits": 5, "forwarded": 15, "hitRate": 0.25})
+    );
+    let table = status(&proxy, "table").await;
+    let rows: Vec<_> = table
+        .lines()
+        .map(|row| row.split_whitespace().collect::<Vec<_>>().join(" "))
+        .collect();
+    for row in [
+        "Hit rate: 25.0% (5 hits, 15 forwarded)",
+        "configmaps/v1 json",
+        "15 secrets never The resource is in `cache.never`.",
+        &format!("15 secrets never {} poller/1.0 127.0.0.1", user.name),
+    ] {
+        assert!(
+            rows.iter().any(|it| it.starts_with(row)),
+            "no {row:?} in:\n{table}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn it_gives_the_apiservers_words_for_a_store_that_cannot_be_filled() {
+    let cluster = cluster().await;
+    let kubeconfig = Some(cluster.kubeconfig(&cluster.user().credential));
+    let config = Some("cache: {preload: [pods]}".to_owned());
+    let proxy = cluster.spawn_proxy(ProxyOptions {
+        kubeconfig,
+        config,
+        ..ProxyOptions::default()
+    });
+    eventually("the cause", async || {
+        let unready = proxy.admin_port().client.send("/readyz").await?;
+        same(unready.text().contains("forbidden"), true)
+    })
+    .await;
+    let table = status(&proxy, "table").await;
+    let row = table
+        .lines()
+        .find(|row| row.starts_with("pods/v1"))
+        .unwrap();
+    assert!(
+        row.contains("proxy-forbidden: pods") && row.contains("cannot list"),
+        "{table}"
+    );
+    assert!(table.contains("no, cannot preload pods"), "{table}");
+}
+
+#[tokio::test]
+async fn it_names_the_address_where_no_proxy_answers() {
+    let (_, proxy) = shared().await;
+    let tls_port = proxy.endpoint().address.to_string();
+    let error = kubeveil(&["status", "--admin-listen", &tls_port])
+        .await
+        .failed();
+    assert!(
+        error.contains(&tls_port) && error.contains("--admin-listen"),
+        "{error}"
+    );
+}
