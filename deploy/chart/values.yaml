@@ -34,6 +34,12 @@ rbac:
   # More rules for the ClusterRole.
   extraRules: []
 
+# Has the apiserver demand the verb `initialize` of clients that go round the proxy. Needs Kubernetes 1.30.
+admissionPolicy:
+  enabled: false
+  # Try it with [Warn, Audit] first.
+  actions: [Deny]
+
 serviceAccount:
   annotations: {}
 

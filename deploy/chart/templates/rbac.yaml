@@ -4,6 +4,10 @@
 {{- range $config.derivedLabels }}
   {{- $derived = concat $derived .resources }}
 {{- end }}
+{{- $initialized := list }}
+{{- range $config.initializers }}
+  {{- $initialized = concat $initialized .resources }}
+{{- end }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -20,6 +24,14 @@ rules:
   {{- if $derived }}
   # What it derives labels for. It gets an object that a caller may change but not read.
   {{- include "kubeveil.rules" (list "get list watch" $derived) | indent 2 }}
+  {{- end }}
+  {{- if $initialized }}
+  # To wait for pending objects, and to release or delete them on a time-out or a failure.
+  {{- include "kubeveil.rules" (list "get list watch patch delete" $initialized) | indent 2 }}
+  {{- end }}
+  {{- if .Values.admissionPolicy.enabled }}
+  # The admission policy holds for the proxy too.
+  {{- include "kubeveil.rules" (list "initialize" (include "kubeveil.initialized" . | fromJsonArray)) | indent 2 }}
   {{- end }}
   {{- if .Values.clientCA.configMapName }}
   # To forward the requests of callers with a certificate.

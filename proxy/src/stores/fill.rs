@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::cached::Health;
-use super::describe::describe;
+use super::describe::{PROBE_NAME, describe};
 use super::{Cached, StoreKey};
 use crate::error::Refusal;
 use crate::freshness::Proofs;
@@ -28,7 +28,8 @@ pub enum FillError {
     Uncacheable(&'static str),
     #[error("it does not fit in cache.maxMemory")]
     OverMemory,
-    #[error("{}", .0.status())]
+    /// The probe's name would send the reader looking for an object.
+    #[error("{}", .0.status().to_string().replace(&format!(" {PROBE_NAME:?}"), ""))]
     Failed(#[from] Refusal),
 }
 

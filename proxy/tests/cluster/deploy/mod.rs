@@ -2,6 +2,7 @@
 
 mod balancer;
 mod chart;
+mod chart_filters;
 mod container;
 pub mod helm;
 mod laptop;

@@ -80,7 +80,7 @@ async fn it_gives_the_apiservers_words_for_a_store_that_cannot_be_filled() {
         .find(|row| row.starts_with("pods/v1"))
         .unwrap();
     assert!(
-        row.contains("proxy-forbidden: pods") && row.contains("cannot list"),
+        row.contains("proxy-forbidden: pods is forbidden") && row.contains("User \"user-"),
         "{table}"
     );
     assert!(table.contains("no, cannot preload pods"), "{table}");

@@ -174,12 +174,9 @@ async fn kubectl_stores_nothing_derived_and_shows_no_diff() {
     let shown = kubectl.run(line("get configmap a -o yaml")).await.ok();
     kubectl.pipe(line("replace -f -"), shown).await.ok();
     let mut edit = kubectl.command(line("edit configmap a"));
-    run(
-        edit.env("KUBE_EDITOR", "sed -i s/web$/db/"),
-        "",
-    )
-    .await
-    .ok();
+    run(edit.env("KUBE_EDITOR", "sed -i s/web$/db/"), "")
+        .await
+        .ok();
     let labelled = kubectl
         .run(line(&format!("label --overwrite configmap a {KEY}=other")))
         .await;
