@@ -36,7 +36,9 @@ impl From<Malformed> for BadManifest {
 }
 
 fn syntax(error: impl std::fmt::Display) -> BadManifest {
-    BadManifest::Syntax(error.to_string())
+    // serde_json does not say what its limit is.
+    let depth = "kubeveil's limit on depth is 128, and is";
+    BadManifest::Syntax(error.to_string().replace("recursion limit", depth))
 }
 
 /// What a create, an update or a patch carries.

@@ -3,6 +3,7 @@
 //! The interface is the command line. `docs/architecture.md` follows a request through the modules.
 
 mod admin;
+mod audit;
 mod backoff;
 mod body;
 mod call;

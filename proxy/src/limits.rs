@@ -1,40 +1,71 @@
 //! What one user may hold at once.
+//!
+//! Anyone can make up tokens, so a credential has an account of its own only once the apiserver
+//! has accepted it. Until then its requests also count against the address that they come from.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use dashmap::DashMap;
+use kubeveil_filters::config::Limits;
+use moka::future::Cache;
 use tokio::sync::Semaphore;
 
 use crate::error::{Refusal, Result};
 use crate::identity::Fingerprint;
 use crate::proxy::Proxy;
 
-/// Access reviews of one user that are with the apiserver at once. Fewer than all users have
+/// Access reviews of one account that are with the apiserver at once. Fewer than all have
 /// together, so that one user's queue is nobody else's.
 const REVIEWS_PER_USER: usize = 4;
+const MAX_ACCEPTED: u64 = 200_000;
+const ACCEPTED_FOR: Duration = Duration::from_secs(2 * 3600);
 
-#[derive(Default)]
-struct Usage {
-    requests: usize,
-    watches: usize,
-    reviews: Option<Arc<Semaphore>>,
+/// What a seat is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Connection,
+    /// Or anything else that the apiserver would hold open without a time limit.
+    Watch,
+    Request,
 }
 
-impl Usage {
-    fn count(&mut self, is_watch: bool) -> &mut usize {
-        match is_watch {
-            true => &mut self.watches,
-            false => &mut self.requests,
-        }
+impl Kind {
+    fn limit(self, limits: &Limits) -> (&'static str, usize) {
+        let (name, limit) = match self {
+            Self::Connection => ("connectionsPerAddress", limits.connections_per_address),
+            Self::Watch => ("watchesPerUser", limits.watches_per_user),
+            Self::Request => ("requestsPerUser", limits.requests_per_user),
+        };
+        (name, limit.get())
     }
 }
 
-/// Holds an entry only for a credential with a request in flight.
 #[derive(Default)]
+struct Usage {
+    /// By [`Kind`].
+    seats: [usize; 3],
+    bytes: usize,
+    reviews: Option<Arc<Semaphore>>,
+}
+
+/// The accounts of credentials and addresses. One exists only while it holds a seat.
 pub struct Users {
     usage: DashMap<Fingerprint, Usage>,
+    accepted: Cache<Fingerprint, ()>,
     open_watches: AtomicU32,
+}
+
+impl Default for Users {
+    fn default() -> Self {
+        let accepted = Cache::builder().max_capacity(MAX_ACCEPTED);
+        Self {
+            usage: DashMap::new(),
+            accepted: accepted.time_to_live(ACCEPTED_FOR).build(),
+            open_watches: AtomicU32::new(0),
+        }
+    }
 }
 
 impl Users {
@@ -42,42 +73,57 @@ impl Users {
         self.open_watches.load(Ordering::Relaxed)
     }
 
-    pub fn review_turns(&self, user: &Fingerprint) -> Option<Arc<Semaphore>> {
-        let mut usage = self.usage.get_mut(user)?;
+    /// Whether the apiserver has lately accepted this credential. It grants no right.
+    pub fn is_accepted(&self, user: &Fingerprint) -> bool {
+        self.accepted.contains_key(user)
+    }
+
+    pub async fn accept(&self, user: Fingerprint) {
+        self.accepted.insert(user, ()).await;
+    }
+
+    pub fn review_turns(&self, account: &Fingerprint) -> Option<Arc<Semaphore>> {
+        let mut usage = self.usage.get_mut(account)?;
         let new = || Arc::new(Semaphore::new(REVIEWS_PER_USER));
         Some(usage.reviews.get_or_insert_with(new).clone())
     }
 }
 
-/// One request's share of its user's limit, until its reply has been sent.
+/// One connection's or request's share of an account's limits, until it is dropped.
 pub struct Seat {
     proxy: Arc<Proxy>,
-    user: Fingerprint,
-    is_watch: bool,
+    account: Fingerprint,
+    kind: Kind,
+    bytes: usize,
 }
 
 impl Seat {
+    /// `bytes` is the size of the request, which the proxy may have to hold.
     pub fn take(
         proxy: &Arc<Proxy>,
-        limits: &kubeveil_filters::config::Limits,
-        user: Fingerprint,
-        is_watch: bool,
+        limits: &Limits,
+        account: Fingerprint,
+        kind: Kind,
+        bytes: usize,
     ) -> Result<Self> {
-        let (name, limit) = match is_watch {
-            true => ("watchesPerUser", limits.watches_per_user.get()),
-            false => ("requestsPerUser", limits.requests_per_user.get()),
-        };
-        let mut usage = proxy.users.usage.entry(user).or_default();
-        let count = usage.count(is_watch);
-        if *count >= limit {
+        let (name, limit) = kind.limit(limits);
+        let max_bytes = *limits.request_bytes_per_user;
+        let mut usage = proxy.users.usage.entry(account).or_default();
+        if usage.seats[kind as usize] >= limit {
             return Err(Refusal::Limit(name, limit));
         }
-        *count += 1;
-        (proxy.users.open_watches).fetch_add(is_watch.into(), Ordering::Relaxed);
+        // A lone request always fits, or trying again would be no use.
+        if bytes > 0 && usage.bytes > 0 && usage.bytes + bytes > max_bytes {
+            return Err(Refusal::Limit("requestBytesPerUser", max_bytes));
+        }
+        usage.seats[kind as usize] += 1;
+        usage.bytes += bytes;
+        (proxy.users.open_watches).fetch_add((kind == Kind::Watch).into(), Ordering::Relaxed);
         Ok(Self {
             proxy: proxy.clone(),
-            user,
-            is_watch,
+            account,
+            kind,
+            bytes,
         })
     }
 }
@@ -85,10 +131,11 @@ impl Seat {
 impl Drop for Seat {
     fn drop(&mut self) {
         let users = &self.proxy.users;
-        (users.open_watches).fetch_sub(self.is_watch.into(), Ordering::Relaxed);
-        users.usage.remove_if_mut(&self.user, |_, usage| {
-            *usage.count(self.is_watch) -= 1;
-            usage.requests + usage.watches == 0
+        (users.open_watches).fetch_sub((self.kind == Kind::Watch).into(), Ordering::Relaxed);
+        users.usage.remove_if_mut(&self.account, |_, usage| {
+            usage.seats[self.kind as usize] -= 1;
+            usage.bytes -= self.bytes;
+            usage.seats == [0; 3]
         });
     }
 }

@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::admin::Metrics;
+use crate::audit::Audit;
 use crate::freshness::Etcd;
 use crate::identity::{OwnToken, Reviews};
 use crate::initializers::Followed;
@@ -23,6 +24,7 @@ pub struct Proxy {
     pub upstream: Upstream,
     pub etcd: Option<Arc<Etcd>>,
     pub own_token: Option<OwnToken>,
+    pub audit: Option<Audit>,
     pub rules: watch::Sender<Arc<Rules>>,
     /// By resource, the version at which its derived labels last changed. A watch from before
     /// then has seen other labels.
@@ -49,12 +51,14 @@ impl Proxy {
         config: Config,
         etcd: Option<Arc<Etcd>>,
         own_token: Option<OwnToken>,
+        audit: Option<Audit>,
         grace: Duration,
     ) -> Arc<Self> {
         Arc::new(Self {
             upstream,
             etcd,
             own_token,
+            audit,
             rules: watch::Sender::new(Arc::new(Rules::new(Arc::new(config), false))),
             relabelled_at: DashMap::new(),
             upstream_minor: AtomicU32::new(0),

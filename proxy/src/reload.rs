@@ -55,7 +55,15 @@ async fn read_all(paths: &[PathBuf]) -> Vec<Option<Vec<u8>>> {
 
 pub fn read_config(path: &Path) -> anyhow::Result<Config> {
     let read = || anyhow::Ok(Config::parse(&std::fs::read(path)?)?);
-    read().with_context(|| format!("configuration {}", path.display()))
+    read().with_context(|| format!("configuration {}", describe_broken(path)))
+}
+
+/// Names a YAML file that did not load, and a likely cause that its reader cannot see.
+pub fn describe_broken(path: &Path) -> String {
+    let text = std::fs::read_to_string(path).unwrap_or_default();
+    let line = text.lines().position(|line| line.contains('\u{a0}'));
+    let hint = line.map(|line| format!(" (line {} has a no-break space)", line + 1));
+    format!("{}{}", path.display(), hint.unwrap_or_default())
 }
 
 /// Applies each change of the file. Runs for ever.

@@ -6,14 +6,15 @@ use std::time::Instant;
 use http::header::{CONNECTION, UPGRADE};
 use http::request::Parts;
 use http::{HeaderValue, Request, Response};
+use hyper::body::Body as _;
 use kubeveil_filters::Rules;
 
 use crate::body::Body;
 use crate::call::Call;
-use crate::error::Result;
+use crate::error::{Refusal, Result};
 use crate::forward::{Tunnel, forward};
 use crate::identity::Caller;
-use crate::limits::Seat;
+use crate::limits::{Kind, Seat};
 use crate::proxy::Proxy;
 use crate::read::{self, Bypass, Source};
 use crate::request::{Accept, Query, Target};
@@ -34,8 +35,10 @@ pub async fn handle(
     let accept = Accept::of(&head.headers);
     let rules = proxy.rules();
 
-    let (mut seat, mut source) = (None, Source::Forwarded(Bypass::Refused));
-    let caller = admit(&proxy, &rules, &peer, &head, target.as_ref(), &mut seat).await;
+    let (mut seats, mut source) = (Seats::default(), Source::Forwarded(Bypass::Refused));
+    let claim = Claim::of(&head, target.as_ref(), &body);
+    let caller = admit(&proxy, &rules, &peer, &head, claim, &mut seats).await;
+    let newcomer = (caller.as_ref().ok()).and_then(|it| it.sponsor.map(|_| it.user));
     let (call, unrouted);
     let (result, call, accept, target) = match (caller, target) {
         (Ok(caller), Some(target)) => {
@@ -67,10 +70,8 @@ pub async fn handle(
     let mut response = result.unwrap_or_else(|refusal| refusal.into_response(accept));
 
     let read = target.filter(|target| target.verb.is_read());
-    if let Some(read) = read {
+    if read.is_some() {
         (response.headers_mut()).append("cache-status", source.header());
-        // Someone who pages through a log may pause for as long as they like.
-        activity.must_keep_reading = read.carries_object();
     }
     let (source, status) = (read.map(|_| source), response.status());
     let resource = (proxy.metrics).count_request(target, source, status, started.elapsed());
@@ -79,6 +80,13 @@ pub async fn handle(
         tracing::debug!(path, code, reason = reason.name(), from = %call.peer.address, "forwarded a read");
         Box::pin((proxy.metrics).count_caller(call, resource, reason, status)).await;
     }
+    // Someone who pages through a log may pause for as long as they like.
+    let is_stream = target.is_some_and(|it| it.is_long_running() && !it.carries_object());
+    activity.must_keep_reading = !(is_stream && status.is_success());
+    if let Some(user) = newcomer.filter(|_| status.is_success()) {
+        Box::pin(proxy.users.accept(user)).await;
+    }
+    let mut seat = seats.own;
     if let Some(tunnel) = response.extensions_mut().remove::<Tunnel>()
         && let Some(seat) = seat.take()
     {
@@ -87,20 +95,55 @@ pub async fn handle(
     response.map(|body| Tracked::new(body, activity, seat))
 }
 
+/// What a request takes of its user's limits.
+struct Claim {
+    kind: Kind,
+    bytes: usize,
+}
+
+impl Claim {
+    fn of(head: &Parts, target: Option<&Target>, body: &Body) -> Self {
+        let headers = head.headers.iter();
+        let of_headers = headers.map(|(name, value)| name.as_str().len() + value.len());
+        let of_uri = head.uri.path_and_query().map_or(0, |it| it.as_str().len());
+        let stated = body.size_hint().upper().unwrap_or(u64::MAX);
+        let of_body = stated.min(write::MAX_BODY as u64) as usize;
+        Self {
+            kind: match target.is_some_and(Target::is_long_running) {
+                true => Kind::Watch,
+                false => Kind::Request,
+            },
+            bytes: of_uri + of_headers.sum::<usize>() + of_body,
+        }
+    }
+}
+
+#[derive(Default)]
+struct Seats {
+    /// Held until the reply has been sent.
+    own: Option<Seat>,
+    /// Held until the reply begins.
+    sponsors: Option<Seat>,
+}
+
 async fn admit(
     proxy: &Arc<Proxy>,
     rules: &Rules,
     peer: &Peer,
     head: &Parts,
-    target: Option<&Target>,
-    seat: &mut Option<Seat>,
+    claim: Claim,
+    seats: &mut Seats,
 ) -> Result<Caller> {
     let caller = Caller::of(proxy, peer, &head.headers)?;
-    let (limits, is_watch) = (
-        &rules.config().limits,
-        target.is_some_and(Target::is_long_running),
-    );
-    *seat = Some(Seat::take(proxy, limits, caller.user, is_watch)?);
+    let take =
+        |account, kind| Seat::take(proxy, &rules.config().limits, account, kind, claim.bytes);
+    seats.own = Some(take(caller.user, claim.kind)?);
+    if let Some(sponsor) = caller.sponsor {
+        seats.sponsors = Some(take(sponsor, Kind::Request)?);
+    }
+    if proxy.upstream.could_leave_prefix(head.uri.path()) {
+        return Err(Refusal::Unsupported("pass on a path with . or .. in it"));
+    }
     caller.impersonate(proxy, &head.headers).await
 }
 

@@ -119,10 +119,14 @@ impl Default for Cache {
 pub struct Limits {
     /// Open connections, of all users together.
     pub connections: NonZeroUsize,
+    /// Open connections from one IP address.
+    pub connections_per_address: NonZeroUsize,
     /// Open watches and other long-running requests of one user.
     pub watches_per_user: NonZeroUsize,
     /// Other requests of one user that are in flight.
     pub requests_per_user: NonZeroUsize,
+    /// The size of one user's open requests together. By default 256Mi.
+    pub request_bytes_per_user: Quantity,
     /// A client that takes this long to send a request, or to read on, is dropped. By default 30s.
     pub client_timeout: Period,
 }
@@ -131,8 +135,10 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             connections: count(20_000),
+            connections_per_address: count(15_000),
             watches_per_user: count(10_000),
             requests_per_user: count(2_000),
+            request_bytes_per_user: Quantity(256 << 20),
             client_timeout: Period(Duration::from_secs(30)),
         }
     }
@@ -146,9 +152,15 @@ pub struct BadConfig(String);
 impl Config {
     /// Reads YAML or JSON.
     pub fn parse(bytes: &[u8]) -> Result<Self, BadConfig> {
-        let config: Option<Self> =
-            serde_saphyr::from_slice(bytes).map_err(|error| BadConfig(error.to_string()))?;
-        Ok(config.unwrap_or_default())
+        // Empty documents are skipped, such as the one after a closing `---`.
+        let mut documents: Vec<Self> = serde_saphyr::from_slice_multiple(bytes)
+            .map_err(|error| BadConfig(error.to_string()))?;
+        match (documents.pop(), documents.is_empty()) {
+            (config, true) => Ok(config.unwrap_or_default()),
+            (_, false) => Err(BadConfig(
+                "it holds several YAML documents; join them".to_owned(),
+            )),
+        }
     }
 
     /// The JSON Schema of the file.

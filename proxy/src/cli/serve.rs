@@ -12,6 +12,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::logging::LogArgs;
 use super::{kubeconfig, welcome};
+use crate::audit::{Audit, AuditArgs};
 use crate::freshness::{Etcd, EtcdArgs};
 use crate::identity;
 use crate::proxy::Proxy;
@@ -40,6 +41,8 @@ pub struct Args {
     tls: TlsArgs,
     #[command(flatten)]
     etcd: EtcdArgs,
+    #[command(flatten)]
+    audit: AuditArgs,
     /// After SIGTERM, go on serving this long with /readyz failing, for balancers to notice
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = duration)]
     shutdown_delay_duration: Duration,
@@ -87,8 +90,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         config,
         etcd,
         own_token,
+        Audit::open(args.audit)?,
         args.shutdown_grace_period,
     );
+    // Before any wait, during which a file could rotate unnoticed.
+    tokio::spawn(tls.clone().follow_rotation());
+    let shared = proxy.clone();
+    tokio::spawn(async move { shared.upstream.follow_rotation().await });
     let first_contact = tokio::time::timeout(Duration::from_secs(3), reload::learn_version(&proxy));
     if first_contact.await != Ok(true) {
         tracing::warn!(
@@ -97,7 +105,6 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         );
     }
     tokio::spawn(admin::serve(proxy.clone(), admin_listener));
-    tokio::spawn(tls.clone().follow_rotation());
     tokio::spawn(reload::follow_version(proxy.clone()));
     tokio::spawn(identity::follow_rbac(proxy.clone()));
     tokio::spawn(stores::keep_up(proxy.clone()));
@@ -105,8 +112,6 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if let Some(path) = args.config {
         tokio::spawn(reload::follow_config(proxy.clone(), path, config_watch));
     }
-    let shared = proxy.clone();
-    tokio::spawn(async move { shared.upstream.follow_rotation().await });
     tracing::info!("serving {url} in front of {}", proxy.upstream.server());
     if let Some(path) = args.write_kubeconfig.filter(|_| !args.logs.is_json()) {
         tokio::spawn(welcome::print(proxy.clone(), path, args.admin_listen));
@@ -125,7 +130,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let drained = async {
         tokio::time::sleep(args.shutdown_delay_duration).await;
         proxy.draining.cancel();
-        served.await
+        let served = served.await;
+        if let Some(audit) = &proxy.audit {
+            audit.flush().await;
+        }
+        served
     };
     tokio::select! {
         drained = drained => Ok(drained?),

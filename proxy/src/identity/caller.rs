@@ -17,7 +17,7 @@ use crate::upstream::{Credentials, is_impersonation};
 /// Stands for a credential or a question, so that no token is kept.
 pub type Fingerprint = [u8; 32];
 
-pub(super) fn fingerprint<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Fingerprint {
+pub fn fingerprint<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Fingerprint {
     let mut hash = Context::new(&SHA256);
     for part in parts {
         hash.update(&(part.len() as u32).to_le_bytes());
@@ -43,48 +43,54 @@ impl OwnToken {
 
     /// Compares digests, so the time that it takes tells nothing about the token.
     fn is_in(&self, headers: &HeaderMap) -> bool {
-        let header = headers.get(AUTHORIZATION).and_then(|it| it.to_str().ok());
-        header
-            .and_then(|it| it.split_once(' '))
-            .is_some_and(|(scheme, token)| {
-                scheme.eq_ignore_ascii_case("bearer")
-                    && token.starts_with("kubeveil-")
-                    && fingerprint([token.as_bytes()]) == self.0
-            })
+        bearer_token(headers)
+            .is_some_and(|token| token.starts_with(b"kubeveil-") && fingerprint([token]) == self.0)
     }
+}
+
+/// The token as the apiserver finds it, which allows many spellings of the header.
+fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
+    let header = headers.get(AUTHORIZATION)?.to_str().ok()?;
+    let mut words = header.trim().split(' ');
+    let (scheme, token) = (words.next()?, words.next()?);
+    (scheme.eq_ignore_ascii_case("bearer") && !token.is_empty()).then_some(token.as_bytes())
 }
 
 #[derive(Clone)]
 pub struct Caller {
     pub credentials: Credentials,
-    /// The credential, whoever it impersonates. Limits count by it.
+    /// The account that limits count by: the credential, whoever it impersonates, or for want of
+    /// one the client's address.
     pub user: Fingerprint,
+    /// The client's address, which answers for a token until the apiserver has accepted it.
+    pub sponsor: Option<Fingerprint>,
     /// The credential and whom it impersonates. Decisions are kept by it.
     pub identity: Fingerprint,
 }
 
-impl Caller {
-    fn new(credentials: Credentials) -> Self {
-        let is_own = [u8::from(credentials.is_own)];
-        let headers = credentials.headers.iter();
-        let parts = headers.flat_map(|(name, value)| [name.as_ref(), value.as_bytes()]);
-        let user = fingerprint(std::iter::once(&is_own[..]).chain(parts));
-        Self {
-            credentials,
-            user,
-            identity: user,
-        }
-    }
+fn identity_of(credentials: &Credentials) -> Fingerprint {
+    let is_own = [u8::from(credentials.is_own)];
+    let headers = credentials.headers.iter();
+    let parts = headers.flat_map(|(name, value)| [name.as_ref(), value.as_bytes()]);
+    fingerprint(std::iter::once(&is_own[..]).chain(parts))
+}
 
+impl Caller {
     /// The proxy itself.
     pub fn own() -> Self {
-        Self::new(Credentials::OWN.clone())
+        let identity = identity_of(Credentials::OWN);
+        Self {
+            credentials: Credentials::OWN.clone(),
+            user: identity,
+            sponsor: None,
+            identity,
+        }
     }
 
     /// Who a request is from, before any impersonation. A token is not judged here: it goes to
     /// the apiserver with every question about it.
     pub fn of(proxy: &Proxy, peer: &Peer, headers: &HeaderMap) -> Result<Self> {
-        let certificate = peer.certificate();
+        let (certificate, token) = (peer.certificate(), bearer_token(headers));
         let mut credentials = Credentials::default();
         if let ClientCertificate::Valid(user) = &certificate {
             let minor = proxy.upstream_minor.load(Ordering::Relaxed);
@@ -92,14 +98,29 @@ impl Caller {
             credentials.headers = user.impersonation(minor).ok_or(Refusal::Unauthenticated)?;
         } else if proxy.own_token.as_ref().is_some_and(|it| it.is_in(headers)) {
             credentials.is_own = true;
+        } else if matches!(certificate, ClientCertificate::Invalid) && token.is_none() {
+            return Err(Refusal::Unauthenticated);
         } else if let Some(value) = headers.get(AUTHORIZATION) {
             let mut value = value.clone();
             value.set_sensitive(true);
             credentials.headers.push((AUTHORIZATION, value));
-        } else if matches!(certificate, ClientCertificate::Invalid) {
-            return Err(Refusal::Unauthenticated);
         }
-        Ok(Self::new(credentials))
+        let identity = identity_of(&credentials);
+        let (user, sponsor) = match token {
+            _ if credentials.is_own => (identity, None),
+            None => (peer.account, None),
+            Some(token) => {
+                let user = fingerprint([b"token", token]);
+                let is_new = !proxy.users.is_accepted(&user);
+                (user, is_new.then_some(peer.account))
+            }
+        };
+        Ok(Self {
+            credentials,
+            user,
+            sponsor,
+            identity,
+        })
     }
 
     /// Takes on the request's `Impersonate-*` headers.
@@ -115,11 +136,8 @@ impl Caller {
             self.credentials.headers.clear();
         }
         self.credentials.headers.extend(asked);
-        let user = self.user;
-        Ok(Self {
-            user,
-            ..Self::new(self.credentials)
-        })
+        self.identity = identity_of(&self.credentials);
+        Ok(self)
     }
 
     pub fn is_anonymous(&self) -> bool {

@@ -6,6 +6,7 @@ use percent_encoding::percent_decode_str;
 use super::{Access, Caller};
 use crate::error::{Refusal, Result};
 use crate::proxy::Proxy;
+use crate::request::has_valid_escapes;
 
 const AUTHENTICATION: &str = "authentication.k8s.io";
 
@@ -28,7 +29,10 @@ pub(super) async fn authorize(
             "impersonate a name that is not plain text",
         ))?;
         let extra = header.as_str().strip_prefix("impersonate-extra-");
-        let extra = percent_decode_str(extra.unwrap_or("")).decode_utf8_lossy();
+        // The apiserver would keep a key with a bad escape as it is, and so see another key.
+        let extra = Some(extra.unwrap_or("")).filter(|key| has_valid_escapes(key));
+        let extra = (extra.and_then(|key| percent_decode_str(key).decode_utf8().ok()))
+            .ok_or(Refusal::Unsupported("read this Impersonate-Extra key"))?;
         let mut access = Access {
             verb: "impersonate",
             name,

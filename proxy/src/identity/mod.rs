@@ -6,7 +6,7 @@ mod impersonation;
 mod rbac;
 mod reviews;
 
-pub use caller::{Caller, Fingerprint, OwnToken};
+pub use caller::{Caller, Fingerprint, OwnToken, fingerprint};
 pub use certificate::CertificateUser;
 pub use rbac::follow_rbac;
 pub use reviews::{Access, Reviews};

@@ -216,7 +216,7 @@ impl Reviews {
     ) -> Result<(Instant, Value)> {
         let ask = Ask::new(Method::POST, path).body(JSON, review.to_string());
         let in_turn = async {
-            let own_turns = proxy.users.review_turns(&caller.user);
+            let own_turns = (proxy.users).review_turns(&caller.sponsor.unwrap_or(caller.user));
             let _own_turn = match &own_turns {
                 Some(turns) => turns.acquire().await.ok(),
                 None => None,

@@ -72,6 +72,8 @@ reasons! {
     MediaType = "media-type",
     /// It asks for a WebSocket.
     Upgrade = "upgrade",
+    /// The audit log's queue is full, or the apiserver would not name the caller.
+    Audit = "audit",
     /// The proxy refused it.
     Refused = "refused",
 }

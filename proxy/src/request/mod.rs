@@ -5,7 +5,7 @@ mod query;
 mod target;
 
 pub use accept::{Accept, Format, Offer, View};
-pub use query::{Query, name_selector};
+pub use query::{Query, has_valid_escapes, name_selector};
 pub use target::{Resource, Target, Verb};
 
 #[cfg(test)]

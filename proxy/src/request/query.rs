@@ -12,7 +12,7 @@ pub struct Query {
     raw: String,
 }
 
-pub(super) fn has_valid_escapes(text: &str) -> bool {
+pub fn has_valid_escapes(text: &str) -> bool {
     let is_hex = |digits: &[u8]| digits.iter().all(u8::is_ascii_hexdigit);
     (text.split('%').skip(1)).all(|rest| rest.as_bytes().get(..2).is_some_and(is_hex))
 }

@@ -174,10 +174,10 @@ impl Target {
             _ => (None, rest),
         };
         let part = |index: usize| rest.get(index).copied().unwrap_or("");
-        let is_named = rest.len() > 1;
+        let is_named = !part(1).is_empty();
         let verb = match *method {
-            Method::GET if is_legacy_watch => Verb::Watch,
-            _ if is_legacy_watch => return None,
+            // For a custom resource, the apiserver takes this verb whatever the method.
+            _ if is_legacy_watch => Verb::Watch,
             Method::GET if is_named => Verb::Get,
             Method::GET if query.flag("watch") == Some(true) => Verb::Watch,
             Method::GET => Verb::List,
@@ -197,6 +197,7 @@ impl Target {
             subresource: part(2).to_owned(),
             is_legacy_watch,
             is_canonical: !path.contains('%')
+                && (!is_legacy_watch || method == Method::GET)
                 && path.len() == decoded.trim_matches('/').len() + 1
                 && segments.iter().all(is_plain)
                 && !part(0).contains('.'),
@@ -264,6 +265,7 @@ mod tests {
             ),
             ("/api/v1/namespaces//pods", List, "pods|||", false),
             ("/api/v1/namespaces/a%2Fpods", List, "pods|a||", false),
+            ("/api/v1/namespaces/a/pods///x", List, "pods|a||", false),
             ("/api/v1/namespaces/a/pods//", List, "pods|a||", false),
             (
                 "/api/v1/namespaces/a/pods/p%2Fstatus",

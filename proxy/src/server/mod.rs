@@ -15,7 +15,9 @@ use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
+use kubeveil_filters::Status;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::TaskTracker;
 
 pub use peer::{ClientCertificate, Peer, Tracked};
@@ -24,6 +26,7 @@ pub use tls::{Tls, TlsArgs, crypto_provider};
 
 use crate::body;
 use crate::error::Refusal;
+use crate::limits::{Kind, Seat};
 use crate::proxy::Proxy;
 use crate::request::Accept;
 use crate::route;
@@ -64,12 +67,20 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 /// Serves until the proxy drains and its requests have ended, or their grace period has.
 pub async fn serve(proxy: Arc<Proxy>, tls: Arc<Tls>, listener: TcpListener) {
     let connections = TaskTracker::new();
+    let refusals = Arc::new(Semaphore::new(REFUSED_CONNECTIONS));
     while let Some((stream, from)) = proxy.draining.run_until_cancelled(accept(&listener)).await {
-        let limit = proxy.rules().config().limits.connections.get();
-        if connections.len() < limit + REFUSED_CONNECTIONS {
-            let over = (connections.len() >= limit).then_some(limit);
-            connections.spawn(connection(proxy.clone(), tls.clone(), stream, from, over));
-        }
+        let admission = match admit(&proxy, from, connections.len()) {
+            Ok(seat) => Admission::Seated { _seat: seat },
+            Err(refusal) => match refusals.clone().try_acquire_owned() {
+                Ok(_turn) => Admission::Refused {
+                    status: Box::new(refusal.status()),
+                    _turn,
+                },
+                Err(_) => continue,
+            },
+        };
+        let served = connection(proxy.clone(), tls.clone(), stream, from, admission);
+        connections.spawn(served);
     }
     drop(listener);
     connections.close();
@@ -81,13 +92,37 @@ pub async fn serve(proxy: Arc<Proxy>, tls: Arc<Tls>, listener: TcpListener) {
     }
 }
 
+enum Admission {
+    Seated {
+        _seat: Seat,
+    },
+    /// The connection's first request gets `status`, and then it is closed.
+    Refused {
+        status: Box<Status>,
+        _turn: OwnedSemaphorePermit,
+    },
+}
+
+fn admit(proxy: &Arc<Proxy>, from: SocketAddr, open: usize) -> Result<Seat, Refusal> {
+    let rules = proxy.rules();
+    let limits = &rules.config().limits;
+    if open >= limits.connections.get() {
+        return Err(Refusal::Limit("connections", limits.connections.get()));
+    }
+    Seat::take(proxy, limits, peer::account_of(from), Kind::Connection, 0)
+}
+
 async fn connection(
     proxy: Arc<Proxy>,
     tls: Arc<Tls>,
     stream: TcpStream,
     from: SocketAddr,
-    over_limit: Option<usize>,
+    admission: Admission,
 ) {
+    let over_limit = match &admission {
+        Admission::Seated { .. } => None,
+        Admission::Refused { status, .. } => Some(status),
+    };
     let patience = *proxy.rules().config().limits.client_timeout;
     // Without it, small events would wait for the acknowledgement of earlier ones.
     let _ = stream.set_nodelay(true);
@@ -104,12 +139,12 @@ async fn connection(
     let peer = Arc::new(Peer::new(from, tls, chain.to_vec()));
 
     let service = service_fn(|request: Request<Incoming>| {
-        let (proxy, peer) = (proxy.clone(), peer.clone());
+        let (proxy, peer, over_limit) = (proxy.clone(), peer.clone(), over_limit.cloned());
         // Boxed, so that a watch keeps none of the memory that starting it took.
         Box::pin(async move {
             Ok::<_, Infallible>(match over_limit {
                 None => route::handle(proxy, peer, request.map(body::boxed)).await,
-                Some(limit) => (Refusal::Limit("connections", limit))
+                Some(status) => Refusal::from(*status)
                     .into_response(&Accept::of(request.headers()))
                     .map(|body| Tracked::new(body, peer.begin_request(), None)),
             })

@@ -1,22 +1,22 @@
 //! One client connection: its certificate, and whether it is making progress.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::HeaderValue;
-use hyper::body::{Frame, SizeHint};
+use hyper::body::{Body as _, Frame, SizeHint};
 use parking_lot::Mutex;
 use rustls::pki_types::CertificateDer;
 use tokio::time::{Instant, sleep};
 
 use super::Tls;
-use crate::body::{Body, BoxError};
-use crate::identity::CertificateUser;
+use crate::body::{Body, BoxError, CHUNK};
+use crate::identity::{CertificateUser, Fingerprint, fingerprint};
 use crate::limits::Seat;
 
 /// A connection outlives certificates and CAs, so its chain is verified again this often.
@@ -24,6 +24,9 @@ const REVERIFY: Duration = Duration::from_secs(1);
 /// An idle connection is kept this many client time-outs: by default longer than Go's 90 s, so
 /// that it is the client who closes it.
 const IDLE_TIMEOUTS: u32 = 4;
+/// The most of a reply that hyper gets at once, and so the least that a client must read in one
+/// client time-out.
+const MAX_PIECE: usize = 2 * CHUNK;
 
 #[derive(Clone)]
 pub enum ClientCertificate {
@@ -43,10 +46,20 @@ struct Progress {
 pub struct Peer {
     pub address: SocketAddr,
     pub address_header: HeaderValue,
+    /// Stands for its IP address in the limits.
+    pub account: Fingerprint,
     tls: Arc<Tls>,
     chain: Vec<CertificateDer<'static>>,
     verified: Mutex<Option<(Instant, ClientCertificate)>>,
     progress: Mutex<Progress>,
+}
+
+pub(super) fn account_of(address: SocketAddr) -> Fingerprint {
+    let ip = match address.ip() {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    };
+    fingerprint([&b"address"[..], &ip.octets()])
 }
 
 impl Peer {
@@ -59,6 +72,7 @@ impl Peer {
         let header = HeaderValue::try_from(address.ip().to_string());
         Self {
             address,
+            account: account_of(address),
             address_header: header.unwrap_or(HeaderValue::from_static("unknown")),
             tls,
             chain,
@@ -89,7 +103,7 @@ impl Peer {
         Activity {
             peer: self.clone(),
             id: progress.requests_begun,
-            must_keep_reading: false,
+            must_keep_reading: true,
         }
     }
 
@@ -149,29 +163,66 @@ impl Drop for Activity {
 /// the socket and one in HTTP/2 flow control alike.
 pub struct Tracked {
     body: Body,
+    /// What is left of a large frame.
+    rest: Bytes,
+    open: Arc<Open>,
+}
+
+struct Open {
     activity: Activity,
     _seat: Option<Seat>,
 }
 
+/// hyper drops a body as soon as it has its last bytes. These keep the request open until they
+/// are written, so that unread replies cannot pile up outside the limits.
+struct LastBytes {
+    bytes: Bytes,
+    _open: Arc<Open>,
+}
+
+impl AsRef<[u8]> for LastBytes {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
 impl Tracked {
     pub fn new(body: Body, activity: Activity, seat: Option<Seat>) -> Self {
-        let tracked = Self {
-            body,
+        let open = Arc::new(Open {
             activity,
             _seat: seat,
-        };
+        });
+        let rest = Bytes::new();
+        let tracked = Self { body, rest, open };
         tracked.waits_for_client(true);
         tracked
     }
 
     fn waits_for_client(&self, waits: bool) {
-        if self.activity.must_keep_reading {
-            let unread = &mut self.activity.peer.progress.lock().unread_since;
+        let activity = &self.open.activity;
+        if activity.must_keep_reading {
+            let unread = &mut activity.peer.progress.lock().unread_since;
             match waits {
-                true => unread.insert(self.activity.id, Instant::now()),
-                false => unread.remove(&self.activity.id),
+                true => unread.insert(activity.id, Instant::now()),
+                false => unread.remove(&activity.id),
             };
         }
+    }
+
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        if self.rest.is_empty() {
+            let frame = ready!(Pin::new(&mut self.body).poll_frame(cx)?);
+            match frame.map(Frame::into_data) {
+                Some(Ok(data)) => self.rest = data,
+                other => return Poll::Ready(other.and_then(Result::err).map(Ok)),
+            }
+        }
+        let mut bytes = self.rest.split_to(self.rest.len().min(MAX_PIECE));
+        if self.is_end_stream() {
+            let _open = self.open.clone();
+            bytes = Bytes::from_owner(LastBytes { bytes, _open });
+        }
+        Poll::Ready(Some(Ok(Frame::data(bytes))))
     }
 }
 
@@ -183,16 +234,19 @@ impl hyper::body::Body for Tracked {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let frame = Pin::new(&mut self.body).poll_frame(cx);
+        let frame = self.poll_piece(cx);
         self.waits_for_client(frame.is_ready());
         frame
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.rest.is_empty() && self.body.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        let exact = self.body.size_hint().exact();
+        exact.map_or_else(SizeHint::new, |size| {
+            SizeHint::with_exact(size + self.rest.len() as u64)
+        })
     }
 }

@@ -164,10 +164,21 @@ impl Stores {
             return Ok(slot.clone());
         }
         let limit = proxy.rules().config().cache.max_stores.get();
-        match self.slots.iter().filter(|slot| !slot.is_pinned()).count() < limit {
-            true => Ok(self.start(proxy, key)),
-            false => Err(Bypass::MaxStores),
+        let is_full = self.slots.iter().filter(|slot| !slot.is_pinned()).count() >= limit;
+        match is_full && !self.evict_uncacheable() {
+            true => Err(Bypass::MaxStores),
+            false => Ok(self.start(proxy, key)),
         }
+    }
+
+    /// RBAC allows any version of a resource, so a user can ask for many that do not exist. They
+    /// must not keep out one that does.
+    fn evict_uncacheable(&self) -> bool {
+        let mut slots = self.slots();
+        slots
+            .retain(|slot| !slot.is_pinned() && matches!(slot.serving(), Err(Bypass::Uncacheable)));
+        let idlest = slots.iter().max_by_key(|slot| slot.idle_for());
+        idlest.is_some_and(|slot| self.evict_if_idle(slot, Duration::ZERO))
     }
 
     /// The slot of a store that the proxy itself needs from now on, whatever `cache.never` says.

@@ -2,9 +2,12 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use kube_client::Config;
-use kube_client::config::{KubeConfigOptions, Kubeconfig};
+use kube_client::client::AuthError;
+use kube_client::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+
+use crate::reload::describe_broken;
 
 /// Which cluster to talk to, and as whom.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -28,6 +31,28 @@ pub struct Loaded {
     /// Every file that it was read from or that it names.
     pub files: Vec<PathBuf>,
     pub proxy_url: Option<String>,
+}
+
+/// kube-client's errors quote the lines round a mistake, and a plugin's environment and output.
+/// Any of them may hold a token.
+pub fn without_secrets(error: anyhow::Error) -> anyhow::Error {
+    for cause in error.chain() {
+        if let Some(KubeconfigError::Parse(syntax)) = cause.downcast_ref() {
+            return anyhow!("{}", syntax.without_snippet());
+        }
+        match cause.downcast_ref() {
+            Some(AuthError::AuthExecRun { out, .. }) => {
+                let said = String::from_utf8_lossy(&out.stderr);
+                let ended = format!("the exec plugin ended with {}. {said}", out.status);
+                return anyhow!("{}", ended.trim_end());
+            }
+            Some(AuthError::AuthExecParse(_)) => {
+                return anyhow!("what the exec plugin printed is no ExecCredential");
+            }
+            _ => {}
+        }
+    }
+    error
 }
 
 impl KubeconfigArgs {
@@ -61,7 +86,8 @@ impl KubeconfigArgs {
             let mut merged = Kubeconfig::default();
             for path in &files {
                 let read = Kubeconfig::read_from(path).and_then(|next| merged.merge(next));
-                merged = read.with_context(|| format!("kubeconfig {}", path.display()))?;
+                let read = read.map_err(|error| without_secrets(error.into()));
+                merged = read.with_context(|| format!("kubeconfig {}", describe_broken(path)))?;
             }
             let names: Vec<_> = files.iter().map(|f| f.display().to_string()).collect();
             place = format!("kubeconfig {}", names.join(", "));
@@ -69,7 +95,11 @@ impl KubeconfigArgs {
                 .filter(|name| !name.is_empty())
                 .with_context(|| format!("{place} has no current-context; pass --context"))?;
             let context = merged.contexts.iter().find(|context| context.name == name);
-            let context = context.and_then(|named| named.context.as_ref());
+            let context = context.with_context(|| {
+                let defined: Vec<_> = merged.contexts.iter().map(|it| &it.name).collect();
+                format!("{place} has no context {name:?}; it has {defined:?}")
+            })?;
+            let context = context.context.as_ref();
             if let Some(user) = context.and_then(|it| it.user.as_ref())
                 && !user.is_empty()
                 && !merged.auth_infos.iter().any(|named| named.name == *user)

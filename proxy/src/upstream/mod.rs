@@ -12,11 +12,12 @@ use anyhow::{Context, ensure};
 use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::header::{
-    ACCEPT, AUTHORIZATION, CONNECTION, CONTENT_TYPE, EXPECT, HOST, PROXY_AUTHORIZATION, TE,
-    TRANSFER_ENCODING, UPGRADE, USER_AGENT,
+    ACCEPT, AUTHORIZATION, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, HOST,
+    PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE, USER_AGENT,
 };
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode};
 use hyper::body::Body as _;
+use percent_encoding::percent_decode_str;
 use tokio::sync::Notify;
 
 pub use kubeconfig::KubeconfigArgs;
@@ -35,8 +36,9 @@ const AGENT: &str = concat!("kubeveil/", env!("CARGO_PKG_VERSION"));
 pub enum UpstreamError {
     #[error("{}", causes(&**.0))]
     Transport(BoxError),
-    #[error("its own credentials are unusable: {0}")]
-    Credentials(BoxError),
+    /// The cause is for the log alone.
+    #[error("its own credentials are unusable")]
+    Credentials,
     #[error("no answer in time")]
     Timeout,
     #[error("the reply exceeds the limit of {} MiB; list in pages", reply::MAX_REPLY >> 20)]
@@ -128,7 +130,7 @@ async fn connect(args: &KubeconfigArgs) -> anyhow::Result<(Transport, kubeconfig
     let loaded = args.load().await?;
     let build = move || {
         let first = loaded.files.first().cloned().unwrap_or_default();
-        let transport = Transport::new(&loaded);
+        let transport = Transport::new(&loaded).map_err(kubeconfig::without_secrets);
         Ok((
             transport.with_context(|| format!("kubeconfig {}", first.display()))?,
             loaded,
@@ -152,6 +154,15 @@ impl Upstream {
 
     pub fn server(&self) -> String {
         self.transport.load().base.clone()
+    }
+
+    /// Whether a gateway might resolve `path` to something outside the server's URL, such as
+    /// another cluster, where the proxy's own credentials may hold too.
+    pub fn could_leave_prefix(&self, path: &str) -> bool {
+        self.transport.load().has_prefix
+            && (percent_decode_str(path).decode_utf8_lossy())
+                .split(['/', '\\', ';'])
+                .any(|segment| matches!(segment, "." | ".."))
     }
 
     /// The files that the connection's settings come from.
@@ -196,9 +207,15 @@ impl Upstream {
     pub async fn send(
         &self,
         credentials: &Credentials,
-        (method, path, headers): (Method, &str, HeaderMap),
+        (method, path, mut headers): (Method, &str, HeaderMap),
         body: Body,
     ) -> Result<Response<Body>, UpstreamError> {
+        // Callers share connections, so none may say where a request ends.
+        if headers.remove(CONTENT_LENGTH).is_some()
+            && let Some(length) = body.size_hint().exact()
+        {
+            headers.insert(CONTENT_LENGTH, length.into());
+        }
         let transport = self.transport.load_full();
         let client = match credentials.is_own {
             true => &transport.own,
@@ -293,7 +310,12 @@ async fn address(
     });
     if credentials.is_own {
         let own = transport.own_headers().await;
-        let mut own = own.map_err(UpstreamError::Credentials)?.into_body();
+        let unusable = |error: BoxError| {
+            let cause = kubeconfig::without_secrets(anyhow::Error::from_boxed(error));
+            tracing::warn!("the upstream credentials are unusable: {cause:#}");
+            UpstreamError::Credentials
+        };
+        let mut own = own.map_err(unusable)?.into_body();
         if !credentials.headers.is_empty() {
             remove_headers(&mut own, is_impersonation);
         }

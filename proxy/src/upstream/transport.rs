@@ -38,6 +38,7 @@ const PING_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Transport {
     /// The server's URL, with its path prefix and without a closing slash.
     pub base: String,
+    pub has_prefix: bool,
     /// Presents no certificate, so it can carry a caller's credentials or none.
     pub bare: Client,
     pub own: Client,
@@ -114,6 +115,7 @@ impl Transport {
         let for_feeds = https(own.clone()).enable_all_versions();
         Ok(Self {
             base: server.to_string().trim_end_matches('/').to_owned(),
+            has_prefix: !server.path().trim_matches('/').is_empty(),
             bare: pool().build(bare.wrap_connector(tcp.clone())),
             own: pool().build(https(own).enable_http1().wrap_connector(tcp.clone())),
             for_feeds: for_feeds.wrap_connector(tcp),

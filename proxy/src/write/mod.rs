@@ -23,13 +23,14 @@ use crate::upstream::Reply;
 use draft::Draft;
 
 /// The apiserver's own limit.
-const MAX_BODY: usize = 3 << 20;
+pub const MAX_BODY: usize = 3 << 20;
 /// As often as the apiserver itself tries a patch that meets a conflict.
 const MAX_ATTEMPTS: usize = 5;
 
 pub async fn serve(call: &Call, body: Body) -> Result<Response<Body>> {
     // These connect to something, and carry no object.
-    if call.target.is_long_running() || (call.is_upgrade() && !call.target.carries_object()) {
+    let is_upgrade = call.is_upgrade() && hyper::body::Body::is_end_stream(&body);
+    if call.target.is_long_running() || (is_upgrade && !call.target.carries_object()) {
         return forward(&call.proxy, &call.caller, &call.head, body).await;
     }
     let body = read_body(call, body).await?;

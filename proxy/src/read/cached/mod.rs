@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use http::Response;
 use http::header::WARNING;
-use kubeveil_cache::Snapshot;
 use kubeveil_cache::selector::{NAME_FIELD, NAMESPACE_FIELD, Selector, Term};
 use kubeveil_cache::wire::{Encoding, Shape};
+use kubeveil_cache::{ComputedValue, Snapshot};
 use kubeveil_filters::{BadTerm, Status};
 
 use super::options::{Options, Version};
@@ -52,6 +52,22 @@ struct Hit<'a> {
 
 pub(super) async fn serve(read: &Read<'_>, source: &mut Source) -> Result<Response<Body>, Miss> {
     let hit = Hit::find(read).await?;
+    let Some(audit) = &read.call.proxy.audit else {
+        return answer(&hit, source).await;
+    };
+    // What cannot be recorded here goes to the apiserver, and so to its audit log.
+    let record = (Box::pin(audit.begin(read.call)).await).ok_or(Bypass::Audit)?;
+    let mut answer = answer(&hit, source).await;
+    match &mut answer {
+        Ok(response) => record.served(response),
+        Err(Miss::Refuse(refusal)) => record.refused(refusal),
+        Err(Miss::Forward(_)) => {}
+    }
+    answer
+}
+
+async fn answer(hit: &Hit<'_>, source: &mut Source) -> Result<Response<Body>, Miss> {
+    let read = hit.read;
     *source = match hit.output {
         Output::Table => Source::Forwarded(Bypass::Table),
         _ => Source::Hit,
@@ -292,8 +308,18 @@ async fn index(cached: &Cached, selector: &Selector) -> Result<(), Refusal> {
                 let _ = tokio::task::spawn_blocking(move || store.index(&label)).await;
             }
         }
-        if cached.store.snapshot().names_composite(label.key()) == Some(true) {
-            return Err(BadTerm::Composite(label.key().to_string()).into());
+        // Objects that the caller may not read must neither fail the query nor show through it.
+        let snapshot = cached.store.snapshot();
+        if snapshot.names_composite(label.key()) == Some(true) {
+            let readable = Selector {
+                computed: Vec::new(),
+                ..selector.clone()
+            };
+            let objects = snapshot.select(&readable, None, None).objects;
+            if (objects.iter()).any(|it| matches!(it.computed(&**label), ComputedValue::Composite))
+            {
+                return Err(BadTerm::Composite(label.key().to_string()).into());
+            }
         }
     }
     Ok(())

@@ -31,7 +31,8 @@ pub(super) async fn send(draft: &mut Draft<'_>) -> Result<Reply> {
         return draft.send().await;
     }
     match target.verb {
-        Verb::Create if target.name.is_empty() => Box::pin(create::send(draft)).await,
+        // A POST creates a custom resource even if its path ends in a name.
+        Verb::Create if target.subresource.is_empty() => Box::pin(create::send(draft)).await,
         Verb::Update | Verb::Patch if !target.name.is_empty() => match draft.creates().await? {
             true => Box::pin(create::send(draft)).await,
             false => Box::pin(update::send(draft)).await,
