@@ -129,6 +129,16 @@ impl ControlPlane {
         &self.launch.authority
     }
 
+    /// The certificate whose `X-Remote-*` headers the apiserver believes.
+    pub fn front_proxy(&self) -> &Certificate {
+        &self.launch.front_proxy
+    }
+
+    /// The file of the key that signs ServiceAccount tokens.
+    pub fn service_account_key(&self) -> &Path {
+        &self.launch.signing_key
+    }
+
     /// A folder for files that go when the control plane does.
     pub fn scratch(&self) -> &Arc<Scratch> {
         &self.launch.scratch

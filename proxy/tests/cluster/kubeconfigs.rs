@@ -1,14 +1,11 @@
 //! The proxy takes kubeconfigs in the forms that people have.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::net::TcpListener;
 
 use crate::support::*;
@@ -177,18 +174,7 @@ async fn a_server_url_with_a_path_prefix() {
 /// Serves the apiserver under `prefix` and nowhere else, as a cluster manager's gateway does.
 /// Like many of those, it offers no HTTP/2.
 async fn gateway(cluster: &Cluster, prefix: &'static str) -> Endpoint {
-    let certificate = cluster.plane.authority().serving(&[]).unwrap();
-    #[expect(deprecated, reason = "loopback needs no post-quantum key exchange")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let tls = rustls::ServerConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .unwrap()
-        .with_no_client_auth()
-        .with_single_cert(
-            vec![CertificateDer::from_pem_file(certificate.cert_file).unwrap()],
-            PrivateKeyDer::from_pem_file(certificate.key_file).unwrap(),
-        );
-    let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(tls.unwrap()));
+    let acceptor = cluster.acceptor();
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let endpoint = cluster
         .plane

@@ -4,13 +4,16 @@
 
 pub mod support;
 
+mod clients;
 mod demo;
 mod deploy;
 mod filters;
 mod harness;
 mod identity;
 mod kubeconfigs;
+mod limits;
 mod operate;
 mod reads;
+mod security;
 mod startup;
 mod transport;

@@ -2,11 +2,14 @@
 
 use std::ops::Deref;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use kubeveil_local::{
     Binaries, ControlPlane, Credential, Endpoint, Options, Process, Request, User,
 };
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
@@ -133,6 +136,36 @@ impl Cluster {
         let credential = self.plane.user("system:kube-scheduler");
         let kubeconfig = self.plane.write_kubeconfig(endpoint, &credential).unwrap();
         self.plane.start_scheduler(&kubeconfig, &[]).unwrap()
+    }
+
+    /// TLS for a server of the test's own, with a certificate from the control plane's authority.
+    pub fn acceptor(&self) -> tokio_rustls::TlsAcceptor {
+        let certificate = self.plane.authority().serving(&[]).unwrap();
+        #[expect(deprecated, reason = "loopback needs no post-quantum key exchange")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let tls = rustls::ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth()
+            .with_single_cert(
+                vec![CertificateDer::from_pem_file(certificate.cert_file).unwrap()],
+                PrivateKeyDer::from_pem_file(certificate.key_file).unwrap(),
+            );
+        tokio_rustls::TlsAcceptor::from(Arc::new(tls.unwrap()))
+    }
+
+    /// A new ServiceAccount's user name, and a token of it.
+    pub async fn service_account(&self, namespace: &Namespace) -> (String, String) {
+        let (accounts, name) = (namespace.path("serviceaccounts"), unique("account"));
+        self.create(&accounts, named(&name)).await;
+        let issued = self
+            .create(format!("{accounts}/{name}/token"), json!({}))
+            .await;
+        let token = issued["status"]["token"].as_str().unwrap().to_owned();
+        (
+            format!("system:serviceaccount:{}:{name}", namespace.name),
+            token,
+        )
     }
 
     /// A new namespace.

@@ -20,6 +20,7 @@
 mod api;
 mod cluster;
 mod differential;
+mod fussy;
 mod kubectl;
 mod objects;
 mod relay;
@@ -31,6 +32,7 @@ pub use api::{Api, Event, Events};
 pub use cluster::{Caller, Cluster, Crd, Namespace, cluster, rule, unique};
 pub use differential::Pair;
 pub use differential::Source::{self, Either, Forwarded, Hit};
+pub use fussy::{FUSSY_STREAMS, Fussy, fussy};
 pub use http::{Method, StatusCode};
 pub use kubectl::{Kubectl, Output, run};
 pub use kubeveil_local::{

@@ -1,0 +1,6 @@
+//! Real clients, and the ways in which proxies are known to break them.
+
+mod kubelet;
+mod pitfalls;
+mod saved_files;
+mod streams;

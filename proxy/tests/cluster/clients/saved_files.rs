@@ -1,0 +1,101 @@
+//! Configuration files and kubeconfigs as editors and shells save them.
+
+use crate::support::*;
+
+/// `yaml` in each way of saving it.
+fn savings(yaml: &str) -> Vec<(&'static str, Vec<u8>)> {
+    let json: Value = serde_saphyr::from_str(yaml).unwrap();
+    let commented = format!("# Zoë's\n---\n{}", yaml.replace('\n', "  # why\n\n"));
+    vec![
+        ("CRLF", yaml.replace('\n', "\r\n").into()),
+        ("a byte-order mark", format!("\u{feff}{yaml}").into()),
+        ("comments", commented.into()),
+        ("a closing separator", format!("{yaml}---\n").into()),
+        (
+            "JSON with tabs",
+            format!("\u{feff}{json:#}").replace("  ", "\t").into(),
+        ),
+    ]
+}
+
+#[tokio::test]
+async fn every_saving_gives_the_same_rules_and_the_same_cluster() {
+    let cluster = cluster().await;
+    let ns = cluster.namespace().await;
+    cluster.create(ns.path("limitranges"), named("a")).await;
+    let config = "derivedLabels:
+  - &name
+    resources: [limitranges]
+    key: example.com/name
+    field: metadata.name
+  - <<: *name
+    key: example.com/alias
+";
+    let kubeconfig = std::fs::read_to_string(cluster.kubeconfig(&cluster.plane.admin())).unwrap();
+    let kubeconfig: Value = serde_saphyr::from_str(&kubeconfig).unwrap();
+    let (server, user) = (
+        &kubeconfig["clusters"][0]["cluster"],
+        &kubeconfig["users"][0]["user"],
+    );
+    let kubeconfig = format!(
+        "current-context: &name local
+contexts:
+- name: *name
+  context: {{cluster: *name, user: *name}}
+clusters:
+- name: *name
+  cluster: {server}
+users:
+- name: *name
+  user: {user}
+"
+    );
+    for ((saving, config), (_, kubeconfig)) in savings(config).into_iter().zip(savings(&kubeconfig))
+    {
+        let config = cluster.file(saving, config);
+        let proxy = cluster.proxy_with(ProxyOptions {
+            kubeconfig: Some(cluster.file(saving, kubeconfig)),
+            args: vec![format!("--config={}", config.display())],
+            ..ProxyOptions::default()
+        });
+        let query = Request::get(ns.path("limitranges")).at("0");
+        let query = query.labels("example.com/name=a,example.com/alias=a");
+        proxy.await.lists(query, Hit, &["a"]).await;
+    }
+}
+
+#[tokio::test]
+async fn an_empty_configuration_is_valid_and_an_ambiguous_one_is_explained() {
+    let scratch = kubeveil_local::Scratch::new().unwrap();
+    let check = async |content: &[u8]| {
+        let file = scratch.write("config.yaml", content).unwrap();
+        kubeveil(&["check", "--config", file.to_str().unwrap()]).await
+    };
+    for empty in ["", "\u{feff}", "# nothing yet\n", "---\n", "{}"] {
+        check(empty.as_bytes()).await.ok();
+    }
+    for (content, cause) in [
+        (
+            &b"cache: {}\nlimits: {}\ncache: {never: []}\n"[..],
+            "line 3",
+        ),
+        (b"cache: {}\n---\ncache: {never: []}\n", "document"),
+        (b"cache:\n\tnever: []\n", "line 2"),
+        (
+            b"cache:\n  never:\xc2\xa0[]\n",
+            "line 2 has a no-break space",
+        ),
+        (b"# Zo\xeb\ncache: {}\n", "UTF-8"),
+    ] {
+        let message = check(content).await.failed();
+        assert!(
+            message.contains(cause),
+            "{cause:?} is missing from {message}"
+        );
+    }
+    let empty = scratch.write("kubeconfig", "").unwrap();
+    let message = kubeveil(&["serve", "--kubeconfig", empty.to_str().unwrap()])
+        .await
+        .failed();
+    assert!(message.contains("no current-context"), "{message}");
+}

@@ -1,0 +1,67 @@
+//! The limits of the cache, past which reads are forwarded.
+
+use crate::support::*;
+
+async fn assert_forwarded(proxy: &Api, read: &Request, reason: &str, expected: &[&str]) {
+    eventually(reason, async || {
+        let reply = proxy.send(read).await;
+        let header = format!("kubeveil; fwd=bypass; detail={reason}");
+        same(reply.header("cache-status"), &*header)?;
+        same(names(&reply), expected)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn resources_that_do_not_exist_keep_no_store_out() {
+    let cluster = cluster().await;
+    let proxy = cluster.proxy("cache: {maxStores: 1}").await;
+    let ns = cluster.namespace().await;
+    for version in ["v7", "v8"] {
+        let absent = Request::get(ns.pods().replace("v1", version)).at("0");
+        assert_eq!(proxy.send(absent).await.status, 404);
+    }
+    proxy
+        .warm(Request::get(ns.path("podtemplates")).at("0"))
+        .await;
+    assert_forwarded(&proxy, &Request::get(ns.pods()).at("0"), "max-stores", &[]).await;
+}
+
+#[tokio::test]
+async fn an_idle_store_makes_room_for_another() {
+    let cluster = cluster().await;
+    let proxy = cluster
+        .proxy("cache: {maxStores: 1, idleTimeout: 4s}")
+        .await;
+    let ns = cluster.namespace().await;
+    for resource in ["podtemplates", "limitranges"] {
+        proxy.warm(Request::get(ns.path(resource)).at("0")).await;
+    }
+}
+
+#[tokio::test]
+async fn a_store_that_outgrows_max_memory_is_evicted_and_the_others_stay() {
+    let cluster = cluster().await;
+    let proxy = cluster.proxy("cache: {maxMemory: 6Mi}").await;
+    let (crd, ns) = (cluster.crd().await, cluster.namespace().await);
+    let (small, growing) = (ns.path("podtemplates"), crd.within(&ns));
+    let (small, read) = (Request::get(small).at("0"), Request::get(&growing).at("0"));
+    proxy.warm(&small).await;
+    proxy.warm(&read).await;
+    for name in ["a", "b", "c", "d", "e", "f", "g"] {
+        cluster
+            .create(
+                &growing,
+                crd.object(name).with("spec.text", "x".repeat(1 << 20)),
+            )
+            .await;
+    }
+    assert_forwarded(
+        &proxy,
+        &read.fields("metadata.name=g"),
+        "max-memory",
+        &["g"],
+    )
+    .await;
+    proxy.warm(&small).await;
+}
