@@ -1,7 +1,7 @@
 //! Proofs from the API alone.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
@@ -29,6 +29,8 @@ const BOOKMARK_WATCH_SECONDS: u64 = 3;
 const BOOKMARK_PAUSE: Duration = Duration::from_secs(300);
 /// Between comparisons, so that steady demand does not keep the apiserver listing.
 const COMPARISON_PAUSE: Duration = Duration::from_millis(20);
+/// A herd on a store that is not moving waits for the shared proof anyway, so it probes seldom.
+const HERD_PROBE_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub(super) struct State {
@@ -38,6 +40,8 @@ pub(super) struct State {
     last_compared: ArcSwapOption<Snapshot>,
     next_comparison: Mutex<Option<Instant>>,
     no_bookmarks_since: Mutex<Option<Instant>>,
+    /// The position at which a probe last found the store behind.
+    behind_at: AtomicU64,
     waiting: AtomicUsize,
     is_herd: AtomicBool,
 }
@@ -110,6 +114,11 @@ pub(super) async fn prove(
 /// The version of the resource's storage, read after this call began.
 async fn probe(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<u64> {
     let ask = with(proxy, cached, |proxy, cached| async move {
+        let state = &cached.proofs.api;
+        let is_stuck = state.behind_at.load(Relaxed) == cached.store.position();
+        if is_stuck && state.is_herd.load(Relaxed) {
+            sleep(HERD_PROBE_PAUSE).await;
+        }
         let position = cached.store.position();
         let (resource, is_namespaced) = (&cached.key.resource, cached.description.is_namespaced);
         let version = stores::probe(&proxy.upstream, resource, is_namespaced)
@@ -118,6 +127,9 @@ async fn probe(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<u64> {
         if version < position {
             cached.doubt();
             return None;
+        }
+        if version > position {
+            state.behind_at.store(position, Relaxed);
         }
         Some(version)
     });

@@ -140,6 +140,24 @@ impl Caller {
         Ok(self)
     }
 
+    /// The ServiceAccount that the caller's token says it is for, unless they impersonate.
+    pub fn claimed_service_account(&self) -> Option<String> {
+        #[derive(serde::Deserialize)]
+        struct Claims {
+            sub: String,
+        }
+        let (false, [(name, value)]) = (self.credentials.is_own, &self.credentials.headers[..])
+        else {
+            return None;
+        };
+        let payload = value.as_bytes().split(|byte| *byte == b'.').nth(1);
+        let payload = URL_SAFE_NO_PAD
+            .decode(payload.filter(|_| name == AUTHORIZATION)?)
+            .ok()?;
+        let claims: Claims = serde_json::from_slice(&payload).ok()?;
+        Some(claims.sub).filter(|name| name.starts_with("system:serviceaccount:"))
+    }
+
     pub fn is_anonymous(&self) -> bool {
         !self.credentials.is_own && self.credentials.headers.is_empty()
     }

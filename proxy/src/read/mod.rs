@@ -108,6 +108,14 @@ async fn sees_uninitialized(call: &Call) -> Result<bool> {
     if call.rules.viewers(call.resource()).next().is_none() {
         return Ok(false);
     }
+    // This halves what a herd of agents costs the apiserver. The claim is not verified here, and
+    // need not be: all that it can get its bearer is to be shown less.
+    if let Some(account) = call.caller.claimed_service_account()
+        && (call.rules.viewers(call.resource()))
+            .all(|it| it.starts_with("system:") && it != account)
+    {
+        return Ok(false);
+    }
     // Guessing wrong would hide pods from the controller manager, so a failure fails the read.
     let user = call.proxy.reviews.user(&call.proxy, &call.caller).await?;
     Ok((call.rules.viewers(call.resource())).any(|viewer| user["username"] == viewer))

@@ -1,5 +1,6 @@
 //! Accepting clients: TLS, HTTP/2 and HTTP/1.1, and dropping those who stall.
 
+mod gathered;
 mod peer;
 mod self_signed;
 mod tls;
@@ -131,12 +132,13 @@ async fn connection(
         tls.acceptor().accept(stream),
     ));
     let stream = match proxy.draining.run_until_cancelled(handshake).await {
-        Some(Ok(Ok(stream))) => Box::new(stream),
+        Some(Ok(Ok(stream))) => stream,
         Some(Ok(Err(error))) => return tracing::debug!(%from, "TLS handshake failed: {error}"),
         _ => return,
     };
     let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
     let peer = Arc::new(Peer::new(from, tls, chain.to_vec()));
+    let stream = Box::new(gathered::Gathered::new(stream));
 
     let service = service_fn(|request: Request<Incoming>| {
         let (proxy, peer, over_limit) = (proxy.clone(), peer.clone(), over_limit.cloned());

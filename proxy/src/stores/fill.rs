@@ -20,7 +20,7 @@ use crate::request::Query;
 use crate::upstream::{Ask, Reply, Upstream, UpstreamError};
 
 /// Pages keep the memory that a fill takes, here and in the apiserver, near the store's own.
-const PAGE: &str = "1000";
+const PAGE: &str = "500";
 
 #[derive(Debug, thiserror::Error)]
 pub enum FillError {

@@ -80,6 +80,8 @@ pub async fn keep_up(proxy: Arc<Proxy>) {
             let filled = proxy.stores.slots().into_iter().flat_map(|it| it.serving());
             filled.for_each(|cached| etcd.note_lag(&cached));
         }
+        // The allocator gives memory back only as it is used, so an idle proxy would keep its peak.
+        mimalloc::collect(true);
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }
