@@ -119,6 +119,11 @@ impl Frames {
         self.buffer.extend_from_slice(chunk);
     }
 
+    /// Whether no part of an event is waiting for its rest.
+    pub fn is_empty(&self) -> bool {
+        self.buffer.is_empty()
+    }
+
     /// The next event, if all of it has arrived.
     pub fn pop(&mut self) -> Result<Option<Frame>, Malformed> {
         let frame = match self.encoding {

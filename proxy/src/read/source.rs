@@ -54,7 +54,7 @@ reasons! {
     FeedDown = "feed-down",
     /// The version asked for is outside the store's history.
     History = "history",
-    /// A namespace was relabelled after the store's position.
+    /// A namespace's labels, or the rules for derived ones, changed after the store's position.
     Relabelled = "relabelled",
     /// The store does not fit in `cache.maxMemory`.
     MaxMemory = "max-memory",

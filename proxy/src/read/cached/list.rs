@@ -21,6 +21,10 @@ use crate::read::{Bypass, Miss, Namespaces, Renderer};
 impl Hit<'_> {
     pub(super) async fn list(&self) -> Result<Response<Body>, Miss> {
         let snapshot = self.snapshot().await?;
+        let is_exact = matches!(self.options.version, Version::Exactly(_));
+        if !is_exact && self.read.check_rules_since(snapshot.version()).is_err() {
+            return Err(Bypass::Relabelled.into());
+        }
         let mut namespaces = Namespaces::default();
         if self.read.plan.overlay().reads_namespaces() {
             namespaces = Box::pin(self.namespaces_at(snapshot.version())).await?;

@@ -36,7 +36,7 @@ pub(super) async fn with_invalid_selector(call: &Call, body: Body) -> Result<Res
 
 pub(super) async fn serve(read: &Read<'_>, body: Body) -> Result<Response<Body>> {
     let (call, plan) = (read.call, &read.plan);
-    let mut query = call.query.clone();
+    let mut query = past_relabels(read, call.query.clone());
     if plan.is_hiding() || plan.has_derived_terms() {
         query = query.with("labelSelector", &plan.stored_selector());
     }
@@ -75,22 +75,18 @@ async fn get(read: &Read<'_>, filter: &Filter) -> Result<Response<Body>> {
     filter.object(&reply, &namespaces.await?)
 }
 
-/// The query for the newest state, if it asks for any recent one. A reply with labels from
-/// namespaces must be no older than their last change, or the watch that follows it gets 410.
-fn for_namespace_labels(read: &Read<'_>, query: Query) -> Query {
-    let is_any = query.text("resourceVersion") == "0"
-        || query.text("resourceVersionMatch") == "NotOlderThan"
-        || (read.call.target.verb == Verb::List
-            && ["limit", "resourceVersionMatch"]
-                .iter()
-                .all(|key| query.text(key).is_empty()));
-    match (
-        read.plan.overlay().reads_namespaces() && is_any,
-        read.call.target.verb,
-    ) {
-        (false, _) => query,
-        (true, Verb::Watch) => query.without(&["resourceVersion"]),
-        (true, _) => query.without(&["resourceVersion", "resourceVersionMatch"]),
+/// The query for the newest state, if a list asks for any recent one. It must be no older than the
+/// last change of a namespace or of the rules, or the watch that follows it would get 410.
+fn past_relabels(read: &Read<'_>, query: Query) -> Query {
+    let is_any = match &*query.text("resourceVersionMatch") {
+        "" => query.text("resourceVersion") == "0" || query.text("limit").is_empty(),
+        matching => matching == "NotOlderThan",
+    };
+    let may_be_relabelled =
+        read.plan.overlay().reads_namespaces() || read.check_rules_since(0).is_err();
+    match is_any && may_be_relabelled && read.call.target.verb == Verb::List {
+        true => query.without(&["resourceVersion", "resourceVersionMatch"]),
+        false => query,
     }
 }
 
@@ -102,7 +98,6 @@ fn chosen<'a>(read: &'a Read<'_>) -> Option<&'a [String]> {
 
 async fn list(read: &Read<'_>, filter: &Filter, query: Query) -> Result<Response<Body>> {
     let (call, plan) = (read.call, &read.plan);
-    let query = for_namespace_labels(read, query);
     let reply = call.fetch(filter.negotiated().ask(call, &query)).await?;
     if let (StatusCode::FORBIDDEN, Some(chosen)) = (reply.status, chosen(read)) {
         return list_each(read, filter, &query, chosen).await;

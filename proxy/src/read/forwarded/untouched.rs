@@ -1,57 +1,74 @@
 //! A read whose reply needs no filter, and streams through as it is.
 
-use std::time::Duration;
-
+use bytes::Bytes;
 use futures::StreamExt;
+use futures::future::BoxFuture;
 use http::Response;
-use http_body_util::BodyExt;
+use http::header::CONTENT_ENCODING;
+use http_body_util::{BodyDataStream, BodyExt};
+use kubeveil_cache::wire::{Encoding, Frames};
+use kubeveil_filters::Status;
 
-use crate::body::{self, Body};
+use super::watch::{interrupted, refuse_resume};
+use crate::body::{self, Body, BoxError};
 use crate::error::Result;
 use crate::forward::forward_to;
-use crate::read::Read;
+use crate::read::{Read, error_event};
 use crate::request::{Query, Verb};
-use crate::upstream::UpstreamError;
-
-/// The apiserver writes an event at once, so a stream that is silent this long is between two.
-const BETWEEN_EVENTS: Duration = Duration::from_millis(20);
-/// A stream that is never silent is cut after this long. Its client resumes from a whole event.
-const MAX_ENDING: Duration = Duration::from_secs(2);
+use crate::upstream::{REQUEST_TIMEOUT, UpstreamError, encoding_of};
 
 pub(super) async fn serve(read: &Read<'_>, query: &Query, body: Body) -> Result<Response<Body>> {
     let call = read.call;
     let path = query.on(call.head.uri.path());
     let forwarded = forward_to(&call.proxy, &call.caller, &call.head, &path, body);
-    let response = tokio::time::timeout(crate::upstream::REQUEST_TIMEOUT, forwarded).await;
+    let response = tokio::time::timeout(REQUEST_TIMEOUT, forwarded).await;
     let response = response.map_err(|_| UpstreamError::Timeout)??;
     if call.target.verb != Verb::Watch || response.status() != 200 {
         return Ok(response);
     }
-    if let Some(failure) = super::watch::refuse_resume(read, response.headers()) {
+    let headers = response.headers();
+    if let Some(failure) = refuse_resume(read, headers) {
         return Ok(failure);
     }
-    let interrupted = Box::pin(super::watch::interrupted(read));
-    let step = |(mut chunks, mut interrupted, mut ending_since): (
-        http_body_util::BodyDataStream<Body>,
-        std::pin::Pin<Box<_>>,
-        Option<std::time::Instant>,
-    )| async move {
-        if ending_since.is_none() {
-            tokio::select! {
-                _ = &mut interrupted => ending_since = Some(std::time::Instant::now()),
-                chunk = chunks.next() => return Some((chunk?, (chunks, interrupted, None))),
+    let encoding = encoding_of(headers).ok();
+    let encoding = encoding.filter(|_| !headers.contains_key(CONTENT_ENCODING));
+    Ok(response.map(|body| {
+        let watch = Watch {
+            chunks: body.into_data_stream(),
+            interrupted: Box::pin(interrupted(read)),
+            framing: encoding.map(|encoding| (encoding, Frames::new(encoding))),
+        };
+        body::stream(futures::stream::unfold(Some(watch), async |it| {
+            it?.next().await
+        }))
+    }))
+}
+
+/// A watch that passes chunk by chunk, and is ended between two events when it must end.
+struct Watch {
+    chunks: BodyDataStream<Body>,
+    interrupted: BoxFuture<'static, Option<Status>>,
+    /// `None` for a stream whose events cannot be told apart. That is ended anywhere, and its
+    /// client resumes from the last whole event.
+    framing: Option<(Encoding, Frames)>,
+}
+
+impl Watch {
+    async fn next(mut self) -> Option<(Result<Bytes, BoxError>, Option<Self>)> {
+        let may_end = self.framing.as_ref().is_none_or(|(_, it)| it.is_empty());
+        let chunk = tokio::select! {
+            biased;
+            status = &mut self.interrupted, if may_end => {
+                return Some((Ok(error_event(self.framing?.0, &status?)), None));
+            }
+            chunk = self.chunks.next() => chunk?,
+        };
+        if let (Ok(chunk), Some((_, frames))) = (&chunk, &mut self.framing) {
+            frames.push(chunk);
+            if std::iter::from_fn(|| frames.pop().transpose()).any(|frame| frame.is_err()) {
+                self.framing = None;
             }
         }
-        ending_since.filter(|since| since.elapsed() < MAX_ENDING)?;
-        let chunk = tokio::time::timeout(BETWEEN_EVENTS, chunks.next())
-            .await
-            .ok()??;
-        Some((chunk, (chunks, interrupted, ending_since)))
-    };
-    Ok(response.map(|body| {
-        body::stream(futures::stream::unfold(
-            (body.into_data_stream(), interrupted, None),
-            step,
-        ))
-    }))
+        Some((chunk, Some(self)))
+    }
 }

@@ -12,7 +12,7 @@ use kubeveil_cache::wire::{Encoding, EventType, Frame, List, json};
 use kubeveil_filters::Status;
 
 use super::filter::Single;
-use super::{Filter, POSITION, chosen, for_namespace_labels};
+use super::{Filter, POSITION, chosen};
 use crate::body::{self, Body};
 use crate::error::{Refusal, Result};
 use crate::read::namespaces::Guard;
@@ -62,16 +62,15 @@ pub(super) async fn serve(
     query: &Query,
 ) -> Result<Response<Body>> {
     let call = read.call;
-    let query = for_namespace_labels(read, query.clone());
     if read.plan.has_derived_terms()
         && query.flag("sendInitialEvents") == Some(false)
-        && resumes_from(&query).is_none()
+        && resumes_from(query).is_none()
     {
         return Err(Refusal::Unsupported(
             "watch a derived selector from no known state",
         ));
     }
-    let response = call.open(filter.negotiated().ask(call, &query)).await?;
+    let response = call.open(filter.negotiated().ask(call, query)).await?;
     if let (StatusCode::FORBIDDEN, Some(chosen)) = (response.status(), chosen(read)) {
         for namespace in chosen {
             let access = crate::identity::Access::to(&call.target);
@@ -97,7 +96,7 @@ pub(super) async fn serve(
         remembered_bytes: 0,
         columns: None,
     };
-    match stream.start(read, &query).await {
+    match stream.start(read, query).await {
         Err(refusal) if refusal.status().code == 410 => {
             return Ok(failed_watch(encoding, &refusal.status()));
         }

@@ -3,7 +3,10 @@
 use crate::filters::{on_both_paths, proxy_for};
 use crate::support::*;
 
-on_both_paths!(changed_rules_take_effect_and_a_bad_file_changes_nothing);
+on_both_paths!(
+    changed_rules_take_effect_and_a_bad_file_changes_nothing,
+    a_first_rule_ends_the_watches_that_had_none,
+);
 
 async fn changed_rules_take_effect_and_a_bad_file_changes_nothing(source: Source) {
     let cluster = cluster().await;
@@ -72,4 +75,21 @@ async fn changed_rules_take_effect_and_a_bad_file_changes_nothing(source: Source
     config["initializers"] = json!([{"name": "a.example.com", "resources": [crd.resource]}]);
     std::fs::write(file, config.to_string()).unwrap();
     proxy.lists(list.at("0"), source, &["a"]).await;
+}
+
+async fn a_first_rule_ends_the_watches_that_had_none(source: Source) {
+    let cluster = cluster().await;
+    let (crd, ns) = (cluster.crd().await, cluster.namespace().await);
+    let proxy = proxy_for(source, &crd.resource, json!({})).await;
+    let list = Request::get(crd.within(&ns)).at("0");
+    let listed = decode(&proxy.lists(&list, source, &[]).await);
+    let watch = Request::get(crd.within(&ns)).at(listed.version());
+    let mut events = proxy.watch(watch).await.served(source);
+    cluster.create(crd.within(&ns), crd.object("a")).await;
+    events.expect("ADDED", "a").await;
+    let rule = json!({"resources": [crd.resource], "key": "k", "field": "metadata.name"});
+    let config = json!({"derivedLabels": [rule]}).to_string();
+    std::fs::write(proxy.server.config_file().unwrap(), config).unwrap();
+    assert_eq!(events.next_change().await.object["code"], 410);
+    assert_eq!(events.rest().await, []);
 }
