@@ -16,7 +16,7 @@ async fn no_secret_and_no_forged_line_reaches_a_log_or_a_metric() {
     let options = ProxyOptions {
         config: Some(json!({"cache": {"never": []}, "derivedLabels": [derived]}).to_string()),
         args: vec![format!("--audit-log-path={}", audit_log.display())],
-        env: vec![("RUST_LOG".into(), "debug,kubeveil=trace".into())],
+        env: vec![("RUST_LOG".into(), "trace".into())],
         ..with_certificates()
     };
     let proxy = cluster.proxy_with(options).await;
