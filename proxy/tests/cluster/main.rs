@@ -10,6 +10,7 @@ mod deploy;
 mod filters;
 mod harness;
 mod identity;
+mod initializers;
 mod kubeconfigs;
 mod limits;
 mod operate;

@@ -1,0 +1,159 @@
+//! Nothing is stranded: time-outs, failures and deletions.
+
+use super::*;
+
+const HOLD: &str = "example.com/hold";
+
+fn timed(crd: &Crd, first: &str, second: &str) -> Value {
+    json!({"initializers": [
+        {"name": A, "resources": [crd.resource], "timeout": first, "onTimeout": "Ignore"},
+        {"name": B, "resources": [crd.resource], "timeout": second, "objectSelector": "strict"},
+    ]})
+}
+
+async fn timeouts(proxy: &Veil<'_>) -> u32 {
+    let metrics = proxy
+        .admin_port()
+        .send("/metrics")
+        .await
+        .text()
+        .into_owned();
+    let lines = metrics
+        .lines()
+        .filter(|it| it.starts_with("kubeveil_initializer_timeouts_total{"));
+    lines
+        .map(|line| line.rsplit(' ').next().unwrap().parse::<u32>().unwrap())
+        .sum()
+}
+
+#[tokio::test]
+async fn a_slow_initializer_is_skipped_or_fails_the_object_once_among_replicas() {
+    let cluster = cluster().await;
+    let (ns, crd) = (cluster.namespace().await, cluster.crd().await);
+    let config = timed(&crd, "200ms", "200ms");
+    let (one, two) = tokio::join!(cluster.proxy(&config), cluster.proxy(&config));
+    let post = |object: Value| Request::post(crd.within(&ns), &object);
+    let strict = post(crd.object("strict").labelled("strict", "yes"));
+    let why = "the initializer b.example.com did not finish within 200ms";
+    let (lenient, ()) = tokio::join!(
+        expect(&one, post(crd.object("lenient")), 201),
+        refused(&two, strict, 504, why)
+    );
+    assert_eq!(waits_for(&lenient), None);
+    assert_eq!(cluster.names(crd.within(&ns)).await, ["lenient"]);
+    eventually("three time-outs", async || {
+        same(timeouts(&one).await + timeouts(&two).await, 3)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn time_outs_hold_across_a_restart_and_follow_a_reload() {
+    let cluster = cluster().await;
+    let (ns, crd) = (cluster.namespace().await, cluster.crd().await);
+    let first = cluster.proxy(timed(&crd, "1h", "1h")).await;
+    let path = create_pending(
+        &first,
+        crd.within(&ns),
+        crd.object("x").labelled("strict", "yes"),
+    )
+    .await;
+    let gauge = format!("kubeveil_pending_objects{{resource=\"{}\"}}", crd.resource);
+    reports(&first, &format!("{gauge} 1")).await;
+    first.server.kill();
+
+    let second = cluster.proxy(timed(&crd, "100ms", "1h")).await;
+    eventually("A to be skipped", async || {
+        same(waits_for(&cluster.json(&path).await), Some(B))
+    })
+    .await;
+    let shorter = timed(&crd, "100ms", "100ms").to_string();
+    std::fs::write(second.server.config_file().unwrap(), shorter).unwrap();
+    cluster.answers(&path, 404).await;
+    reports(&second, &format!("{gauge} 0")).await;
+}
+
+#[tokio::test]
+async fn what_is_done_round_the_proxy_is_followed_up() {
+    let (cluster, proxy, ns) = setup().await;
+    let done = create_pending(proxy, ns.pods(), pod("done")).await;
+    let failed = create_pending(proxy, ns.pods(), pod("failed")).await;
+    let held = create_pending(
+        proxy,
+        ns.pods(),
+        pod("held").with("metadata.finalizers", [HOLD]),
+    )
+    .await;
+    cluster.patch(&done, list("")).await;
+    cluster
+        .patch(&failed, json!({}).annotated(FAILURE, "no"))
+        .await;
+    cluster.delete(&held).await;
+
+    cluster.answers(&failed, 404).await;
+    proxy.lists(ns.pods(), Either, &["done", "held"]).await;
+    assert_eq!(waits_for(&cluster.json(&done).await), None);
+}
+
+#[tokio::test]
+async fn a_refused_object_is_shown_to_the_holders_of_its_finalizers() {
+    let (_, proxy, ns) = setup().await;
+    let (path, object) = (
+        ns.path("configmaps/x"),
+        config_map("x").with("metadata.finalizers", [HOLD]),
+    );
+    let create = blocked(proxy, Request::post(ns.config_maps(), &object), &path).await;
+    proxy
+        .patch(&path, json!({}).annotated(FAILURE, "nope"))
+        .await;
+    assert_eq!(create.await.unwrap().status, 403);
+
+    let shown = items(&proxy.lists(ns.config_maps(), Either, &["x"]).await).remove(0);
+    assert!(shown["metadata"]["deletionTimestamp"].is_string());
+    assert_eq!(shown.annotation(FAILURE), Some("nope"));
+    proxy
+        .json(Request::put(
+            &path,
+            &shown.with("metadata.finalizers", json!([])),
+        ))
+        .await;
+    expect(proxy, &path, 404).await;
+}
+
+#[tokio::test]
+async fn deleting_a_collection_takes_hidden_objects_and_at_once_shows_what_remains() {
+    let (cluster, proxy, ns) = setup().await;
+    for flag in ["", "false", "1"] {
+        create_pending(proxy, ns.config_maps(), config_map("x")).await;
+        let delete = Request::delete(ns.config_maps()).query("includeUninitialized", flag);
+        assert_eq!(proxy.names(delete).await, ["x"]);
+        assert!(cluster.names(ns.config_maps()).await.is_empty());
+    }
+    create_pending(
+        proxy,
+        ns.config_maps(),
+        config_map("held").with("metadata.finalizers", [HOLD]),
+    )
+    .await;
+    proxy.delete(ns.config_maps()).await;
+    assert_eq!(proxy.names(ns.config_maps()).await, ["held"]);
+}
+
+#[tokio::test]
+async fn a_pending_namespace_is_hidden_but_usable() {
+    let cluster = cluster().await;
+    let proxy = cluster
+        .proxy(json!({"initializers": [{"name": A, "resources": ["namespaces"]}]}))
+        .await;
+    let ns = Namespace::named(&unique("pending"));
+    create_pending(&proxy, "/api/v1/namespaces".to_owned(), named(&ns.name)).await;
+    assert_eq!(proxy.json(ns.itself()).await["status"]["phase"], "Active");
+    assert!(!proxy.names("/api/v1/namespaces").await.contains(&ns.name));
+    expect(&proxy, Request::post(ns.path("secrets"), &named("x")), 201).await;
+    assert_eq!(proxy.names(ns.path("secrets")).await, ["x"]);
+    assert_eq!(
+        proxy.delete(ns.itself()).await["status"]["phase"],
+        "Terminating"
+    );
+    assert!(proxy.names("/api/v1/namespaces").await.contains(&ns.name));
+}
