@@ -164,9 +164,9 @@ pub fn keep_released(payload: &mut Payload, stored: &Value) -> Result<bool, Faul
             return Ok(true);
         }
         Payload::Operations(patch) => {
-            if !uid.is_empty() && !patch.iter().any(|it| it.path().as_str() == "/metadata/uid") {
-                let pin = json!({"op": "add", "path": "/metadata/uid", "value": uid});
-                patch.0.extend(serde_json::from_value(pin).ok());
+            if !uid.is_empty() {
+                let pin = json!({"op": "test", "path": "/metadata/uid", "value": uid});
+                patch.0.splice(..0, serde_json::from_value(pin).ok());
             }
         }
         Payload::Object(body)
@@ -288,4 +288,60 @@ pub fn is_housekeeping(before: &Value, after: &Value) -> bool {
         object
     };
     essence(before) == essence(after)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The outcome of a write that was judged against `judged`, and then met `met`.
+    fn outcome(content_type: &str, body: &Value, judged: &Value, met: &Value) -> Option<Value> {
+        let mut payload = Payload::parse(content_type, body.to_string().as_bytes()).unwrap();
+        match Marks::of(&Manifest::Json(judged.clone())) {
+            Some(old) => {
+                drop(revise_pending(&mut payload, judged, &old, false, Timestamp::MIN).unwrap())
+            }
+            None => drop(keep_released(&mut payload, judged).unwrap()),
+        }
+        match payload {
+            Payload::Operations(patch) => patched(met.clone(), &patch).ok(),
+            other => {
+                let mut merged = met.clone();
+                json_patch::merge(
+                    &mut merged,
+                    &serde_json::from_slice(&other.encode().1).unwrap(),
+                );
+                Some(merged)
+            }
+        }
+    }
+
+    #[test]
+    fn a_write_does_not_fit_any_object_but_the_one_it_was_judged_against() {
+        let object = |uid: &str, version: &str, label: &str| {
+            let labels = json!({label: "true"});
+            json!({"metadata": {"uid": uid, "resourceVersion": version, "labels": labels}})
+        };
+        let met = object("new", "9", UNINITIALIZED);
+        let unlabel = json!({"metadata": {"labels": null}});
+        let remove = json!([{"op": "remove", "path": "/metadata/labels"}]);
+        for (judged, pin) in [
+            (object("old", "5", "app"), "uid"),
+            (object("new", "8", UNINITIALIZED), "resourceVersion"),
+        ] {
+            for (content_type, body) in [
+                ("application/json", &unlabel),
+                ("application/apply-patch+yaml", &unlabel),
+                ("application/merge-patch+json", &unlabel),
+                ("application/strategic-merge-patch+json", &unlabel),
+                ("application/json-patch+json", &remove),
+            ] {
+                assert!(outcome(content_type, body, &judged, &judged).is_some());
+                // The apiserver refuses an outcome whose uid or version is not the stored one.
+                let fits = outcome(content_type, body, &judged, &met)
+                    .is_some_and(|it| it["metadata"][pin] == met["metadata"][pin]);
+                assert!(!fits, "{content_type} by {pin}");
+            }
+        }
+    }
 }

@@ -45,13 +45,11 @@ async fn to_released(draft: &mut Draft<'_>, stored: &Manifest, object: &Value) -
         }
     }
     let reply = draft.send().await?;
-    // Each kind of write has its own words for a uid that is not the object's, but all quote it.
+    // Each kind of write fails in its own way on a uid that is not the object's.
     let is_replaced = matches!(
         reply.status,
         StatusCode::CONFLICT | StatusCode::UNPROCESSABLE_ENTITY
     ) && !has_own_uid
-        && !stored.uid().is_empty()
-        && reply.failure().message.contains(stored.uid())
         && draft
             .read_again()
             .await?

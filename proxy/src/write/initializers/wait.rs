@@ -121,7 +121,9 @@ impl Wait<'_> {
 
     fn ask(&self, path: String) -> Ask {
         let mut ask = Ask::get(path);
-        (ask.headers).extend(self.headers.get(ACCEPT).map(|it| (ACCEPT, it.clone())));
+        if let Some(accept) = self.headers.get(ACCEPT) {
+            ask.headers.insert(ACCEPT, accept.clone());
+        }
         ask
     }
 
