@@ -273,3 +273,15 @@ async fn check_names_the_line_of_a_bad_rule() {
         assert!(error.contains(cause) && error.contains("line 3"), "{error}");
     }
 }
+
+#[tokio::test]
+async fn of_applies_that_race_for_a_name_one_creates_and_none_releases() {
+    let (cluster, proxy, ns) = setup().await;
+    let path = ns.path("configmaps/x");
+    let apply = aware(Request::apply(&path, "helm", &config_map("x")));
+    let replies = futures::future::join_all((0..4).map(|_| proxy.send(&apply))).await;
+    let mut codes: Vec<_> = replies.iter().map(|it| it.status.as_u16()).collect();
+    codes.sort_unstable();
+    assert_eq!(codes, [200, 200, 200, 202], "{replies:?}");
+    assert_eq!(waits_for(&cluster.json(&path).await), Some(BOTH));
+}
