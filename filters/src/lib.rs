@@ -6,6 +6,7 @@ pub mod initializers;
 pub mod lifecycle;
 mod manifest;
 mod plan;
+pub mod profiles;
 mod rules;
 mod status;
 

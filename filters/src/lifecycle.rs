@@ -2,7 +2,9 @@
 
 use kubeveil_cache::wire::{Document, FieldPath, Malformed};
 
-use crate::{Cause, Status};
+use serde_json::Value;
+
+use crate::{Cause, Manifest, Payload, Status};
 
 /// Where a namespace is in its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,16 +30,76 @@ pub fn refuse_create(phase: Phase, namespace: &str, resource: &str, name: &str) 
     match phase {
         Phase::Active => None,
         Phase::Missing => Some(Status::not_found("namespaces", namespace)),
-        Phase::Terminating => {
-            let why = format!(
-                "unable to create new content in namespace {namespace} because it is being \
-                 terminated"
-            );
-            Some(Status::forbidden(resource, name, &why).because(Cause {
-                reason: "NamespaceTerminating".to_owned(),
-                message: format!("namespace {namespace} is being terminated"),
-                field: "metadata.namespace".to_owned(),
-            }))
+        Phase::Terminating => Some(terminating("create new", namespace, resource, name)),
+    }
+}
+
+/// The refusal of an update in a terminating namespace that is no part of its clean-up.
+pub fn refuse_update(namespace: &str, resource: &str, name: &str) -> Status {
+    terminating("update", namespace, resource, name)
+}
+
+fn terminating(action: &str, namespace: &str, resource: &str, name: &str) -> Status {
+    let why = format!(
+        "unable to {action} content in namespace {namespace} because it is being terminated"
+    );
+    Status::forbidden(resource, name, &why).because(Cause {
+        reason: "NamespaceTerminating".to_owned(),
+        message: format!("namespace {namespace} is being terminated"),
+        field: "metadata.namespace".to_owned(),
+    })
+}
+
+/// The apiserver's own refusal to delete `namespace`, if a cluster cannot do without it.
+pub fn refuse_delete(namespace: &str) -> Option<Status> {
+    matches!(namespace, "default" | "kube-system" | "kube-public")
+        .then(|| Status::forbidden("namespaces", namespace, "this namespace may not be deleted"))
+}
+
+/// Whether a PUT of a free name creates an object of this built-in, namespaced resource.
+pub fn is_created_by_put(resource: &str) -> bool {
+    matches!(
+        resource,
+        "endpoints"
+            | "events"
+            | "events.events.k8s.io"
+            | "leasecandidates.coordination.k8s.io"
+            | "leases.coordination.k8s.io"
+            | "limitranges"
+            | "rolebindings.rbac.authorization.k8s.io"
+            | "roles.rbac.authorization.k8s.io"
+            | "services"
+    )
+}
+
+/// What `payload` makes of `stored`, before defaults and webhooks. `None` if only the apiserver
+/// can tell. A strategic patch's lists replace the stored ones, which can only overstate a change.
+pub fn foresee(payload: &Payload, stored: &Value) -> Option<Value> {
+    let mut outcome = stored.clone();
+    match payload {
+        Payload::Object(Manifest::Json(object)) => outcome.clone_from(object),
+        Payload::Strategic(Manifest::Json(patch)) if has_directive(patch) => return None,
+        Payload::Merge(Manifest::Json(patch)) | Payload::Strategic(Manifest::Json(patch)) => {
+            json_patch::merge(&mut outcome, patch);
         }
+        Payload::Operations(patch) => {
+            let mut patch = patch.0.clone();
+            patch.retain(|it| !it.path().as_str().starts_with("/metadata/initializers"));
+            json_patch::patch(&mut outcome, &patch).ok()?;
+        }
+        _ => return None,
+    }
+    let metadata = outcome.get_mut("metadata")?.as_object_mut()?;
+    metadata.shift_remove("initializers");
+    Some(outcome)
+}
+
+fn has_directive(patch: &Value) -> bool {
+    match patch {
+        Value::Object(members) => {
+            (members.iter()).any(|(key, it)| key.starts_with('$') || has_directive(it))
+        }
+        Value::Array(items) => items.iter().any(has_directive),
+        _ => false,
     }
 }

@@ -264,6 +264,11 @@ impl Manifest {
         self.metadata_string("uid", meta::UID)
     }
 
+    /// Sets `metadata.name`.
+    pub fn set_name(&mut self, name: &str) -> Result<(), BadManifest> {
+        self.set_metadata_string("name", meta::NAME, name)
+    }
+
     /// Makes the write depend on the object's version.
     pub fn set_resource_version(&mut self, version: &str) -> Result<(), BadManifest> {
         self.set_metadata_string("resourceVersion", meta::RESOURCE_VERSION, version)

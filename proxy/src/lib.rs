@@ -14,6 +14,7 @@ mod freshness;
 mod identity;
 mod initializers;
 mod limits;
+mod profiles;
 mod proxy;
 mod read;
 mod reload;

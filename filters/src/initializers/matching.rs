@@ -48,6 +48,7 @@ pub fn rules_of<'a>(config: &'a Config, resource: &str) -> impl Iterator<Item = 
 /// Whether the marks act on `resource`.
 pub(crate) fn has_rule(config: &Config, resource: &str) -> bool {
     rules_of(config, resource).next().is_some()
+        || (resource == "namespaces" && !config.namespaces.profiles.is_empty())
 }
 
 /// An object that is about to be created.

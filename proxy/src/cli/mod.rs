@@ -3,6 +3,7 @@
 mod initializers;
 mod kubeconfig;
 mod logging;
+mod release;
 mod serve;
 mod status;
 mod welcome;
@@ -52,6 +53,8 @@ enum Command {
     Pending(initializers::PendingArgs),
     /// Complete an initializer on one object by hand, or refuse the object
     Initialize(initializers::InitializeArgs),
+    /// Remove kubeveil's finalizer token from every namespace, before an uninstall
+    ReleaseNamespaces(release::Args),
     /// Print the JSON Schema of the configuration file
     Schema,
     /// Print a script that completes kubeveil's commands and flags
@@ -99,6 +102,7 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Status(args) => block_on(status::run(args))?,
         Command::Pending(args) => block_on(initializers::pending(args))?,
         Command::Initialize(args) => block_on(initializers::initialize(args))?,
+        Command::ReleaseNamespaces(args) => block_on(release::run(args))?,
         Command::Schema => print(format!("{:#}\n", Config::schema()))?,
         Command::Completions { shell } => {
             let mut script = Vec::new();

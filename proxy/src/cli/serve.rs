@@ -109,6 +109,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     tokio::spawn(identity::follow_rbac(proxy.clone()));
     tokio::spawn(stores::keep_up(proxy.clone()));
     tokio::spawn(crate::initializers::keep_up(proxy.clone()));
+    let controller = tokio::spawn(crate::profiles::run(proxy.clone()));
     if let Some(path) = args.config {
         tokio::spawn(reload::follow_config(proxy.clone(), path, config_watch));
     }
@@ -134,7 +135,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         if let Some(audit) = &proxy.audit {
             audit.flush().await;
         }
-        served
+        controller.await.and(served)
     };
     tokio::select! {
         drained = drained => Ok(drained?),

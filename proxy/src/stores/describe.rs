@@ -45,15 +45,43 @@ struct Discovered {
     verbs: Vec<String>,
 }
 
-async fn discover(upstream: &Upstream, resource: &Resource) -> Result<Discovered> {
+/// The resources of the group and version of `resource`.
+async fn discover_all(upstream: &Upstream, resource: &Resource) -> Result<Vec<Discovered>> {
     #[derive(Deserialize)]
     struct Group {
         resources: Vec<Discovered>,
     }
     let reply = upstream.fetch_own(Ask::get(resource.api_path())).await?;
-    let mut resources = reply.success()?.json::<Group>()?.resources.into_iter();
+    Ok(reply.success()?.json::<Group>()?.resources)
+}
+
+async fn discover(upstream: &Upstream, resource: &Resource) -> Result<Discovered> {
+    let mut resources = discover_all(upstream, resource).await?.into_iter();
     (resources.find(|found| found.name == resource.plural()))
         .ok_or_else(|| Status::not_found("resource", resource.name()).into())
+}
+
+/// Whether `resource` is served, and lives in namespaces.
+pub async fn is_namespaced(upstream: &Upstream, resource: &Resource) -> Result<bool> {
+    match discover(upstream, resource).await {
+        Err(error) if error.status().code == 404 => Ok(false),
+        found => Ok(found?.namespaced),
+    }
+}
+
+/// The resource of a manifest, if it is served, and whether it lives in namespaces.
+pub async fn of_kind(
+    upstream: &Upstream,
+    api_version: &str,
+    kind: &str,
+) -> Result<Option<(Resource, bool)>> {
+    let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+    let all = match discover_all(upstream, &Resource::new(group, version, "")).await {
+        Err(error) if error.status().code == 404 => return Ok(None),
+        all => all?,
+    };
+    let found = (all.iter()).find(|it| it.kind == kind && !it.name.contains('/'));
+    Ok(found.map(|it| (Resource::new(group, version, &it.name), it.namespaced)))
 }
 
 /// The resource that `name` (`plural[.group]`) stands for, in the first version that serves it.
@@ -66,13 +94,17 @@ pub async fn preferred(upstream: &Upstream, name: &str) -> Result<Resource> {
         .await?;
     let found: Value = reply.success()?.json()?;
     let others = found["versions"].as_array().into_iter().flatten();
+    let mut failure = Status::not_found("resource", name).into();
     for version in std::iter::once(&found["preferredVersion"]).chain(others) {
         let resource = Resource::new(group, version["version"].as_str().unwrap_or(""), plural);
-        if discover(upstream, &resource).await.is_ok() {
-            return Ok(resource);
+        match discover(upstream, &resource).await {
+            Ok(_) => return Ok(resource),
+            Err(error) if error.status().code == 404 => {}
+            // A version that does not answer may well have the resource.
+            Err(error) => failure = error,
         }
     }
-    Err(Status::not_found("resource", name).into())
+    Err(failure)
 }
 
 fn probe_query() -> Query {

@@ -29,6 +29,8 @@ pub struct Draft<'a> {
     pub added_precondition: bool,
     /// One of kubeveil's own initializers, which the new object waits for before all others.
     pub built_in_initializer: Option<&'static str>,
+    /// An apply that a filter added fields to, which it must take from their manager.
+    pub is_forced: bool,
     negotiated: Option<&'a Negotiated>,
     body: Bytes,
     payload: Option<Payload>,
@@ -43,6 +45,7 @@ impl<'a> Draft<'a> {
             call,
             added_precondition: false,
             built_in_initializer: None,
+            is_forced: false,
             negotiated,
             body,
             payload: None,
@@ -151,15 +154,22 @@ impl<'a> Draft<'a> {
         }
     }
 
+    fn query(&self) -> Query {
+        match self.is_forced {
+            true => self.call.query.with("force", "true"),
+            false => self.call.query.clone(),
+        }
+    }
+
     /// What the apiserver would make of the write as it now stands, in JSON.
     pub async fn dry_run(&self) -> Result<Reply> {
-        let ask = self.call.ask(&self.call.query.with("dryRun", "All"));
+        let ask = self.call.ask(&self.query().with("dryRun", "All"));
         self.call.fetch(self.with_body(ask.accept(JSON))).await
     }
 
     /// Sends the write, once.
     pub async fn send(&self) -> Result<Reply> {
-        let ask = self.ask(&self.call.query);
+        let ask = self.ask(&self.query());
         self.call.fetch(self.with_body(ask)).await
     }
 }

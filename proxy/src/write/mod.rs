@@ -5,6 +5,8 @@ mod derived;
 mod draft;
 mod initializers;
 mod lifecycle;
+mod profiles;
+mod provision;
 
 use http::header::{CONTENT_LENGTH, WARNING};
 use http::{Response, StatusCode};
@@ -56,6 +58,14 @@ pub async fn serve(call: &Call, body: Body) -> Result<Response<Body>> {
             Err(Refusal::Manifest(error @ BadManifest::Syntax(_))) => {
                 return Err(explain(call, &draft, error).await);
             }
+            Err(refusal)
+                if draft.added_precondition
+                    && refusal.status().code == 409
+                    && attempt < MAX_ATTEMPTS =>
+            {
+                attempt += 1;
+                continue;
+            }
             reply => reply?,
         };
         if !(reply.status == StatusCode::CONFLICT && draft.added_precondition)
@@ -83,8 +93,12 @@ pub async fn serve(call: &Call, body: Body) -> Result<Response<Body>> {
 
 /// The filters in order, and then the write itself.
 async fn carry_out(draft: &mut Draft<'_>) -> Result<Reply> {
-    lifecycle::admit(draft).await?;
+    let is_frozen = lifecycle::admit(draft).await?;
     derived::keep_out(draft).await?;
+    if is_frozen {
+        Box::pin(lifecycle::freeze(draft)).await?;
+    }
+    profiles::admit(draft).await?;
     initializers::send(draft).await
 }
 

@@ -135,7 +135,7 @@ fn denied(call: &Call, name: &str, what: &str) -> Refusal {
     Status::forbidden(call.resource(), name, &why).into()
 }
 
-fn conflict(call: &Call) -> Status {
+pub(super) fn conflict(call: &Call) -> Status {
     let why = "the object has been modified; please apply your changes to the latest version and \
                try again";
     Status::conflict(call.resource(), &call.target.name, why)

@@ -1,0 +1,54 @@
+//! Profiles: what a namespace is given, whose it is, and the record of both.
+
+mod bindings;
+mod books;
+mod live;
+mod requests;
+
+pub use bindings::{Bindings, Unmet, choose, is_settled};
+pub use books::{Books, Entry, Made, Metadata, Pin, State};
+pub use live::Live;
+pub use requests::{Verdict, judge};
+
+use crate::config::Profile;
+
+/// The built-in initializer that hides a new namespace until its objects exist.
+pub const INITIALIZER: &str = "profiles.kubeveil.io";
+/// The token in `spec.finalizers` of a namespace that needs cleaning up after.
+pub const TOKEN: &str = "kubeveil.io/profiles";
+/// The annotation of a namespace that holds its [`Books`].
+pub const BOOKS: &str = "kubeveil.io/profiles";
+/// The annotation of a namespace that tells people how its profiles stand.
+pub const STATUS: &str = "kubeveil.io/profile-status";
+/// The label of an object that names the profile which made it.
+pub const MADE_BY: &str = "kubeveil.io/profile";
+/// The label of an object that names the namespace it was made for.
+pub const MADE_FOR: &str = "kubeveil.io/for-namespace";
+/// The annotation of an object that names the requester it was made for.
+pub const REQUESTED_BY: &str = "kubeveil.io/requested-by";
+/// The label or annotation by which a person takes an object over, with the value `true`.
+pub const BY_HAND: &str = "kubeveil.io/managed-by-hand";
+
+impl Profile {
+    /// Whether it is for this namespace by name and labels. A requested one never is.
+    pub fn selects(&self, namespace: &Metadata) -> bool {
+        let label = |key: &str| namespace.labels.get(key).map(String::as_str);
+        self.requested_by.is_none()
+            && self.names.allow(&namespace.name)
+            && self.selector.as_ref().is_none_or(|it| it.matches(label))
+    }
+
+    /// Whether it has taken the namespace on. The selector counts only for joining, or a tenant
+    /// could shed a quota by dropping a label.
+    pub fn governs(&self, name: &str, books: &Books) -> bool {
+        books.contains_key(&*self.name) && self.names.allow(name)
+    }
+
+    /// Whether a new namespace is unfinished until the controller has seen to it.
+    pub fn needs_controller(&self) -> bool {
+        !self.objects.is_empty() || !self.purge.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,70 @@
+//! Whose a requested namespace is.
+
+use super::{Books, Live, State};
+use crate::config::{Pointer, Profile};
+
+/// What a profile with `requestedBy` is to do with a namespace.
+#[derive(Debug, PartialEq)]
+pub enum Verdict<'a> {
+    /// Nothing.
+    Ignore,
+    /// Provision it for this requester, after creating it if need be.
+    Provision(&'a Live),
+    /// Its owner now asks for this namespace instead or, if that is empty, for none.
+    Leave(String),
+}
+
+impl Pointer {
+    /// How the books name `object`. A recreated one is the same requester.
+    pub fn identify(&self, object: &Live) -> String {
+        format!("{}/{}", *self.resource, object.key())
+    }
+}
+
+/// The verdict on the namespace `name`, whose `books` are `None` if it does not exist, and the
+/// requesters that are refused it, each with the reason.
+pub fn judge<'a>(
+    (profile, pointer): (&Profile, &Pointer),
+    (name, books): (&str, Option<&Books>),
+    requesters: &'a [Live],
+) -> (Verdict<'a>, Vec<(&'a Live, String)>) {
+    let requested = || {
+        let entries = books.into_iter().flatten();
+        entries.filter(|(_, entry)| !entry.requester.is_empty())
+    };
+    let holders = || requested().filter(|(_, entry)| entry.state != State::Retired);
+    let mut owner = holders().next().map(|(_, entry)| entry.requester.clone());
+    let mut verdict = match holders().find(|it| *it.0 == *profile.name) {
+        None => Verdict::Ignore,
+        Some((_, entry)) => {
+            match (requesters.iter()).find(|it| pointer.identify(it) == entry.requester) {
+                Some(it) if it.field(&pointer.field) == name => Verdict::Provision(it),
+                it => Verdict::Leave(it.map(|it| it.field(&pointer.field)).unwrap_or_default()),
+            }
+        }
+    };
+
+    let mut askers: Vec<_> = (requesters.iter())
+        .filter(|it| !it.is_deleting() && !it.is_pending() && it.field(&pointer.field) == name)
+        .collect();
+    askers.sort_by_key(|it| (it.meta("creationTimestamp").to_owned(), it.key()));
+    let mut refused = Vec::new();
+    for asker in askers {
+        let id = pointer.identify(asker);
+        let was_made_for_it = requested().any(|(_, it)| it.created && it.requester == id);
+        match &owner {
+            Some(owner) if *owner != id => {
+                refused.push((asker, format!("the namespace {name} belongs to {owner}")));
+            }
+            _ if verdict != Verdict::Ignore => {}
+            _ if books.is_none() || profile.adopt || was_made_for_it => {
+                (verdict, owner) = (Verdict::Provision(asker), Some(id));
+            }
+            _ => {
+                let why = "was not created for this requester, and the profile does not adopt";
+                refused.push((asker, format!("the namespace {name} {why}")));
+            }
+        }
+    }
+    (verdict, refused)
+}

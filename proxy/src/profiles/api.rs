@@ -1,0 +1,112 @@
+//! Live reads and writes, with the proxy's own identity.
+
+use http::Method;
+use kubeveil_filters::Status;
+use kubeveil_filters::profiles::Live;
+use serde_json::Value;
+
+use crate::error::{Refusal, Result};
+use crate::request::{Query, Resource};
+use crate::stores::{self, StoreKey};
+use crate::upstream::{Ask, JSON, Upstream};
+
+pub const FIELD_MANAGER: &str = "kubeveil";
+
+/// A fault that no request reported.
+pub fn fault(message: impl ToString) -> Refusal {
+    Status::new(422, "Invalid", message.to_string()).into()
+}
+
+#[derive(Clone, Copy)]
+pub struct Api<'a>(pub &'a Upstream);
+
+impl Api<'_> {
+    pub async fn get(self, path: &str) -> Result<Option<Live>> {
+        let reply = self.0.fetch_own(Ask::get(path)).await?.found()?;
+        Ok(reply.map(|reply| reply.json()).transpose()?)
+    }
+
+    pub async fn namespace(self, name: &str) -> Result<Option<Live>> {
+        self.get(&Resource::namespaces().path("", name)).await
+    }
+
+    /// The resource that the configuration calls `name`.
+    pub async fn resource(self, name: &str) -> Result<Resource> {
+        match stores::preferred(self.0, name).await {
+            Err(error) if error.status().code == 404 => {
+                Err(fault(format!("the apiserver does not serve {name}")))
+            }
+            found => found,
+        }
+    }
+
+    /// Every object, each with its kind, and the version of the list.
+    pub async fn list(self, key: &StoreKey, query: &Query) -> Result<(Vec<Live>, u64)> {
+        let mut all = Vec::new();
+        let version = stores::list_pages(self.0, key, "", query, |_, page| {
+            for item in &page.items {
+                let mut item: serde_json::Map<_, _> =
+                    serde_json::from_slice(item).map_err(fault)?;
+                let kind = page.kind.strip_suffix("List").unwrap_or(&page.kind);
+                item.entry("kind").or_insert(kind.into());
+                item.entry("apiVersion")
+                    .or_insert((*page.api_version).into());
+                all.push(Live(item.into()));
+            }
+            Ok::<_, Refusal>(())
+        });
+        let version = version.await?;
+        Ok((all, version))
+    }
+
+    /// Every object of `resource`, in all namespaces.
+    pub async fn all(self, resource: Resource) -> Result<Vec<Live>> {
+        let key = StoreKey::json(resource);
+        Ok(self.list(&key, &Query::default()).await?.0)
+    }
+
+    async fn write(
+        self,
+        (method, content_type): (Method, &'static str),
+        path: String,
+        body: impl Into<bytes::Bytes>,
+    ) -> Result<Live> {
+        let ask = Ask::new(method, path).body(content_type, body);
+        Ok(self.0.fetch_own(ask).await?.success()?.json()?)
+    }
+
+    pub async fn create(self, collection: &str, object: &Value) -> Result<Live> {
+        let how = (Method::POST, JSON);
+        (self.write(how, collection.to_owned(), object.to_string())).await
+    }
+
+    pub async fn put(self, path: &str, object: &Value) -> Result<Live> {
+        (self.write((Method::PUT, JSON), path.to_owned(), object.to_string())).await
+    }
+
+    /// Merges `metadata` into `object`, unless that has changed since it was read.
+    pub async fn patch(self, path: &str, object: &Live, mut metadata: Value) -> Result<Live> {
+        metadata["resourceVersion"] = object.meta("resourceVersion").into();
+        let patch = serde_json::json!({"metadata": metadata}).to_string();
+        let how = (Method::PATCH, "application/merge-patch+json");
+        self.write(how, path.to_owned(), patch).await
+    }
+
+    pub async fn apply(self, path: &str, object: Value) -> Result<Live> {
+        use kubeveil_filters::{Manifest, Payload};
+        let (content_type, body) = Payload::Apply(Manifest::Json(object)).encode();
+        let path = format!("{path}?fieldManager={FIELD_MANAGER}&force=true&fieldValidation=Strict");
+        self.write((Method::PATCH, content_type), path, body).await
+    }
+
+    /// Deletes `object`, unless it has changed since it was read.
+    pub async fn delete(self, path: &str, object: &Live) -> Result<()> {
+        let (uid, version) = (object.meta("uid"), object.meta("resourceVersion"));
+        let options = serde_json::json!({
+            "propagationPolicy": "Background",
+            "preconditions": {"uid": uid, "resourceVersion": version},
+        });
+        let ask = Ask::new(Method::DELETE, path).body(JSON, options.to_string());
+        self.0.fetch_own(ask).await?.found().map(drop)
+    }
+}

@@ -1,0 +1,143 @@
+//! The token in `spec.finalizers`, and the clean-up that it holds a namespace for.
+
+use http::Method;
+use kubeveil_filters::profiles::{Live, TOKEN};
+use serde_json::Value;
+
+use super::Controller;
+use super::api::{Api, fault};
+use super::reconcile::about;
+use super::sheet::Sheet;
+use crate::error::Result;
+use crate::request::Resource;
+use crate::stores::{self, StoreKey};
+use crate::upstream::{Ask, Upstream};
+
+const MAX_ATTEMPTS: usize = 10;
+
+fn tokens(namespace: &Live) -> &[Value] {
+    let tokens = namespace.0["spec"]["finalizers"].as_array();
+    tokens.map_or(&[], Vec::as_slice)
+}
+
+fn has_token(namespace: &Live) -> bool {
+    tokens(namespace).iter().any(|token| token == TOKEN)
+}
+
+impl Api<'_> {
+    /// Adds or removes kubeveil's token, and no other.
+    pub async fn set_token(self, namespace: &mut Live, is_wanted: bool) -> Result<()> {
+        if has_token(namespace) != is_wanted {
+            let others = tokens(namespace).iter().filter(|token| *token != TOKEN);
+            let tokens = others.cloned().chain(is_wanted.then(|| TOKEN.into()));
+            let mut changed = namespace.0.clone();
+            changed["spec"]["finalizers"] = tokens.collect();
+            let path = Resource::namespaces().path("", namespace.name()) + "/finalize";
+            *namespace = self.put(&path, &changed).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Controller<'_> {
+    /// Goes by the books alone, so it works for a profile that has left the configuration too.
+    pub(super) async fn finalize(&self, namespace: Live) -> Result<()> {
+        if !has_token(&namespace) {
+            return Ok(());
+        }
+        let mut sheet = Sheet::of(namespace)?;
+        if let Err((profile, error)) = self.clean_up(&sheet).await {
+            let (entry, message) = (
+                sheet.books.entry(profile).or_default(),
+                error.status().message,
+            );
+            if error.status().code != 409 && entry.error != message {
+                entry.error.clone_from(&message);
+                sheet.save(self.api).await?;
+                self.api.report(&sheet.live, ("Failed", &message), "").await;
+            }
+            return Err(error);
+        }
+        self.api.set_token(&mut sheet.live, false).await
+    }
+
+    /// What is inside the namespace is left to the controller manager. Fails with the profile.
+    async fn clean_up(&self, sheet: &Sheet) -> Result<(), (String, crate::error::Refusal)> {
+        for (profile, entry) in &sheet.books {
+            for resource in &entry.purge {
+                let purged = self.purge(resource, sheet.name()).await;
+                purged.map_err(|error| (profile.clone(), error))?;
+            }
+        }
+        for (profile, entry) in &sheet.books {
+            for made in entry.objects.iter().rev() {
+                if made.namespace != sheet.name() {
+                    let removed = self.remove(made, profile, sheet.name()).await;
+                    removed.map_err(|error| (profile.clone(), about(made, &error)))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Succeeds once the namespace holds nothing of `resource`.
+    async fn purge(&self, resource: &str, namespace: &str) -> Result<()> {
+        let resource = match stores::preferred(self.api.0, resource).await {
+            // What is not served has no objects.
+            Err(error) if error.status().code == 404 => return Ok(()),
+            found => found?,
+        };
+        let path = resource.path(namespace, "");
+        let mut left = self.items(&path).await?;
+        if left.iter().any(|it| !it.is_deleting()) {
+            let delete = Ask::new(Method::DELETE, &path);
+            self.api.0.fetch_own(delete).await?.success()?;
+            left = self.items(&path).await?;
+        }
+        match left.is_empty() {
+            true => Ok(()),
+            false => Err(fault(format!("waiting for {} to go", resource.name()))),
+        }
+    }
+
+    async fn items(&self, collection: &str) -> Result<Vec<Live>> {
+        let list = self.api.get(collection).await?;
+        let items = list.as_ref().and_then(|list| list.0["items"].as_array());
+        Ok(items.into_iter().flatten().cloned().map(Live).collect())
+    }
+}
+
+/// Removes the token from every namespace, and returns each with the objects outside
+/// it that nobody will now delete. One failure does not stop the rest.
+pub async fn release_all(
+    upstream: &Upstream,
+    is_dry_run: bool,
+) -> Result<Vec<(String, Result<Vec<String>>)>> {
+    let (api, key) = (Api(upstream), StoreKey::json(Resource::namespaces()));
+    let (all, _) = api.list(&key, &Default::default()).await?;
+    let mut outcomes = Vec::new();
+    for namespace in all.into_iter().filter(has_token) {
+        let name = namespace.name().to_owned();
+        let books = Sheet::of(namespace).map(|it| it.books).unwrap_or_default();
+        let objects = books.values().flat_map(|entry| &entry.objects);
+        let outside = objects.filter(|made| made.namespace != name);
+        let outside = outside.map(ToString::to_string).collect();
+        let outcome = match is_dry_run {
+            true => Ok(()),
+            false => release(api, &name).await,
+        };
+        outcomes.push((name, outcome.map(|()| outside)));
+    }
+    Ok(outcomes)
+}
+
+async fn release(api: Api<'_>, name: &str) -> Result<()> {
+    let mut attempt = 1;
+    while let Some(mut namespace) = api.namespace(name).await? {
+        match api.set_token(&mut namespace, false).await {
+            Err(error) if error.status().code == 409 && attempt < MAX_ATTEMPTS => attempt += 1,
+            outcome => return outcome,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,163 @@
+//! Making and removing the objects of a profile.
+
+use kubeveil_filters::config::{ObjectTemplate, Profile};
+use kubeveil_filters::profiles::{
+    Bindings, Entry, Live, MADE_BY, MADE_FOR, Made, REQUESTED_BY, State,
+};
+use ring::digest::SHA256;
+use serde_json::{Value, json};
+
+use super::Controller;
+use super::api::{FIELD_MANAGER, fault};
+use super::sheet::metadata_of;
+use crate::error::Result;
+use crate::request::{Query, Resource, name_selector};
+use crate::stores::{self, StoreKey};
+
+pub fn digest(value: &Value) -> String {
+    let digest = ring::digest::digest(&SHA256, value.to_string().as_bytes());
+    let head = digest.as_ref().first_chunk().copied().unwrap_or_default();
+    format!("{:016x}", u64::from_be_bytes(head))
+}
+
+/// Whoever changes or removes a field takes it from kubeveil's entry in `managedFields`. So this
+/// shows drift without comparing values, which the apiserver defaults and rewrites.
+fn fingerprint(wanted: &Live, live: &Live) -> String {
+    let mut managers = live.0["metadata"]["managedFields"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    let own = managers.find(|it| it["manager"] == FIELD_MANAGER && it["operation"] == "Apply");
+    digest(&json!([
+        wanted.0,
+        live.meta("uid"),
+        own.map(|it| &it["fieldsV1"])
+    ]))
+}
+
+fn path_of(made: &Made) -> String {
+    let (plural, group) = (made.resource.split_once('.')).unwrap_or((&made.resource, ""));
+    Resource::new(group, &made.version, plural).path(&made.namespace, &made.name)
+}
+
+impl Controller<'_> {
+    /// The resource of a manifest, and whether it is namespaced.
+    pub(super) async fn resource_of(&self, template: &ObjectTemplate) -> Result<(Resource, bool)> {
+        let (api_version, kind) = (&template.api_version, &template.kind);
+        let found = stores::of_kind(self.api.0, api_version, kind).await?;
+        found.ok_or_else(|| {
+            fault(format!(
+                "the apiserver does not serve {kind} in {api_version}"
+            ))
+        })
+    }
+
+    /// The object that `template` gives, and its line in the books.
+    pub(super) async fn locate(
+        &self,
+        (template, bindings): (&ObjectTemplate, &Bindings),
+        (profile, entry): (&Profile, &Entry),
+        namespace: &str,
+    ) -> Result<(Made, Live)> {
+        let object = bindings.object(template, (profile, entry), namespace);
+        let mut object = object.map_err(fault)?;
+        let (resource, is_namespaced) = self.resource_of(template).await?;
+        let home = match object.meta("namespace") {
+            _ if !is_namespaced => "",
+            "" => namespace,
+            chosen => chosen,
+        };
+        let mut made = Made {
+            resource: resource.name().to_owned(),
+            version: resource.version().to_owned(),
+            namespace: home.to_owned(),
+            name: object.name().to_owned(),
+            applied: String::new(),
+        };
+        if made.name.contains(['/', '%']) || made.namespace.contains(['/', '%', '.']) {
+            return Err(fault(format!("{made} is no legal name")));
+        }
+        if let Some(known) = entry.objects.iter().find(|it| it.is(&made)) {
+            made.applied.clone_from(&known.applied);
+        }
+        if is_namespaced {
+            object.0["metadata"]["namespace"] = made.namespace.clone().into();
+        }
+        Ok((made, object))
+    }
+
+    /// Creates the object or brings it into line. Returns false if it exists but is not this
+    /// profile's to change.
+    pub(super) async fn ensure(&self, made: &mut Made, wanted: &Live) -> Result<bool> {
+        let path = path_of(made);
+        let live = self.api.get(&path).await?;
+        if let Some(live) = &live {
+            let (profile, requester) = (wanted.label(MADE_BY), wanted.annotation(REQUESTED_BY));
+            // An object whose name stays the same follows its requester to the new namespace.
+            let follows = !requester.is_empty() && live.annotation(REQUESTED_BY) == requester;
+            let namespace = if follows { live } else { wanted }.label(MADE_FOR);
+            if !live.belongs_to(profile, namespace) {
+                return Ok(false);
+            }
+            if live.is_deleting() {
+                return Err(fault("it is being deleted, and will be made again"));
+            }
+            if fingerprint(wanted, live) == made.applied {
+                return Ok(true);
+            }
+        }
+        let mut object = wanted.0.clone();
+        // An apply ignores the version when it creates, and no stored object has version 1. So
+        // this cannot take over an object that someone made since the read.
+        let version = live.as_ref().map_or("1", |it| it.meta("resourceVersion"));
+        object["metadata"]["resourceVersion"] = version.into();
+        made.applied = fingerprint(wanted, &self.api.apply(&path, object).await?);
+        self.proxy.metrics.count_filter("profiles", "applied");
+        Ok(true)
+    }
+
+    /// Deletes the object if it still is this profile's, for this namespace. One that another
+    /// namespace needs too is handed over instead.
+    pub(super) async fn remove(&self, made: &Made, profile: &str, namespace: &str) -> Result<()> {
+        let _alone = self.removing.lock().await;
+        let path = path_of(made);
+        let live = self.api.get(&path).await?;
+        let Some(live) = live.filter(|it| it.belongs_to(profile, namespace) && !it.is_deleting())
+        else {
+            return Ok(());
+        };
+        match self.heir(made, profile, namespace).await? {
+            Some(labels) => {
+                let metadata = json!({"labels": labels, "annotations": {REQUESTED_BY: null}});
+                self.api.patch(&path, &live, metadata).await?;
+            }
+            None => {
+                self.api.delete(&path, &live).await?;
+                self.proxy.metrics.count_filter("profiles", "removed");
+            }
+        }
+        Ok(())
+    }
+
+    /// The marks of another profile or namespace that lists the object.
+    async fn heir(&self, made: &Made, profile: &str, namespace: &str) -> Result<Option<Value>> {
+        let mut query = Query::default();
+        // Only an object outside its namespace is worth a list of them all.
+        if made.namespace == namespace {
+            query = query.with_field_term(&name_selector(namespace));
+        }
+        let key = StoreKey::metadata(Resource::namespaces());
+        let (all, _) = self.api.list(&key, &query).await?;
+        for other in all.iter().filter(|it| !it.is_deleting()) {
+            for (name, entry) in metadata_of(other).books().unwrap_or_default() {
+                if (&*name, other.name()) != (profile, namespace)
+                    && entry.state != State::Retiring
+                    && entry.objects.iter().any(|it| it.is(made))
+                {
+                    return Ok(Some(json!({MADE_BY: name, MADE_FOR: other.name()})));
+                }
+            }
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,54 @@
+//! A namespace and its books, while the controller works on them.
+
+use kubeveil_filters::Manifest;
+use kubeveil_filters::config::Profile;
+use kubeveil_filters::profiles::{Books, Entry, Live, Metadata};
+
+use super::api::{Api, fault};
+use crate::error::Result;
+use crate::request::Resource;
+
+pub struct Sheet {
+    /// As last read or written. Every write fails if it has changed since.
+    pub live: Live,
+    pub metadata: Metadata,
+    pub books: Books,
+}
+
+pub fn metadata_of(namespace: &Live) -> Metadata {
+    Metadata::of(namespace.name(), &Manifest::Json(namespace.0.clone()))
+}
+
+impl Sheet {
+    pub fn of(live: Live) -> Result<Self> {
+        let metadata = metadata_of(&live);
+        let books = metadata.books().map_err(fault)?;
+        Ok(Self {
+            live,
+            metadata,
+            books,
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.metadata.name
+    }
+
+    pub fn entry(&mut self, profile: &Profile) -> &mut Entry {
+        self.books.entry(profile.name.to_string()).or_default()
+    }
+
+    /// Writes what has changed, if anything has. If that fails, the labels and annotations are
+    /// dropped, so that a refused one does not keep the refusal out of the books.
+    pub async fn save(&mut self, api: Api<'_>) -> Result<()> {
+        let stored = metadata_of(&self.live);
+        let mut wanted = std::mem::replace(&mut self.metadata, stored.clone());
+        wanted.set_books(&self.books);
+        if wanted != stored {
+            let path = Resource::namespaces().path("", self.name());
+            self.live = (api.patch(&path, &self.live, wanted.patch_of(&stored))).await?;
+            self.metadata = metadata_of(&self.live);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,116 @@
+//! Running a profile's lookups, and setting its labels and annotations. The write path and the
+//! controller both come through here.
+
+use kubeveil_filters::config::{Lookup, Profile};
+use kubeveil_filters::profiles::{
+    Bindings, Books, Entry, Live, Metadata, Pin, State, Unmet, choose, is_settled,
+};
+
+use super::api::Api;
+use crate::call::Call;
+use crate::error::{Refusal, Result};
+use crate::identity::Access;
+use crate::upstream::Upstream;
+
+/// Changes `namespace` and `entry` only if it succeeds. A lookup is authorized for `caller`; with
+/// none, one that requires a verb keeps to its earlier match, unless the profile adopts.
+pub async fn stamp(
+    upstream: &Upstream,
+    (profile, entry): (&Profile, &mut Entry),
+    namespace: &mut Metadata,
+    requester: Option<&Live>,
+    caller: Option<&Call>,
+) -> Result<Bindings> {
+    let name = namespace.name.clone();
+    let refuse = |unmet: Unmet| Refusal::from(unmet.status(profile, &name));
+    let mut bindings = Bindings::new(namespace, requester);
+    let mut pins = std::collections::BTreeMap::new();
+    for (variable, lookup) in &profile.lookups {
+        let equals = bindings.render(&lookup.equals).map_err(refuse)?;
+        let pin = entry
+            .lookups
+            .get(variable)
+            .filter(|pin| pin.equals == equals);
+        let found = find(Api(upstream), (profile, lookup), &equals, pin, caller).await?;
+        let found = found.map_err(refuse)?;
+        bindings.bind(variable, &found.0);
+        let found = found.key();
+        pins.insert(variable.clone(), Pin { equals, found });
+    }
+    bindings.stamp(profile, namespace).map_err(refuse)?;
+    entry.lookups = pins;
+    Ok(bindings)
+}
+
+async fn find(
+    api: Api<'_>,
+    (profile, lookup): (&Profile, &Lookup),
+    equals: &str,
+    pin: Option<&Pin>,
+    caller: Option<&Call>,
+) -> Result<Result<Live, Unmet>> {
+    let resource = api.resource(&lookup.resource).await?;
+    if let Some(pin) = pin {
+        let (namespace, name) = pin.found.split_once('/').unwrap_or(("", &pin.found));
+        if let Some(found) = api.get(&resource.path(namespace, name)).await? {
+            return Ok(Ok(found));
+        }
+    }
+    let list = Access {
+        verb: "list",
+        group: resource.group(),
+        version: resource.version(),
+        resource: resource.plural(),
+        ..Access::default()
+    };
+    let may_list = match (caller, &lookup.require_verb) {
+        (Some(caller), _) => caller.may(&list).await?,
+        (None, Some(verb)) if !profile.adopt => {
+            return Ok(Err(Unmet(format!(
+                "nobody was seen to hold {} on a match for {equals:?}; label the namespace \
+                 through kubeveil",
+                **verb
+            ))));
+        }
+        // Whoever may read the namespace will see the error.
+        (None, _) => false,
+    };
+    let found = choose(lookup, equals, api.all(resource.clone()).await?, may_list);
+    if let (Ok(found), Some(caller), Some(verb)) = (&found, caller, &lookup.require_verb) {
+        let access = Access {
+            verb,
+            namespace: found.meta("namespace"),
+            name: found.name(),
+            ..list
+        };
+        caller.require(&access).await?;
+    }
+    Ok(found)
+}
+
+/// Applies the profiles that select a namespace which is about to be created, and records them
+/// beside `books`. Returns whether the controller has more to do for it.
+pub async fn stamp_new(
+    upstream: &Upstream,
+    profiles: &[Profile],
+    (namespace, mut books): (&mut Metadata, Books),
+    caller: Option<&Call>,
+) -> Result<bool> {
+    let mut applied = Vec::new();
+    for profile in profiles {
+        if profile.selects(namespace) {
+            let mut entry = Entry::default();
+            stamp(upstream, (profile, &mut entry), namespace, None, caller).await?;
+            if !profile.needs_controller() {
+                entry.state = State::Ready;
+            }
+            applied.push((profile, entry));
+        }
+    }
+    for (profile, entry) in applied {
+        is_settled(profile, &entry, namespace).map_err(|it| it.status(profile, &namespace.name))?;
+        books.insert(profile.name.to_string(), entry);
+    }
+    namespace.set_books(&books);
+    Ok(books.values().any(|entry| entry.state != State::Ready))
+}
