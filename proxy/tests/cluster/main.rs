@@ -13,6 +13,7 @@ mod identity;
 mod initializers;
 mod kubeconfigs;
 mod limits;
+mod namespaces;
 mod operate;
 mod reads;
 mod security;

@@ -1,0 +1,183 @@
+//! The controller itself: rest, repair, the finalizer and the Lease.
+
+use super::projects::{joining, members, outside, story};
+use super::*;
+
+#[tokio::test]
+async fn a_settled_cluster_gets_no_write_and_drift_is_repaired() {
+    let mut story = story().await;
+    story.config["namespaces"]["controller"]["resyncInterval"] = "200ms".into();
+    // The apiserver stores this quantity in another spelling.
+    let quota = json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "q"}});
+    let objects = story.profile()["objects"].as_array_mut().unwrap();
+    objects.push(quota.with("spec.hard.cpu", "2000m"));
+    story
+        .rights
+        .push(rule("get list watch create patch", "resourcequotas"));
+    let (proxy, cluster, ns) = (story.proxy().await, story.cluster, story.ns("a"));
+    proxy.create(NAMESPACES, joining(&ns, "Blue")).await;
+    // Neither a new name nor a namesake moves a namespace that has joined.
+    cluster
+        .patch(
+            story.path("projects/p-2"),
+            json!({"spec": {"displayName": "Blue"}}),
+        )
+        .await;
+    cluster
+        .patch(
+            story.path("projects/p-1"),
+            json!({"spec": {"displayName": "Navy"}}),
+        )
+        .await;
+
+    let (writes, passes) = (story.gate.writes(), story.gate.reads_of(&members(&ns)));
+    story.restart(&proxy).await;
+    eventually("more passes", async || {
+        same(story.gate.reads_of(&members(&ns)) > passes + 4, true)
+    })
+    .await;
+    assert_eq!(story.gate.writes(), writes);
+
+    cluster.delete(members(&ns)).await;
+    cluster
+        .patch(
+            outside(&story, &ns),
+            json!({"data": {"project": "other", "extra": "kept"}}),
+        )
+        .await;
+    cluster.answers(members(&ns), 200).await;
+    eventually("the repair", async || {
+        let data = cluster.json(outside(&story, &ns)).await["data"].take();
+        same(data, json!({"project": "p-1", "extra": "kept"}))
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_failing_object_is_reported_and_keeps_the_namespace_hidden_until_it_works() {
+    let mut story = story().await;
+    let late = Namespace::named(&unique("late"));
+    story.profile()["objects"][1]["metadata"]["namespace"] = late.name.clone().into();
+    let (proxy, ns) = (story.proxy().await, story.ns("a"));
+    let create =
+        Request::post(NAMESPACES, &joining(&ns, "Blue")).query("includeUninitialized", "true");
+    assert_eq!(proxy.send(create).await.status, 202);
+    let failed = story
+        .reaches(&ns, &format!("Failed: configmaps {}/", late.name))
+        .await;
+    assert_eq!(failed.label(HIDDEN), Some("true"));
+    story.reports(&ns.name, "ProfileFailed").await;
+
+    story.cluster.namespace_from(named(&late.name)).await;
+    eventually("the release", async || {
+        same(proxy.names(NAMESPACES).await.contains(&ns.name), true)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_deleted_namespace_is_purged_then_loses_its_outside_objects_and_then_the_token() {
+    let mut story = story().await;
+    story.profile()["purge"] = json!(["secrets"]);
+    let shared = config_map("shared").with("metadata.namespace", &*story.home.name);
+    story.profile()["objects"]
+        .as_array_mut()
+        .unwrap()
+        .push(shared);
+    story.rights.push(rule("list deletecollection", "secrets"));
+    let (proxy, cluster, [ns, other]) = (
+        story.proxy().await,
+        story.cluster,
+        ["a", "b"].map(|it| story.ns(it)),
+    );
+    let shared = story.home.path("configmaps/shared");
+    for ns in [&ns, &other] {
+        proxy.create(NAMESPACES, joining(ns, "Blue")).await;
+    }
+    let uid = cluster.json(&shared).await["metadata"]["uid"].take();
+    let held = named("held").with("metadata.finalizers", ["example.com/held"]);
+    cluster.create(ns.path("secrets"), held).await;
+
+    proxy.delete(ns.itself()).await;
+    assert!(has_token(&story.reaches(&ns, "waiting for secrets").await));
+    assert!(story.exists(outside(&story, &ns)).await);
+    cluster
+        .patch(
+            ns.path("secrets/held"),
+            json!({"metadata": {"finalizers": null}}),
+        )
+        .await;
+    cluster.answers(ns.itself(), 404).await;
+    assert!(!story.exists(outside(&story, &ns)).await);
+    let kept = cluster.json(&shared).await;
+    assert_eq!(kept["metadata"]["uid"], uid, "another namespace needs it");
+    assert_eq!(kept.label("kubeveil.io/for-namespace"), Some(&*other.name));
+
+    // With the proxy gone, only the command lets the other namespace go.
+    proxy.server.kill();
+    let kubeconfig = cluster.kubeconfig(&cluster.plane.admin());
+    let release = [
+        "release-namespaces",
+        "--kubeconfig",
+        kubeconfig.to_str().unwrap(),
+    ];
+    let planned = kubeveil(&[&release[..], &["--dry-run"]].concat())
+        .await
+        .ok();
+    assert!(
+        planned.contains(&format!("would release {}, leaving configmaps", other.name)),
+        "{planned}"
+    );
+    assert!(has_token(&cluster.json(other.itself()).await));
+    kubeveil(&release).await.ok();
+    assert_eq!(
+        cluster.json(other.itself()).await["spec"]["finalizers"],
+        json!(["kubernetes"])
+    );
+    assert!(kubeveil(&release).await.ok().contains("no namespace"));
+}
+
+#[tokio::test]
+async fn one_replica_works_at_a_time_and_another_takes_over() {
+    let mut story = story().await;
+    story.config["namespaces"]["controller"]["leaseDuration"] = "6s".into();
+    let (first, cluster) = (story.proxy().await, story.cluster);
+    let holder =
+        async || decode(&cluster.answers(LEASE, 200).await)["spec"]["holderIdentity"].take();
+    let (leader, second, ns) = (holder().await, story.replica().await, story.ns("a"));
+    second.create(NAMESPACES, joining(&ns, "Blue")).await;
+    let applies = story
+        .gate
+        .writes()
+        .into_iter()
+        .filter(|it| it.ends_with("project-members"));
+    assert_eq!(applies.count(), 1);
+
+    first.server.kill();
+    second
+        .create(NAMESPACES, joining(&story.ns("b"), "Blue"))
+        .await;
+    assert!(story.exists(members(&story.ns("b"))).await);
+    assert_ne!(holder().await, leader);
+    second.server.terminate().unwrap();
+    eventually("the Lease to be given up", async || {
+        same(holder().await, "")
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn without_a_profile_the_proxy_writes_nothing_of_its_own() {
+    let mut story = story().await;
+    (story.config, story.rights) = (json!({}), vec![rule("get list watch", "namespaces")]);
+    let (proxy, ns) = (story.proxy().await, story.ns("a"));
+    assert_eq!(
+        proxy
+            .create(NAMESPACES, joining(&ns, "Blue"))
+            .await
+            .annotation(BOOKS),
+        None
+    );
+    assert_eq!(story.gate.writes(), [format!("POST {NAMESPACES}")]);
+    assert!(!proxy.server.log().contains("Lease"));
+}

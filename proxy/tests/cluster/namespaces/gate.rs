@@ -1,0 +1,143 @@
+//! An HTTP relay in front of an apiserver that records requests, and can hold writes back.
+
+use std::collections::HashMap;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::support::*;
+
+#[derive(Default)]
+struct State {
+    /// `METHOD path` of what the apiserver has answered. Reviews and the Lease are left out.
+    answered: Vec<String>,
+    permits: Option<Arc<Semaphore>>,
+    /// By path, the last write if that was an apply.
+    last_applied: HashMap<String, Option<Value>>,
+}
+
+pub struct Gate {
+    endpoint: Endpoint,
+    state: Arc<Mutex<State>>,
+    _accepting: AbortOnDropHandle<()>,
+}
+
+impl Gate {
+    pub async fn to(cluster: &Cluster) -> Self {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+        let endpoint = Endpoint {
+            address: listener.local_addr().unwrap(),
+            ca_pem: None,
+        };
+        let state = Arc::<Mutex<State>>::default();
+        let (client, shared) = (
+            cluster.called_by(&Credential::Anonymous).client,
+            state.clone(),
+        );
+        let accepting = tokio::spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Ok((stream, _)) = listener.accept().await {
+                stream.set_nodelay(true).unwrap();
+                let (client, state) = (client.clone(), shared.clone());
+                let service = service_fn(move |it| pass(client.clone(), state.clone(), it));
+                connections
+                    .spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+            }
+        });
+        Self {
+            endpoint,
+            state,
+            _accepting: AbortOnDropHandle::new(accepting),
+        }
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    /// Lets `count` more writes through, and none of those that wait already. Events are not
+    /// counted, nor is an apply that only repeats the last one, as the first after a crash may.
+    pub fn allow(&self, count: usize) {
+        self.state.lock().permits = Some(Arc::new(Semaphore::new(count)));
+    }
+
+    /// Every write so far, as `METHOD path`.
+    pub fn writes(&self) -> Vec<String> {
+        let answered = self.state.lock().answered.clone();
+        answered
+            .into_iter()
+            .filter(|it| !it.starts_with("GET"))
+            .collect()
+    }
+
+    /// The same without Events.
+    pub fn changes(&self) -> Vec<String> {
+        self.writes()
+            .into_iter()
+            .filter(|it| !it.ends_with("/events"))
+            .collect()
+    }
+
+    pub fn reads_of(&self, path: &str) -> usize {
+        let line = format!("GET {path}");
+        self.state
+            .lock()
+            .answered
+            .iter()
+            .filter(|it| **it == line)
+            .count()
+    }
+}
+
+async fn pass(
+    client: Client,
+    state: Arc<Mutex<State>>,
+    request: http::Request<Incoming>,
+) -> anyhow::Result<http::Response<Incoming>> {
+    let (head, body) = request.into_parts();
+    let path = head.uri.path();
+    let body = body.collect().await?.to_bytes();
+    let mut is_recorded = !path.ends_with("reviews") && !path.contains("/leases");
+    let permits = state.lock().permits.clone();
+    let mut applied = None;
+    if let Some(permits) = permits
+        && is_recorded
+        && head.method != Method::GET
+        && !path.ends_with("/events")
+    {
+        if head.uri.query().is_some_and(|it| it.contains("force=true")) {
+            let object: Value = serde_json::from_slice(&body)?;
+            applied = Some(object.with("metadata.resourceVersion", ""));
+        }
+        is_recorded = applied.is_none() || state.lock().last_applied.get(path) != Some(&applied);
+        if is_recorded {
+            permits.acquire().await?.forget();
+        }
+    }
+    let mut request = Request::new(head.method.clone(), head.uri.to_string());
+    for name in ["accept", "authorization", "content-type"] {
+        if let Some(value) = head.headers.get(name) {
+            request = request.header(name, value.to_str()?);
+        }
+    }
+    request.body = body;
+    let response = client.open(request).await?;
+    if is_recorded {
+        let mut state = state.lock();
+        state.answered.push(format!("{} {path}", head.method));
+        if head.method != Method::GET {
+            state.last_applied.insert(path.to_owned(), applied);
+        }
+    }
+    Ok(response)
+}
