@@ -28,6 +28,8 @@ impl ContinueToken {
     pub fn decode(token: &str, namespace: &str) -> Option<Self> {
         let token: Encoded = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token).ok()?).ok()?;
         let relative = token.start.strip_suffix('\0')?;
+        // The apiserver's watch cache writes a leading slash, and its etcd layer does not.
+        let relative = relative.strip_prefix('/').unwrap_or(relative);
         let is_clean = !relative
             .split('/')
             .any(|part| matches!(part, "" | "." | ".."));

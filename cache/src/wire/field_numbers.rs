@@ -109,7 +109,7 @@ fn rows(resource: &str) -> &'static [Row] {
             ("status.replicas", &[3, 1], SetInt),
         ],
         "deployments.apps" | "statefulsets.apps" => &[("spec.replicas", &[2, 1], SetInt)],
-        "jobs.batch" => &[("status.succeeded", &[3, 4], Int)],
+        "jobs.batch" => &[("status.succeeded", &[3, 5], Int)],
         "certificatesigningrequests.certificates.k8s.io" => &[("spec.signerName", &[2, 7], Text)],
         _ => &[],
     }

@@ -167,7 +167,13 @@ fn comparable(reply: &Reply) -> Value {
     {
         let token: Value =
             serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(token).unwrap()).unwrap();
-        body["metadata"]["continue"] = token.with("rv", Value::Null);
+        // The apiserver writes and reads it with or without a leading slash.
+        let start = token["start"]
+            .as_str()
+            .unwrap()
+            .trim_start_matches('/')
+            .to_owned();
+        body["metadata"]["continue"] = token.with("rv", Value::Null).with("start", start);
     }
     body
 }
