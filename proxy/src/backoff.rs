@@ -25,3 +25,27 @@ impl Backoff {
         tokio::time::sleep(pause).await;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn pauses_double_up_to_the_limit_and_no_two_series_keep_step() {
+        fastrand::seed(1);
+        let mut series = HashSet::new();
+        for _ in 0..10 {
+            let (mut backoff, mut pauses) = (Backoff::up_to(Duration::from_secs(1)), Vec::new());
+            for most in [100, 200, 400, 800, 1000, 1000] {
+                let started = tokio::time::Instant::now();
+                backoff.pause().await;
+                let pause = started.elapsed().as_millis();
+                assert!((most / 2..=most + 1).contains(&pause), "{pause} of {most}");
+                pauses.push(pause);
+            }
+            assert!(series.insert(pauses));
+        }
+    }
+}

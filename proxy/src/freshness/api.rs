@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use arc_swap::ArcSwapOption;
+use futures::future::BoxFuture;
 use kubeveil_cache::{Change, Snapshot};
 use parking_lot::Mutex;
 use tokio::time::{sleep, sleep_until, timeout};
@@ -37,19 +37,12 @@ pub(super) struct State {
     probes: Batch<u64>,
     bookmarks: Batch<()>,
     comparisons: Batch<Arc<Snapshot>>,
-    last_compared: ArcSwapOption<Snapshot>,
     next_comparison: Mutex<Option<Instant>>,
     no_bookmarks_since: Mutex<Option<Instant>>,
     /// The position at which a probe last found the store behind.
     behind_at: AtomicU64,
     waiting: AtomicUsize,
     is_herd: AtomicBool,
-}
-
-impl State {
-    pub fn last_compared(&self) -> Option<Arc<Snapshot>> {
-        self.last_compared.load_full()
-    }
 }
 
 /// Counts a read as waiting for as long as it does. A herd lasts until its last member is served.
@@ -84,8 +77,8 @@ pub(super) async fn prove(
     let _waiting = Waiting::new(state, if is_small { HERD.0 } else { HERD.1 });
     let caught_up = async {
         let version = probe(proxy, cached).await?;
-        if let Some(compared) = state.last_compared().filter(|it| it.version() >= version) {
-            return Some(("comparison", compared));
+        if let Some(known) = cached.known_at(version) {
+            return Some(("probe", known));
         }
         cached.store.reached(version).await;
         Some(("probe", cached.store.snapshot()))
@@ -121,9 +114,9 @@ async fn probe(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<u64> {
         }
         let position = cached.store.position();
         let (resource, is_namespaced) = (&cached.key.resource, cached.description.is_namespaced);
-        let version = stores::probe(&proxy.upstream, resource, is_namespaced)
-            .await
-            .ok()?;
+        let probe = stores::probe(&proxy.upstream, resource, is_namespaced);
+        // The next round waits for this one, so a dead connection must not hold it for long.
+        let version = timeout(SHARED_PROOF_TIMEOUT, probe).await.ok()?.ok()?;
         if version < position {
             cached.doubt();
             return None;
@@ -136,7 +129,8 @@ async fn probe(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<u64> {
     cached.proofs.api.probes.join(ask).await
 }
 
-async fn compare(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<Arc<Snapshot>> {
+/// The state at a version read after this call began, from a list of all metadata.
+pub(super) async fn compare(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<Arc<Snapshot>> {
     let ask = with(proxy, cached, |proxy, cached| async move {
         let state = &cached.proofs.api;
         let not_before = *state.next_comparison.lock();
@@ -144,10 +138,7 @@ async fn compare(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<Arc<Snapsho
         let verdict = stores::verify(&proxy.upstream, &cached).await;
         *state.next_comparison.lock() = Some(Instant::now() + COMPARISON_PAUSE);
         match verdict {
-            Verdict::Same(snapshot) => {
-                state.last_compared.store(Some(snapshot.clone()));
-                return Some(snapshot);
-            }
+            Verdict::Same(snapshot) => return Some(snapshot),
             Verdict::Different => cached.doubt(),
             Verdict::Lagging | Verdict::Unknown => {}
         }
@@ -157,7 +148,7 @@ async fn compare(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<Arc<Snapsho
 }
 
 /// Moves a quiet store's position by a bookmark from a second, short watch. `None` if none comes.
-pub(super) async fn fetch_bookmark(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<()> {
+async fn fetch_bookmark(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<()> {
     let ask = with(proxy, cached, |proxy, cached| async move {
         let paused = &cached.proofs.api.no_bookmarks_since;
         if paused
@@ -192,11 +183,19 @@ pub(super) async fn fetch_bookmark(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> 
 }
 
 /// A question for a [`Batch`], which outlives the read that asks it.
-fn with<F, A: Fn(Arc<Proxy>, Arc<Cached>) -> F>(
+fn with<T, F, A>(
     proxy: &Arc<Proxy>,
     cached: &Arc<Cached>,
     ask: A,
-) -> impl Fn() -> F + use<F, A> {
+) -> impl Fn() -> BoxFuture<'static, Option<T>> + use<T, F, A>
+where
+    T: Send,
+    F: Future<Output = Option<T>> + Send + 'static,
+    A: Fn(Arc<Proxy>, Arc<Cached>) -> F,
+{
     let (proxy, cached) = (proxy.clone(), cached.clone());
-    move || ask(proxy.clone(), cached.clone())
+    move || {
+        let (asked, cached) = (ask(proxy.clone(), cached.clone()), cached.clone());
+        Box::pin(async move { cached.unless_feed_breaks(asked).await? })
+    }
 }

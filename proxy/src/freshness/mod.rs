@@ -53,9 +53,9 @@ pub async fn prove(
     let started = Instant::now();
     let mut outcome = None;
     if let Some(etcd) = &proxy.etcd
-        && etcd.prove(proxy, cached).await
+        && let Some(snapshot) = etcd.prove(proxy, cached).await
     {
-        outcome = Some(("etcd", cached.store.snapshot()));
+        outcome = Some(("etcd", snapshot));
     } else if patience != Patience::EtcdOnly {
         outcome = Box::pin(api::prove(proxy, cached, patience, started)).await;
     }
@@ -65,9 +65,12 @@ pub async fn prove(
     outcome.map(|(_, snapshot)| snapshot)
 }
 
-/// A snapshot no older than `version`, if one is at hand without a new proof.
-pub fn known_at(cached: &Cached, version: u64) -> Option<Arc<Snapshot>> {
-    let is_recent = |snapshot: &Arc<Snapshot>| snapshot.version() >= version;
-    let current = Some(cached.store.snapshot()).filter(is_recent);
-    current.or_else(|| cached.proofs.api.last_compared().filter(is_recent))
+/// Moves the position of a store that has no feed to the present, if etcd shows that its resource
+/// has not changed. Returns whether it moved.
+pub async fn skip_ahead(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> bool {
+    let position = cached.store.position();
+    if let Some(etcd) = &proxy.etcd {
+        etcd.prove(proxy, cached).await;
+    }
+    cached.store.position() > position
 }

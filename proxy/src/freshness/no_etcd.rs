@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use kubeveil_cache::Snapshot;
+
 use super::EtcdArgs;
 use crate::proxy::Proxy;
 use crate::stores::Cached;
@@ -31,7 +33,11 @@ impl Etcd {
         match *self {}
     }
 
-    pub(super) async fn prove(&self, _: &Arc<Proxy>, cached: &Arc<Cached>) -> bool {
+    pub(super) async fn prove(
+        &self,
+        _: &Arc<Proxy>,
+        cached: &Arc<Cached>,
+    ) -> Option<Arc<Snapshot>> {
         let Trust = cached.proofs.etcd;
         match *self {}
     }

@@ -1,6 +1,7 @@
 //! Gets, lists and watches: from a store where that is sure to be right, else from the apiserver.
 
 mod cached;
+mod compress;
 mod events;
 mod forwarded;
 pub mod namespaces;
@@ -9,9 +10,7 @@ mod render;
 mod source;
 
 use bytes::Bytes;
-use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, VARY};
-use http::{HeaderValue, Response};
-use hyper::body::Body as _;
+use http::Response;
 use kubeveil_cache::selector::{BadSelector, parse_labels};
 use kubeveil_cache::wire::{Encoding, EventType, Frame};
 use kubeveil_filters::{Plan, Status};
@@ -28,9 +27,7 @@ use crate::error::{Refusal, Result};
 use crate::forward::forward;
 use crate::identity::Access;
 use crate::request::Verb;
-
-/// The apiserver compresses from this size on.
-const GZIP_FROM: u64 = 128 << 10;
+use compress::compress;
 
 /// Why the cached path gave no answer.
 enum Miss {
@@ -165,30 +162,4 @@ fn error_event(encoding: Encoding, status: &Status) -> Bytes {
     let mut out = Vec::new();
     frame.write(&mut out, encoding);
     out.into()
-}
-
-/// Compresses a large reply that the proxy wrote itself, where a network is in between.
-fn compress(call: &Call, mut response: Response<Body>) -> Response<Body> {
-    let offers_gzip = |header: &HeaderValue| {
-        (header.to_str()).is_ok_and(|it| it.split(',').any(|coding| coding.trim() == "gzip"))
-    };
-    if call.peer.address.ip().is_loopback()
-        || response
-            .body()
-            .size_hint()
-            .exact()
-            .is_some_and(|size| size < GZIP_FROM)
-        || !call
-            .head
-            .headers
-            .get(ACCEPT_ENCODING)
-            .is_some_and(offers_gzip)
-    {
-        return response;
-    }
-    let headers = response.headers_mut();
-    headers.remove(CONTENT_LENGTH);
-    headers.insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
-    headers.append(VARY, ACCEPT_ENCODING.into());
-    response.map(body::gzip)
 }

@@ -112,7 +112,7 @@ async fn reach(
 ) -> Result<Arc<Snapshot>> {
     // A version above any of the namespaces' is from a resource in another etcd: then a proof of
     // the present is all there is.
-    let known = version.and_then(|version| freshness::known_at(cached, version));
+    let known = version.and_then(|version| cached.known_at(version));
     match known {
         Some(known) => Ok(known),
         None => (Box::pin(freshness::prove(proxy, cached, Patience::Full)).await)

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use arc_swap::ArcSwapOption;
 use http::HeaderValue;
 use kubeveil_cache::wire::Shape;
-use kubeveil_cache::{Ingest, Store};
+use kubeveil_cache::{Ingest, Snapshot, Store};
 use kubeveil_filters::ResourceRules;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -41,10 +42,13 @@ pub struct Cached {
     /// Held while an index is built.
     pub indexing: tokio::sync::Mutex<()>,
     pub(super) health: Mutex<Health>,
+    /// What the last comparison showed, while that is ahead of the store's position.
+    pub(super) compared: ArcSwapOption<Snapshot>,
     /// When the feed last delivered anything.
     pub(super) last_heard: Mutex<Instant>,
     /// A version that the store is known to lack, and since when.
     pub(super) missing: Mutex<Option<(u64, Instant)>>,
+    pub(super) feed_broke: Notify,
     pub(super) should_verify: Notify,
     pub(super) should_reconnect: Notify,
 }
@@ -57,6 +61,22 @@ impl Cached {
     /// Whether a proof of freshness can be built on it.
     pub fn is_live(&self) -> bool {
         self.health() == Health::Live
+    }
+
+    /// A state no older than `version`, if one is at hand without a new proof.
+    pub fn known_at(&self, version: u64) -> Option<Arc<Snapshot>> {
+        // In this order, since it is dropped once the position has passed it.
+        let compared = self.compared.load_full();
+        let mut states = std::iter::once(self.store.snapshot()).chain(compared);
+        states.find(|state| state.version() >= version)
+    }
+
+    /// Frees the compared state once the feed has passed it: it keeps replaced objects alive.
+    pub(super) fn drop_compared_if_passed(&self) {
+        let position = self.store.position();
+        if (self.compared.load().as_ref()).is_some_and(|it| it.version() <= position) {
+            self.compared.store(None);
+        }
     }
 
     /// Whether it is too far behind even for `resourceVersion=0`.
@@ -90,6 +110,29 @@ impl Cached {
             Health::Live => behind,
             Health::Broken(since) | Health::Unverified(since) => behind.max(since.elapsed()),
         }
+    }
+
+    /// Gives `work` up when the feed breaks: its connection may be as dead, with nothing to say so.
+    pub async fn unless_feed_breaks<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            () = self.feed_broke.notified() => None,
+            done = work => Some(done),
+        }
+    }
+
+    /// Records that the feed is down, and returns for how long it has been.
+    pub(super) fn mark_broken(&self) -> Duration {
+        let mut health = self.health.lock();
+        let since = match *health {
+            Health::Broken(since) => since,
+            _ => Instant::now(),
+        };
+        *health = Health::Broken(since);
+        self.feed_broke.notify_waiters();
+        // What answers next may be a restored cluster, where that version means another state.
+        self.compared.store(None);
+        since.elapsed()
     }
 
     /// The feed is known to have missed a change for some time.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use http::header::RETRY_AFTER;
 use kubeveil_cache::selector::{NAME_FIELD, Selector, Term};
 use kubeveil_cache::wire::{EventType, FieldPath, Frame};
 use kubeveil_cache::{Change, Ending, Object};
@@ -11,9 +12,11 @@ use tokio::time::sleep;
 use super::cached::Health;
 use super::describe::definitions;
 use super::fill::{FillError, fill};
-use super::{Cached, Slot, State, StoreKey, Verdict, verify};
+use super::verify::until_different;
+use super::{Cached, Slot, State, StoreKey};
 use crate::backoff::Backoff;
 use crate::error::{Refusal, Result};
+use crate::freshness;
 use crate::proxy::Proxy;
 use crate::read::{Bypass, Events};
 use crate::upstream::{Ask, UpstreamError};
@@ -22,6 +25,10 @@ use crate::upstream::{Ask, UpstreamError};
 const MAX_OUTAGE: Duration = Duration::from_secs(90);
 /// A store that did not fit is tried again after this long, if it is still wanted.
 const OVER_MEMORY_PAUSE: Duration = Duration::from_secs(60);
+/// The feed of a deleted CRD has this long to deliver the rest, unless the apiserver ends it.
+const LAST_EVENTS: Duration = Duration::from_secs(2);
+/// The longest `Retry-After` that a feed obeys.
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(10);
 
 /// Why a store is given up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,7 +92,7 @@ pub(super) async fn run(proxy: Arc<Proxy>, slot: Arc<Slot>) {
                 let loss = serve(&proxy, &slot, &cached).await;
                 tracing::info!("giving up the store of {key}: {}", loss.name());
                 proxy.metrics.count_store_loss(loss.name());
-                *cached.health.lock() = Health::Broken(Instant::now());
+                cached.mark_broken();
                 slot.state.send_replace(State::Filling);
                 if loss != Loss::OverMemory {
                     lost = Some((cached, loss.ending()));
@@ -135,7 +142,7 @@ async fn serve(proxy: &Arc<Proxy>, slot: &Slot, cached: &Arc<Cached>) -> Loss {
     }
     tokio::select! {
         loss = follow(proxy, cached) => loss,
-        loss = audit(proxy, cached) => loss,
+        () = until_different(proxy, cached) => Loss::Diverged,
         rules = proxy.rules_when(|rules| *rules.of(name) != cached.rules) => {
             match rules.of(name).derives_as(&cached.rules) {
                 true => Loss::RulesChanged,
@@ -157,40 +164,70 @@ enum End {
     Lost(Loss),
 }
 
-async fn follow(proxy: &Proxy, cached: &Cached) -> Loss {
+async fn follow(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Loss {
     let mut backoff = Backoff::up_to(Duration::from_secs(3));
+    let mut was_expired = false;
     loop {
         let opened = Instant::now();
         let end = tokio::select! {
             end = watch_once(proxy, cached) => end,
             () = cached.should_reconnect.notified() => Err(UpstreamError::Timeout.into()),
         };
-        match end {
-            Ok(End::TimedOut) => continue,
+        let refusal = match end {
+            Ok(End::TimedOut) => {
+                was_expired = false;
+                continue;
+            }
             Ok(End::Lost(loss)) => return loss,
             // The apiserver closes these watches when it switches to a new definition, whose
             // defaults and pruning change objects without an event.
             Ok(End::Closed) if !cached.key.resource.is_built_in() => {
                 return Loss::DefinitionChanged;
             }
-            Ok(End::Closed) => {}
-            Err(refusal) => match refusal.status() {
-                status if status.code == 410 => return Loss::Expired,
-                status if status.code == 404 => return Loss::DefinitionChanged,
-                status => tracing::debug!("the feed of {} broke: {status}", cached.key),
-            },
-        }
+            Ok(End::Closed) => None,
+            Err(refusal) => Some(refusal),
+        };
         proxy.metrics.feed_breaks.inc();
-        match cached.health() {
-            Health::Broken(since) if since.elapsed() > MAX_OUTAGE => return Loss::Outage,
-            Health::Broken(_) => {}
-            _ => *cached.health.lock() = Health::Broken(Instant::now()),
+        if cached.mark_broken() > MAX_OUTAGE {
+            return Loss::Outage;
+        }
+        let code = refusal.as_ref().map(|refusal| refusal.status().code);
+        let is_expired_again = std::mem::replace(&mut was_expired, code == Some(410));
+        match code {
+            // A restarted apiserver has no history, but etcd may show that none is needed.
+            Some(410) if !is_expired_again && freshness::skip_ahead(proxy, cached).await => {
+                continue;
+            }
+            Some(410) => return Loss::Expired,
+            Some(404) => return Loss::DefinitionChanged,
+            _ => {}
         }
         if opened.elapsed() > Duration::from_secs(5) {
             backoff.reset();
         }
+        if let Some(refusal) = refusal {
+            tracing::debug!("the feed of {} broke: {refusal}", cached.key);
+            if let Refusal::Upstream(_) = refusal {
+                // What cut this connection may have left the idle ones open and dead.
+                proxy.upstream.drop_idle_connections();
+            }
+            sleep(
+                retry_after(&refusal)
+                    .unwrap_or_default()
+                    .min(MAX_RETRY_AFTER),
+            )
+            .await;
+        }
         backoff.pause().await;
     }
+}
+
+fn retry_after(refusal: &Refusal) -> Option<Duration> {
+    let Refusal::Relayed(reply) = refusal else {
+        return None;
+    };
+    let seconds = reply.headers.get(RETRY_AFTER)?.to_str().ok()?;
+    seconds.parse().ok().map(Duration::from_secs)
 }
 
 /// The request for the changes of a store after `version`.
@@ -235,6 +272,7 @@ async fn watch_once(proxy: &Proxy, cached: &Cached) -> Result<End> {
             tracing::warn!("the feed of {}: {error}", cached.key);
             return Ok(End::Lost(Loss::Diverged));
         }
+        cached.drop_compared_if_passed();
         failure.map_or(Ok(()), Err)?;
     }
 }
@@ -252,35 +290,6 @@ impl Cached {
             EventType::Deleted => Change::Delete(object),
             _ => Change::Put(object),
         })
-    }
-}
-
-/// Compares the store with the apiserver now and then, and whenever it is in doubt.
-async fn audit(proxy: &Proxy, cached: &Cached) -> Loss {
-    let mut lagging = 0;
-    loop {
-        if !matches!(cached.health(), Health::Unverified(_)) {
-            let interval = *proxy.rules().config().cache.verify_interval;
-            let jittered = interval.mul_f64(0.75 + fastrand::f64() / 2.0);
-            let _ = tokio::time::timeout(jittered, cached.should_verify.notified()).await;
-        }
-        let before = cached.health();
-        match verify(&proxy.upstream, cached).await {
-            Verdict::Same(_) => {
-                lagging = 0;
-                let mut health = cached.health.lock();
-                if *health == before && matches!(before, Health::Unverified(_)) {
-                    *health = Health::Live;
-                }
-            }
-            Verdict::Different => return Loss::Diverged,
-            Verdict::Lagging if lagging == 2 => return Loss::Diverged,
-            Verdict::Lagging => {
-                lagging += 1;
-                cached.doubt();
-            }
-            Verdict::Unknown => sleep(Duration::from_secs(1)).await,
-        }
     }
 }
 
@@ -312,8 +321,11 @@ async fn definition_changed(proxy: &Arc<Proxy>, cached: &Cached) {
         }
         if let Ok(watcher) = store.watch(selector.clone(), snapshot.version()) {
             while let Ok(notice) = watcher.next().await {
-                if !notice.event.after.as_deref().is_some_and(is_same) {
-                    return;
+                match &notice.event.after {
+                    Some(definition) if is_same(definition) => {}
+                    Some(_) => return,
+                    // The deletions of its objects came first, but travel on another connection.
+                    None => return sleep(LAST_EVENTS).await,
                 }
             }
         }

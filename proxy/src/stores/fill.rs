@@ -139,8 +139,10 @@ pub(super) async fn fill(
         proofs: Proofs::default(),
         indexing: tokio::sync::Mutex::default(),
         health: Mutex::new(Health::Live),
+        compared: Default::default(),
         last_heard: Mutex::new(Instant::now()),
         missing: Mutex::default(),
+        feed_broke: Notify::new(),
         should_verify: Notify::new(),
         should_reconnect: Notify::new(),
     })

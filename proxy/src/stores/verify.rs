@@ -6,15 +6,19 @@ use std::time::Duration;
 
 use kubeveil_cache::wire::{Encoding, List};
 use kubeveil_cache::{Ingest, Snapshot};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use super::cached::Health;
 use super::{Cached, StoreKey, list_pages};
 use crate::error::Refusal;
+use crate::proxy::Proxy;
 use crate::request::Query;
 use crate::upstream::Upstream;
 
 /// How long the feed has to deliver what the list showed.
 const CATCH_UP: Duration = Duration::from_secs(3);
+/// A store whose feed delivers nothing through this many comparisons that it fails is wrong.
+const MAX_STUCK: u32 = 3;
 
 pub enum Verdict {
     /// This is the apiserver's state at a version no older than the start of the comparison.
@@ -64,11 +68,63 @@ pub async fn verify(upstream: &Upstream, cached: &Cached) -> Verdict {
             };
         }
         if agrees(&current) {
-            return Verdict::Same(Arc::new(Snapshot::clone(&current).at_version(version)));
+            let compared = Arc::new(Snapshot::clone(&current).at_version(version));
+            cached.compared.store(Some(compared.clone()));
+            return Verdict::Same(compared);
+        }
+        // No event that is still to come can put right a change that the position has passed.
+        let is_missed = |(key, version): (&Arc<str>, &u64)| {
+            *version <= current.version()
+                && current.by_key(key).map(|it| it.version()) != Some(*version)
+        };
+        if listed.iter().any(is_missed) {
+            return Verdict::Different;
         }
         if (timeout_at(deadline, store.reached(current.version() + 1)).await).is_err() {
             cached.report_lag();
             return Verdict::Lagging;
+        }
+    }
+}
+
+/// Compares the store with the apiserver now and then, and whenever it is in doubt. Returns when
+/// they differ.
+pub(super) async fn until_different(proxy: &Proxy, cached: &Cached) {
+    let mut stuck = 0;
+    loop {
+        let interval = *proxy.rules().config().cache.verify_interval;
+        let doubted = async {
+            while !matches!(cached.health(), Health::Unverified(_)) {
+                cached.should_verify.notified().await;
+            }
+        };
+        let _ = timeout(interval.mul_f64(0.75 + fastrand::f64() / 2.0), doubted).await;
+        let (health, position) = (cached.health(), cached.store.position());
+        if matches!(health, Health::Broken(_)) {
+            continue;
+        }
+        let verdict = cached.unless_feed_breaks(verify(&proxy.upstream, cached));
+        match verdict.await.unwrap_or(Verdict::Unknown) {
+            Verdict::Same(_) => {
+                stuck = 0;
+                let mut now = cached.health.lock();
+                if *now == health {
+                    *now = Health::Live;
+                }
+            }
+            Verdict::Different => return,
+            Verdict::Lagging => {
+                stuck = if cached.store.position() == position {
+                    stuck + 1
+                } else {
+                    0
+                };
+                if stuck == MAX_STUCK {
+                    return;
+                }
+                cached.doubt();
+            }
+            Verdict::Unknown => sleep(Duration::from_secs(1)).await,
         }
     }
 }

@@ -170,6 +170,13 @@ impl Upstream {
         self.files.load_full()
     }
 
+    /// Makes the next requests connect anew.
+    pub fn drop_idle_connections(&self) {
+        let transport = self.transport.load();
+        transport.own.drop_idle();
+        transport.bare.drop_idle();
+    }
+
     /// Takes up rotated certificates, CAs and tokens. Runs for ever.
     pub async fn follow_rotation(&self) {
         let mut watch = FileWatch::new(self.files().to_vec()).await;

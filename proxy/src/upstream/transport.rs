@@ -8,9 +8,11 @@ use std::future::{Ready, ready};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use arc_swap::ArcSwap;
 use futures::future::BoxFuture;
 use http::{HeaderMap, Request, Response, Uri};
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::ResponseFuture;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::Tunnel;
 use hyper_util::client::proxy::matcher::Matcher;
@@ -40,11 +42,33 @@ pub struct Transport {
     pub base: String,
     pub has_prefix: bool,
     /// Presents no certificate, so it can carry a caller's credentials or none.
-    pub bare: Client,
-    pub own: Client,
+    pub bare: Pool,
+    pub own: Pool,
     for_feeds: HttpsConnector<Tcp>,
     auth: Option<AuthLayer>,
     extra_headers: ExtraHeadersLayer,
+}
+
+/// Kept connections with one TLS identity.
+pub struct Pool {
+    connector: HttpsConnector<Tcp>,
+    client: ArcSwap<Client>,
+}
+
+impl Pool {
+    fn new(connector: HttpsConnector<Tcp>) -> Self {
+        let client = ArcSwap::from_pointee(pool().build(connector.clone()));
+        Self { connector, client }
+    }
+
+    pub fn request(&self, request: Request<Body>) -> ResponseFuture {
+        self.client.load().request(request)
+    }
+
+    /// Requests in flight go on.
+    pub fn drop_idle(&self) {
+        (self.client).store(pool().build(self.connector.clone()).into());
+    }
 }
 
 fn pool() -> hyper_util::client::legacy::Builder {
@@ -116,8 +140,8 @@ impl Transport {
         Ok(Self {
             base: server.to_string().trim_end_matches('/').to_owned(),
             has_prefix: !server.path().trim_matches('/').is_empty(),
-            bare: pool().build(bare.wrap_connector(tcp.clone())),
-            own: pool().build(https(own).enable_http1().wrap_connector(tcp.clone())),
+            bare: Pool::new(bare.wrap_connector(tcp.clone())),
+            own: Pool::new(https(own).enable_http1().wrap_connector(tcp.clone())),
             for_feeds: for_feeds.wrap_connector(tcp),
             auth: config.auth_layer()?,
             extra_headers: config.extra_headers_layer()?,
@@ -130,6 +154,8 @@ impl Transport {
             .pool_max_idle_per_host(0)
             .http2_keep_alive_interval(PING_INTERVAL)
             .http2_keep_alive_timeout(PING_TIMEOUT)
+            // hyper counts a connection as idle once its client is dropped, open stream or not.
+            .http2_keep_alive_while_idle(true)
             .build(self.for_feeds.clone())
     }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::ensure;
 use etcd_client::Client;
+use kubeveil_cache::Snapshot;
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
@@ -50,43 +51,51 @@ impl Etcd {
         Ok(etcd)
     }
 
-    /// Whether the store now holds every write that finished before this call.
-    pub(super) async fn prove(self: &Arc<Self>, proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> bool {
-        let Some(shown) = self.trust(proxy, cached).await else {
-            return false;
-        };
+    /// A snapshot with every write that finished before this call.
+    pub(super) async fn prove(
+        self: &Arc<Self>,
+        proxy: &Arc<Proxy>,
+        cached: &Arc<Cached>,
+    ) -> Option<Arc<Snapshot>> {
+        let shown = self.trust(proxy, cached).await?;
         let store = &cached.store;
         let (position, last_known) = (store.position(), store.last_change());
-        let Some((_, revision)) = self.read().await.filter(|it| it.0 == shown.epoch) else {
-            return false;
-        };
-        let (start, seen, last) = {
+        let (_, revision) = self.read().await.filter(|it| it.0 == shown.epoch)?;
+        let (seen, changed) = {
             let it = self.revisions.borrow();
             if it.epoch != shown.epoch {
-                return false;
+                return None;
             }
-            (it.start, it.seen, it.last_change(&shown.folder))
+            // The watch says nothing of the time before it began.
+            (it.seen, it.last_change(&shown.folder))
         };
+        let last = changed.unwrap_or(shown.start);
         // The store knows something that this etcd does not: it is not where the resource lives.
-        if position > revision || last_known > last.unwrap_or(start) {
+        if position > revision || last_known > last {
             tracing::warn!(
                 "etcd no longer agrees with the apiserver about {}",
                 cached.key
             );
-            *cached.proofs.etcd.shown.lock() = None;
+            cached.proofs.etcd.withdraw();
             cached.doubt();
-            return false;
+            return None;
         }
-        if let Some(last) = last.filter(|last| *last > store.position())
-            && Box::pin(timeout(TIMEOUT, store.reached(last)))
-                .await
-                .is_err()
-        {
-            cached.report_lag();
-            return false;
+        if store.position() < last {
+            if let Some(compared) = cached.known_at(last) {
+                // Not the store's position: an object may have come and gone before `last`.
+                let version = seen.max(compared.version());
+                return Some(Arc::new(Snapshot::clone(&compared).at_version(version)));
+            }
+            if changed.is_none() {
+                // No event will bring it there, so it needs another comparison.
+                cached.proofs.etcd.withdraw();
+                return None;
+            }
+            let delivered = Box::pin(timeout(TIMEOUT, store.reached(last))).await;
+            delivered.map_err(|_| cached.report_lag()).ok()?;
         }
         store.advance(seen);
-        true
+        Some(store.snapshot())
     }
 
     pub fn is_connected(&self) -> bool {
@@ -95,11 +104,12 @@ impl Etcd {
 
     /// Tells a store of the last change that etcd has shown for it, to measure its lag by.
     pub fn note_lag(&self, cached: &Cached) {
-        let shown = cached.proofs.etcd.shown.lock().clone();
-        let last = shown.and_then(|shown| {
-            let revisions = self.revisions.borrow();
-            (revisions.last_change(&shown.folder)).filter(|_| revisions.epoch == shown.epoch)
-        });
+        let epoch = self.revisions.borrow().epoch;
+        let last = cached
+            .proofs
+            .etcd
+            .shown(epoch)
+            .and_then(|shown| self.revisions.borrow().last_change(&shown.folder));
         if let Some(version) = last {
             cached.expect_change(version);
         }

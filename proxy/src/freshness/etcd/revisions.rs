@@ -119,7 +119,7 @@ pub(super) async fn current(client: &Client) -> anyhow::Result<u64> {
 }
 
 /// Every change after the revision `after`.
-pub(super) async fn watch_all(client: &Client, after: u64) -> anyhow::Result<WatchStream> {
+async fn watch_all(client: &Client, after: u64) -> anyhow::Result<WatchStream> {
     let options = (WatchOptions::new().with_all_keys().with_fragment())
         .with_start_revision(i64::try_from(after)? + 1);
     let mut watcher = client.watch_client().max_decoding_message_size(64 << 20);

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::ensure;
-use etcd_client::{Client, GetOptions};
+use anyhow::{Context, ensure};
+use etcd_client::{Client, GetOptions, KeyValue};
 use parking_lot::Mutex;
+use serde::Deserialize;
 use tokio::time::timeout;
 
 use super::Etcd;
@@ -13,25 +14,103 @@ use super::revisions::{self, TIMEOUT, folder_of};
 use crate::freshness::api;
 use crate::freshness::batch::Batch;
 use crate::proxy::Proxy;
-use crate::stores::{self, Cached};
+use crate::request::Resource;
+use crate::stores::{Cached, StoreKey};
+use crate::upstream::Ask;
 
-/// A resource that could not be shown to live in etcd is looked at again after this long.
+/// A look that came to no verdict is repeated after this long.
 const RECHECK: Duration = Duration::from_secs(2);
-/// How long a read waits for that look before it turns to the API.
+/// How long a read waits for a look before it turns to the API.
 const CHECK_PATIENCE: Duration = Duration::from_millis(30);
+/// How the apiserver begins a value that it has encrypted.
+const ENCRYPTED: &[u8] = b"k8s:enc:";
 
 /// What has been shown about where one store's resource lives.
 #[derive(Default)]
 pub struct Trust {
-    pub(super) shown: Mutex<Option<Shown>>,
-    failed: Mutex<Option<Instant>>,
+    finding: Mutex<Finding>,
     checks: Batch<()>,
+}
+
+#[derive(Default)]
+enum Finding {
+    #[default]
+    None,
+    Here(Shown),
+    /// Final for this epoch: two etcds pass the same revision sooner or later, and looking again
+    /// and again would find that moment.
+    Elsewhere {
+        epoch: u64,
+    },
+    Undecided {
+        at: Instant,
+    },
 }
 
 #[derive(Clone)]
 pub(super) struct Shown {
     pub epoch: u64,
+    /// Where the watch of that epoch began.
+    pub start: u64,
     pub folder: Arc<str>,
+}
+
+impl Trust {
+    pub(super) fn withdraw(&self) {
+        *self.finding.lock() = Finding::None;
+    }
+
+    pub(super) fn shown(&self, epoch: u64) -> Option<Shown> {
+        match &*self.finding.lock() {
+            Finding::Here(shown) if shown.epoch == epoch => Some(shown.clone()),
+            _ => None,
+        }
+    }
+
+    fn needs_look(&self, now: u64) -> bool {
+        match &*self.finding.lock() {
+            Finding::None => true,
+            Finding::Here(Shown { epoch, .. }) | Finding::Elsewhere { epoch } => *epoch != now,
+            Finding::Undecided { at } => at.elapsed() > RECHECK,
+        }
+    }
+}
+
+/// Evidence that a resource is not in this etcd.
+#[derive(Debug, thiserror::Error)]
+enum Elsewhere {
+    #[error("the apiserver keeps it in another etcd")]
+    Revision,
+    #[error("what etcd has under {0} is not what the apiserver has; check --etcd-prefix")]
+    Objects(String),
+}
+
+/// The head of a list of metadata.
+#[derive(Deserialize)]
+struct Listed {
+    metadata: Metadata,
+    items: Option<Vec<Item>>,
+}
+
+#[derive(Deserialize)]
+struct Item {
+    metadata: Metadata,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata {
+    uid: String,
+    resource_version: String,
+}
+
+impl Metadata {
+    fn describes(&self, stored: &KeyValue) -> bool {
+        let value = stored.value();
+        stored.mod_revision().to_string() == self.resource_version
+            && (value.starts_with(ENCRYPTED)
+                || memchr::memmem::find(value, self.uid.as_bytes()).is_some())
+    }
 }
 
 impl Etcd {
@@ -45,153 +124,91 @@ impl Etcd {
             let revisions = self.revisions.borrow();
             revisions.client.is_some().then_some(revisions.epoch)?
         };
-        let shown = || trust.shown.lock().clone().filter(|it| it.epoch == epoch);
-        if let Some(shown) = shown() {
-            return Some(shown);
+        if trust.needs_look(epoch) {
+            let _ = Box::pin(timeout(CHECK_PATIENCE, self.look_at(proxy, cached))).await;
         }
-        Box::pin(timeout(CHECK_PATIENCE, self.look_at(proxy, cached)))
-            .await
-            .ok()?;
-        shown()
+        trust.shown(epoch)
     }
 
-    /// Tries to show that the store's resource lives in this etcd, unless that has just failed.
+    /// Tries to show that the store's resource lives in this etcd, unless that is settled.
     pub async fn look_at(self: &Arc<Self>, proxy: &Arc<Proxy>, cached: &Arc<Cached>) {
         let shared = (self.clone(), proxy.clone(), cached.clone());
         let ask = move || {
             let (etcd, proxy, cached) = shared.clone();
             async move {
                 let trust = &cached.proofs.etcd;
-                let (client, epoch) = etcd.connection()?;
-                if trust.failed.lock().is_some_and(|at| at.elapsed() < RECHECK)
-                    || trust
-                        .shown
-                        .lock()
-                        .as_ref()
-                        .is_some_and(|it| it.epoch == epoch)
-                {
-                    return None;
-                }
-                let folder = folder_of(&cached.key.resource).into();
-                match etcd.check(&client, &proxy, &cached).await {
-                    Ok(()) => *trust.shown.lock() = Some(Shown { epoch, folder }),
-                    Err(error) if trust.failed.lock().replace(Instant::now()).is_none() => {
-                        tracing::info!("not trusting etcd for {}: {error:#}", cached.key);
+                let (client, epoch) = etcd.connection().filter(|it| trust.needs_look(it.1))?;
+                let checked = cached.unless_feed_breaks(etcd.check(&client, &proxy, &cached));
+                let finding = match checked.await? {
+                    Ok(start) => Finding::Here(Shown {
+                        epoch,
+                        start,
+                        folder: folder_of(&cached.key.resource).into(),
+                    }),
+                    Err(error) if error.is::<Elsewhere>() => {
+                        tracing::warn!("not trusting etcd for {}: {error}", cached.key);
+                        Finding::Elsewhere { epoch }
                     }
-                    Err(_) => {}
-                }
+                    Err(error) => {
+                        tracing::debug!("not yet trusting etcd for {}: {error:#}", cached.key);
+                        Finding::Undecided { at: Instant::now() }
+                    }
+                };
+                *trust.finding.lock() = finding;
                 Some(())
             }
         };
         cached.proofs.etcd.checks.join(ask).await;
     }
 
+    /// Returns where the watch of etcd began.
     async fn check(
         &self,
         client: &Client,
         proxy: &Arc<Proxy>,
         cached: &Arc<Cached>,
-    ) -> anyhow::Result<()> {
-        // The resource's storage counts revisions in step with this etcd. Another cluster does not.
-        let (resource, store) = (&cached.key.resource, &cached.store);
-        let before = revisions::current(client).await?;
-        let probed =
-            stores::probe(&proxy.upstream, resource, cached.description.is_namespaced).await?;
-        let after = revisions::current(client).await?;
-        ensure!(
-            (before..=after).contains(&probed),
-            "the apiserver keeps it in another etcd"
-        );
-
-        // One of its objects is where it should be. With none, the prefix at least is the right one.
-        let folder = format!("{}{}/", self.prefix, folder_of(resource));
-        let snapshot = store.snapshot();
-        match snapshot.iter().min_by_key(|object| object.version()) {
-            Some(object) => {
-                let found = first_key(client, format!("{folder}{}", object.key()), false).await?;
-                ensure!(
-                    found >= Some(object.version()),
-                    "its objects are not under {folder}"
-                );
-            }
-            None => {
-                let known = format!("{}namespaces/default", self.prefix);
-                ensure!(
-                    first_key(client, known, false).await?.is_some(),
-                    "the prefix is wrong"
-                );
-                ensure!(
-                    first_key(client, folder, true).await?.is_none(),
-                    "the store lags"
-                );
-            }
-        }
-
-        // The watch says nothing of the time before it began, so the store must be past that.
+    ) -> anyhow::Result<u64> {
         let start = self.revisions.borrow().start;
-        if store.position() < start {
-            self.catch_up(client, proxy, cached, start).await?;
+        // Any folder of any etcd may be empty, so a namespace then vouches for cluster and prefix.
+        if !self.has_first(client, proxy, &cached.key.resource).await? {
+            let has_namespace = self
+                .has_first(client, proxy, &Resource::namespaces())
+                .await?;
+            ensure!(has_namespace, "there is no namespace");
         }
-        Ok(())
+        // The watch says nothing of the time before it began, so the store must be known past that.
+        if cached.known_at(start).is_none() {
+            let compared = api::compare(proxy, cached).await;
+            compared.context("the store is older than the watch of etcd")?;
+        }
+        Ok(start)
     }
 
-    /// Brings a quiet store's position up to `start`.
-    async fn catch_up(
+    /// Whether `resource` has an object. Fails unless, at one revision, the apiserver and this etcd
+    /// agree on which is the first.
+    async fn has_first(
         &self,
         client: &Client,
-        proxy: &Arc<Proxy>,
-        cached: &Arc<Cached>,
-        start: u64,
-    ) -> anyhow::Result<()> {
-        let store = &cached.store;
-        let from = store.position();
-        match timeout(TIMEOUT * 3, self.first_change(client, cached, from, start)).await {
-            Ok(Ok(None)) => store.advance(start),
-            Ok(Ok(Some(change))) => store.advance(change - 1),
-            // Compacted since: the apiserver's cache may still know.
-            _ => drop(api::fetch_bookmark(proxy, cached).await),
-        }
-        ensure!(
-            store.position() >= start,
-            "the store is older than the watch of etcd"
-        );
-        Ok(())
-    }
+        proxy: &Proxy,
+        resource: &Resource,
+    ) -> anyhow::Result<bool> {
+        let accept = StoreKey::metadata(resource.clone()).accept(true);
+        let ask = Ask::get(resource.path("", "") + "?limit=1").accept(&accept);
+        let before = revisions::current(client).await?;
+        let listed: Listed = proxy.upstream.fetch_own(ask).await?.success()?.json()?;
+        let after = revisions::current(client).await?;
+        let version: u64 = listed.metadata.resource_version.parse()?;
+        ensure!((before..=after).contains(&version), Elsewhere::Revision);
 
-    /// The first change of the store's resource in `from + 1 ..= to`, from a replay of etcd.
-    async fn first_change(
-        &self,
-        client: &Client,
-        cached: &Cached,
-        from: u64,
-        to: u64,
-    ) -> anyhow::Result<Option<u64>> {
-        let folder = format!("{}{}/", self.prefix, folder_of(&cached.key.resource));
-        let mut stream = revisions::watch_all(client, from).await?;
-        while let Some(response) = stream.message().await? {
-            ensure!(!response.canceled(), "compacted");
-            for change in response.events().iter().filter_map(|event| event.kv()) {
-                let revision = change.mod_revision().cast_unsigned();
-                if revision <= to && change.key().starts_with(folder.as_bytes()) {
-                    return Ok(Some(revision));
-                }
-                if revision >= to {
-                    return Ok(None);
-                }
-            }
+        let folder = format!("{}{}/", self.prefix, folder_of(resource));
+        let options =
+            (GetOptions::new().with_prefix().with_limit(1)).with_revision(version.try_into()?);
+        let mut keys = client.kv_client();
+        let stored = timeout(TIMEOUT * 3, keys.get(&*folder, Some(options))).await??;
+        match (listed.items.iter().flatten().next(), stored.kvs().first()) {
+            (None, None) => Ok(false),
+            (Some(item), Some(stored)) if item.metadata.describes(stored) => Ok(true),
+            _ => Err(Elsewhere::Objects(folder).into()),
         }
-        anyhow::bail!("etcd closed the watch")
     }
-}
-
-/// The revision of `key`, or of the first key that begins with it.
-async fn first_key(client: &Client, key: String, is_prefix: bool) -> anyhow::Result<Option<u64>> {
-    let options = GetOptions::new().with_keys_only().with_limit(1);
-    let options = if is_prefix {
-        options.with_prefix()
-    } else {
-        options
-    };
-    let reply = timeout(TIMEOUT, client.kv_client().get(key, Some(options))).await??;
-    Ok((reply.kvs().first()).map(|found| found.mod_revision().cast_unsigned()))
 }

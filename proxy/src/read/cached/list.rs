@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use http::Response;
 use hyper::body::{Frame, SizeHint};
-use kubeveil_cache::selector::{NAME_FIELD, Selector};
+use kubeveil_cache::selector::{NAME_FIELD, NAMESPACE_FIELD, Selector};
 use kubeveil_cache::wire::{ListMeta, Malformed, Shape};
 use kubeveil_cache::{ContinueToken, Object, Page, Snapshot};
 
@@ -32,6 +32,13 @@ impl Hit<'_> {
         let (after, limit) = (self.options.after.as_deref(), self.options.limit);
         let page = self.select(&snapshot, &namespaces, after, limit);
         let meta = self.paging(&snapshot, &page);
+        // The apiserver narrows such a list to that namespace, and its tokens with it. An old one
+        // does not, and a token misread would skip objects.
+        let is_narrowed = self.read.call.target.namespace.is_empty()
+            && self.selector.required_field(NAMESPACE_FIELD).is_some();
+        if is_narrowed && (after.is_some() || !meta.next.is_empty()) {
+            return Err(Bypass::Parameter.into());
+        }
         if self.output == Output::Table {
             return Box::pin(self.table(&snapshot, &namespaces, &page.objects, meta)).await;
         }

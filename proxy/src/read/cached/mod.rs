@@ -217,7 +217,7 @@ impl<'a> Hit<'a> {
         if is_exact && let Some(then) = store.snapshot_at(version) {
             return Ok(then);
         }
-        let recent = match freshness::known_at(cached, version) {
+        let recent = match cached.known_at(version) {
             Some(recent) => recent,
             None => prove().await?,
         };
