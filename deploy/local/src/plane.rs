@@ -98,9 +98,7 @@ impl ControlPlane {
     /// Installs what is missing, starts both servers, and waits until they are ready.
     pub async fn start(options: Options) -> Result<Self> {
         let launch = Launch::prepare(options)?;
-        let tls = launch.options.etcd_tls.then_some(&launch.authority);
-        let etcd =
-            Etcd::start(&launch.options.binaries.path("etcd")?, tls, &launch.scratch).await?;
+        let etcd = launch.start_etcd().await?;
         let apiserver = ApiServer::start(&launch, &etcd, &[]).await?;
         Ok(Self {
             apiserver,
@@ -186,6 +184,11 @@ impl ControlPlane {
     /// Starts another apiserver on the same etcd, with the same keys, users and flags, plus `flags`.
     pub async fn start_apiserver(&self, flags: &[String]) -> Result<ApiServer> {
         ApiServer::start(&self.launch, &self.etcd, flags).await
+    }
+
+    /// Starts another, empty etcd that takes the same credentials as the first.
+    pub async fn start_etcd(&self) -> Result<Etcd> {
+        self.launch.start_etcd().await
     }
 
     /// Starts kube-controller-manager without leader election, and does not wait for its controllers.
@@ -277,6 +280,11 @@ impl Launch {
             front_proxy_authority,
             token_secret,
         })
+    }
+
+    async fn start_etcd(&self) -> Result<Etcd> {
+        let tls = self.options.etcd_tls.then_some(&self.authority);
+        Etcd::start(&self.options.binaries.path("etcd")?, tls, &self.scratch).await
     }
 
     fn token(&self, user: &str) -> String {

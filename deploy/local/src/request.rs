@@ -91,6 +91,14 @@ impl Request {
         self.query("watch", "true")
     }
 
+    /// Makes it a WatchList, as client-go sends one.
+    pub fn watch_list(self) -> Self {
+        self.watching()
+            .query("sendInitialEvents", "true")
+            .query("resourceVersionMatch", "NotOlderThan")
+            .query("allowWatchBookmarks", "true")
+    }
+
     /// Adds a header.
     pub fn header(mut self, name: &str, value: impl Into<String>) -> Self {
         self.headers.push((name.to_owned(), value.into()));

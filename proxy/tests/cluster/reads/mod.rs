@@ -1,7 +1,13 @@
 //! The differential suite: get, list and watch answer as the apiserver does.
 
 mod bad_input;
+mod definitions;
+mod fields;
 mod gets_and_lists;
+mod initial_state;
+mod metadata;
+mod paging;
+mod versions;
 mod watches;
 
 use crate::support::*;

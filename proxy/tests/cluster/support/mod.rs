@@ -24,6 +24,8 @@ mod fussy;
 mod kubectl;
 mod objects;
 mod relay;
+mod tap;
+mod traffic;
 mod veil;
 mod wait;
 mod wire;
@@ -42,6 +44,8 @@ pub use kubeveil_local::{
 pub use objects::{Object, config_map, deployment, named, pod};
 pub use relay::Relay;
 pub use serde_json::{Value, json};
-pub use veil::{KUBEVEIL, Veil, kubeveil, shared};
+pub use tap::Tap;
+pub use traffic::{Tally, Traffic};
+pub use veil::{FRESH, KUBEVEIL, Veil, kubeveil, shared, shared_with_etcd};
 pub use wait::{PATIENCE, eventually, in_time, same};
 pub use wire::{JSON, PROTOBUF, TABLE, decode, items, names};

@@ -1,7 +1,7 @@
 //! A TCP relay on loopback that delays, holds, cuts and loses traffic.
 
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -25,6 +25,7 @@ struct Faults {
     delay: Duration,
     held: bool,
     down: bool,
+    redirected: Option<SocketAddr>,
     /// A connection is hit by every cut and black hole that is counted after it opened.
     cuts: u64,
     black_holes: u64,
@@ -53,6 +54,7 @@ impl Relay {
                 let (client, _) = listener.accept().await.unwrap();
                 while connections.try_join_next().is_some() {}
                 let (faults, at_open) = (current.clone(), *current.borrow());
+                let target = at_open.redirected.unwrap_or(target);
                 if !at_open.down {
                     let counter = counter.clone();
                     connections.spawn(async move {
@@ -104,6 +106,11 @@ impl Relay {
     /// Leaves the open connections open and silent for good. New ones work.
     pub fn black_hole(&self) {
         self.faults.send_modify(|faults| faults.black_holes += 1);
+    }
+
+    /// Sends new connections to another server, as a balancer would.
+    pub fn redirect(&self, target: &Endpoint) {
+        (self.faults).send_modify(|faults| faults.redirected = Some(target.address));
     }
 
     /// Ends a delay, a hold and an outage.

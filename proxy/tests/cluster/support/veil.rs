@@ -6,7 +6,7 @@ use kubeveil_local::{Credential, Endpoint, Proxy, ProxyOptions};
 use tokio::process::Command;
 use tokio::sync::OnceCell;
 
-use super::{Api, Cluster, Kubectl, Output, Pair, cluster, in_time, run};
+use super::{Api, Cluster, Kubectl, Output, Pair, Source, cluster, in_time, run};
 
 /// The binary under test.
 pub const KUBEVEIL: &str = env!("CARGO_BIN_EXE_kubeveil");
@@ -20,6 +20,26 @@ pub async fn shared() -> (&'static Cluster, &'static Veil<'static>) {
         SHARED
             .get_or_init(|| cluster.proxy_with(ProxyOptions::default()))
             .await,
+    )
+}
+
+/// Where [`shared_with_etcd`] answers a lone fresh read from.
+pub const FRESH: Source = match cfg!(feature = "etcd") {
+    true => Source::Hit,
+    false => Source::Either,
+};
+
+/// As [`shared`], with another proxy, which proves freshness from etcd if the build can.
+pub async fn shared_with_etcd() -> (&'static Cluster, &'static Veil<'static>) {
+    static SHARED: OnceCell<Veil> = OnceCell::const_new();
+    let cluster = cluster().await;
+    let options = ProxyOptions {
+        etcd: cfg!(feature = "etcd"),
+        ..ProxyOptions::default()
+    };
+    (
+        cluster,
+        SHARED.get_or_init(|| cluster.proxy_with(options)).await,
     )
 }
 
@@ -55,7 +75,18 @@ impl Cluster {
         veil
     }
 
-    /// The same without waiting until it is ready.
+    /// A proxy whose upstream is `endpoint`, such as a relay's.
+    pub async fn proxy_via(&self, endpoint: &Endpoint, options: ProxyOptions) -> Veil<'_> {
+        let kubeconfig = self.plane.write_kubeconfig(endpoint, &self.plane.admin());
+        let kubeconfig = Some(kubeconfig.unwrap());
+        self.proxy_with(ProxyOptions {
+            kubeconfig,
+            ..options
+        })
+        .await
+    }
+
+    /// As [`Self::proxy_with`], without waiting until it is ready.
     pub fn spawn_proxy(&self, options: ProxyOptions) -> Veil<'_> {
         let server = self.plane.spawn_proxy(KUBEVEIL, options).unwrap();
         let admin = self.pair(server.endpoint(), &self.plane.admin());
@@ -88,6 +119,19 @@ impl Veil<'_> {
     /// A client of `/livez`, `/readyz` and `/metrics`.
     pub fn admin_port(&self) -> Api {
         Api::new(self.server.admin_endpoint(), &Credential::Anonymous)
+    }
+
+    /// The sum of the series of `kubeveil_NAME` that have all of `labels`, each `key=value`.
+    pub async fn counted(&self, name: &str, labels: &[&str]) -> u64 {
+        let metrics = self.admin_port().send("/metrics").await;
+        let value = |line: &str| {
+            let (series, value) = line.strip_prefix("kubeveil_")?.rsplit_once(' ')?;
+            let series = series.replace('"', "");
+            let parts: Vec<_> = series.split(['{', ',', '}']).collect();
+            let is_wanted = parts[0] == name && labels.iter().all(|label| parts.contains(label));
+            is_wanted.then(|| value.parse::<u64>().unwrap())
+        };
+        metrics.text().lines().filter_map(value).sum()
     }
 
     /// kubectl through the proxy, as `admin`.

@@ -1,0 +1,109 @@
+//! The real controller manager and scheduler, with the proxy as their only way to the cluster.
+
+use crate::support::*;
+
+const REPLICAS: usize = 3;
+
+#[tokio::test]
+async fn the_controller_manager_and_the_scheduler_work_from_the_cache() {
+    let cluster = Cluster::private(&[]).await;
+    let room = json!({"cpu": "8", "memory": "8Gi", "pods": "100"});
+    let node = named("node").with("status", json!({"capacity": room, "allocatable": room}));
+    cluster.create("/api/v1/nodes", node).await;
+    let untainted = json!({"spec": {"taints": null}});
+    cluster.patch("/api/v1/nodes/node", untainted).await;
+    let options = ProxyOptions {
+        etcd: true,
+        ..ProxyOptions::default()
+    };
+    let proxy = cluster.proxy_with(options).await;
+
+    // The first run fills the stores.
+    run_a_days_work(&cluster, proxy.endpoint()).await;
+    let before = lists_and_watches(&proxy).await;
+    run_a_days_work(&cluster, proxy.endpoint()).await;
+    let after = lists_and_watches(&proxy).await;
+
+    let (hits, all) = (after.0 - before.0, after.1 - before.1);
+    eprintln!("{hits} of {all} lists and watches were hits; at first {before:?}");
+    let metrics = proxy.admin_port().send("/metrics").await;
+    let metrics = metrics.text();
+    let reasons: Vec<_> = metrics
+        .lines()
+        .filter(|it| it.contains("forwarded_reads"))
+        .collect();
+    assert!(
+        all >= 80 && hits * 10 >= all * 9,
+        "{hits} of {all}: {reasons:#?}"
+    );
+}
+
+/// The hits and the total, without the resources that are never cached.
+async fn lists_and_watches(proxy: &Veil<'_>) -> (u64, u64) {
+    let (mut hits, mut all) = (0, 0);
+    for verb in ["verb=list", "verb=watch"] {
+        hits += proxy
+            .counted("requests_total", &[verb, "source=cache"])
+            .await;
+        all += proxy.counted("requests_total", &[verb]).await;
+        for never in ["secrets", "events", "events.events.k8s.io"] {
+            all -= proxy
+                .counted("requests_total", &[verb, &format!("resource={never}")])
+                .await;
+        }
+    }
+    (hits, all)
+}
+
+async fn run_a_days_work(cluster: &Cluster, proxy: &Endpoint) {
+    // No kubelet reports for the node, which this controller would answer with taints.
+    let flags = ["--controllers=*,-nodelifecycle", "--kube-api-qps=200"];
+    let _processes = (
+        cluster.controller_manager(proxy, &flags),
+        cluster.scheduler(proxy),
+    );
+    let ns = cluster.namespace().await;
+    let deployments = ns.path_in("apps/v1", "deployments");
+    let web = format!("{deployments}/web");
+    let has_bound_pods_of = async |image: &str, count: usize| {
+        eventually(format!("{count} bound pods of {image}"), async || {
+            let pods = items(&cluster.send(ns.pods()).await);
+            let placed = pods.iter().map(|pod| {
+                let spec = &pod["spec"];
+                (
+                    spec["containers"][0]["image"].as_str(),
+                    spec["nodeName"].as_str(),
+                )
+            });
+            same(
+                placed.collect::<Vec<_>>(),
+                vec![(Some(image), Some("node")); count],
+            )
+        })
+        .await
+    };
+
+    // No pod ever turns ready, so a rolling update would wait for ever.
+    let object = deployment("web", REPLICAS as u32).with("spec.strategy.type", "Recreate");
+    cluster.create(&deployments, object).await;
+    has_bound_pods_of("pause", REPLICAS).await;
+    let containers = json!([{"name": "main", "image": "next"}]);
+    cluster
+        .patch(
+            &web,
+            json!({}).with("spec.template.spec.containers", containers),
+        )
+        .await;
+    has_bound_pods_of("next", REPLICAS).await;
+
+    cluster.delete(&web).await;
+    has_bound_pods_of("next", 0).await;
+    cluster
+        .lists(ns.path_in("apps/v1", "replicasets"), Either, &[])
+        .await;
+
+    cluster.create(ns.config_maps(), config_map("left")).await;
+    cluster.delete(ns.itself()).await;
+    cluster.answers(ns.itself(), 404).await;
+    assert_eq!(cluster.send(ns.path("configmaps/left")).await.status, 404);
+}
