@@ -22,6 +22,9 @@ use crate::read::namespaces;
 use crate::request::Verb;
 use crate::stores::{self, StoreKey};
 
+/// The longest name of a namespace.
+const MAX_NAME: usize = 63;
+
 /// Namespaces whose deletion went through this replica, and may not have reached its store yet.
 pub struct RecentDeletes(Cache<String, ()>);
 
@@ -57,7 +60,10 @@ pub(super) async fn admit(draft: &mut Draft<'_>) -> Result<bool> {
 
 async fn admit_delete(call: &Call) -> Result<()> {
     let (target, deleted) = (&call.target, &call.proxy.deleted_namespaces.0);
-    deleted.insert(target.name.clone(), ()).await;
+    // Anyone can get this far, with a name as long as a URL.
+    if target.name.len() <= MAX_NAME {
+        deleted.insert(target.name.clone(), ()).await;
+    }
     match refuse_delete(&target.name).filter(|_| target.subresource.is_empty()) {
         Some(status) if is_authorized(call).await? => refuse(call, status),
         _ => Ok(()),

@@ -49,7 +49,8 @@ pub async fn serve(call: &Call, body: Body) -> Result<Response<Body>> {
         .then(|| Negotiated::new(call, &plan))
         .transpose()?;
     let filter = filter.map(|negotiated| Filter::new(&plan, negotiated));
-    let namespaces = Namespaces::one(&call.proxy, &plan, &call.target.namespace, true).await?;
+    let read_namespace = || Namespaces::one(&call.proxy, &plan, &call.target.namespace, true);
+    let mut namespaces = read_namespace().await?;
 
     let mut attempt = 1;
     let reply = loop {
@@ -81,6 +82,10 @@ pub async fn serve(call: &Call, body: Body) -> Result<Response<Body>> {
     let Some(filter) = filter else {
         return Ok(reply.into_response());
     };
+    // Auto-provision may have made the namespace since.
+    if reply.status.is_success() && namespaces.named(&call.target.namespace).is_none() {
+        namespaces = read_namespace().await.unwrap_or(namespaces);
+    }
     let shown = match call.target.verb {
         _ if !reply.status.is_success() => return Ok(filter.refusal(reply)),
         Verb::DeleteCollection => {
