@@ -4,3 +4,4 @@ mod kubelet;
 mod pitfalls;
 mod saved_files;
 mod streams;
+mod workday;
