@@ -48,7 +48,8 @@ pub(super) async fn admit(draft: &mut Draft<'_>) -> Result<bool> {
     {
         return Ok(false);
     }
-    match namespace(call).await? {
+    let minds_deletion = may_create(draft) || call.rules.config().namespaces.freeze_terminating;
+    match namespace(call, minds_deletion).await? {
         (Phase::Active, Some(namespace)) => {
             provision::await_objects(call, &namespace).await;
             Ok(false)
@@ -56,6 +57,10 @@ pub(super) async fn admit(draft: &mut Draft<'_>) -> Result<bool> {
         (Phase::Active, None) => Ok(false),
         (phase, _) => Box::pin(admit_to_closed(draft, phase)).await,
     }
+}
+
+fn may_create(draft: &Draft<'_>) -> bool {
+    draft.call.target.verb != Verb::Patch || draft.is_apply()
 }
 
 async fn admit_delete(call: &Call) -> Result<()> {
@@ -74,8 +79,7 @@ async fn admit_to_closed(draft: &mut Draft<'_>, phase: Phase) -> Result<bool> {
     let (call, target) = (draft.call, &draft.call.target);
     let freezes =
         call.rules.config().namespaces.freeze_terminating && target.subresource != "status";
-    let may_create = target.verb != Verb::Patch || draft.is_apply();
-    if phase == Phase::Terminating && !freezes && !may_create {
+    if phase == Phase::Terminating && !freezes && !may_create(draft) {
         return Ok(false);
     }
     // The apiserver words the answer to a stranger, and to a path that leads nowhere.
@@ -179,13 +183,17 @@ async fn put_creates(call: &Call) -> bool {
 }
 
 /// The store is believed only when it says yes, so that a new namespace works at once.
-async fn namespace(call: &Call) -> Result<(Phase, Option<Arc<Object>>)> {
+async fn namespace(call: &Call, minds_deletion: bool) -> Result<(Phase, Option<Arc<Object>>)> {
     let (proxy, name) = (&call.proxy, &call.target.namespace);
     if let Ok(cached) = namespaces::slot(proxy).serving()
         && cached.is_live()
         && !proxy.deleted_namespaces.0.contains_key(name)
     {
-        let known = match freshness::prove(proxy, &cached, Patience::EtcdOnly).await {
+        let proven = match minds_deletion {
+            true => freshness::prove(proxy, &cached, Patience::EtcdOnly).await,
+            false => Some(cached.store.snapshot()),
+        };
+        let known = match proven {
             // Nothing behind the proxy would catch a delete that went through another replica.
             None if may_be_aggregated(call, Duration::ZERO).await => None,
             None => Some(cached.store.snapshot()),
