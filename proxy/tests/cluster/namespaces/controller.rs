@@ -30,13 +30,7 @@ async fn a_settled_cluster_gets_no_write_and_drift_is_repaired() {
         )
         .await;
 
-    let (writes, passes) = (story.gate.writes(), story.gate.reads_of(&members(&ns)));
-    story.restart(&proxy).await;
-    eventually("more passes", async || {
-        same(story.gate.reads_of(&members(&ns)) > passes + 4, true)
-    })
-    .await;
-    assert_eq!(story.gate.writes(), writes);
+    story.assert_settled(&proxy, &members(&ns)).await;
 
     cluster.delete(members(&ns)).await;
     cluster
@@ -79,6 +73,7 @@ async fn a_failing_object_is_reported_and_keeps_the_namespace_hidden_until_it_wo
 async fn a_deleted_namespace_is_purged_then_loses_its_outside_objects_and_then_the_token() {
     let mut story = story().await;
     story.profile()["purge"] = json!(["secrets"]);
+    story.config["namespaces"]["freezeTerminating"] = true.into();
     let shared = config_map("shared").with("metadata.namespace", &*story.home.name);
     story.profile()["objects"]
         .as_array_mut()
@@ -101,7 +96,13 @@ async fn a_deleted_namespace_is_purged_then_loses_its_outside_objects_and_then_t
     proxy.delete(ns.itself()).await;
     assert!(has_token(&story.reaches(&ns, "waiting for secrets").await));
     assert!(story.exists(outside(&story, &ns)).await);
-    cluster
+    let held = proxy.patch(ns.path("secrets/held"), json!({})).await;
+    assert!(
+        held["metadata"]["deletionTimestamp"].is_string(),
+        "it was purged"
+    );
+    let _manager = cluster.controller_manager(proxy.endpoint(), &["--controllers=namespace"]);
+    proxy
         .patch(
             ns.path("secrets/held"),
             json!({"metadata": {"finalizers": null}}),
@@ -180,4 +181,18 @@ async fn without_a_profile_the_proxy_writes_nothing_of_its_own() {
     );
     assert_eq!(story.gate.writes(), [format!("POST {NAMESPACES}")]);
     assert!(!proxy.server.log().contains("Lease"));
+}
+
+#[tokio::test]
+async fn check_finds_a_bad_glob_or_template_before_start_up() {
+    let profile = "namespaces:\n  profiles:\n  - name: p\n    names:";
+    for (rest, line) in [
+        (" ['a-[']", "line 4"),
+        (" [a]\n    labels:\n      a: '{{ namespace'", "line 6"),
+    ] {
+        let file = cluster().await.file("bad.yaml", format!("{profile}{rest}"));
+        let checked = kubeveil(&["check", "--config", file.to_str().unwrap()]).await;
+        let error = checked.failed();
+        assert!(error.contains(line), "{error}");
+    }
 }

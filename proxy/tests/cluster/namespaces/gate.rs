@@ -49,7 +49,12 @@ impl Gate {
             while let Ok((stream, _)) = listener.accept().await {
                 stream.set_nodelay(true).unwrap();
                 let (client, state) = (client.clone(), shared.clone());
-                let service = service_fn(move |it| pass(client.clone(), state.clone(), it));
+                // In a task of its own, so that a write that got its turn is made and recorded
+                // even if its sender has been killed.
+                let service = service_fn(move |it| {
+                    let passing = tokio::spawn(pass(client.clone(), state.clone(), it));
+                    async { passing.await? }
+                });
                 connections
                     .spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
             }

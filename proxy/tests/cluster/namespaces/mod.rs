@@ -21,8 +21,8 @@ const BOOKS: &str = "kubeveil.io/profiles";
 const STATUS: &str = "kubeveil.io/profile-status";
 const HIDDEN: &str = "kubeveil.io/uninitialized";
 
-/// A control plane with stock admission and a controller manager. One test has it at a time, since
-/// any controller cleans up after any namespace.
+/// A control plane with stock admission, and a controller manager that empties no namespace. One
+/// test has it at a time, since any kubeveil controller cleans up after any namespace.
 async fn stock() -> (&'static Cluster, MutexGuard<'static, ()>) {
     static PLANE: OnceCell<(Cluster, Process)> = OnceCell::const_new();
     static TURN: Mutex<()> = Mutex::const_new(());
@@ -30,7 +30,7 @@ async fn stock() -> (&'static Cluster, MutexGuard<'static, ()>) {
     let start = async || {
         let cluster = Cluster::private(&[]).await;
         let flags = [
-            "--controllers=namespace,serviceaccount",
+            "--controllers=serviceaccount,resourcequota",
             "--kube-api-qps=200",
         ];
         let manager = cluster.controller_manager(cluster.plane.apiserver().endpoint(), &flags);
@@ -115,6 +115,22 @@ impl Story {
         proxy.server.kill();
         self.cluster.send(Request::delete(LEASE)).await;
         in_time("a restart", proxy.server.restart()).await.unwrap();
+    }
+
+    /// Asserts that a restart and several passes, each of which reads `path`, write nothing.
+    async fn assert_settled(&self, proxy: &Veil<'_>, path: &str) {
+        let passes = async |count: usize| {
+            let enough = self.gate.reads_of(path) + count;
+            eventually("more passes", async || {
+                same(self.gate.reads_of(path) >= enough, true)
+            })
+            .await;
+        };
+        passes(2).await;
+        let writes = self.gate.writes();
+        self.restart(proxy).await;
+        passes(5).await;
+        assert_eq!(self.gate.writes(), writes);
     }
 
     /// A namespace that the profile is for.

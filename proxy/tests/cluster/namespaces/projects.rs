@@ -224,6 +224,10 @@ async fn only_adopt_brings_namespaces_from_elsewhere_into_line() {
         None
     );
 
+    // Long before the next resync.
+    cluster.delete(members(&old)).await;
+    cluster.answers(members(&old), 200).await;
+
     // What left the profile is removed, and with it the need for a token.
     cluster.answers(outside(&story, &own), 404).await;
     eventually("the token to go", async || {

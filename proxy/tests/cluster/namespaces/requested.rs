@@ -51,7 +51,8 @@ async fn a_move_there_and_back_survives_a_kill_after_every_write() {
             story.gate.allow(1);
             story.restart(&proxy).await;
             eventually("one more write", async || {
-                same(story.gate.changes().len(), done + 1)
+                let changes = story.gate.changes();
+                (changes.len() == done + 1).then_some(()).ok_or(changes)
             })
             .await;
             if let Some(left) = left {
@@ -196,18 +197,7 @@ async fn a_request_for_what_is_not_free_is_refused_and_costs_the_requester_nothi
     );
 
     // A standing refusal is settled too.
-    let passes = async |more: usize| {
-        let before = story.gate.reads_of(&second.itself());
-        eventually("more passes", async || {
-            same(story.gate.reads_of(&second.itself()) > before + more, true)
-        })
-        .await;
-    };
-    passes(1).await;
-    let writes = story.gate.writes();
-    story.restart(&proxy).await;
-    passes(4).await;
-    assert_eq!(story.gate.writes(), writes);
+    story.assert_settled(&proxy, &second.itself()).await;
 
     story.profile()["adopt"] = true.into();
     std::fs::write(
