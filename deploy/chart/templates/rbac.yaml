@@ -29,6 +29,20 @@ rules:
   # To wait for pending objects, and to release or delete them on a time-out or a failure.
   {{- include "kubeveil.rules" (list "get list watch patch delete" $initialized) | indent 2 }}
   {{- end }}
+  {{- if dig "namespaces" "autoProvision" list $config }}
+  # To auto-provision.
+  {{- include "kubeveil.rules" (list "create" (list "namespaces")) | indent 2 }}
+  {{- end }}
+  {{- with dig "namespaces" "profiles" list $config }}
+  # For any namespace profile: its books and its finalizer on the namespace, and Events.
+  {{- include "kubeveil.rules" (list "patch" (list "namespaces")) | indent 2 }}
+  {{- include "kubeveil.rules" (list "update" (list "namespaces/finalize")) | indent 2 }}
+  {{- include "kubeveil.rules" (list "get create" (list "events")) | indent 2 }}
+  {{- range . }}
+  # For the profile {{ .name | toJson }}.
+  {{- include "kubeveil.profileRules" . | indent 2 }}
+  {{- end }}
+  {{- end }}
   {{- if .Values.admissionPolicy.enabled }}
   # The admission policy holds for the proxy too.
   {{- include "kubeveil.rules" (list "initialize" (include "kubeveil.initialized" . | fromJsonArray)) | indent 2 }}

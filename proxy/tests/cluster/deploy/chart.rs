@@ -50,7 +50,7 @@ impl Release {
             .await;
         let container = Container::new(cluster, &pod["containers"][0]);
         container.mount(cluster, ns, &pod).await;
-        let process = container.start(cluster, Some(&account)).await;
+        let process = container.start(cluster, Some((&account, ns))).await;
         Self {
             container,
             account,

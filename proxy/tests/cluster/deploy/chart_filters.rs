@@ -18,6 +18,44 @@ fn pending(object: Value) -> Value {
 }
 
 #[tokio::test]
+async fn a_release_enforces_time_outs_under_its_own_policy() {
+    let cluster = production().await;
+    let (ns, crd) = (restricted_namespace(cluster).await, cluster.crd().await);
+    let slow = |outcome: &str| {
+        json!({
+            "name": format!("{}.example.com", outcome.to_lowercase()), "resources": [crd.resource],
+            "objectSelector": format!("outcome={outcome}"), "timeout": "1s", "onTimeout": outcome,
+        })
+    };
+    let values = json!({
+        "config": {"initializers": [slow("Ignore"), slow("Fail")]},
+        "admissionPolicy": {"enabled": has_admission_policies(cluster)},
+    });
+    let release = Release::install(cluster, &ns, values).await;
+    let user = cluster
+        .user_with(Some(&ns), &[rule("create", &crd.resource)])
+        .await;
+    let proxy = release.called_by(&user.credential);
+
+    let kept = proxy
+        .create(
+            crd.within(&ns),
+            crd.object("kept").labelled("outcome", "Ignore"),
+        )
+        .await;
+    assert_eq!(kept.label(HIDDEN), None);
+    let doomed = Request::post(
+        crd.within(&ns),
+        &crd.object("doomed").labelled("outcome", "Fail"),
+    );
+    assert!(!proxy.send(doomed).await.status.is_success());
+    cluster
+        .answers(format!("{}/doomed", crd.within(&ns)), 404)
+        .await;
+    release.lacked_nothing().await;
+}
+
+#[tokio::test]
 async fn the_admission_policy_demands_the_initialize_verb_round_the_proxy() {
     let cluster = production().await;
     if !has_admission_policies(cluster) {
@@ -82,4 +120,102 @@ async fn the_admission_policy_demands_the_initialize_verb_round_the_proxy() {
     ] {
         editor.json(free).await;
     }
+}
+
+#[tokio::test]
+async fn a_release_carries_out_profiles_under_its_own_policy() {
+    let cluster = production().await;
+    let (home, crd) = (restricted_namespace(cluster).await, cluster.crd().await);
+    let [team, auto, asked, next] = ["team", "auto", "asked", "asked"]
+        .map(|it| Namespace::named(&format!("{}-{}", home.name, unique(it))));
+    let rbac = "rbac.authorization.k8s.io/v1";
+    let object =
+        |api: &str, kind: &str, name: &str| named(name).with("apiVersion", api).with("kind", kind);
+    let binding = |kind: &str, name: &str| {
+        object(rbac, "RoleBinding", name)
+            .with(
+                "roleRef",
+                json!({"apiGroup": "rbac.authorization.k8s.io", "kind": kind, "name": name}),
+            )
+            .with(
+                "subjects",
+                json!([{"kind": "Group", "name": "{{ namespace.metadata.name }}"}]),
+            )
+    };
+    let profiles = json!([{
+        "name": "team", "names": [team.name],
+        "lookups": {"project": {"resource": crd.resource, "field": "spec.title", "equals": "Shop"}},
+        "annotations": {"project": "{{ project.metadata.name }}"},
+        "objects": [
+            object(rbac, "Role", "reader").with("rules", json!([rule("get", "secrets")])),
+            binding("Role", "reader"),
+            binding("ClusterRole", "cluster-admin"),
+            object("networking.k8s.io/v1", "NetworkPolicy", "closed").with("spec.podSelector", json!({})),
+            object("v1", "ConfigMap", "outside").with("metadata.namespace", home.name.as_str()),
+        ],
+        "purge": ["services"],
+    }, {
+        "name": "asked", "names": [asked.name, next.name],
+        "requestedBy": {"resource": crd.resource, "field": "spec.namespace"},
+        "objects": [object("v1", "ServiceAccount", "runner")],
+    }]);
+    let values = json!({
+        "rbac": {"cache": []},
+        "config": {"namespaces": {"autoProvision": [auto.name], "profiles": profiles}},
+        "admissionPolicy": {"enabled": has_admission_policies(cluster)},
+    });
+    let project = crd
+        .object("p-1")
+        .with("spec", json!({"title": "Shop", "namespace": asked.name}));
+    cluster.create(crd.within(&home), project).await;
+    let release = Release::install(cluster, &home, values).await;
+    let proxy = release.called_by(&cluster.plane.admin());
+
+    proxy.create(auto.config_maps(), config_map("first")).await;
+    let made = proxy.create("/api/v1/namespaces", named(&team.name)).await;
+    assert_eq!(
+        (made.annotation("project"), made.label(HIDDEN)),
+        (Some("p-1"), None)
+    );
+    assert_eq!(
+        cluster.names(team.path_in(rbac, "rolebindings")).await,
+        ["cluster-admin", "reader"]
+    );
+    cluster.json(home.path("configmaps/outside")).await;
+    cluster
+        .create(
+            team.path("services"),
+            named("web").with("spec.clusterIP", "None"),
+        )
+        .await;
+    cluster.delete(team.itself()).await;
+    cluster.answers(home.path("configmaps/outside"), 404).await;
+    assert!(cluster.names(team.path("services")).await.is_empty());
+    eventually("its token to go", async || {
+        same(
+            cluster.json(team.itself()).await["spec"]["finalizers"].take(),
+            json!(["kubernetes"]),
+        )
+    })
+    .await;
+
+    cluster
+        .answers(asked.path("serviceaccounts/runner"), 200)
+        .await;
+    cluster
+        .patch(
+            format!("{}/p-1", crd.within(&home)),
+            json!({"spec": {"namespace": next.name}}),
+        )
+        .await;
+    cluster
+        .answers(next.path("serviceaccounts/runner"), 200)
+        .await;
+    cluster
+        .answers(asked.path("serviceaccounts/runner"), 404)
+        .await;
+    release.lacked_nothing().await;
+    let own = cluster.called_by(&release.account);
+    assert_eq!(own.send(Request::delete(auto.itself())).await.status, 403);
+    assert_eq!(own.send(home.path("secrets")).await.status, 403);
 }

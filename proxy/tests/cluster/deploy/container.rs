@@ -83,8 +83,12 @@ impl Container {
             .unwrap()
     }
 
-    /// Starts it and waits for each of its probes. `account` stands for the in-cluster identity.
-    pub async fn start(&self, cluster: &Cluster, account: Option<&Credential>) -> Process {
+    /// Starts it and waits for each of its probes. A kubeconfig stands for `in_cluster`.
+    pub async fn start(
+        &self,
+        cluster: &Cluster,
+        in_cluster: Option<(&Credential, &Namespace)>,
+    ) -> Process {
         let mut command = Command::new(KUBEVEIL);
         for arg in each(&self.spec["args"]).filter_map(Value::as_str) {
             let (flag, value) = arg.split_once('=').unwrap_or((arg, ""));
@@ -99,7 +103,14 @@ impl Container {
             };
             command.arg(format!("{flag}={value}").trim_end_matches('='));
         }
-        command.envs(account.map(|it| ("KUBECONFIG", cluster.kubeconfig(it))));
+        command.envs(in_cluster.map(|(account, ns)| {
+            let mut kubeconfig = cluster.plane.apiserver().endpoint().kubeconfig(account);
+            kubeconfig["contexts"][0]["context"]["namespace"] = json!(ns.name);
+            (
+                "KUBECONFIG",
+                cluster.file("kubeconfig", kubeconfig.to_string()),
+            )
+        }));
         let process = Process::spawn(&command, cluster.plane.scratch()).unwrap();
 
         let admin = self.admin.client(&Credential::Anonymous);

@@ -193,3 +193,43 @@ async fn a_stopping_replica_turns_unready_and_serves_on_for_the_delay() {
         .await
         .unwrap();
 }
+
+#[tokio::test]
+async fn a_create_that_blocks_in_one_replica_is_seen_in_a_second_and_released_through_a_third() {
+    let (cluster, crd) = (cluster().await, cluster().await.crd().await);
+    let fleet = Fleet::start(
+        json!({"initializers": [{"name": "a.example.com", "resources": [crd.resource]}]}),
+    )
+    .await;
+    let ns = cluster.namespace().await;
+    let (widgets, is_released) = (crd.within(&ns), Cell::new(false));
+    let [creator, observer, initializer] = [(); 3].map(|()| fleet.next());
+    // Each connects in turn, and stays with its replica.
+    for client in [&creator, &observer, &initializer] {
+        client.json(ns.itself()).await;
+    }
+
+    let create = async {
+        let post = Request::post(&widgets, &crd.object("w")).query("timeout", "60s");
+        let created = creator.json(post).await;
+        assert!(is_released.get(), "the create did not wait");
+        created
+    };
+    let initialize = async {
+        let all = Request::get(&widgets).query("includeUninitialized", "true");
+        observer.lists(all, Either, &["w"]).await;
+        assert!(observer.names(widgets.as_str()).await.is_empty());
+        is_released.set(true);
+        let done =
+            json!({"spec": {"isFinished": true}}).annotated("kubeveil.io/pending-initializers", "");
+        initializer.patch(format!("{widgets}/w"), done).await;
+    };
+    let (created, ()) = tokio::join!(create, initialize);
+    assert_eq!(created["spec"]["isFinished"], true);
+    assert_eq!(created.label("kubeveil.io/uninitialized"), None);
+    for (replica, verb) in fleet.replicas.iter().zip(["create", "list", "patch"]) {
+        let metrics = replica.admin_port().send("/metrics").await;
+        let series = format!("verb=\"{verb}\",resource=\"{}\"", crd.resource);
+        assert!(metrics.text().contains(&series), "no {series}");
+    }
+}

@@ -183,7 +183,7 @@ async fn beside_a_controller_it_serves_the_mounted_kubeconfig_across_a_restart()
     let token = token_of(cluster, &ns, "default").await;
     let sidecar = Container::new(cluster, &pod["initContainers"][0]);
     let identity = Credential::Token(token.clone());
-    let process = sidecar.start(cluster, Some(&identity)).await;
+    let process = sidecar.start(cluster, Some((&identity, &ns))).await;
 
     // The controller's kubeconfig, with the paths and the port moved as the sidecar's are.
     let manager = Container::new(cluster, &pod["containers"][0]);
@@ -204,7 +204,7 @@ async fn beside_a_controller_it_serves_the_mounted_kubeconfig_across_a_restart()
     let kubectl = cluster.kubectl_with(cluster.file("kubeconfig", kubeconfig.to_string()));
 
     drop(process);
-    let _process = sidecar.start(cluster, Some(&identity)).await;
+    let _process = sidecar.start(cluster, Some((&identity, &ns))).await;
     eventually("a hit", async || {
         let listed = kubectl
             .run(format!("get --raw {}?resourceVersion=0", ns.config_maps()))
