@@ -64,3 +64,17 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "{{ $labels.instance }} keeps ending watches whose clients read too slowly."
+      - alert: KubeveilInitializerTimesOut
+        # The second half catches a series that begins with its first time-out.
+        expr: >-
+          increase(kubeveil_initializer_timeouts_total[15m]) > 0
+          or (kubeveil_initializer_timeouts_total unless kubeveil_initializer_timeouts_total offset 15m)
+        labels: {severity: warning}
+        annotations:
+          summary: "Objects waited too long for {{ $labels.initializer }}. `kubeveil pending` lists those that still wait."
+      - alert: KubeveilFilterFailing
+        expr: rate(kubeveil_filter_actions_total{action=~"upkeep-failed|failed"}[10m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The upkeep of {{ $labels.filter }} keeps failing in {{ $labels.instance }}. The log says why."

@@ -48,7 +48,9 @@ async fn metrics_count_what_happened_and_are_those_that_alerts_dashboard_and_man
     for name in ["a", "b"] {
         cluster.create(crd.within(&ns), crd.object(name)).await;
     }
-    let config = json!({"cache": {"preload": [crd.resource]}}).to_string();
+    let absent = json!({"name": "a.example.com", "resources": [crd.resource], "timeout": "1s", "onTimeout": "Ignore"});
+    let config =
+        json!({"cache": {"preload": [crd.resource]}, "initializers": [absent]}).to_string();
     let proxy = cluster
         .proxy_with(ProxyOptions {
             config: Some(config),
@@ -101,6 +103,8 @@ async fn metrics_count_what_happened_and_are_those_that_alerts_dashboard_and_man
     assert_eq!(metrics.matches("# EOF").count(), 1);
 
     proxy.warm(crd.within(&ns)).await;
+    proxy.create(crd.within(&ns), crd.object("late")).await;
+    reaches(&proxy, "initializer_timeouts_total", &[], |it| it == 1.0).await;
     std::fs::write(proxy.server.config_file().unwrap(), "cach: {}").unwrap();
     reaches(&proxy, "config_rejected", &[], |it| it == 1.0).await;
     reaches(&proxy, "etcd_connected", &[], |it| it == 1.0).await;
