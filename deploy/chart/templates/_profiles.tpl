@@ -21,13 +21,16 @@
 {{/* The rules that one namespace profile needs. */}}
 {{- define "kubeveil.profileRules" -}}
 {{- range .lookups }}
-  {{- include "kubeveil.rules" (list "list" (list .resource)) }}
+  {{- include "kubeveil.rules" (list "get list" (list .resource)) }}
 {{- end }}
 {{- range compact (list .requestedBy .keepWhile) }}
-  {{- include "kubeveil.rules" (list "get list watch" (list .resource)) }}
+  {{- include "kubeveil.rules" (list "list watch" (list .resource)) }}
 {{- end }}
 {{- if .requestedBy }}
   {{- include "kubeveil.rules" (list "create" (list "namespaces")) }}
+{{- end }}
+{{- if or .objects .purge }}
+  {{- include "kubeveil.rules" (list "update" (list "namespaces/finalize")) }}
 {{- end }}
 {{- include "kubeveil.rules" (list "list deletecollection" (.purge | default list)) }}
 {{- range .objects }}

@@ -34,9 +34,8 @@ rules:
   {{- include "kubeveil.rules" (list "create" (list "namespaces")) | indent 2 }}
   {{- end }}
   {{- with dig "namespaces" "profiles" list $config }}
-  # For any namespace profile: its books and its finalizer on the namespace, and Events.
+  # For any namespace profile: its books on the namespace, and Events.
   {{- include "kubeveil.rules" (list "patch" (list "namespaces")) | indent 2 }}
-  {{- include "kubeveil.rules" (list "update" (list "namespaces/finalize")) | indent 2 }}
   {{- include "kubeveil.rules" (list "get create" (list "events")) | indent 2 }}
   {{- range . }}
   # For the profile {{ .name | toJson }}.
