@@ -119,7 +119,7 @@ async fn metrics_count_what_happened_and_are_those_that_alerts_dashboard_and_man
         assert!(
             named.len() > 5 && named.is_subset(&exposed),
             "{file}: {:?}",
-            named.difference(&exposed)
+            &named - &exposed
         );
     }
     let manual = read("docs/operations.md");
