@@ -10,8 +10,12 @@ use crate::Pairs;
 use crate::selector::SelectableField;
 use crate::wire::{Document, Encoding, FieldPath, Found, Malformed};
 
-/// How many computed labels an object remembers, and a store indexes.
-pub(crate) const MAX_COMPUTED: usize = 8;
+/// How many computed labels a store indexes.
+pub(crate) const MAX_INDEXED: usize = 8;
+/// How many the watchers of one namespace select on, and how many those of the whole cluster do.
+pub(crate) const MAX_WATCHED: usize = 16;
+/// How many an object remembers: all that an event can need, so that it works out each once.
+const MAX_COMPUTED: usize = MAX_INDEXED + 2 * MAX_WATCHED;
 
 /// Changes how objects look on read. It runs once per change of an object.
 pub trait Derive: Debug + Send + Sync {

@@ -12,6 +12,11 @@ use serde_json::{Map, Value};
 /// The apiserver's own limit on what the `copy` operations of a JSON patch may add.
 const MAX_COPIED: usize = 3 << 20;
 
+/// The apiserver's own limit.
+const MAX_OPERATIONS: usize = 10_000;
+/// What `serde_json` reads.
+const MAX_DEPTH: usize = 128;
+
 /// A body that cannot be read.
 #[derive(Debug, thiserror::Error)]
 pub enum BadManifest {
@@ -21,6 +26,9 @@ pub enum BadManifest {
     /// The body does not parse.
     #[error("the request body is malformed: {0}")]
     Syntax(String),
+    /// It would take too much to work on.
+    #[error("the request is over kubeveil's limit of {1} {0}")]
+    Limit(&'static str, usize),
     /// A JSON patch does not fit the object.
     #[error("the patch cannot be applied: {0}")]
     Patch(#[from] json_patch::PatchError),
@@ -389,17 +397,42 @@ impl Manifest {
     }
 }
 
-/// What `patch` makes of `object`. Each copy can double it, so copies are counted.
+fn depth(value: &Value) -> usize {
+    match value {
+        Value::Array(elements) => 1 + elements.iter().map(depth).max().unwrap_or(0),
+        Value::Object(members) => 1 + members.values().map(depth).max().unwrap_or(0),
+        _ => 0,
+    }
+}
+
+/// What `patch` makes of `object`. Each copy can double its size, and each move its depth, on
+/// which everything here recurses. So both are checked before every operation.
 pub(crate) fn patched(mut object: Value, patch: &json_patch::Patch) -> Result<Value, BadManifest> {
+    use json_patch::PatchOperation::{Add, Copy, Move, Remove, Replace, Test};
+    if patch.len() > MAX_OPERATIONS {
+        return Err(BadManifest::Limit(
+            "operations in a JSON patch",
+            MAX_OPERATIONS,
+        ));
+    }
     let mut copied = 0;
     for (index, operation) in patch.iter().enumerate() {
-        if let json_patch::PatchOperation::Copy(copy) = operation {
-            copied += object
-                .pointer(copy.from.as_str())
-                .map_or(0, |it| it.to_string().len());
-            if copied > MAX_COPIED {
-                return Err(BadManifest::Copies);
+        let placed = match operation {
+            Add(it) => Some(&it.value),
+            Replace(it) => Some(&it.value),
+            Copy(json_patch::CopyOperation { from, .. })
+            | Move(json_patch::MoveOperation { from, .. }) => {
+                let value = object.pointer(from.as_str());
+                copied += value.map_or(0, |it| it.to_string().len());
+                value
             }
+            Remove(_) | Test(_) => None,
+        };
+        if copied > MAX_COPIED {
+            return Err(BadManifest::Copies);
+        }
+        if placed.is_some_and(|it| operation.path().count() + depth(it) > MAX_DEPTH) {
+            return Err(BadManifest::Limit("levels of nesting", MAX_DEPTH));
         }
         json_patch::patch(&mut object, std::slice::from_ref(operation)).map_err(|mut error| {
             error.operation = index;

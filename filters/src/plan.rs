@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kubeveil_cache::selector::{Selector, Term};
+use kubeveil_cache::selector::{Selector, Term, is_in};
 use kubeveil_cache::wire::{BadFieldPath, Encoding, FieldPath};
 use kubeveil_cache::{Computed, ComputedValue, Derive, Object};
 
@@ -85,12 +85,12 @@ impl Plan {
             } else {
                 plan.stored.push(term);
             }
+            let shown = plan.overlay.of_object.len() + plan.overlay.of_namespace.len();
+            if shown > rules.namespace_labels.len() + MAX_BUILT_IN_KEYS {
+                return Err(BadTerm::TooMany);
+            }
         }
-        let shown = plan.overlay.of_object.len() + plan.overlay.of_namespace.len();
-        match shown - rules.namespace_labels.len() {
-            0..=MAX_BUILT_IN_KEYS => Ok(plan),
-            _ => Err(BadTerm::TooMany),
-        }
+        Ok(plan)
     }
 
     fn add_built_in(&mut self, label: BuiltIn, term: Term) {
@@ -110,7 +110,7 @@ impl Plan {
                 match term.allowed().filter(|_| term.key == NAMESPACE_KEY) {
                     Some(names) => (self.chosen_namespaces)
                         .get_or_insert_with(|| names.to_vec())
-                        .retain(|name| !name.is_empty() && names.contains(name)),
+                        .retain(|name| !name.is_empty() && names.binary_search(name).is_ok()),
                     None => self.computed.push((label, term)),
                 }
             }
@@ -216,8 +216,7 @@ impl Plan {
     pub fn keeps(&self, object: &Object, namespace: Option<&Object>) -> Result<bool, BadTerm> {
         let mut keeps = self.admits(namespace)
             && (self.configured.iter()).all(|term| term.matches(object.labels().get(&term.key)))
-            && (self.chosen_namespaces())
-                .is_none_or(|only| only.iter().any(|name| name == object.namespace()));
+            && (self.chosen_namespaces()).is_none_or(|only| is_in(only, object.namespace()));
         for (label, term) in &self.computed {
             match object.computed(&**label) {
                 ComputedValue::Composite => {

@@ -87,17 +87,22 @@ pub async fn follow_config(proxy: Arc<Proxy>, path: PathBuf, mut watch: FileWatc
 async fn apply(proxy: &Arc<Proxy>, config: Arc<Config>) {
     let old = proxy.rules();
     let new = Arc::new(Rules::new(config, proxy.lacks_namespace_names()));
-    proxy.rules.send_replace(new.clone());
     let mut resources: Vec<_> = (old.labelled_resources().chain(new.labelled_resources()))
         .filter(|name| !old.of(name).derives_as(new.of(name)))
         .collect();
     resources.sort_unstable();
     resources.dedup();
-    for name in resources {
-        match stores::current_version(&proxy.upstream, name).await {
-            Ok(version) => drop(proxy.relabelled_at.insert(name.to_owned(), version)),
-            Err(error) => tracing::warn!("resumed watches of {name} may keep old labels: {error}"),
-        }
+    // No watch may resume until it is known from which version on that is safe.
+    let refuse_all = |name: &&str| proxy.relabelled_at.insert((*name).to_owned(), u64::MAX);
+    let earlier: Vec<_> = resources.iter().map(refuse_all).collect();
+    proxy.rules.send_replace(new.clone());
+    for (name, earlier) in resources.into_iter().zip(earlier) {
+        let version = stores::current_version(&proxy.upstream, name).await;
+        let version = version.unwrap_or_else(|error| {
+            tracing::warn!("resumed watches of {name} may keep old labels: {error}");
+            earlier.unwrap_or(0)
+        });
+        proxy.relabelled_at.insert(name.to_owned(), version);
     }
 }
 

@@ -51,6 +51,11 @@ pub enum Operator {
     Less(i64),
 }
 
+/// Whether a sorted `set` holds `value`.
+pub fn is_in(set: &[String], value: &str) -> bool {
+    set.binary_search_by(|it| it.as_str().cmp(value)).is_ok()
+}
+
 /// One term of a selector.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Term {
@@ -71,13 +76,11 @@ impl Term {
 
     /// Whether an object whose value for the key is `value` meets the term.
     pub fn matches(&self, value: Option<&str>) -> bool {
-        let is_in = |set: &[String]| {
-            value.is_some_and(|value| set.binary_search_by(|v| v.as_str().cmp(value)).is_ok())
-        };
+        let is_listed = |set: &[String]| value.is_some_and(|value| is_in(set, value));
         let number = || value.and_then(|value| value.parse::<i64>().ok());
         match &self.operator {
-            Operator::In(set) => is_in(set),
-            Operator::NotIn(set) => !is_in(set),
+            Operator::In(set) => is_listed(set),
+            Operator::NotIn(set) => !is_listed(set),
             Operator::Exists => value.is_some(),
             Operator::Absent => value.is_none(),
             Operator::Greater(bound) => number().is_some_and(|number| number > *bound),
@@ -114,7 +117,7 @@ impl fmt::Display for Term {
 /// Which objects a list or a watch is about. The default selects all.
 #[derive(Clone, Debug, Default)]
 pub struct Selector {
-    /// If set, only these namespaces.
+    /// If set, only these namespaces, which are sorted.
     pub namespaces: Option<Vec<String>>,
     /// Terms on labels as served.
     pub labels: Vec<Term>,
@@ -128,8 +131,7 @@ impl Selector {
     /// Whether `object` is selected.
     pub fn matches(&self, object: &Object) -> bool {
         let namespaces = self.namespaces.as_ref();
-        namespaces.is_none_or(|only| only.iter().any(|name| name == object.namespace()))
-            && self.matches_terms(object)
+        namespaces.is_none_or(|only| is_in(only, object.namespace())) && self.matches_terms(object)
     }
 
     pub(crate) fn matches_terms(&self, object: &Object) -> bool {

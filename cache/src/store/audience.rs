@@ -5,8 +5,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use itertools::Itertools;
+
 use super::Event;
 use super::watcher::Subscriber;
+use crate::object::MAX_WATCHED;
 use crate::selector::{NAME_FIELD, Selector, Term, field_value};
 use crate::{Computed, Object};
 
@@ -50,6 +53,8 @@ impl Route {
 struct Shard {
     unrouted: Bucket,
     routes: Vec<Route>,
+    /// How many terms of its watchers name each computed label.
+    computed: HashMap<Arc<str>, usize>,
 }
 
 #[derive(Debug, Default)]
@@ -81,11 +86,25 @@ fn routing(selector: &Selector) -> Option<(Source, &[String])> {
 }
 
 impl Audience {
+    pub fn has_room_for(&self, selector: &Selector) -> bool {
+        let known = self.shards.get(shard_name(selector)).into_iter();
+        let wanted = selector.computed.iter().map(|(label, _)| label.key());
+        known
+            .flat_map(|shard| shard.computed.keys())
+            .chain(wanted)
+            .unique()
+            .count()
+            <= MAX_WATCHED
+    }
+
     pub fn add(&mut self, subscriber: &Arc<Subscriber>) {
         let join = |bucket: &mut Bucket| drop(bucket.insert(subscriber.id, subscriber.clone()));
         join(&mut self.everyone);
         let name = shard_name(&subscriber.selector).to_owned();
         let shard = self.shards.entry(name).or_default();
+        for (label, _) in &subscriber.selector.computed {
+            *shard.computed.entry(label.key().clone()).or_default() += 1;
+        }
         let Some((source, values)) = routing(&subscriber.selector) else {
             return join(&mut shard.unrouted);
         };
@@ -102,11 +121,17 @@ impl Audience {
     }
 
     pub fn remove(&mut self, subscriber: &Subscriber) {
-        self.everyone.remove(&subscriber.id);
+        if self.everyone.remove(&subscriber.id).is_none() {
+            return;
+        }
         let name = shard_name(&subscriber.selector);
         let Some(shard) = self.shards.get_mut(name) else {
             return;
         };
+        for (label, _) in &subscriber.selector.computed {
+            (shard.computed.entry(label.key().clone())).and_modify(|terms| *terms -= 1);
+        }
+        shard.computed.retain(|_, terms| *terms > 0);
         shard.unrouted.remove(&subscriber.id);
         if let Some((source, values)) = routing(&subscriber.selector)
             && let Some(route) = shard.routes.iter_mut().find(|r| r.source == source)

@@ -24,7 +24,7 @@ pub use query::Page;
 pub use snapshot::Snapshot;
 pub use watcher::{Ending, Notice, Watcher};
 
-use crate::object::MAX_COMPUTED;
+use crate::object::MAX_INDEXED;
 use crate::selector::Selector;
 use crate::{Computed, Object};
 use audience::Audience;
@@ -204,6 +204,11 @@ impl Store {
         self.writer.lock().events_after(version)
     }
 
+    /// Whether a watch on `selector` would keep the work for each event within its bound.
+    pub fn has_room_for(&self, selector: &Selector) -> bool {
+        selector.computed.is_empty() || self.writer.lock().audience.has_room_for(selector)
+    }
+
     /// Watches the changes after `version`, which may lie ahead of the store.
     pub fn watch(self: &Arc<Self>, selector: Selector, version: u64) -> Result<Watcher, TooOld> {
         let mut writer = self.writer.lock();
@@ -262,7 +267,7 @@ impl Store {
         }
         let indexes = &mut writer.state.computed;
         indexes.push(index);
-        if indexes.len() > MAX_COMPUTED {
+        if indexes.len() > MAX_INDEXED {
             indexes.sort_by_key(|index| uses.get(index.label.key()).copied());
             uses.remove(indexes.remove(0).label.key());
         }

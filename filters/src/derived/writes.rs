@@ -9,6 +9,9 @@ use super::BuiltIn;
 use crate::manifest::{child, members, patched};
 use crate::{BadManifest, Manifest, Payload, ResourceRules};
 
+/// Each one rewrites the whole body.
+const MAX_RESTORED: usize = 64;
+
 /// Labels by key.
 pub type Labels = BTreeMap<String, String>;
 
@@ -75,8 +78,10 @@ impl DerivedKeys<'_> {
         match payload {
             Payload::Object(object) => self.restore_object(object, stored)?,
             // A manager that leaves a key out gives it up, which would erase what it once stored.
-            Payload::Apply(object) => (self.set_by(object).keys())
-                .try_for_each(|key| object.set_label(key, stored.get(key).map(String::as_str)))?,
+            Payload::Apply(object) => {
+                let set = self.set_by(object);
+                restore_keys(object, &set, set.keys(), stored)?;
+            }
             Payload::Merge(Manifest::Json(patch)) | Payload::Strategic(Manifest::Json(patch)) => {
                 let metadata = child(patch, "metadata")?;
                 let mut replaces = metadata["$patch"] == "replace";
@@ -102,10 +107,8 @@ impl DerivedKeys<'_> {
 
     fn restore_object(self, object: &mut Manifest, stored: &Labels) -> Result<(), BadManifest> {
         let set = self.set_by(object);
-        let mut keys = set
-            .keys()
-            .chain(stored.keys().filter(|key| self.contains(key)));
-        keys.try_for_each(|key| object.set_label(key, stored.get(key).map(String::as_str)))
+        let lost = (stored.keys()).filter(|key| self.contains(key) && !set.contains_key(*key));
+        restore_keys(object, &set, set.keys().chain(lost), stored)
     }
 
     /// Rewrites a JSON patch that was written against `shown` into one with the same effect on
@@ -138,6 +141,26 @@ impl DerivedKeys<'_> {
             Manifest::Protobuf { .. } => Ok((patch.clone(), intended)),
         }
     }
+}
+
+/// Gives each of `keys` its stored value in `object`, which has `set` now.
+fn restore_keys<'a>(
+    object: &mut Manifest,
+    set: &Labels,
+    keys: impl Iterator<Item = &'a String>,
+    stored: &Labels,
+) -> Result<(), BadManifest> {
+    let differing = keys.filter(|key| set.get(*key) != stored.get(*key));
+    for (count, key) in differing.enumerate() {
+        if count == MAX_RESTORED {
+            return Err(BadManifest::Limit(
+                "derived labels in a write",
+                MAX_RESTORED,
+            ));
+        }
+        object.set_label(key, stored.get(key).map(String::as_str))?;
+    }
+    Ok(())
 }
 
 /// The places that an operation reads or writes.

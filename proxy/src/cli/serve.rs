@@ -97,8 +97,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     tokio::spawn(tls.clone().follow_rotation());
     let shared = proxy.clone();
     tokio::spawn(async move { shared.upstream.follow_rotation().await });
-    let first_contact = tokio::time::timeout(Duration::from_secs(3), reload::learn_version(&proxy));
-    if first_contact.await != Ok(true) {
+    // In a task of its own, so that giving up on it leaves no change of the rules half made.
+    let shared = proxy.clone();
+    let first_contact = tokio::spawn(async move { reload::learn_version(&shared).await });
+    if !matches!(
+        tokio::time::timeout(Duration::from_secs(3), first_contact).await,
+        Ok(Ok(true))
+    ) {
         tracing::warn!(
             "{} does not answer yet; requests get 503 until it does",
             proxy.upstream.server()

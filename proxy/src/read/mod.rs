@@ -16,11 +16,12 @@ use kubeveil_cache::wire::{Encoding, EventType, Frame};
 use kubeveil_filters::{Plan, Status};
 
 pub use events::Events;
-pub use forwarded::{Filter, NO_NAME, Negotiated, POSITION};
+pub use forwarded::{Filter, Negotiated, POSITION};
 pub use namespaces::Namespaces;
 pub use render::Renderer;
 pub use source::{Bypass, Source};
 
+use self::namespaces::Guard;
 use crate::body::{self, Body};
 use crate::call::Call;
 use crate::error::{Refusal, Result};
@@ -125,6 +126,33 @@ impl Read<'_> {
             Some(changed) if version < *changed => Err(rules_changed().into()),
             _ => Ok(()),
         }
+    }
+
+    /// An informer that lists in pages names its last version when it lists again, and so gets
+    /// exactly that state. If a watch from there is refused it would loop, so it gets 410 now.
+    async fn check_relist(&self) -> Result<()> {
+        let (call, query) = (self.call, &self.call.query);
+        let is_first_page = call.target.verb == Verb::List
+            && query
+                .text("limit")
+                .parse()
+                .is_ok_and(|limit: u64| limit > 0)
+            && query.text("resourceVersionMatch").is_empty();
+        if is_first_page && let Ok(version @ 1..) = query.text("resourceVersion").parse() {
+            self.check_rules_since(version)?;
+            let scope = self
+                .plan
+                .selector(&call.target.namespace, Vec::new())
+                .namespaces;
+            Box::pin(Guard::start(
+                &call.proxy,
+                &self.plan,
+                scope.as_deref(),
+                version,
+            ))
+            .await?;
+        }
+        Ok(())
     }
 
     /// Whether the caller may make this read, in `namespace` if that is not empty. The review

@@ -132,6 +132,8 @@ pub struct Guard {
     watcher: Watcher,
     /// Deleted namespaces stay: the events of their objects may still be to come.
     namespaces: Namespaces,
+    /// Whether it began after the watch did, and so may have missed a namespace that came and went.
+    began_late: bool,
 }
 
 impl Guard {
@@ -175,6 +177,7 @@ impl Guard {
             plan: plan.clone(),
             watcher,
             namespaces: Namespaces(then),
+            began_late: from > version,
         });
         guard.drain()?;
         Ok(Some(guard))
@@ -218,8 +221,7 @@ impl Guard {
     /// Whether the watch shows `object`, as far as its namespace decides.
     pub fn admits(&self, object: &Object) -> Result<bool> {
         match self.namespaces.of(object) {
-            // Its namespace came and went before this replica's history.
-            None if !object.namespace().is_empty() => Err(relabelled()),
+            None if self.began_late && !object.namespace().is_empty() => Err(relabelled()),
             namespace => Ok(self.plan.admits(namespace)),
         }
     }

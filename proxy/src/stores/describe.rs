@@ -18,7 +18,7 @@ use crate::request::{Query, Resource, name_selector};
 use crate::upstream::{Ask, Credentials, Upstream};
 
 /// A name, and a namespace, that reach one key of etcd at most.
-pub(super) const PROBE_NAME: &str = "kubeveil-probe";
+pub const PROBE_NAME: &str = "kubeveil-probe";
 
 #[derive(Clone, Debug, Default)]
 pub struct Description {

@@ -18,7 +18,9 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 pub use cached::{Cached, Health};
-pub use describe::{current_version, definitions, is_namespaced, of_kind, preferred, probe};
+pub use describe::{
+    PROBE_NAME, current_version, definitions, is_namespaced, of_kind, preferred, probe,
+};
 pub use feed::watch_from;
 pub use fill::list_pages;
 pub use upkeep::{keep_up, unready};

@@ -41,7 +41,7 @@ pub enum UpstreamError {
     Credentials,
     #[error("no answer in time")]
     Timeout,
-    #[error("the reply exceeds the limit of {} MiB; list in pages", reply::MAX_REPLY >> 20)]
+    #[error("replies to be filtered exceed the limit of {} MiB; list in pages", reply::MAX_HELD >> 20)]
     TooLarge,
 }
 

@@ -13,10 +13,12 @@ use crate::body::Body;
 use crate::call::Call;
 use crate::error::{Refusal, Result};
 use crate::identity::Access;
-use crate::read::{self, Filter, NO_NAME, Namespaces, Negotiated, POSITION};
+use crate::read::{self, Filter, Namespaces, Negotiated, POSITION};
 use crate::request::{Query, name_selector};
 use crate::upstream::{Ask, Reply};
 
+/// No object can have it: a name may not hold a percent sign.
+const NO_NAME: &str = "%";
 const AT_ONCE: usize = 4;
 const OF_LIST: [&str; 5] = [
     "fieldSelector",

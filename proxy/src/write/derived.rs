@@ -15,6 +15,8 @@ use crate::identity::Access;
 use crate::read::{Namespaces, Renderer};
 use crate::request::Verb;
 
+const MAX_WARNINGS: usize = 16;
+
 pub(super) async fn keep_out(draft: &mut Draft<'_>) -> Result<()> {
     let call = draft.call;
     if !matches!(call.target.verb, Verb::Create | Verb::Update | Verb::Patch)
@@ -47,20 +49,12 @@ async fn strip(draft: &mut Draft<'_>, keys: DerivedKeys<'_>) -> Result<()> {
         .map(|it| keys.set_by(it))
         .unwrap_or_default();
     let is_whole = matches!(payload, Payload::Object(_) | Payload::Apply(_));
+    let is_configured = |key: &String| keys.0.derived_keys().any(|it| it == key);
     let current = match cached_version(call, payload) {
+        _ if call.target.verb == Verb::Create => None,
         // Built-in keys may need more of the object than a store has.
-        Some(cached)
-            if set
-                .keys()
-                .all(|key| keys.0.derived_keys().any(|it| it == key)) =>
-        {
-            Some(cached)
-        }
-        _ => draft
-            .stored()
-            .await?
-            .map(|it| ingest(call, &it.json))
-            .transpose()?,
+        Some(cached) if set.keys().all(is_configured) => Some(cached),
+        _ => (draft.stored().await?.map(|it| ingest(call, &it.json))).transpose()?,
     };
     let Some(current) = current else {
         return match is_whole {
@@ -69,7 +63,18 @@ async fn strip(draft: &mut Draft<'_>, keys: DerivedKeys<'_>) -> Result<()> {
             false => Err(Status::not_found(call.resource(), &call.target.name).into()),
         };
     };
-    let (shown, shown_labels) = show(call, &current, &set).await?;
+    // What is stored under a built-in key is shown as it is, and may be written back.
+    let mut built_in = set.clone();
+    built_in.retain(|key, value| !is_configured(key) && current.stored_label(key) != Some(value));
+    // Otherwise the warning would confirm a guess at any field, to someone who may only write.
+    let get = Access {
+        verb: "get",
+        ..Access::to(&call.target)
+    };
+    if !built_in.is_empty() && !call.may(&get).await? {
+        built_in.clear();
+    }
+    let (shown, shown_labels) = show(call, &current, &built_in).await?;
     if let Payload::Operations(patch) = draft.payload()?.clone() {
         let stored = draft.stored().await?;
         let Some(Manifest::Json(stored)) = stored.as_ref().map(|it| &it.manifest) else {
@@ -96,17 +101,17 @@ async fn strip(draft: &mut Draft<'_>, keys: DerivedKeys<'_>) -> Result<()> {
 }
 
 fn warn_of_changes(draft: &mut Draft<'_>, set: &Labels, shown: Option<&Labels>) {
-    for (key, value) in set {
-        if shown.is_none_or(|shown| shown.get(key) != Some(value)) {
-            draft
-                .call
-                .proxy
-                .metrics
-                .count_filter("derived-labels", "warned");
-            draft.warn(format!(
-                "the label {key} is derived by kubeveil, so its value was not stored"
-            ));
-        }
+    let is_new =
+        |(key, value): &(&String, &String)| shown.is_none_or(|it| it.get(*key) != Some(value));
+    for (key, _) in set.iter().filter(is_new).take(MAX_WARNINGS) {
+        draft
+            .call
+            .proxy
+            .metrics
+            .count_filter("derived-labels", "warned");
+        draft.warn(format!(
+            "the label {key} is derived by kubeveil, so its value was not stored"
+        ));
     }
 }
 

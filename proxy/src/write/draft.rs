@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::HeaderValue;
 use http::header::CONTENT_TYPE;
-use kubeveil_filters::{Manifest, Payload};
+use kubeveil_filters::{BadManifest, Manifest, Payload};
 
 use crate::call::Call;
 use crate::error::Result;
@@ -75,6 +75,10 @@ impl<'a> Draft<'a> {
             Some(payload) => payload,
             None => Payload::parse(self.content_type(), &self.body)?,
         };
+        // A patch sent by POST would be applied here for someone who may only create.
+        if matches!(payload, Payload::Object(_)) == (self.call.target.verb == Verb::Patch) {
+            return Err(BadManifest::MediaType(self.content_type().to_owned()).into());
+        }
         Ok(self.payload.insert(payload))
     }
 

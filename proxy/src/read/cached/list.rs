@@ -21,6 +21,7 @@ use crate::read::{Bypass, Miss, Namespaces, Renderer};
 impl Hit<'_> {
     pub(super) async fn list(&self) -> Result<Response<Body>, Miss> {
         let snapshot = self.snapshot().await?;
+        self.read.check_relist().await?;
         let is_exact = matches!(self.options.version, Version::Exactly(_));
         if !is_exact && self.read.check_rules_since(snapshot.version()).is_err() {
             return Err(Bypass::Relabelled.into());
@@ -83,15 +84,21 @@ impl Hit<'_> {
         }
         // Terms on the namespace's labels pick shards.
         let mut selector = self.selector.clone();
-        let in_scope = selector.namespaces.take().unwrap_or_else(|| {
-            let all = snapshot.namespaces().chain([""]);
-            let admitted = all.filter(|name| plan.admits(namespaces.named(name)));
-            admitted.map(str::to_owned).collect()
-        });
-        let admitted = in_scope
-            .into_iter()
-            .filter(|name| plan.admits(namespaces.named(name)));
-        selector.namespaces = Some(admitted.collect());
+        let is_admitted = |name: &&str| plan.admits(namespaces.named(name));
+        let mut admitted: Vec<_> = match &self.selector.namespaces {
+            Some(scope) => scope
+                .iter()
+                .map(String::as_str)
+                .filter(is_admitted)
+                .collect(),
+            None => snapshot
+                .namespaces()
+                .chain([""])
+                .filter(is_admitted)
+                .collect(),
+        };
+        admitted.sort_unstable();
+        selector.namespaces = Some(admitted.into_iter().map(str::to_owned).collect());
         snapshot.select(&selector, after, limit)
     }
 

@@ -14,6 +14,7 @@ use crate::body::Body;
 use crate::error::Refusal;
 use crate::read::forwarded::{Negotiated, Part, gather};
 use crate::read::{Bypass, Filter, Miss, Namespaces};
+use crate::stores::PROBE_NAME;
 
 /// Asking for one row by name costs the apiserver about as much as rendering this many.
 const ROWS_PER_REQUEST: usize = 8;
@@ -53,7 +54,12 @@ impl Hit<'_> {
         }
         if parts.is_empty() {
             let chosen = self.selector.namespaces.iter().flatten().next();
-            parts.push(Part::nothing(chosen.unwrap_or(&call.target.namespace)));
+            let any = if self.cached.description.is_namespaced {
+                PROBE_NAME
+            } else {
+                ""
+            };
+            parts.push(Part::nothing(chosen.map_or(any, String::as_str)));
         }
         let negotiated = Negotiated::new(call, plan)?;
         let replies = match gather(call, plan, &negotiated, parts, Some(meta.version)).await {

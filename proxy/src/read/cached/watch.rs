@@ -52,6 +52,9 @@ impl Hit<'_> {
             let page = self.select(&snapshot, &namespaces.unwrap_or_default(), None, None);
             (snapshot.version(), Some(page.objects), guard)
         };
+        if !self.cached.store.has_room_for(&self.selector) {
+            return Err(Bypass::Selector.into());
+        }
         let watcher = match self.cached.store.watch(self.selector.clone(), version) {
             Ok(watcher) => watcher,
             // The apiserver may remember more, but has no one watch for several namespaces.

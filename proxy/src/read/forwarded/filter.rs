@@ -227,7 +227,7 @@ impl Filter {
         {
             body = format!("{value:#}").into_bytes();
         }
-        let mut response = Response::new(body::full(format.finish(body)));
+        let mut response = Response::new(body::full(reply.succeeded_by(format.finish(body))));
         (*response.status_mut(), *response.headers_mut()) = (reply.status, headers);
         response
     }

@@ -10,6 +10,7 @@ use crate::call::Call;
 use crate::error::Result;
 use crate::read::Namespaces;
 use crate::request::name_selector;
+use crate::stores::PROBE_NAME;
 use crate::upstream::Reply;
 
 const AT_ONCE: usize = 8;
@@ -48,18 +49,15 @@ impl Part {
         }
     }
 
-    /// No object, for the sake of the list around it.
+    /// One key that is unlikely to exist, for the sake of the list around it.
     pub fn nothing(namespace: &str) -> Self {
-        let name = Some(NO_NAME.to_owned());
+        let name = Some(PROBE_NAME.to_owned());
         Self {
             name,
             ..Self::namespace(namespace)
         }
     }
 }
-
-/// No object can have it: a name may not hold a percent sign.
-pub const NO_NAME: &str = "%";
 
 /// Lists each part as the caller, at `version` or else at that of the first.
 pub async fn gather(

@@ -12,7 +12,7 @@ use kubeveil_cache::wire::ListMeta;
 use kubeveil_cache::{ContinueToken, Object};
 
 pub use filter::Filter;
-pub use gather::{NO_NAME, POSITION, Part, Rows, gather};
+pub use gather::{POSITION, Part, Rows, gather};
 pub use negotiate::Negotiated;
 
 use super::{Namespaces, Read, compress};
@@ -35,6 +35,15 @@ pub(super) async fn with_invalid_selector(call: &Call, body: Body) -> Result<Res
 }
 
 pub(super) async fn serve(read: &Read<'_>, body: Body) -> Result<Response<Body>> {
+    let response = answer(read, body).await?;
+    // Only now, so that a stranger learns nothing about namespaces.
+    if response.status().is_success() {
+        read.check_relist().await?;
+    }
+    Ok(response)
+}
+
+async fn answer(read: &Read<'_>, body: Body) -> Result<Response<Body>> {
     let (call, plan) = (read.call, &read.plan);
     let mut query = past_relabels(read, call.query.clone());
     if plan.is_hiding() || plan.has_derived_terms() {
@@ -75,18 +84,25 @@ async fn get(read: &Read<'_>, filter: &Filter) -> Result<Response<Body>> {
     filter.object(&reply, &namespaces.await?)
 }
 
-/// The query for the newest state, if a list asks for any recent one. It must be no older than the
-/// last change of a namespace or of the rules, or the watch that follows it would get 410.
+/// The query for the newest state, if a list asks for any recent one. The watch that follows it
+/// would get 410 from a version before the last change of a namespace or of the rules, or from one
+/// so old that who matched then can no longer be listed.
 fn past_relabels(read: &Read<'_>, query: Query) -> Query {
-    let is_any = match &*query.text("resourceVersionMatch") {
-        "" => query.text("resourceVersion") == "0" || query.text("limit").is_empty(),
-        matching => matching == "NotOlderThan",
-    };
-    let may_be_relabelled =
-        read.plan.overlay().reads_namespaces() || read.check_rules_since(0).is_err();
-    match is_any && may_be_relabelled && read.call.target.verb == Verb::List {
-        true => query.without(&["resourceVersion", "resourceVersionMatch"]),
-        false => query,
+    let plan = &read.plan;
+    let needs_recent = plan.has_derived_terms()
+        || plan.overlay().reads_namespaces()
+        || read.check_rules_since(0).is_err();
+    if !needs_recent || read.call.target.verb != Verb::List || !query.text("continue").is_empty() {
+        return query;
+    }
+    let position = ["resourceVersion", "resourceVersionMatch", "limit"];
+    let [version, matching, limit] = position.map(|key| query.text(key).into_owned());
+    match (&*version, &*matching) {
+        // At version 0 the apiserver ignores the limit.
+        ("0", "" | "NotOlderThan") => query.without(&position),
+        (_, "") if limit.is_empty() => query.without(&position),
+        (_, "NotOlderThan") if !version.is_empty() => query.without(&position[..2]),
+        _ => query,
     }
 }
 

@@ -21,6 +21,8 @@ pub struct Negotiated {
     accept: String,
     /// Whether whole objects are asked for, though the client wants metadata.
     pub(super) cuts: bool,
+    /// Whether the apiserver is asked for metadata alone.
+    pub(super) is_metadata_only: bool,
     pub(super) is_yaml: bool,
     pub(super) is_pretty: bool,
     /// What the client wants in rows, and what the filter needs there if it wants a Table.
@@ -68,6 +70,7 @@ impl Negotiated {
         Ok(Self {
             accept: upstream.collect::<Vec<_>>().join(","),
             cuts,
+            is_metadata_only: first.is_metadata() && !cuts,
             is_yaml: first.format == Format::Yaml,
             is_pretty: first.is_pretty || call.query.is_true("pretty"),
             row_object: row_object.unwrap_or(RowObject::Metadata),

@@ -17,7 +17,8 @@ use crate::body::{self, Body};
 use crate::error::{Refusal, Result};
 use crate::read::namespaces::Guard;
 use crate::read::{Events, Namespaces, Read, error_event, failed_watch, rules_changed};
-use crate::request::{Format, Offer, Query, View, name_selector};
+use crate::request::{Query, name_selector};
+use crate::stores::StoreKey;
 use crate::upstream::{Ask, encoding_of};
 
 /// An object that leaves the selector is sent as it last matched, while all such forms take less
@@ -161,17 +162,17 @@ impl Stream {
     ) -> Result<Vec<Arc<Object>>> {
         let (call, plan, encoding) = (read.call, &read.plan, self.events.encoding);
         let (resource, namespace) = (&call.target.resource, &call.target.namespace);
-        let from_store = call
+        let key = StoreKey {
+            resource: resource.clone(),
+            encoding,
+            is_metadata_only: self.filter.negotiated().is_metadata_only,
+        };
+        let cached = call
             .proxy
             .stores
-            .representations(resource)
-            .find_map(|cached| {
-                let key = &cached.key;
-                let suits = !key.is_metadata_only
-                    && key.encoding == encoding
-                    && cached.rules == *plan.rules();
-                cached.store.snapshot_at(version).filter(|_| suits)
-            });
+            .serving(&key)
+            .filter(|it| it.rules == *plan.rules());
+        let from_store = cached.and_then(|cached| cached.store.snapshot_at(version));
         if let Some(snapshot) = from_store {
             return Ok(snapshot
                 .select(&plan.selector(namespace, Vec::new()), None, None)
@@ -184,8 +185,7 @@ impl Stream {
         if !call.target.name.is_empty() {
             query = query.with_field_term(&name_selector(&call.target.name));
         }
-        let whole = Offer::new(Format::from(encoding), View::Whole).header();
-        let ask = Ask::get(query.on(&resource.path(namespace, ""))).accept(&whole);
+        let ask = Ask::get(query.on(&resource.path(namespace, ""))).accept(&key.accept(true));
         let reply = call.look_up(ask).await?.success()?;
         let list = reply.list()?;
         let objects = list

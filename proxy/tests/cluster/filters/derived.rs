@@ -1,4 +1,5 @@
 mod chosen_namespaces;
+mod guards;
 mod informers;
 mod relabels;
 mod reload;

@@ -6,6 +6,7 @@ use crate::support::*;
 on_both_paths!(
     a_relabel_ends_the_watches_that_it_affects_even_resumed_ones,
     a_watch_follows_an_on_demand_label_in_and_out,
+    a_resumed_metadata_watch_gets_only_metadata,
 );
 
 async fn expect_gone(mut events: Events) {
@@ -65,6 +66,17 @@ async fn a_relabel_ends_the_watches_that_it_affects_even_resumed_ones(source: So
         expect_gone(replica.watch(list.clone().at(last.version())).await).await;
     }
 
+    // How client-go lists again once it has had pages. The old state would send it round in a loop.
+    let paged = list.clone().query("limit", "500");
+    assert_eq!(
+        proxy.send(paged.clone().at(last.version())).await.status,
+        410
+    );
+    let any_age = list.clone().at("0").query("limit", "1");
+    proxy
+        .lists(any_age, Either, &["a", "c", "b", "unseen"])
+        .await;
+
     // No object has changed since, and yet a list gives a version from which its watch is accepted.
     let relisted = proxy
         .lists(list.clone().at("0"), Either, &["a", "c", "b", "unseen"])
@@ -122,5 +134,33 @@ async fn a_watch_follows_an_on_demand_label_in_and_out(source: Source) {
             Some("Failed"),
             "{accept}"
         );
+    }
+}
+
+async fn a_resumed_metadata_watch_gets_only_metadata(source: Source) {
+    let cluster = cluster().await;
+    let (crd, ns) = (cluster.crd().await, cluster.namespace().await);
+    let proxy = proxy_for(source, &crd.resource, json!({})).await;
+    let created = crd
+        .object("a")
+        .annotated("k", "v")
+        .with("spec.secret", "hidden");
+    cluster.create(crd.within(&ns), created).await;
+    let list = Request::get(crd.within(&ns)).labels("field.kubeveil.io/metadata.annotations.k=v");
+    let version = decode(&proxy.lists(&list, source, &["a"]).await)
+        .version()
+        .to_owned();
+    cluster
+        .patch(
+            format!("{}/a", crd.within(&ns)),
+            json!({}).annotated("k", "w"),
+        )
+        .await;
+    for encoding in [JSON, PROTOBUF] {
+        let accept = format!("{encoding};as=PartialObjectMetadata;v=v1;g=meta.k8s.io");
+        let mut events = proxy.watch(list.clone().at(&version).accept(&accept)).await;
+        let departed = events.expect("DELETED", "a").await;
+        assert_eq!(departed["kind"], "PartialObjectMetadata");
+        assert!(!departed.to_string().contains("hidden"), "{departed}");
     }
 }
