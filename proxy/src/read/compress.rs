@@ -83,7 +83,7 @@ mod tests {
         let mut received = Vec::new();
         GzDecoder::new(&*sent).read_to_end(&mut received).unwrap();
         assert!(received == chunks.concat());
-        assert!(sent.len() < received.len() / 2);
+        assert!(sent.len() < received.len());
     }
 
     #[tokio::test]

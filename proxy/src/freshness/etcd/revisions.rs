@@ -20,7 +20,9 @@ use crate::request::Resource;
 
 /// Far more than there are resources; it bounds what foreign keys under the prefix can cost.
 const MAX_FOLDERS: usize = 20_000;
-pub(super) const TIMEOUT: Duration = Duration::from_secs(1);
+/// As long as the apiserver waits for its own cache. Giving a member up is dear: every store must
+/// then be shown to live in etcd again, just when the cluster may be busiest.
+pub(super) const TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub(super) struct Revisions {
@@ -86,7 +88,7 @@ pub(super) fn connect_options(args: &EtcdArgs) -> anyhow::Result<ConnectOptions>
         std::fs::read(path).with_context(|| format!("{flag} {}", path.display()))
     };
     let options = ConnectOptions::new()
-        .with_connect_timeout(TIMEOUT * 3)
+        .with_connect_timeout(TIMEOUT)
         .with_keep_alive(Duration::from_secs(10), Duration::from_secs(5))
         .with_require_leader(true);
     let mut tls = None;
@@ -123,7 +125,7 @@ async fn watch_all(client: &Client, after: u64) -> anyhow::Result<WatchStream> {
     let options = (WatchOptions::new().with_all_keys().with_fragment())
         .with_start_revision(i64::try_from(after)? + 1);
     let mut watcher = client.watch_client().max_decoding_message_size(64 << 20);
-    Ok(tokio::time::timeout(TIMEOUT * 3, watcher.watch("", Some(options))).await??)
+    Ok(tokio::time::timeout(TIMEOUT, watcher.watch("", Some(options))).await??)
 }
 
 /// Follows one member at a time, and the next when it fails. Runs for ever.

@@ -204,7 +204,7 @@ impl Etcd {
         let options =
             (GetOptions::new().with_prefix().with_limit(1)).with_revision(version.try_into()?);
         let mut keys = client.kv_client();
-        let stored = timeout(TIMEOUT * 3, keys.get(&*folder, Some(options))).await??;
+        let stored = timeout(TIMEOUT, keys.get(&*folder, Some(options))).await??;
         match (listed.items.iter().flatten().next(), stored.kvs().first()) {
             (None, None) => Ok(false),
             (Some(item), Some(stored)) if item.metadata.describes(stored) => Ok(true),

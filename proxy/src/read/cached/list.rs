@@ -33,8 +33,8 @@ impl Hit<'_> {
         let (after, limit) = (self.options.after.as_deref(), self.options.limit);
         let page = self.select(&snapshot, &namespaces, after, limit);
         let meta = self.paging(&snapshot, &page);
-        // The apiserver narrows such a list to that namespace, and its tokens with it. An old one
-        // does not, and a token misread would skip objects.
+        // The apiserver narrows the first page of such a list to that namespace, and its token with
+        // it, but not the later pages. Only it can give the same pages.
         let is_narrowed = self.read.call.target.namespace.is_empty()
             && self.selector.required_field(NAMESPACE_FIELD).is_some();
         if is_narrowed && (after.is_some() || !meta.next.is_empty()) {

@@ -64,7 +64,6 @@ async fn every_page_is_the_apiservers() {
     }
 }
 
-/// The meaning of its tokens depends on the apiserver's release.
 #[tokio::test]
 async fn pages_of_one_namespace_selected_by_field_are_left_to_the_apiserver() {
     let (cluster, proxy) = shared_with_etcd().await;
@@ -73,7 +72,7 @@ async fn pages_of_one_namespace_selected_by_field_are_left_to_the_apiserver() {
     let whole = agree_on_pages(proxy, &list.clone().query("limit", "500"), FRESH).await;
     let paged = agree_on_pages(proxy, &list.query("limit", "3"), Forwarded).await;
     assert_eq!(whole.len(), 7);
-    // Whether some come twice is the apiserver's affair.
+    // The apiserver misreads its own first token here, and may send that page twice.
     assert_eq!(BTreeSet::from_iter(paged), BTreeSet::from_iter(whole));
 }
 

@@ -159,8 +159,7 @@ async fn answer(shared: Arc<Shared>, request: http::Request<Incoming>) -> Result
         faults.wait_for(|it| !it.holds_writes).await?;
     }
     if !is_tapped || parameter("watch").is_none() {
-        let response = shared.apiserver.open(request).await?;
-        return Ok(response.map(|body| body.map_err(Into::into).boxed_unsync()));
+        return pass(&shared, request).await;
     }
 
     let faults = *shared.faults.borrow();
@@ -176,7 +175,11 @@ async fn answer(shared: Arc<Shared>, request: http::Request<Incoming>) -> Result
         }
         None if is_forgotten => (410, expired.to_string()),
         None => {
-            let watch = shared.apiserver.watch(request).await?;
+            let watch = shared.apiserver.watch(&request).await?;
+            if !watch.status.is_success() {
+                // A refusal is no stream of events, so it is fetched again and passed on whole.
+                return pass(&shared, request).await;
+            }
             let mut response = Response::builder().status(watch.status);
             response = response.header("content-type", watch.header("content-type"));
             let events = tampered(shared, watch, faults.cuts).map_ok(Frame::data);
@@ -190,6 +193,11 @@ async fn answer(shared: Arc<Shared>, request: http::Request<Incoming>) -> Result
         response = response.header("retry-after", "1");
     }
     Ok(response.body(Full::from(text + "\n").map_err(Into::into).boxed_unsync())?)
+}
+
+async fn pass(shared: &Shared, request: Request) -> Result<Response<Body>> {
+    let response = shared.apiserver.open(request).await?;
+    Ok(response.map(|body| body.map_err(Into::into).boxed_unsync()))
 }
 
 fn tampered(shared: Arc<Shared>, watch: Watch, cuts: u64) -> impl Stream<Item = Result<Bytes>> {
