@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use kubeveil_cache::ContinueToken;
-use kubeveil_cache::selector::{NAME_FIELD, NAMESPACE_FIELD, Term, parse_fields};
+use kubeveil_cache::selector::{NAME_FIELD, Term, parse_fields};
 
 use super::Bypass;
 use crate::request::{Query, Target, Verb};
@@ -106,10 +106,6 @@ impl Options {
             return Ok(options);
         }
         require(initial_events.is_none())?;
-        // The apiserver may narrow such a list to the namespace, and its tokens with it.
-        let narrows = |term: &Term| term.key == NAMESPACE_FIELD && term.allowed().is_some();
-        let is_paged = !token.is_empty() || (options.limit.is_some() && named != Some(0));
-        require(!(is_paged && target.namespace.is_empty() && options.fields.iter().any(narrows)))?;
         match (&*matching, named, &*token) {
             ("" | "NotOlderThan", Some(0), "") => options.limit = None,
             ("", Some(version), "") if options.limit.is_some() => {

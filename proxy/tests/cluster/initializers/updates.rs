@@ -285,7 +285,7 @@ async fn writes_that_cannot_succeed_fail_as_at_the_apiserver() {
         proxy,
         json_patch(&path, doubling.collect()),
         400,
-        "copies more than",
+        "bytes that a JSON patch copies",
     )
     .await;
 }

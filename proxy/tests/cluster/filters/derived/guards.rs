@@ -108,22 +108,3 @@ async fn watches_on_ever_more_keys_are_forwarded_and_other_namespaces_are_not() 
     watch(&ns, 16).await.served(Forwarded);
     watch(&other, 16).await.served(Hit);
 }
-
-#[tokio::test]
-async fn pages_narrowed_by_a_namespace_field_are_left_to_the_apiserver() {
-    let cluster = cluster().await;
-    let ns = cluster.namespace().await;
-    for name in ["x", "y", "z"] {
-        cluster.create(ns.config_maps(), config_map(name)).await;
-    }
-    let options = ProxyOptions {
-        etcd: true,
-        ..ProxyOptions::default()
-    };
-    let proxy = cluster.proxy_with(options).await;
-    let list = Request::get("/api/v1/configmaps").fields(format!("metadata.namespace={}", ns.name));
-    proxy.lists(&list, Hit, &["x", "y", "z"]).await;
-    let first = decode(&cluster.send(list.clone().query("limit", "1")).await);
-    let token = first["metadata"]["continue"].as_str().unwrap();
-    proxy.agree(list.query("continue", token), Forwarded).await;
-}

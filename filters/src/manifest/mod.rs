@@ -3,19 +3,17 @@
 //! JSON is held as a plain tree and protobuf as bytes, so no field is lost. Keys that occur twice
 //! are merged on the way in: what is judged is then what the apiserver reads.
 
+mod patch;
+mod payload;
+
 use std::collections::BTreeMap;
 
 use kubeveil_cache::wire::proto::{self, Envelope, meta};
 use kubeveil_cache::wire::{Document, Encoding, Malformed};
 use serde_json::{Map, Value};
 
-/// The apiserver's own limit on what the `copy` operations of a JSON patch may add.
-const MAX_COPIED: usize = 3 << 20;
-
-/// The apiserver's own limit.
-const MAX_OPERATIONS: usize = 10_000;
-/// What `serde_json` reads.
-const MAX_DEPTH: usize = 128;
+pub(crate) use patch::patched;
+pub use payload::Payload;
 
 /// A body that cannot be read.
 #[derive(Debug, thiserror::Error)]
@@ -32,9 +30,6 @@ pub enum BadManifest {
     /// A JSON patch does not fit the object.
     #[error("the patch cannot be applied: {0}")]
     Patch(#[from] json_patch::PatchError),
-    /// A JSON patch would blow the object up.
-    #[error("the patch copies more than {MAX_COPIED} bytes")]
-    Copies,
 }
 
 impl From<Malformed> for BadManifest {
@@ -47,87 +42,6 @@ fn syntax(error: impl std::fmt::Display) -> BadManifest {
     // serde_json does not say what its limit is.
     let depth = "kubeveil's limit on depth is 128, and is";
     BadManifest::Syntax(error.to_string().replace("recursion limit", depth))
-}
-
-/// What a create, an update or a patch carries.
-#[derive(Clone, Debug)]
-pub enum Payload {
-    /// The whole object of a POST or a PUT.
-    Object(Manifest),
-    /// A server-side apply. Always JSON.
-    Apply(Manifest),
-    /// A JSON merge patch. Always JSON.
-    Merge(Manifest),
-    /// A strategic merge patch. Always JSON.
-    Strategic(Manifest),
-    /// A JSON patch.
-    Operations(json_patch::Patch),
-}
-
-impl Payload {
-    /// Reads a body by its `Content-Type`. YAML becomes JSON.
-    pub fn parse(content_type: &str, body: &[u8]) -> Result<Self, BadManifest> {
-        let media_type = content_type.split(';').next().unwrap_or("").trim();
-        Ok(match media_type.to_ascii_lowercase().as_str() {
-            "" | "application/json" => Self::Object(Manifest::from_json(body)?),
-            "application/yaml" => Self::Object(Manifest::from_yaml(body)?),
-            "application/vnd.kubernetes.protobuf" => Self::Object(Manifest::from_protobuf(body)?),
-            "application/apply-patch+yaml" => Self::Apply(Manifest::from_yaml(body)?),
-            "application/merge-patch+json" => Self::Merge(Manifest::from_json(body)?),
-            "application/strategic-merge-patch+json" => Self::Strategic(Manifest::from_json(body)?),
-            "application/json-patch+json" => {
-                Self::Operations(serde_json::from_slice(body).map_err(syntax)?)
-            }
-            _ => return Err(BadManifest::MediaType(media_type.to_owned())),
-        })
-    }
-
-    /// The `Content-Type` and the body to send.
-    pub fn encode(&self) -> (&'static str, Vec<u8>) {
-        match self {
-            Self::Object(manifest) => (manifest.encoding().media_type(), manifest.encode()),
-            Self::Apply(manifest) => ("application/apply-patch+yaml", yaml_safe(manifest.encode())),
-            Self::Merge(patch) => ("application/merge-patch+json", patch.encode()),
-            Self::Strategic(patch) => ("application/strategic-merge-patch+json", patch.encode()),
-            Self::Operations(patch) => ("application/json-patch+json", patch.to_string().into()),
-        }
-    }
-
-    /// The object or the part of one that it holds; a JSON patch has none.
-    pub fn manifest(&self) -> Option<&Manifest> {
-        match self {
-            Self::Object(it) | Self::Apply(it) | Self::Merge(it) | Self::Strategic(it) => Some(it),
-            Self::Operations(_) => None,
-        }
-    }
-
-    /// As [`manifest`](Self::manifest), to edit.
-    pub fn manifest_mut(&mut self) -> Option<&mut Manifest> {
-        match self {
-            Self::Object(it) | Self::Apply(it) | Self::Merge(it) | Self::Strategic(it) => Some(it),
-            Self::Operations(_) => None,
-        }
-    }
-}
-
-/// Escapes the characters that JSON allows raw but that a YAML reader refuses or takes for a line
-/// break. They can only stand inside strings.
-fn yaml_safe(json: Vec<u8>) -> Vec<u8> {
-    let mut safe = String::with_capacity(json.len());
-    for c in String::from_utf8_lossy(&json).chars() {
-        match c {
-            '\u{7f}'..='\u{9f}'
-            | '\u{2028}'
-            | '\u{2029}'
-            | '\u{feff}'
-            | '\u{fffe}'
-            | '\u{ffff}' => {
-                safe.push_str(&format!("\\u{:04x}", u32::from(c)));
-            }
-            _ => safe.push(c),
-        }
-    }
-    safe.into_bytes()
 }
 
 /// An object, or a merge patch of one.
@@ -395,51 +309,6 @@ impl Manifest {
         }
         Ok(())
     }
-}
-
-fn depth(value: &Value) -> usize {
-    match value {
-        Value::Array(elements) => 1 + elements.iter().map(depth).max().unwrap_or(0),
-        Value::Object(members) => 1 + members.values().map(depth).max().unwrap_or(0),
-        _ => 0,
-    }
-}
-
-/// What `patch` makes of `object`. Each copy can double its size, and each move its depth, on
-/// which everything here recurses. So both are checked before every operation.
-pub(crate) fn patched(mut object: Value, patch: &json_patch::Patch) -> Result<Value, BadManifest> {
-    use json_patch::PatchOperation::{Add, Copy, Move, Remove, Replace, Test};
-    if patch.len() > MAX_OPERATIONS {
-        return Err(BadManifest::Limit(
-            "operations in a JSON patch",
-            MAX_OPERATIONS,
-        ));
-    }
-    let mut copied = 0;
-    for (index, operation) in patch.iter().enumerate() {
-        let placed = match operation {
-            Add(it) => Some(&it.value),
-            Replace(it) => Some(&it.value),
-            Copy(json_patch::CopyOperation { from, .. })
-            | Move(json_patch::MoveOperation { from, .. }) => {
-                let value = object.pointer(from.as_str());
-                copied += value.map_or(0, |it| it.to_string().len());
-                value
-            }
-            Remove(_) | Test(_) => None,
-        };
-        if copied > MAX_COPIED {
-            return Err(BadManifest::Copies);
-        }
-        if placed.is_some_and(|it| operation.path().count() + depth(it) > MAX_DEPTH) {
-            return Err(BadManifest::Limit("levels of nesting", MAX_DEPTH));
-        }
-        json_patch::patch(&mut object, std::slice::from_ref(operation)).map_err(|mut error| {
-            error.operation = index;
-            error
-        })?;
-    }
-    Ok(object)
 }
 
 /// The members of a JSON object; `null` becomes an empty one.
