@@ -35,7 +35,11 @@ pub async fn serve(options: Options) -> Result<()> {
     let certificate = CertificateDer::from_pem_file(options.tls_cert_file)?;
     let key = PrivateKeyDer::from_pem_file(options.tls_private_key_file)?;
     #[expect(deprecated, reason = "it is the provider that the proxy uses")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let mut provider = rustls::crypto::ring::default_provider();
+    // The suite that the apiserver and the proxy choose.
+    let suite = rustls::CipherSuite::TLS13_AES_128_GCM_SHA256;
+    provider.cipher_suites.retain(|it| it.suite() == suite);
+    let provider = Arc::new(provider);
     let mut tls = rustls::ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()

@@ -5,6 +5,8 @@
 
 use std::io::{self, IoSlice, Write};
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -16,17 +18,39 @@ const MAX_UNSENT: usize = 256 << 10;
 
 /// Puts off a flush for as long as more is written before the next one.
 ///
-/// That loses nothing with h2, which flushes whenever it is polled, and it is woken to be polled
-/// again. HTTP/1.1 makes no such promise, and its writes are large already.
+/// That loses nothing with h2, which flushes whenever it is polled, since [`Owed`] polls it again.
+/// HTTP/1.1 makes no such promise, and its writes are large already.
 pub struct Gathered {
     tls: TlsStream<TcpStream>,
     is_http2: bool,
     unsent: usize,
     wrote_since_flush: bool,
+    owed: Owed,
+}
+
+/// Whether a flush has been put off.
+#[derive(Clone, Default)]
+pub struct Owed(Arc<AtomicBool>);
+
+impl Owed {
+    /// Polls the connection until it owes no flush. Waking its task instead would often wake
+    /// another thread too, which costs more than a small reply does.
+    pub fn settle<F: Future>(
+        &self,
+        mut connection: Pin<&mut F>,
+        cx: &mut Context<'_>,
+    ) -> Poll<F::Output> {
+        loop {
+            let polled = connection.as_mut().poll(cx);
+            if polled.is_ready() || !self.0.swap(false, Ordering::Relaxed) {
+                return polled;
+            }
+        }
+    }
 }
 
 impl Gathered {
-    pub fn new(mut tls: TlsStream<TcpStream>) -> Self {
+    pub fn new(mut tls: TlsStream<TcpStream>, owed: Owed) -> Self {
         let session = tls.get_mut().1;
         let is_http2 = session.alpn_protocol() == Some(b"h2");
         session.set_buffer_limit((!is_http2).then_some(MAX_UNSENT));
@@ -35,6 +59,7 @@ impl Gathered {
             is_http2,
             unsent: 0,
             wrote_since_flush: false,
+            owed,
         }
     }
 
@@ -86,8 +111,9 @@ impl AsyncWrite for Gathered {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if std::mem::take(&mut self.wrote_since_flush) {
-            cx.waker().wake_by_ref();
+        let puts_off = std::mem::take(&mut self.wrote_since_flush);
+        self.owed.0.store(puts_off, Ordering::Relaxed);
+        if puts_off {
             return Poll::Ready(Ok(()));
         }
         self.poll_send(cx)

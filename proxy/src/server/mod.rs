@@ -138,7 +138,8 @@ async fn connection(
     };
     let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
     let peer = Arc::new(Peer::new(from, tls, chain.to_vec()));
-    let stream = Box::new(gathered::Gathered::new(stream));
+    let owed = gathered::Owed::default();
+    let stream = Box::new(gathered::Gathered::new(stream, owed.clone()));
 
     let service = service_fn(|request: Request<Incoming>| {
         let (proxy, peer, over_limit) = (proxy.clone(), peer.clone(), over_limit.cloned());
@@ -176,7 +177,7 @@ async fn connection(
     loop {
         tokio::select! {
             biased;
-            _ = served.as_mut() => return,
+            _ = std::future::poll_fn(|cx| owed.settle(served.as_mut(), cx)) => return,
             () = &mut finish => served.as_mut().graceful_shutdown(),
             () = &mut stalled => {
                 proxy.metrics.dropped_clients.inc();

@@ -7,6 +7,8 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use arc_swap::ArcSwap;
 use base64::Engine;
+use rustls::CipherSuite::TLS13_AES_128_GCM_SHA256;
+use rustls::SupportedCipherSuite;
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
@@ -52,7 +54,13 @@ pub struct Tls {
 /// ring is the provider that kube-client, rcgen and etcd-client share.
 #[expect(deprecated, reason = "it lacks only post-quantum key exchange")]
 pub fn crypto_provider() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
+    let mut provider = rustls::crypto::ring::default_provider();
+    // As the apiserver prefers. Encryption is the largest part of what a list costs.
+    let is_preferred = |suite: &SupportedCipherSuite| suite.suite() == TLS13_AES_128_GCM_SHA256;
+    provider
+        .cipher_suites
+        .sort_by_key(|suite| !is_preferred(suite));
+    provider
 }
 
 fn certificates(flag: &str, path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
@@ -102,6 +110,7 @@ impl Material {
         let mut config = builder
             .with_single_cert(chain.clone(), key)
             .context(source)?;
+        config.ignore_client_order = true;
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Ok(Self {
             config: Arc::new(config),
