@@ -17,8 +17,8 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
 
 /// Objects are gathered into chunks of about this size: one write for each small object costs far
-/// more than copying it.
-pub const CHUNK: usize = 128 << 10;
+/// more than copying it, and larger chunks fall out of the processor's cache.
+pub const CHUNK: usize = 64 << 10;
 
 pub fn full(bytes: impl Into<Bytes>) -> Body {
     boxed(Full::new(bytes.into()))

@@ -14,7 +14,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
 /// What rustls may hold before it has to write.
-const MAX_UNSENT: usize = 256 << 10;
+const MAX_UNSENT: usize = crate::body::CHUNK;
 
 /// Puts off a flush for as long as more is written before the next one.
 ///

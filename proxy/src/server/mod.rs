@@ -160,7 +160,7 @@ async fn connection(
     (builder.http2().timer(TokioTimer::new()))
         .max_concurrent_streams(MAX_STREAMS)
         .max_header_list_size(MAX_HEADER_BYTES)
-        .max_send_buf_size(body::CHUNK)
+        .max_send_buf_size(2 * body::CHUNK)
         .keep_alive_interval(Duration::from_secs(60));
     let mut served =
         Box::pin(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));

@@ -26,7 +26,7 @@ const REVERIFY: Duration = Duration::from_secs(1);
 const IDLE_TIMEOUTS: u32 = 4;
 /// The most of a reply that hyper gets at once, and so the least that a client must read in one
 /// client time-out.
-const MAX_PIECE: usize = 2 * CHUNK;
+const MAX_PIECE: usize = 4 * CHUNK;
 
 #[derive(Clone)]
 pub enum ClientCertificate {

@@ -20,7 +20,10 @@ use crate::request::Query;
 use crate::upstream::{Ask, Reply, Upstream, UpstreamError};
 
 /// Pages keep the memory that a fill takes, here and in the apiserver, near the store's own.
-const PAGE: &str = "500";
+/// They grow with what has been read, since each costs the apiserver a walk of all that is left.
+fn page_size(objects_read: usize) -> String {
+    (objects_read / 32).clamp(200, 5000).to_string()
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum FillError {
@@ -71,7 +74,7 @@ pub async fn list_pages<E: From<Refusal>>(
     mut on_page: impl FnMut(&Reply, &List<'_>) -> Result<(), E>,
 ) -> Result<u64, E> {
     let path = key.resource.path(namespace, "");
-    let mut query = query.with("limit", PAGE);
+    let (mut query, mut objects_read) = (query.with("limit", &page_size(0)), 0);
     loop {
         let ask = Ask::get(query.on(&path)).accept(&key.accept(true));
         let reply = upstream
@@ -87,7 +90,8 @@ pub async fn list_pages<E: From<Refusal>>(
         if list.meta.next.is_empty() {
             return Ok(list.meta.version);
         }
-        query = query.with("continue", &list.meta.next);
+        objects_read += list.items.len();
+        query = (query.with("continue", &list.meta.next)).with("limit", &page_size(objects_read));
     }
 }
 

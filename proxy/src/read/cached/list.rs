@@ -162,7 +162,7 @@ impl ListBody {
         for (position, object) in objects.iter().enumerate() {
             let item = renderer.item(object, &namespaces, &mut scratch)?;
             size += shape.list_item_size(item.len(), position == 0);
-            written.take_if(|_| size > 8 * CHUNK);
+            written.take_if(|_| size > 16 * CHUNK);
             if let Some(written) = &mut written {
                 written.reserve(item.len() * (objects.len() - position).min(64));
                 shape.write_list_item(written, item, position == 0);
