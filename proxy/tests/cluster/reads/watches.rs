@@ -193,28 +193,25 @@ async fn bookmarks_carry_a_quiet_watch_forward_only_if_it_asks() {
             .accept(encoding);
         let mut silent = proxy.watch_from(&quiet, Hit).await;
         let asking = quiet.query("allowWatchBookmarks", "true");
-        // Bookmarks are best effort, so one watch may go without.
-        let bookmark = async |api: &Api, source| {
-            eventually("a bookmark", async || {
-                api.watch(&asking)
-                    .await
-                    .served(source)
-                    .rest()
-                    .await
-                    .pop()
-                    .ok_or("none")
-            })
-            .await
-        };
-        let (from_apiserver, from_proxy) = (bookmark(cluster, Either), bookmark(proxy, Hit));
-        let (direct, proxied) = tokio::join!(from_apiserver, from_proxy);
+        let last =
+            async |api: &Api, source| api.watch(&asking).await.served(source).rest().await.pop();
+        let from_proxy = eventually("a bookmark", async || last(proxy, Hit).await.ok_or("none"));
+        // The apiserver's bookmarks are best effort, and 1.29 and 1.31 send none here.
+        let (direct, proxied) = tokio::join!(last(cluster, Either), from_proxy);
 
         assert_eq!(proxied.kind, "BOOKMARK");
         assert!(number(&proxied.object) >= number(&unseen), "{proxied:?}");
         let identity = |event: &Event| {
             ["/apiVersion", "/kind", "/metadata/name"].map(|at| event.object.pointer(at).cloned())
         };
-        assert_eq!(identity(&proxied), identity(&direct));
+        assert_eq!(
+            identity(&proxied)[..2],
+            [Some(json!("v1")), Some(json!("Pod"))]
+        );
+        assert!(
+            direct.iter().all(|it| identity(it) == identity(&proxied)),
+            "{direct:?}"
+        );
         assert_eq!(silent.rest().await, []);
     };
     tokio::join!(check(JSON), check(PROTOBUF));
