@@ -8,6 +8,7 @@ use kubeveil_filters::{BadManifest, BadTerm, Status};
 
 use crate::body::{self, Body};
 use crate::request::Accept;
+use crate::route::{MAX_HEAD_BYTES, MAX_HEADERS};
 use crate::upstream::{Reply, UpstreamError};
 
 pub type Result<T, E = Refusal> = std::result::Result<T, E>;
@@ -43,6 +44,10 @@ pub enum Refusal {
     Limit(&'static str, usize),
     #[error("Request entity too large: limit is {0}")]
     TooLarge(usize),
+    #[error(
+        "the request is over kubeveil's limit of {MAX_HEADERS} headers in {MAX_HEAD_BYTES} bytes"
+    )]
+    LargeHead,
     #[error("the request body did not arrive within kubeveil's limit clientTimeout")]
     SlowBody,
 }
@@ -67,6 +72,7 @@ impl Refusal {
             Self::NotAcceptable => (406, "NotAcceptable"),
             Self::SlowBody => (408, "Timeout"),
             Self::TooLarge(_) => (413, "RequestEntityTooLarge"),
+            Self::LargeHead => (431, "RequestEntityTooLarge"),
             Self::Limit(..) => {
                 return Status::new(429, "TooManyRequests", self.to_string()).retry_after(1);
             }

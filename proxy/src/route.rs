@@ -21,6 +21,10 @@ use crate::request::{Accept, Query, Target};
 use crate::server::{Peer, Tracked};
 use crate::write;
 
+/// What the apiserver allows for the request line and the headers together.
+pub const MAX_HEAD_BYTES: usize = (1 << 20) + 4096;
+pub const MAX_HEADERS: usize = 512;
+
 pub async fn handle(
     proxy: Arc<Proxy>,
     peer: Arc<Peer>,
@@ -98,7 +102,8 @@ pub async fn handle(
 /// What a request takes of its user's limits.
 struct Claim {
     kind: Kind,
-    bytes: usize,
+    head_bytes: usize,
+    body_bytes: usize,
 }
 
 impl Claim {
@@ -113,7 +118,8 @@ impl Claim {
                 true => Kind::Watch,
                 false => Kind::Request,
             },
-            bytes: of_uri + of_headers.sum::<usize>() + of_body,
+            head_bytes: of_uri + of_headers.sum::<usize>(),
+            body_bytes: of_body,
         }
     }
 }
@@ -134,9 +140,12 @@ async fn admit(
     claim: Claim,
     seats: &mut Seats,
 ) -> Result<Caller> {
+    if claim.head_bytes > MAX_HEAD_BYTES || head.headers.len() > MAX_HEADERS {
+        return Err(Refusal::LargeHead);
+    }
     let caller = Caller::of(proxy, peer, &head.headers)?;
-    let take =
-        |account, kind| Seat::take(proxy, &rules.config().limits, account, kind, claim.bytes);
+    let bytes = claim.head_bytes + claim.body_bytes;
+    let take = |account, kind| Seat::take(proxy, &rules.config().limits, account, kind, bytes);
     seats.own = Some(take(caller.user, claim.kind)?);
     if let Some(sponsor) = caller.sponsor {
         seats.sponsors = Some(take(sponsor, Kind::Request)?);

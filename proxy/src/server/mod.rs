@@ -32,9 +32,9 @@ use crate::proxy::Proxy;
 use crate::request::Accept;
 use crate::route;
 
-/// What the apiserver allows for the request line and the headers together.
-const MAX_HEADER_BYTES: u32 = (1 << 20) + 4096;
-const MAX_HEADERS: usize = 512;
+/// hyper reads somewhat past the limits on a request's head, so that a Status can name them.
+const READ_HEAD_BYTES: u32 = route::MAX_HEAD_BYTES as u32 + (256 << 10);
+const READ_HEADERS: usize = 2 * route::MAX_HEADERS;
 /// Clients open another connection when one is full, so this bounds no user.
 const MAX_STREAMS: u32 = 1000;
 /// Past the limit on connections, this many more are accepted just to be told so.
@@ -155,11 +155,11 @@ async fn connection(
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());
     (builder.http1())
-        .max_buf_size(MAX_HEADER_BYTES as usize)
-        .max_headers(MAX_HEADERS);
+        .max_buf_size(READ_HEAD_BYTES as usize)
+        .max_headers(READ_HEADERS);
     (builder.http2().timer(TokioTimer::new()))
         .max_concurrent_streams(MAX_STREAMS)
-        .max_header_list_size(MAX_HEADER_BYTES)
+        .max_header_list_size(READ_HEAD_BYTES)
         .max_send_buf_size(2 * body::CHUNK)
         .keep_alive_interval(Duration::from_secs(60));
     let mut served =

@@ -75,10 +75,13 @@ async fn oversized_input_is_refused_by_name_in_bounded_memory() {
     let http1 = Api::speaking(Protocol::Http1, proxy.endpoint(), &cluster.plane.admin());
     let with_header = |size| Request::get("/version").header("x-large", "x".repeat(size));
     http1.json(with_header(1_000_000)).await;
-    // The refusal can overtake the request, whose sending then fails.
-    http1.answers(with_header(1_060_000), 431).await;
+    assert_refusal(
+        &http1.send(with_header(1_060_000)).await,
+        431,
+        "1052672 bytes",
+    );
     let many = (0..600).fold(Request::get("/version"), |it, _| it.header("x-many", "x"));
-    http1.answers(many, 431).await;
+    assert_refusal(&http1.send(many).await, 431, "512 headers");
     let long_query = head(&format!("GET /version?{}", "x".repeat(66_000)), "any", 0);
     let reply = until_closed(connect(&proxy, &long_query).await).await;
     assert!(reply.starts_with("HTTP/1.1 414"), "{reply}");
