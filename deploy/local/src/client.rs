@@ -88,10 +88,16 @@ impl Client {
         for (name, value) in headers {
             builder = builder.header(name, value);
         }
-        let response = self.pool.request(builder.body(Full::new(body))?);
-        AbortOnDropHandle::new(CONNECTIONS.spawn(response))
-            .await?
-            .with_context(|| format!("{method} {url}"))
+        let request = builder.body(Full::new(body))?;
+        let mut attempts = 0;
+        loop {
+            let response = self.pool.request(request.clone());
+            attempts += 1;
+            match AbortOnDropHandle::new(CONNECTIONS.spawn(response)).await? {
+                Err(error) if attempts < 5 && was_turned_away(&error) => {}
+                response => return response.with_context(|| format!("{method} {url}")),
+            }
+        }
     }
 
     /// Sends a request and reads the whole reply, whatever its status.
@@ -171,4 +177,13 @@ pub(crate) fn header<'a>(headers: &'a HeaderMap, name: &str) -> &'a str {
         .get(name)
         .and_then(|value| value.to_str().ok())
         .unwrap_or("")
+}
+
+/// Whether a GOAWAY overtook the request, which the server then has not looked at. The apiserver
+/// sends one after each request that is not authenticated, and client-go tries again too.
+fn was_turned_away(error: &legacy::Error) -> bool {
+    let first: &dyn std::error::Error = error;
+    std::iter::successors(Some(first), |error| error.source())
+        .filter_map(|error| error.downcast_ref::<h2::Error>())
+        .any(|error| error.is_go_away() && error.reason() == Some(h2::Reason::NO_ERROR))
 }
