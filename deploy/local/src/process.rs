@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use tokio::time::{sleep, timeout};
 
 use crate::{Client, Scratch};
@@ -112,7 +112,11 @@ impl Process {
 
     /// Stops the program with its connections left open.
     pub fn freeze(&self) -> Result<()> {
-        self.signal(Signal::STOP)
+        self.signal(Signal::STOP)?;
+        // Its threads stop one by one, and until the last has, it can still answer.
+        let pid = WaitId::Pid(Pid::from_child(&self.child.lock()));
+        let until = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        Ok(waitid(pid, until).map(drop)?)
     }
 
     /// Lets a frozen program go on.
