@@ -32,6 +32,8 @@ async fn a_relabel_ends_the_watches_that_it_affects_even_resumed_ones(source: So
     let rules = json!({"derivedLabels": [{"resources": [crd.resource], "key": "team", "namespaceLabel": "team"}]});
     let proxy = proxy_for(source, &crd.resource, rules.clone()).await;
     let list = Request::get(crd.everywhere()).labels(format!("team={team}"));
+    // The first list may predate the proxy's history of namespaces, and its watch then gets 410.
+    proxy.lists(&list, source, &["a"]).await;
     let before = decode(&proxy.lists(&list, source, &["a"]).await);
     let mut events = proxy
         .watch(list.clone().at(before.version()))
