@@ -2,9 +2,7 @@
 
 use kubeveil_cache::wire::{Document, FieldPath, Malformed};
 
-use serde_json::Value;
-
-use crate::{Cause, Manifest, Payload, Status};
+use crate::{Cause, Status};
 
 /// Where a namespace is in its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,36 +68,4 @@ pub fn is_created_by_put(resource: &str) -> bool {
             | "roles.rbac.authorization.k8s.io"
             | "services"
     )
-}
-
-/// What `payload` makes of `stored`, before defaults and webhooks. `None` if only the apiserver
-/// can tell. A strategic patch's lists replace the stored ones, which can only overstate a change.
-pub fn foresee(payload: &Payload, stored: &Value) -> Option<Value> {
-    let mut outcome = stored.clone();
-    match payload {
-        Payload::Object(Manifest::Json(object)) => outcome.clone_from(object),
-        Payload::Strategic(Manifest::Json(patch)) if has_directive(patch) => return None,
-        Payload::Merge(Manifest::Json(patch)) | Payload::Strategic(Manifest::Json(patch)) => {
-            json_patch::merge(&mut outcome, patch);
-        }
-        Payload::Operations(patch) => {
-            let mut patch = patch.0.clone();
-            patch.retain(|it| !it.path().as_str().starts_with("/metadata/initializers"));
-            json_patch::patch(&mut outcome, &patch).ok()?;
-        }
-        _ => return None,
-    }
-    let metadata = outcome.get_mut("metadata")?.as_object_mut()?;
-    metadata.shift_remove("initializers");
-    Some(outcome)
-}
-
-fn has_directive(patch: &Value) -> bool {
-    match patch {
-        Value::Object(members) => {
-            (members.iter()).any(|(key, it)| key.starts_with('$') || has_directive(it))
-        }
-        Value::Array(items) => items.iter().any(has_directive),
-        _ => false,
-    }
 }

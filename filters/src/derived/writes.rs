@@ -6,7 +6,7 @@ use json_patch::{Patch, PatchOperation};
 use serde_json::Value;
 
 use super::BuiltIn;
-use crate::manifest::{child, members, patched};
+use crate::manifest::{child, leading_to, members, patched};
 use crate::{BadManifest, Manifest, Payload, ResourceRules};
 
 /// Each one rewrites the whole body.
@@ -22,7 +22,12 @@ pub struct DerivedKeys<'a>(pub &'a ResourceRules);
 impl DerivedKeys<'_> {
     /// Whether `key` is one of them.
     pub fn contains(self, key: &str) -> bool {
-        BuiltIn::owns(key) || self.0.derived_keys().any(|derived| derived == key)
+        BuiltIn::owns(key) || self.is_configured(key)
+    }
+
+    /// Whether `key` is a configured one.
+    pub fn is_configured(self, key: &str) -> bool {
+        self.0.derived_keys().any(|derived| derived == key)
     }
 
     /// Whether any is configured.
@@ -129,17 +134,12 @@ impl DerivedKeys<'_> {
         let mut result = intended.clone();
         self.restore_object(&mut result, &labels)?;
 
-        // From an object without a version, so that the diff always states the one expected.
         let mut base = stored.clone();
-        *child(child(&mut base, "metadata")?, "resourceVersion")? = Value::Null;
         // Shown but not stored; the diff has it only if the patch changed it.
         if let Some(initializers) = shown["metadata"].get("initializers") {
             *child(child(&mut base, "metadata")?, "initializers")? = initializers.clone();
         }
-        match &result {
-            Manifest::Json(result) => Ok((json_patch::diff(&base, result), intended)),
-            Manifest::Protobuf { .. } => Ok((patch.clone(), intended)),
-        }
+        Ok((leading_to(&result, base)?, intended))
     }
 }
 

@@ -6,18 +6,9 @@ use super::{Marks, gate};
 use crate::manifest::{child, members};
 use crate::{BadManifest, Manifest};
 
-/// Removes `metadata.initializers`, which no apiserver of today stores.
-pub(super) fn remove_field(body: &mut Manifest) {
-    if let Manifest::Json(value) = body
-        && let Some(Value::Object(metadata)) = value.get_mut("metadata")
-    {
-        metadata.shift_remove("initializers");
-    }
-}
-
 /// Gives a whole object exactly these marks.
 pub(super) fn put(object: &mut Manifest, marks: &Marks) -> Result<(), BadManifest> {
-    remove_field(object);
+    object.remove_initializers();
     for (key, value) in marks.labels() {
         object.set_label(key, value.as_deref())?;
     }
@@ -34,7 +25,7 @@ pub(super) fn put_in_patch(
     stored: &Value,
     marks: &Marks,
 ) -> Result<(), BadManifest> {
-    remove_field(patch);
+    patch.remove_initializers();
     if let Manifest::Json(patch) = patch {
         put_entries(patch, is_strategic, stored, "labels", &marks.labels())?;
         put_entries(

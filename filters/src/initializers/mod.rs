@@ -16,8 +16,7 @@ pub use marks::{Marks, check_name};
 pub(crate) use matching::has_rule;
 pub use matching::{Newcomer, rules_of};
 pub use writes::{
-    Fault, Revision, carries_marks, is_housekeeping, keep_released, mark_new, own_list,
-    revise_pending,
+    Fault, Revision, carries_marks, keep_released, mark_new, own_list, revise_pending,
 };
 
 /// The label that hides an object, and the name of the scheduling gate that holds a pod.

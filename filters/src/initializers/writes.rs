@@ -4,12 +4,12 @@
 //! that is pending, and afterwards to its uid, since a released object never becomes pending again.
 
 use jiff::Timestamp;
-use json_patch::{Patch, PatchOperation};
+use json_patch::PatchOperation;
 use serde_json::{Value, json};
 
 use super::wish::{FIELD, Form, Wish, field_of, raw_entry};
 use super::{FAILURE, Marks, PENDING, SINCE, UNINITIALIZED, edit, gate};
-use crate::manifest::{child, patched};
+use crate::manifest::{child, leading_to, patched};
 use crate::{BadManifest, Cause, Manifest, Payload};
 
 const PENDING_POINTER: &str = "/metadata/annotations/kubeveil.io~1pending-initializers";
@@ -143,7 +143,7 @@ pub fn revise_pending(
             }
             let mut outcome = Manifest::Json(outcome);
             let revision = revise(&mut outcome, Form::Patched)?;
-            *patch = leading_to(&outcome, stored)?;
+            *patch = leading_to(&outcome, stored.clone())?;
             Ok(revision)
         }
     }
@@ -160,7 +160,7 @@ pub fn keep_released(payload: &mut Payload, stored: &Value) -> Result<bool, Faul
             leave_unmarked(&mut outcome, stored)?;
             check_version(&outcome, stored)?;
             outcome.set_resource_version(metadata(stored, "resourceVersion"))?;
-            *patch = leading_to(&outcome, stored)?;
+            *patch = leading_to(&outcome, stored.clone())?;
             return Ok(true);
         }
         Payload::Operations(patch) => {
@@ -216,7 +216,7 @@ fn leave_unmarked(body: &mut Manifest, stored: &Value) -> Result<(), Fault> {
         let why = "field is immutable once initialization has completed";
         return Err(Cause::invalid_value(FIELD, "null", why).into());
     }
-    edit::remove_field(body);
+    body.remove_initializers();
     // In a whole object, the apiserver would read a `null` here as an empty value.
     body.set_label(UNINITIALIZED, None)?;
     Ok(new
@@ -253,41 +253,6 @@ fn check_version(body: &Manifest, stored: &Value) -> Result<(), Fault> {
         version if version == metadata(stored, "resourceVersion") => Ok(()),
         _ => Err(Fault::Stale),
     }
-}
-
-/// The JSON patch from `stored` to `outcome`, which states the version that it expects.
-fn leading_to(outcome: &Manifest, stored: &Value) -> Result<Patch, BadManifest> {
-    let mut base = stored.clone();
-    *child(child(&mut base, "metadata")?, "resourceVersion")? = Value::Null;
-    Ok(match outcome {
-        Manifest::Json(outcome) => json_patch::diff(&base, outcome),
-        Manifest::Protobuf { .. } => Patch::default(),
-    })
-}
-
-/// Whether two versions of an object differ only in what controllers keep up for any object: its
-/// status, its finalizers and its owners.
-pub fn is_housekeeping(before: &Value, after: &Value) -> bool {
-    let essence = |object: &Value| {
-        let mut object = object.clone();
-        let is_namespace = object["kind"] == "Namespace" && object["apiVersion"] == "v1";
-        let mut leave_out = |pointer: &str, keys: &[&str]| {
-            if let Some(Value::Object(members)) = object.pointer_mut(pointer) {
-                members.retain(|key, _| !keys.contains(&key.as_str()));
-            }
-        };
-        leave_out("", &["status"]);
-        leave_out("/metadata", &["finalizers", "ownerReferences"]);
-        leave_out(
-            "/metadata",
-            &["managedFields", "resourceVersion", "generation"],
-        );
-        if is_namespace {
-            leave_out("/spec", &["finalizers"]);
-        }
-        object
-    };
-    essence(before) == essence(after)
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 //! JSON is held as a plain tree and protobuf as bytes, so no field is lost. Keys that occur twice
 //! are merged on the way in: what is judged is then what the apiserver reads.
 
+mod outcome;
 mod patch;
 mod payload;
 
@@ -12,7 +13,8 @@ use kubeveil_cache::wire::proto::{self, Envelope, meta};
 use kubeveil_cache::wire::{Document, Encoding, Malformed};
 use serde_json::{Map, Value};
 
-pub(crate) use patch::patched;
+pub use outcome::is_housekeeping;
+pub(crate) use patch::{leading_to, patched};
 pub use payload::Payload;
 
 /// A body that cannot be read.
@@ -218,6 +220,16 @@ impl Manifest {
             }
         }
         Ok(())
+    }
+
+    /// Removes `metadata.initializers`, which no apiserver of today stores, and returns whether
+    /// it was there.
+    pub(crate) fn remove_initializers(&mut self) -> bool {
+        let Self::Json(value) = self else {
+            return false;
+        };
+        let metadata = value.get_mut("metadata").and_then(Value::as_object_mut);
+        metadata.is_some_and(|it| it.shift_remove("initializers").is_some())
     }
 
     /// Whether it has a `deletionTimestamp`.

@@ -1,8 +1,11 @@
-//! Applying a client's JSON patch within bounds.
+//! Applying a client's JSON patch as the apiserver would, within bounds.
 
+use json_patch::PatchOperation::{self, Add, Copy, Move, Remove, Replace, Test};
+use json_patch::jsonptr::{PointerBuf, Token};
+use json_patch::{AddOperation, CopyOperation, MoveOperation, Patch};
 use serde_json::Value;
 
-use super::BadManifest;
+use super::{BadManifest, Manifest, child};
 
 /// The apiserver's own limit on what the `copy` operations of a JSON patch may add.
 const MAX_COPIED: usize = 3 << 20;
@@ -21,8 +24,7 @@ fn depth(value: &Value) -> usize {
 
 /// What `patch` makes of `object`. Each copy can double its size, and each move its depth, on
 /// which everything here recurses. So both are checked before every operation.
-pub(crate) fn patched(mut object: Value, patch: &json_patch::Patch) -> Result<Value, BadManifest> {
-    use json_patch::PatchOperation::{Add, Copy, Move, Remove, Replace, Test};
+pub(crate) fn patched(mut object: Value, patch: &Patch) -> Result<Value, BadManifest> {
     if patch.len() > MAX_OPERATIONS {
         return Err(BadManifest::Limit(
             "operations in a JSON patch",
@@ -31,11 +33,13 @@ pub(crate) fn patched(mut object: Value, patch: &json_patch::Patch) -> Result<Va
     }
     let mut copied = 0;
     for (index, operation) in patch.iter().enumerate() {
-        let placed = match operation {
+        let Some(operation) = in_standard_form(operation.clone(), &object) else {
+            continue;
+        };
+        let placed = match &operation {
             Add(it) => Some(&it.value),
             Replace(it) => Some(&it.value),
-            Copy(json_patch::CopyOperation { from, .. })
-            | Move(json_patch::MoveOperation { from, .. }) => {
+            Copy(CopyOperation { from, .. }) | Move(MoveOperation { from, .. }) => {
                 let value = object.pointer(from.as_str());
                 copied += value.map_or(0, |it| it.to_string().len());
                 value
@@ -51,10 +55,71 @@ pub(crate) fn patched(mut object: Value, patch: &json_patch::Patch) -> Result<Va
         if placed.is_some_and(|it| operation.path().count() + depth(it) > MAX_DEPTH) {
             return Err(BadManifest::Limit("levels of nesting", MAX_DEPTH));
         }
-        json_patch::patch(&mut object, std::slice::from_ref(operation)).map_err(|mut error| {
+        json_patch::patch(&mut object, &[operation]).map_err(|mut error| {
             error.operation = index;
             error
         })?;
     }
     Ok(object)
+}
+
+/// The apiserver allows more than RFC 6902, and clients rely on it: a missing member can be
+/// replaced and tests as `null`, and an index can be negative. `None` if nothing is left to do.
+fn in_standard_form(mut operation: PatchOperation, object: &Value) -> Option<PatchOperation> {
+    let inserts = matches!(operation, Add(_) | Copy(_) | Move(_));
+    let (path, from) = match &mut operation {
+        Add(it) => (&mut it.path, None),
+        Remove(it) => (&mut it.path, None),
+        Replace(it) => (&mut it.path, None),
+        Test(it) => (&mut it.path, None),
+        Copy(CopyOperation { path, from }) | Move(MoveOperation { path, from }) => {
+            (path, Some(from))
+        }
+    };
+    *path = counted_from_start(path, object, inserts);
+    if let Some(from) = from {
+        *from = counted_from_start(from, object, false);
+    }
+    let parent = path.parent().and_then(|it| object.pointer(it.as_str()));
+    let is_missing =
+        parent.is_some_and(Value::is_object) && object.pointer(path.as_str()).is_none();
+    match operation {
+        Test(it) if is_missing && it.value.is_null() => None,
+        Replace(it) if is_missing => Some(Add(AddOperation {
+            path: it.path,
+            value: it.value,
+        })),
+        operation => Some(operation),
+    }
+}
+
+/// `path` without negative indexes. To an operation that `inserts`, a final -1 is past the end.
+fn counted_from_start(path: &PointerBuf, object: &Value, inserts: bool) -> PointerBuf {
+    let (mut counted, mut value) = (PointerBuf::new(), object);
+    let mut tokens = path.tokens().peekable();
+    while let Some(mut token) = tokens.next() {
+        value = match (value, token.encoded().parse::<isize>()) {
+            (Value::Array(items), Ok(index)) => {
+                let end = items.len() + usize::from(inserts && tokens.peek().is_none());
+                let from_end = end.checked_add_signed(index).filter(|_| index < 0);
+                if let Some(from_end) = from_end {
+                    token = Token::from(from_end);
+                }
+                &value[from_end.unwrap_or(index.unsigned_abs())]
+            }
+            _ => &value[&*token.decoded()],
+        };
+        counted.push_back(token);
+    }
+    counted
+}
+
+/// The JSON patch from `base` to `outcome`. It always states the version that `outcome` has, so
+/// it meets a conflict if the object has changed.
+pub(crate) fn leading_to(outcome: &Manifest, mut base: Value) -> Result<Patch, BadManifest> {
+    *child(child(&mut base, "metadata")?, "resourceVersion")? = Value::Null;
+    Ok(match outcome {
+        Manifest::Json(outcome) => json_patch::diff(&base, outcome),
+        Manifest::Protobuf { .. } => Patch::default(),
+    })
 }

@@ -9,12 +9,14 @@ use kubeveil_filters::derived::{DerivedKeys, Labels, PodTemplate};
 use kubeveil_filters::{Cause, Manifest, Payload, Plan, Status};
 
 use super::Draft;
+use super::refusals::invalid;
 use crate::call::Call;
-use crate::error::{Refusal, Result};
+use crate::error::Result;
 use crate::identity::Access;
 use crate::read::{Namespaces, Renderer};
 use crate::request::Verb;
 
+const FILTER: &str = "derived-labels";
 const MAX_WARNINGS: usize = 16;
 
 pub(super) async fn keep_out(draft: &mut Draft<'_>) -> Result<()> {
@@ -49,11 +51,10 @@ async fn strip(draft: &mut Draft<'_>, keys: DerivedKeys<'_>) -> Result<()> {
         .map(|it| keys.set_by(it))
         .unwrap_or_default();
     let is_whole = matches!(payload, Payload::Object(_) | Payload::Apply(_));
-    let is_configured = |key: &String| keys.0.derived_keys().any(|it| it == key);
     let current = match cached_version(call, payload) {
         _ if call.target.verb == Verb::Create => None,
         // Built-in keys may need more of the object than a store has.
-        Some(cached) if set.keys().all(is_configured) => Some(cached),
+        Some(cached) if set.keys().all(|key| keys.is_configured(key)) => Some(cached),
         _ => (draft.stored().await?.map(|it| ingest(call, &it.json))).transpose()?,
     };
     let Some(current) = current else {
@@ -63,17 +64,7 @@ async fn strip(draft: &mut Draft<'_>, keys: DerivedKeys<'_>) -> Result<()> {
             false => Err(Status::not_found(call.resource(), &call.target.name).into()),
         };
     };
-    // What is stored under a built-in key is shown as it is, and may be written back.
-    let mut built_in = set.clone();
-    built_in.retain(|key, value| !is_configured(key) && current.stored_label(key) != Some(value));
-    // Otherwise the warning would confirm a guess at any field, to someone who may only write.
-    let get = Access {
-        verb: "get",
-        ..Access::to(&call.target)
-    };
-    if !built_in.is_empty() && !call.may(&get).await? {
-        built_in.clear();
-    }
+    let built_in = comparable_built_ins(call, &set, &current).await?;
     let (shown, shown_labels) = show(call, &current, &built_in).await?;
     if let Payload::Operations(patch) = draft.payload()?.clone() {
         let stored = draft.stored().await?;
@@ -100,15 +91,29 @@ async fn strip(draft: &mut Draft<'_>, keys: DerivedKeys<'_>) -> Result<()> {
     Ok(())
 }
 
+/// The built-in labels among `set` whose value may be compared with the one that derives.
+async fn comparable_built_ins(call: &Call, set: &Labels, current: &Object) -> Result<Labels> {
+    let keys = DerivedKeys(call.resource_rules());
+    let mut labels = set.clone();
+    // What is stored under a built-in key is shown as it is, and may be written back.
+    labels
+        .retain(|key, value| !keys.is_configured(key) && current.stored_label(key) != Some(value));
+    // Otherwise the warning would confirm a guess at any field, to someone who may only write.
+    let get = Access {
+        verb: "get",
+        ..Access::to(&call.target)
+    };
+    if !labels.is_empty() && !call.may(&get).await? {
+        labels.clear();
+    }
+    Ok(labels)
+}
+
 fn warn_of_changes(draft: &mut Draft<'_>, set: &Labels, shown: Option<&Labels>) {
     let is_new =
         |(key, value): &(&String, &String)| shown.is_none_or(|it| it.get(*key) != Some(value));
     for (key, _) in set.iter().filter(is_new).take(MAX_WARNINGS) {
-        draft
-            .call
-            .proxy
-            .metrics
-            .count_filter("derived-labels", "warned");
+        draft.call.proxy.metrics.count_filter(FILTER, "warned");
         draft.warn(format!(
             "the label {key} is derived by kubeveil, so its value was not stored"
         ));
@@ -190,7 +195,8 @@ async fn strip_create(draft: &mut Draft<'_>, keys: DerivedKeys<'_>, set: Labels)
     };
     let why = format!("the label {key} is derived by kubeveil, and would have another value");
     let cause = Cause::invalid_value("metadata.labels", value, &why);
-    Err(refuse(draft.call, &Manifest::Json(admitted.json()?), cause))
+    let admitted = Manifest::Json(admitted.json()?);
+    Err(invalid(draft.call, FILTER, &admitted, cause).into())
 }
 
 async fn check_template(
@@ -230,15 +236,6 @@ async fn check_template(
         label.key
     );
     let workload = stored.as_ref().map_or(&result, |it| &it.manifest);
-    Err(refuse(
-        call,
-        workload,
-        Cause::invalid_value(label.field, &label.value, &why),
-    ))
-}
-
-fn refuse(call: &Call, object: &Manifest, cause: Cause) -> Refusal {
-    call.proxy.metrics.count_filter("derived-labels", "refused");
-    let kind = [object.kind(), call.target.resource.group()].join(".");
-    Status::invalid(kind.trim_end_matches('.'), object.name(), cause).into()
+    let cause = Cause::invalid_value(label.field, &label.value, &why);
+    Err(invalid(call, FILTER, workload, cause).into())
 }

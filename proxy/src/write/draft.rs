@@ -93,26 +93,29 @@ impl<'a> Draft<'a> {
 
     /// The object that the write names, as it was when first asked for. `None` if there is none.
     pub async fn stored(&mut self) -> Result<Option<Arc<Stored>>> {
-        let target = &self.call.target;
-        if self.stored.is_none() && !target.name.is_empty() {
-            let ask = Ask::get(target.resource.path(&target.namespace, &target.name));
-            let reply = self.call.look_up(ask).await?.found()?;
-            let stored = reply.map(|reply| {
-                let manifest = Manifest::Json(reply.json()?);
-                Ok::<_, crate::error::Refusal>(Arc::new(Stored {
-                    json: reply.body,
-                    manifest,
-                }))
-            });
-            self.stored = Some(stored.transpose()?);
+        if self.stored.is_none() && !self.call.target.name.is_empty() {
+            self.stored = Some(self.read().await?.map(Arc::new));
         }
         Ok(self.stored.clone().flatten())
     }
 
     /// The object that the write names, as it is now.
-    pub async fn read_again(&mut self) -> Result<Option<Arc<Stored>>> {
-        self.stored = None;
-        self.stored().await
+    pub async fn read(&self) -> Result<Option<Stored>> {
+        let target = &self.call.target;
+        let ask = Ask::get(target.resource.path(&target.namespace, &target.name));
+        let Some(reply) = self.call.look_up(ask).await?.found()? else {
+            return Ok(None);
+        };
+        Ok(Some(Stored {
+            manifest: Manifest::Json(reply.json()?),
+            json: reply.body,
+        }))
+    }
+
+    /// The version of the object that the filters went by, if they read one.
+    pub fn version_read(&self) -> Option<String> {
+        let stored = self.stored.as_ref()?.as_ref()?;
+        Some(stored.manifest.resource_version().to_owned())
     }
 
     /// Whether it would make a new object: a POST, or a PUT or an apply of a name that is free.
@@ -147,10 +150,7 @@ impl<'a> Draft<'a> {
     /// `ask` with the body as it now stands.
     pub fn with_body(&self, mut ask: Ask) -> Ask {
         match self.payload.as_ref().filter(|_| self.is_edited) {
-            Some(payload) => {
-                let (content_type, body) = payload.encode();
-                ask.body(content_type, body)
-            }
+            Some(payload) => carrying(ask, payload),
             None => {
                 ask.body = self.body.clone();
                 ask
@@ -168,7 +168,15 @@ impl<'a> Draft<'a> {
     /// What the apiserver would make of the write as it now stands, in JSON.
     pub async fn dry_run(&self) -> Result<Reply> {
         let ask = self.call.ask(&self.query().with("dryRun", "All"));
-        self.call.fetch(self.with_body(ask.accept(JSON))).await
+        let ask = ask.accept(JSON);
+        // Only the last filter turns this field into marks.
+        let has_rule = self.call.resource_rules().has_initializers();
+        let payload = self.payload.as_ref().filter(|_| has_rule);
+        let ask = match payload.and_then(Payload::without_initializers) {
+            Some(payload) => carrying(ask, &payload),
+            None => self.with_body(ask),
+        };
+        self.call.fetch(ask).await
     }
 
     /// Sends the write, once.
@@ -176,4 +184,13 @@ impl<'a> Draft<'a> {
         let ask = self.ask(&self.query());
         self.call.fetch(self.with_body(ask)).await
     }
+}
+
+fn carrying(ask: Ask, payload: &Payload) -> Ask {
+    let (content_type, body) = payload.encode();
+    ask.body(content_type, body)
+}
+
+pub fn is_dry_run(call: &Call) -> bool {
+    call.query.get("dryRun").is_some()
 }

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kubeveil_cache::Object;
-use kubeveil_filters::initializers::is_housekeeping;
+use kubeveil_filters::config::Name;
 use kubeveil_filters::lifecycle::{
-    Phase, foresee, is_created_by_put, refuse_create, refuse_delete, refuse_update,
+    Phase, is_created_by_put, refuse_create, refuse_delete, refuse_update,
 };
-use kubeveil_filters::{Manifest, Payload, Status};
+use kubeveil_filters::{Manifest, Payload, Status, is_housekeeping};
 use moka::future::Cache;
 
+use super::refusals::conflict;
 use super::{Draft, provision};
 use crate::call::Call;
 use crate::error::Result;
@@ -22,8 +23,8 @@ use crate::read::namespaces;
 use crate::request::Verb;
 use crate::stores::{self, StoreKey};
 
-/// The longest name of a namespace.
-const MAX_NAME: usize = 63;
+/// How long a write that is about to be refused waits to learn which resources have a CRD.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Namespaces whose deletion went through this replica, and may not have reached its store yet.
 pub struct RecentDeletes(Cache<String, ()>);
@@ -66,7 +67,7 @@ fn may_create(draft: &Draft<'_>) -> bool {
 async fn admit_delete(call: &Call) -> Result<()> {
     let (target, deleted) = (&call.target, &call.proxy.deleted_namespaces.0);
     // Anyone can get this far, with a name as long as a URL.
-    if target.name.len() <= MAX_NAME {
+    if Name::is_legal(&target.name) {
         deleted.insert(target.name.clone(), ()).await;
     }
     match refuse_delete(&target.name).filter(|_| target.subresource.is_empty()) {
@@ -128,10 +129,13 @@ pub(super) async fn freeze(draft: &mut Draft<'_>) -> Result<()> {
     let version = payload.manifest().map_or("", Manifest::resource_version);
     if !version.is_empty() && version != manifest.resource_version() {
         // A controller that is behind must be told to read again, not to give up.
-        return Err(super::initializers::conflict(call).into());
+        return Err(conflict(call).into());
     }
     let is_whole = matches!(payload, Payload::Object(_));
-    let is_clean_up = match foresee(payload, stored).map(|it| is_housekeeping(stored, &it)) {
+    let is_clean_up = match payload
+        .foresee(stored)
+        .map(|it| is_housekeeping(stored, &it))
+    {
         // A client's own spelling of an unchanged object can differ from the stored one.
         Some(verdict) if verdict || !is_whole || may_be_aggregated(call, PATIENCE).await => verdict,
         _ => {
@@ -140,7 +144,7 @@ pub(super) async fn freeze(draft: &mut Draft<'_>) -> Result<()> {
             // The dry run may have met a newer object, whose changes are not this write's.
             if base.is_some_and(|base| base != manifest.resource_version()) {
                 draft.added_precondition = true;
-                return Err(super::initializers::conflict(call).into());
+                return Err(conflict(call).into());
             }
             is_housekeeping(stored, &outcome)
         }
@@ -164,9 +168,6 @@ fn refuse<T>(call: &Call, status: Status) -> Result<T> {
     call.proxy.metrics.count_filter("lifecycle", "refused");
     Err(status.into())
 }
-
-/// How long a write that is about to be refused waits to learn which resources have a CRD.
-const PATIENCE: Duration = Duration::from_secs(5);
 
 async fn may_be_aggregated(call: &Call, patience: Duration) -> bool {
     if call.target.resource.is_built_in() {

@@ -7,7 +7,9 @@ mod initializers;
 mod lifecycle;
 mod profiles;
 mod provision;
+mod refusals;
 
+use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, WARNING};
 use http::{Response, StatusCode};
 use http_body_util::LengthLimitError;
@@ -26,8 +28,8 @@ use draft::Draft;
 
 /// The apiserver's own limit.
 pub const MAX_BODY: usize = 3 << 20;
-/// As often as the apiserver itself tries a patch that meets a conflict.
-const MAX_ATTEMPTS: usize = 5;
+/// How often a write may lose to others before its client is told of a conflict.
+const MAX_ATTEMPTS: usize = 64;
 
 pub async fn serve(call: &Call, body: Body) -> Result<Response<Body>> {
     // These connect to something, and carry no object.
@@ -52,33 +54,7 @@ pub async fn serve(call: &Call, body: Body) -> Result<Response<Body>> {
     let read_namespace = || Namespaces::one(&call.proxy, &plan, &call.target.namespace, true);
     let mut namespaces = read_namespace().await?;
 
-    let mut attempt = 1;
-    let reply = loop {
-        let mut draft = Draft::new(call, body.clone(), filter.as_ref().map(Filter::negotiated));
-        let mut reply = match carry_out(&mut draft).await {
-            Err(Refusal::Manifest(error @ BadManifest::Syntax(_))) => {
-                return Err(explain(call, &draft, error).await);
-            }
-            Err(refusal)
-                if draft.added_precondition
-                    && refusal.status().code == 409
-                    && attempt < MAX_ATTEMPTS =>
-            {
-                attempt += 1;
-                continue;
-            }
-            reply => reply?,
-        };
-        if !(reply.status == StatusCode::CONFLICT && draft.added_precondition)
-            || attempt == MAX_ATTEMPTS
-        {
-            for warning in draft.warnings() {
-                reply.headers.append(WARNING, warning);
-            }
-            break reply;
-        }
-        attempt += 1;
-    };
+    let reply = carry_out(call, body, filter.as_ref().map(Filter::negotiated)).await?;
     let Some(filter) = filter else {
         return Ok(reply.into_response());
     };
@@ -96,8 +72,41 @@ pub async fn serve(call: &Call, body: Body) -> Result<Response<Body>> {
     Ok(shown.unwrap_or_else(|_| reply.into_response()))
 }
 
+/// Starts over when a write that a filter tied to one version loses to another write. A conflict
+/// that comes again at the same version is the client's own.
+async fn carry_out(call: &Call, body: Bytes, negotiated: Option<&Negotiated>) -> Result<Reply> {
+    let (mut attempts, mut lost_at) = (0, None);
+    loop {
+        let mut draft = Draft::new(call, body.clone(), negotiated);
+        let outcome = attempt(&mut draft).await;
+        attempts += 1;
+        let is_conflict = match &outcome {
+            Ok(reply) => reply.status == StatusCode::CONFLICT,
+            Err(refusal) => refusal.status().code == 409,
+        };
+        if is_conflict && draft.added_precondition && attempts < MAX_ATTEMPTS {
+            let version = draft.version_read();
+            if lost_at.replace(version.clone()) != Some(version) {
+                continue;
+            }
+        }
+        return match outcome {
+            Ok(mut reply) => {
+                for warning in draft.warnings() {
+                    reply.headers.append(WARNING, warning);
+                }
+                Ok(reply)
+            }
+            Err(Refusal::Manifest(error @ BadManifest::Syntax(_))) => {
+                Err(explain(call, body, error).await)
+            }
+            refused => refused,
+        };
+    }
+}
+
 /// The filters in order, and then the write itself.
-async fn carry_out(draft: &mut Draft<'_>) -> Result<Reply> {
+async fn attempt(draft: &mut Draft<'_>) -> Result<Reply> {
     let is_frozen = lifecycle::admit(draft).await?;
     derived::keep_out(draft).await?;
     if is_frozen {
@@ -107,7 +116,8 @@ async fn carry_out(draft: &mut Draft<'_>) -> Result<Reply> {
     initializers::send(draft).await
 }
 
-async fn read_body(call: &Call, body: Body) -> Result<bytes::Bytes> {
+async fn read_body(call: &Call, body: Body) -> Result<Bytes> {
+    // A body that is only somewhat too long is read, so that its sender gets to see the refusal.
     let stated = call
         .head
         .headers
@@ -130,9 +140,9 @@ async fn read_body(call: &Call, body: Body) -> Result<bytes::Bytes> {
 
 /// A body that a filter cannot read is never written. If a dry run shows that the apiserver
 /// refuses it too, the client gets the apiserver's words.
-async fn explain(call: &Call, draft: &Draft<'_>, error: BadManifest) -> Refusal {
+async fn explain(call: &Call, body: Bytes, error: BadManifest) -> Refusal {
     let mut ask = call.ask(&call.query.with("dryRun", "All"));
-    ask.body = draft.original_body().clone();
+    ask.body = body;
     match call.fetch(ask).await {
         Ok(reply) if reply.status.is_client_error() => reply.into(),
         _ => error.into(),

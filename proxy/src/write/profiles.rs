@@ -2,13 +2,12 @@
 //! can drop or forge them, or move the namespace to what its caller has no right to.
 
 use kubeveil_filters::config::Profile;
-use kubeveil_filters::lifecycle::foresee;
 use kubeveil_filters::profiles::{Bindings, Books, Entry, INITIALIZER, Metadata, is_settled};
 use kubeveil_filters::{Manifest, Payload};
 use serde_json::{Value, json};
 
 use super::Draft;
-use super::initializers::conflict;
+use super::refusals::conflict;
 use crate::call::Call;
 use crate::error::{Refusal, Result};
 use crate::identity::Access;
@@ -117,22 +116,14 @@ async fn admit_change(draft: &mut Draft<'_>) -> Result<()> {
 
 /// What the write makes of `stored`.
 async fn outcome(draft: &mut Draft<'_>, stored: &Value) -> Result<Manifest> {
-    let payload = draft.payload()?.clone();
+    let payload = draft.payload()?;
     if let Payload::Object(object) = payload {
-        return Ok(object);
+        return Ok(object.clone());
     }
-    if let Some(outcome) = foresee(&payload, stored) {
-        return Ok(Manifest::Json(outcome));
-    }
-    // The apiserver would refuse this field, which a later step takes out.
-    if let Some(Manifest::Json(body)) = draft.payload_mut()?.manifest_mut()
-        && let Some(Value::Object(metadata)) = body.get_mut("metadata")
-    {
-        metadata.shift_remove("initializers");
-    }
-    let reply = draft.dry_run().await?;
-    *draft.payload_mut()? = payload;
-    Ok(Manifest::Json(reply.success()?.json()?))
+    Ok(Manifest::Json(match payload.foresee(stored) {
+        Some(outcome) => outcome,
+        None => draft.dry_run().await?.success()?.json()?,
+    }))
 }
 
 /// `new` as the profiles would have it.

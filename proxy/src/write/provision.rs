@@ -9,7 +9,8 @@ use kubeveil_filters::initializers::UNINITIALIZED;
 use kubeveil_filters::profiles::{Live, STATUS};
 use serde_json::json;
 
-use super::{Draft, initializers, profiles};
+use super::draft::{Draft, is_dry_run};
+use super::{initializers, profiles};
 use crate::backoff::Backoff;
 use crate::call::Call;
 use crate::error::{Refusal, Result};
@@ -33,7 +34,7 @@ pub(super) async fn make_namespace(call: &Call) -> Result<bool> {
         verb: "create",
         ..Access::to(&call.target)
     };
-    if !is_automatic(call) || call.query.get("dryRun").is_some() || !call.may(&create).await? {
+    if !is_automatic(call) || is_dry_run(call) || !call.may(&create).await? {
         return Ok(false);
     }
     let name = &call.target.namespace;

@@ -13,7 +13,8 @@ use kubeveil_cache::wire::Encoding;
 use kubeveil_filters::initializers::{Fault, UNINITIALIZED, carries_marks};
 use kubeveil_filters::{Cause, Manifest, Status};
 
-use super::Draft;
+use super::draft::{Draft, is_dry_run};
+use super::refusals::{conflict, invalid};
 use crate::call::Call;
 use crate::error::{Refusal, Result};
 use crate::identity::Access;
@@ -114,10 +115,6 @@ fn place(call: &Call) -> Place<'_> {
     }
 }
 
-fn is_dry_run(call: &Call) -> bool {
-    call.query.get("dryRun").is_some()
-}
-
 /// Whether the caller holds the verb `initialize` on the object `name`.
 async fn may_initialize(call: &Call, name: &str) -> Result<bool> {
     let access = Access {
@@ -135,12 +132,6 @@ fn denied(call: &Call, name: &str, what: &str) -> Refusal {
     Status::forbidden(call.resource(), name, &why).into()
 }
 
-pub(super) fn conflict(call: &Call) -> Status {
-    let why = "the object has been modified; please apply your changes to the latest version and \
-               try again";
-    Status::conflict(call.resource(), &call.target.name, why)
-}
-
 /// The object is no longer the one that was judged, so the write starts over.
 fn start_over(draft: &mut Draft<'_>) -> Reply {
     draft.added_precondition = true;
@@ -155,15 +146,7 @@ fn start_over(draft: &mut Draft<'_>) -> Reply {
 
 fn refuse(call: &Call, object: &Manifest, fault: Fault) -> Refusal {
     match fault {
-        Fault::Invalid(cause) => {
-            call.proxy.metrics.count_filter("initializers", "refused");
-            let kind = match (object.kind(), call.target.resource.group()) {
-                ("", _) => call.resource().to_owned(),
-                (kind, "") => kind.to_owned(),
-                (kind, group) => format!("{kind}.{group}"),
-            };
-            Status::invalid(&kind, object.name(), cause).into()
-        }
+        Fault::Invalid(cause) => invalid(call, "initializers", object, cause).into(),
         Fault::Stale => conflict(call).into(),
         Fault::Manifest(error) => error.into(),
     }

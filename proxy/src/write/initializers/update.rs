@@ -2,10 +2,8 @@
 
 use http::StatusCode;
 use jiff::Timestamp;
-use kubeveil_filters::Manifest;
-use kubeveil_filters::initializers::{
-    Fault, Marks, PENDING, is_housekeeping, keep_released, revise_pending,
-};
+use kubeveil_filters::initializers::{Fault, Marks, PENDING, keep_released, revise_pending};
+use kubeveil_filters::{Manifest, is_housekeeping};
 use serde_json::Value;
 
 use super::{Draft, denied, is_dry_run, may_initialize, place, refuse, start_over};
@@ -51,7 +49,7 @@ async fn to_released(draft: &mut Draft<'_>, stored: &Manifest, object: &Value) -
         StatusCode::CONFLICT | StatusCode::UNPROCESSABLE_ENTITY
     ) && !has_own_uid
         && draft
-            .read_again()
+            .read()
             .await?
             .is_none_or(|now| now.manifest.uid() != stored.uid());
     Ok(if is_replaced {

@@ -212,13 +212,7 @@ async fn a_custom_resource_derives_from_any_scalar(source: Source) {
 #[tokio::test]
 async fn a_deletecollection_on_a_derived_label_spares_what_does_not_match() {
     let (cluster, proxy, ns) = deriving(Hit).await;
-    let reply = proxy
-        .send(Request::delete(ns.pods()).labels(format!("{NODE}!=n1")))
-        .await;
-    let left: &[&str] = if reply.status.is_success() {
-        &["a"]
-    } else {
-        &["a", "b", "c"]
-    };
-    assert_eq!(cluster.names(ns.pods()).await, left, "{reply:?}");
+    let delete = Request::delete(ns.pods()).labels(format!("{NODE}!=n1"));
+    assert_eq!(proxy.names(delete).await, ["b", "c"]);
+    assert_eq!(cluster.names(ns.pods()).await, ["a"]);
 }

@@ -6,37 +6,6 @@ on_both_paths!(
     a_create_needs_its_namespace_to_exist
 );
 
-#[tokio::test]
-async fn refusals_are_worded_as_by_an_apiserver_that_checks_for_itself() {
-    let ((cluster, proxy), stock) = (shared().await, Cluster::private(&[]).await);
-    let (missing, closing) = (
-        Namespace::named(&unique("missing")),
-        cluster.namespace().await,
-    );
-    stock.namespace_from(named(&closing.name)).await;
-    let pair = Pair {
-        direct: (*stock).clone(),
-        proxied: proxy.proxied.clone(),
-    };
-    for route in [&pair.direct, &pair.proxied] {
-        route.delete(closing.itself()).await;
-    }
-    for (ns, status) in [(missing, 404), (closing, 403)] {
-        let creates = [
-            Request::post(ns.config_maps(), &config_map("a")),
-            Request::post(
-                ns.config_maps(),
-                &json!({"metadata": {"generateName": "a-"}}),
-            ),
-            Request::post(ns.path_in("apps/v1", "deployments"), &deployment("web", 1)),
-        ];
-        for create in creates {
-            assert_eq!(pair.agree(create, Either).await.status, status);
-        }
-        assert!(cluster.names(ns.config_maps()).await.is_empty());
-    }
-}
-
 async fn only_creates_are_refused_in_a_terminating_namespace(source: Source) {
     let cluster = cluster().await;
     let (proxy, ns) = (

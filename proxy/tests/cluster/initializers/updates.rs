@@ -317,3 +317,28 @@ async fn kubectl_applies_and_initializes_a_custom_resource() {
         (None, &json!(2))
     );
 }
+
+#[tokio::test]
+async fn the_field_is_understood_in_writes_that_other_filters_judge_by_a_dry_run() {
+    let cluster = cluster().await;
+    let ns = cluster.namespace().await;
+    let resources = ["deployments.apps", "pods"];
+    let config = json!({
+        "initializers": [{"name": A, "resources": ["deployments.apps"]}],
+        "derivedLabels": [{"resources": resources, "key": "name", "field": "metadata.name"}],
+    });
+    let proxy = cluster.proxy(config).await;
+    let path = ns.path_in("apps/v1", "deployments/x");
+    let object = deployment("x", 1).labelled("name", "x");
+    let object = object.with("metadata.initializers.pending", entries(&[B]));
+    let created = expect(&proxy, aware(Request::apply(&path, "m", &object)), 202).await;
+    assert_eq!(waits_for(&created), Some(B));
+
+    let operations = json!([
+        {"op": "add", "path": "/spec/template/metadata/labels/injected", "value": "yes"},
+        {"op": "remove", "path": "/metadata/initializers/pending/0"},
+    ]);
+    let released = proxy.json(json_patch(&path, operations)).await;
+    assert_eq!(waits_for(&released), None);
+    assert_eq!(released["spec"]["template"].label("injected"), Some("yes"));
+}

@@ -44,7 +44,14 @@ async fn every_kind_of_write_is_answered_as_by_an_apiserver_that_checks_for_itse
     }
     for (ns, status) in [(&missing, 404), (&closing, 403)] {
         let role = ns.path_in(RBAC, "roles/a");
-        for create in [apply(ns, "a"), Request::put(role, &named("a"))] {
+        let generated = json!({"metadata": {"generateName": "a-"}});
+        for create in [
+            Request::post(ns.config_maps(), &config_map("a")),
+            Request::post(ns.config_maps(), &generated),
+            Request::post(ns.path_in("apps/v1", "deployments"), &deployment("web", 1)),
+            apply(ns, "a"),
+            Request::put(role, &named("a")),
+        ] {
             assert_eq!(pair.agree(create, Either).await.status, status);
         }
     }

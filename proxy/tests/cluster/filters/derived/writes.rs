@@ -150,6 +150,81 @@ async fn no_update_changes_what_is_stored_under_a_derived_key(source: Source) {
 }
 
 #[tokio::test]
+async fn a_json_patch_that_kubeveil_applies_means_what_it_does_to_the_apiserver() {
+    let cluster = cluster().await;
+    let (ns, proxy) = (cluster.namespace().await, cluster.proxy(rules()).await);
+    let object = config_map("a").labelled("app", "web");
+    let object = object.with("metadata.finalizers", ["a.io/a", "a.io/b"]);
+    cluster.create(ns.config_maps(), object).await;
+    let label = json!({"op": "add", "path": "/metadata/labels/x", "value": "1"});
+    let last = "/metadata/finalizers/-1";
+    for (operation, status) in [
+        (
+            json!({"op": "replace", "path": "/data/new", "value": "v"}),
+            200,
+        ),
+        (
+            json!({"op": "test", "path": "/data/new", "value": null}),
+            200,
+        ),
+        (json!({"op": "add", "path": last, "value": "a.io/c"}), 200),
+        (
+            json!({"op": "replace", "path": last, "value": "a.io/c"}),
+            200,
+        ),
+        (
+            json!({"op": "copy", "from": last, "path": "/data/new"}),
+            200,
+        ),
+        (json!({"op": "remove", "path": last}), 200),
+        (
+            json!({"op": "remove", "path": "/metadata/finalizers/-3"}),
+            422,
+        ),
+        (json!({"op": "remove", "path": "/data/new"}), 422),
+        (
+            json!({"op": "replace", "path": "/none/new", "value": "v"}),
+            422,
+        ),
+        (
+            json!({"op": "test", "path": "/data/key", "value": null}),
+            422,
+        ),
+    ] {
+        let request = patch(&ns.path("configmaps/a"), "json", json!([label, operation]));
+        let request = request.query("dryRun", "All");
+        let outcomes = [cluster.send(&request).await, proxy.send(&request).await].map(|reply| {
+            let object = decode(&reply);
+            json!([
+                reply.status.as_u16(),
+                object["data"],
+                object["metadata"]["finalizers"]
+            ])
+        });
+        assert_eq!(outcomes[0][0], status, "{operation}");
+        assert_eq!(outcomes[1], outcomes[0], "{operation}");
+    }
+}
+
+#[tokio::test]
+async fn patches_that_race_all_succeed_and_a_stale_one_does_not() {
+    let cluster = cluster().await;
+    let (ns, proxy) = (cluster.namespace().await, cluster.proxy(rules()).await);
+    let first = cluster.create(ns.config_maps(), config_map("a")).await;
+    let path = ns.path("configmaps/a");
+    let label = |n| json!({"op": "add", "path": format!("/metadata/labels/l{n}"), "value": ""});
+    let patches = (0..20).map(|n| proxy.json(patch(&path, "json", json!([label(n)]))));
+    futures::future::join_all(patches).await;
+    let stored = cluster.json(&path).await;
+    assert_eq!(stored["metadata"]["labels"].as_object().unwrap().len(), 20);
+
+    let pin =
+        json!({"op": "replace", "path": "/metadata/resourceVersion", "value": first.version()});
+    let stale = patch(&path, "json", json!([pin, label(20)]));
+    assert_eq!(proxy.send(stale).await.status, 409);
+}
+
+#[tokio::test]
 async fn kubectl_stores_nothing_derived_and_shows_no_diff() {
     let cluster = cluster().await;
     let (ns, proxy) = (cluster.namespace().await, cluster.proxy(rules()).await);
