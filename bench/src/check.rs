@@ -5,11 +5,12 @@ use std::{collections::BTreeMap, ops::RangeInclusive};
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
+use kubeveil_cache::wire::Encoding;
 use prost::Message;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json, value::RawValue};
 
-use crate::{client::Encoding, dataset::DERIVED_LABEL};
+use crate::dataset::DERIVED_LABEL;
 
 /// How many objects of a list are compared in full.
 const SAMPLE: usize = 50;
@@ -99,20 +100,8 @@ impl Content {
                         spec,
                         status,
                     } = Object::decode(item.clone())?;
-                    let Metadata {
-                        name,
-                        uid,
-                        resource_version,
-                        labels,
-                        annotations,
-                    } = metadata.context("an object has no metadata")?;
-                    Ok(json!({
-                        "metadata": {
-                            "name": name, "uid": uid, "resourceVersion": resource_version,
-                            "labels": labels, "annotations": annotations,
-                        },
-                        "spec": spec, "status": status,
-                    }))
+                    let metadata = metadata.context("an object has no metadata")?;
+                    Ok(json!({"metadata": metadata, "spec": spec, "status": status}))
                 })
             }
         }
@@ -184,18 +173,32 @@ struct Object {
     status: Vec<u8>,
 }
 
-#[derive(Message)]
+#[derive(Message, Serialize)]
 struct Metadata {
     #[prost(string, tag = "1")]
     name: String,
+    #[prost(string, tag = "2")]
+    generate_name: String,
+    #[prost(string, tag = "3")]
+    namespace: String,
     #[prost(string, tag = "5")]
     uid: String,
     #[prost(string, tag = "6")]
     resource_version: String,
+    #[prost(int64, tag = "7")]
+    generation: i64,
+    #[prost(bytes = "vec", tag = "8")]
+    creation_timestamp: Vec<u8>,
     #[prost(btree_map = "string, string", tag = "11")]
     labels: BTreeMap<String, String>,
     #[prost(btree_map = "string, string", tag = "12")]
     annotations: BTreeMap<String, String>,
+    #[prost(bytes = "vec", repeated, tag = "13")]
+    owner_references: Vec<Vec<u8>>,
+    #[prost(string, repeated, tag = "14")]
+    finalizers: Vec<String>,
+    #[prost(bytes = "vec", repeated, tag = "17")]
+    managed_fields: Vec<Vec<u8>>,
 }
 
 #[cfg(test)]
@@ -210,9 +213,12 @@ mod tests {
         Content::read(&json!({"items": items}).to_string().into(), Encoding::Json).unwrap()
     }
 
-    fn protobuf_list(spec: &[u8]) -> Content {
+    fn protobuf_list(spec: &[u8], managed_fields: &[u8]) -> Content {
         let object = Object {
-            metadata: Some(Metadata::default()),
+            metadata: Some(Metadata {
+                managed_fields: vec![managed_fields.to_vec()],
+                ..Metadata::default()
+            }),
             spec: spec.to_vec(),
             status: Vec::new(),
         };
@@ -270,14 +276,10 @@ mod tests {
     }
 
     #[test]
-    fn a_changed_protobuf_spec_is_noticed() {
-        protobuf_list(b"a")
-            .must_equal(&protobuf_list(b"a"))
-            .unwrap();
-        assert!(
-            protobuf_list(b"b")
-                .must_equal(&protobuf_list(b"a"))
-                .is_err()
-        );
+    fn a_changed_spec_or_lost_metadata_in_protobuf_is_noticed() {
+        let reference = protobuf_list(b"a", b"m");
+        protobuf_list(b"a", b"m").must_equal(&reference).unwrap();
+        assert!(protobuf_list(b"b", b"m").must_equal(&reference).is_err());
+        assert!(protobuf_list(b"a", b"").must_equal(&reference).is_err());
     }
 }

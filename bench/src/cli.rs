@@ -2,8 +2,8 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Result, ensure};
-use clap::{Args, Parser, Subcommand, builder::RangedU64ValueParser};
+use anyhow::{Result, bail, ensure};
+use clap::{Args, Parser, Subcommand, ValueEnum, builder::RangedU64ValueParser};
 
 use crate::{
     client::Protocol,
@@ -11,6 +11,7 @@ use crate::{
     floor,
     scenarios::{Scale, Scenario},
     session::Settings,
+    setup::kubeveil_version,
 };
 
 /// Measures kubeveil beside kube-apiserver, a bare TLS server and kubectl proxy.
@@ -69,18 +70,39 @@ pub struct Compare {
     /// Scenarios to run, joined by commas [default: all]
     #[arg(long, value_delimiter = ',', value_name = "SCENARIOS")]
     pub only: Vec<Scenario>,
-    /// How many pods to load; nodes, agents, watchers and ConfigMaps scale with it
-    #[arg(long, default_value_t = Scale::FULL, value_parser = pods)]
-    pub pods: usize,
+    /// How many pods to load; nodes, agents, watchers and ConfigMaps scale with it [default: 10000]
+    #[arg(long, value_parser = pods)]
+    pub pods: Option<usize>,
     /// Use the control plane that `bench/run keep` is holding
-    #[arg(long, conflicts_with_all = ["pods", "kubeconfig"])]
+    #[arg(long, conflicts_with_all = ["pods", "kubeconfig", "etcd"])]
     pub kept: bool,
-    /// Use the current context of this kubeconfig, and only read
-    #[arg(long, value_name = "FILE")]
+    /// Use the current context of this kubeconfig, and only read unless --load is given
+    #[arg(long, conflicts_with = "etcd", value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
     /// First create --pods pods, which are never scheduled, in that cluster
     #[arg(long, requires = "kubeconfig")]
     pub load: bool,
+}
+
+impl Compare {
+    /// The scenarios to run, or why these options do not go together.
+    pub fn scenarios(&self) -> Result<Vec<Scenario>> {
+        let foreign = self.kubeconfig.is_some();
+        ensure!(
+            !foreign || self.load || self.pods.is_none(),
+            "--pods says how many pods to load, so with --kubeconfig it needs --load"
+        );
+        let barred = |one: &Scenario| foreign && one.needs_own_cluster();
+        if let Some(one) = self.only.iter().find(|one| barred(one)) {
+            bail!(
+                "{} runs only on a control plane that the harness starts",
+                one.name()
+            );
+        }
+        let chosen = |one: &Scenario| self.only.is_empty() || self.only.contains(one);
+        let all = Scenario::value_variants().iter().copied();
+        Ok(all.filter(|one| chosen(one) && !barred(one)).collect())
+    }
 }
 
 #[derive(Args)]
@@ -91,9 +113,9 @@ pub struct Common {
     /// An etcd binary [default: install 3.5]
     #[arg(long, global = true, value_name = "FILE")]
     pub etcd: Option<PathBuf>,
-    /// Time for each measurement of CPU; latency takes half as long again
+    /// Time for each measurement of CPU; one of latency takes half of that
     #[arg(long, global = true, default_value = "2", value_parser = |text: &str| duration(text, 1.0))]
-    seconds: Duration,
+    pub seconds: Duration,
     /// Small reads in flight, each on its own connection
     #[arg(long, global = true, default_value_t = 8, value_parser = at_least(1))]
     concurrency: usize,
@@ -106,12 +128,15 @@ pub struct Common {
 }
 
 impl Common {
-    pub fn settings(&self) -> Settings {
-        Settings {
-            kubeveil: self
-                .kubeveil
-                .clone()
-                .unwrap_or_else(|| built(1, "kubeveil")),
+    /// Fails if the proxy does not run, which is best known before a cluster is started or loaded.
+    pub fn settings(&self) -> Result<Settings> {
+        let kubeveil = self
+            .kubeveil
+            .clone()
+            .unwrap_or_else(|| built(1, "kubeveil"));
+        Ok(Settings {
+            kubeveil_version: kubeveil_version(&kubeveil)?,
+            kubeveil,
             time: self.seconds,
             concurrency: self.concurrency,
             protocol: if self.http1 {
@@ -119,7 +144,7 @@ impl Common {
             } else {
                 Protocol::Http2
             },
-        }
+        })
     }
 }
 
@@ -150,4 +175,38 @@ fn duration(text: &str, unit_seconds: f64) -> Result<Duration> {
     Ok(Duration::try_from_secs_f64(
         text.parse::<f64>()? * unit_seconds,
     )?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn scenarios(arguments: &str) -> Result<Vec<Scenario>> {
+        let words = ["run"].into_iter().chain(arguments.split(' '));
+        Cli::try_parse_from(words)?.compare.scenarios()
+    }
+
+    #[test]
+    fn a_users_cluster_is_spared_the_scenarios_that_write() {
+        let chosen = scenarios("--kubeconfig=k").unwrap();
+        assert!(chosen.contains(&Scenario::Get) && !chosen.contains(&Scenario::Herd));
+        assert!(scenarios("--kubeconfig=k --only=get,fanout").is_err());
+        assert_eq!(
+            scenarios("--only=herd,get").unwrap(),
+            [Scenario::Get, Scenario::Herd]
+        );
+    }
+
+    #[test]
+    fn an_option_that_would_do_nothing_is_refused() {
+        assert!(scenarios("--kubeconfig=k --load --pods=100").is_ok());
+        for arguments in [
+            "--kubeconfig=k --pods=100",
+            "--kubeconfig=k --etcd=e",
+            "--kept --etcd=e",
+            "--load",
+        ] {
+            assert!(scenarios(arguments).is_err(), "{arguments}");
+        }
+    }
 }

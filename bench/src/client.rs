@@ -2,7 +2,7 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri, header};
 use http_body_util::{BodyExt, Full};
@@ -16,6 +16,7 @@ use kube_client::{
     client::ConfigExt,
     config::{KubeConfigOptions, Kubeconfig},
 };
+use kubeveil_cache::wire::Encoding;
 use rustls::pki_types::ServerName;
 use serde_json::Value;
 use tokio::{
@@ -44,21 +45,6 @@ impl std::fmt::Display for Protocol {
             Self::Http1 => "HTTP/1.1",
             Self::Http2 => "HTTP/2",
         })
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Encoding {
-    Json,
-    Protobuf,
-}
-
-impl Encoding {
-    pub fn media_type(self) -> &'static str {
-        match self {
-            Self::Json => "application/json",
-            Self::Protobuf => "application/vnd.kubernetes.protobuf",
-        }
     }
 }
 
@@ -149,7 +135,8 @@ impl Endpoint {
             Some((config, name)) => {
                 let tls = TlsConnector::from(config.clone())
                     .connect(name.clone(), tcp)
-                    .await?;
+                    .await
+                    .with_context(|| format!("the TLS handshake with {}", self.url))?;
                 handshake(tls, self.protocol).await?
             }
             None => handshake(tcp, self.protocol).await?,
@@ -214,6 +201,17 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// A second handle on the same connection, for requests that overlap.
+    pub fn share(&self) -> Result<Self> {
+        let Sender::Http2(sender) = &self.sender else {
+            bail!("HTTP/1.1 carries one request at a time");
+        };
+        Ok(Self {
+            endpoint: self.endpoint.clone(),
+            sender: Sender::Http2(sender.clone()),
+        })
+    }
+
     async fn send(
         &mut self,
         method: Method,

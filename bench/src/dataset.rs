@@ -5,10 +5,11 @@ use std::{cell::Cell, ops::Range};
 use anyhow::Result;
 use futures::future::try_join_all;
 use http::{Method, StatusCode};
+use kubeveil_cache::wire::Encoding;
 use serde_json::{Value, json};
 
 use crate::{
-    client::{Encoding, Endpoint, succeeded},
+    client::{Endpoint, succeeded},
     progress::Progress,
 };
 
@@ -20,6 +21,8 @@ pub const DERIVED_LABEL: &str = "example.com/app";
 /// How many objects share a value of the label `app`.
 pub const APP_SIZE: usize = 20;
 pub const NODE_SIZE: usize = 100;
+pub const POD_PREFIX: &str = "pod-";
+pub const POD_DIGITS: usize = 6;
 const NAMESPACES: usize = 20;
 const WRITERS: usize = 16;
 
@@ -50,7 +53,7 @@ pub fn pod_collection(index: usize) -> String {
 }
 
 pub fn pod_name(index: usize) -> String {
-    format!("pod-{index:06}")
+    format!("{POD_PREFIX}{index:0POD_DIGITS$}")
 }
 
 pub fn pod_path(index: usize) -> String {
@@ -98,7 +101,7 @@ pub fn config_map(index: usize) -> Value {
     })
 }
 
-pub fn account(number: usize) -> String {
+fn account(number: usize) -> String {
     format!("agent-{number:04}")
 }
 

@@ -10,6 +10,7 @@ mod load;
 mod meter;
 mod process;
 mod progress;
+mod read;
 mod report;
 mod scenarios;
 mod servers;
@@ -21,8 +22,8 @@ mod watch;
 
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
-use clap::{Parser, ValueEnum};
+use anyhow::Result;
+use clap::Parser;
 use kubeveil_local::ControlPlane;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::Builder;
@@ -32,7 +33,7 @@ use crate::{
     cluster::Cluster,
     progress::Progress,
     report::Report,
-    scenarios::{Scale, Scenario},
+    scenarios::Scale,
     session::Session,
 };
 
@@ -97,7 +98,7 @@ async fn run(
         }
         Some(Command::Feed { pods }) => {
             let mut report = setup::blank_report()?;
-            scenarios::feed::run(&mut report, pods, common.settings().time)?;
+            scenarios::feed::run(&mut report, pods, common.seconds)?;
             publish(&report, "feed")
         }
         Some(Command::Floor(options)) => floor::serve(options).await.map(|()| true),
@@ -105,12 +106,9 @@ async fn run(
 }
 
 async fn own_cluster(common: &Common) -> Result<(Session, ControlPlane)> {
-    let progress = Progress::start();
+    let (settings, progress) = (common.settings()?, Progress::start());
     let (cluster, plane) = Cluster::start(common.etcd.clone(), &progress).await?;
-    Ok((
-        Session::open(cluster, common.settings(), progress).await?,
-        plane,
-    ))
+    Ok((Session::open(cluster, settings, progress).await?, plane))
 }
 
 async fn loaded_cluster(scale: Scale, common: &Common) -> Result<(Session, ControlPlane)> {
@@ -123,22 +121,10 @@ async fn loaded_cluster(scale: Scale, common: &Common) -> Result<(Session, Contr
 }
 
 async fn compare(options: Compare, common: &Common) -> Result<Report> {
-    let version = setup::kubeveil_version(&common.settings().kubeveil)?;
-    let mut chosen = options.only;
-    if options.kubeconfig.is_some()
-        && let Some(one) = chosen.iter().find(|one| one.needs_own_cluster())
-    {
-        bail!(
-            "{} runs only on a control plane that the harness starts",
-            one.name()
-        );
-    }
-    if chosen.is_empty() {
-        chosen = Scenario::value_variants().to_vec();
-        chosen.retain(|one| options.kubeconfig.is_none() || !one.needs_own_cluster());
-    }
-
-    let attach = async |cluster| Session::open(cluster, common.settings(), Progress::start()).await;
+    let chosen = options.scenarios()?;
+    let pods = options.pods.unwrap_or(Scale::FULL);
+    let attach =
+        async |cluster| Session::open(cluster, common.settings()?, Progress::start()).await;
     let (mut session, _plane) = match options.kubeconfig {
         Some(kubeconfig) => (attach(Cluster::of_user(kubeconfig)).await?, None),
         None if options.kept => (
@@ -146,7 +132,7 @@ async fn compare(options: Compare, common: &Common) -> Result<Report> {
             None,
         ),
         None => {
-            let (session, plane) = loaded_cluster(Scale { pods: options.pods }, common).await?;
+            let (session, plane) = loaded_cluster(Scale { pods }, common).await?;
             (session, Some(plane))
         }
     };
@@ -155,9 +141,8 @@ async fn compare(options: Compare, common: &Common) -> Result<Report> {
         session
             .progress
             .say(format_args!("loading your cluster; undo it with `{undo}`"));
-        session.loader().pods(options.pods, None).await?;
+        session.loader().pods(pods, None).await?;
     }
-    session.report.describe("kubeveil", version);
     session.calibrate().await?;
     scenarios::run(&mut session, &chosen).await?;
     session.progress.say("done");

@@ -7,10 +7,11 @@ use std::{
 
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
+use kubeveil_cache::wire::Encoding;
 
 use crate::{
     check::Expectation,
-    client::{Connection, Encoding, next_chunk},
+    client::{Connection, next_chunk},
 };
 
 pub struct Load {

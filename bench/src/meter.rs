@@ -37,10 +37,26 @@ impl Cost {
         }
     }
 
+    /// A part may come out below zero, so that noise cancels in a sum.
     pub fn less(self, other: Self) -> Self {
         Self {
-            front: (self.front - other.front).max(0.0),
-            upstream: (self.upstream - other.upstream).max(0.0),
+            front: self.front - other.front,
+            upstream: self.upstream - other.upstream,
+        }
+    }
+
+    fn plus(self, other: Self) -> Self {
+        Self {
+            front: self.front + other.front,
+            upstream: self.upstream + other.upstream,
+        }
+    }
+
+    /// An upstream that was quieter than usual earns the server before it no credit.
+    pub fn at_least_zero(self) -> Self {
+        Self {
+            front: self.front.max(0.0),
+            upstream: self.upstream.max(0.0),
         }
     }
 }
@@ -86,7 +102,7 @@ impl Meter {
         self.front.or(self.upstream.first().copied())
     }
 
-    /// Waits until earlier work has died down, then starts to count.
+    /// Settles, then starts to count.
     pub async fn start(&self) -> Result<Running<'_>> {
         self.settle().await?;
         self.subject().map(Process::reset_peak).transpose()?;
@@ -113,7 +129,8 @@ impl Meter {
         Ok(cost.total() / elapsed)
     }
 
-    async fn settle(&self) -> Result<()> {
+    /// Waits until earlier work has died down.
+    pub async fn settle(&self) -> Result<()> {
         let limit = Instant::now() + SETTLE_LIMIT;
         while self.cores_over(SETTLE_WINDOW).await? > SETTLED_CORES && Instant::now() < limit {}
         Ok(())
@@ -132,6 +149,16 @@ pub struct Running<'a> {
 pub struct Usage {
     pub cost: Option<Cost>,
     pub peak_bytes: Option<u64>,
+}
+
+impl Usage {
+    /// The sum of the costs, and the highest peak.
+    pub fn of_all(parts: &[Self]) -> Self {
+        Self {
+            cost: parts.iter().filter_map(|part| part.cost).reduce(Cost::plus),
+            peak_bytes: parts.iter().filter_map(|part| part.peak_bytes).max(),
+        }
+    }
 }
 
 impl Running<'_> {
@@ -165,16 +192,18 @@ impl Running<'_> {
 mod tests {
     use super::*;
 
+    fn usage(front: f64, upstream: f64, peak: u64) -> Usage {
+        Usage {
+            cost: Some(Cost { front, upstream }),
+            peak_bytes: Some(peak),
+        }
+    }
+
     #[test]
-    fn a_quiet_upstream_earns_the_proxy_no_credit() {
-        let gross = Cost {
-            front: 2.0,
-            upstream: 0.25,
-        };
-        let net = gross.less(Cost {
-            front: 0.0,
-            upstream: 0.5,
-        });
-        assert_eq!(net.per(4).total(), 0.5);
+    fn rounds_add_up_and_a_quiet_upstream_earns_the_proxy_no_credit() {
+        let all = Usage::of_all(&[usage(1.5, -0.5, 7), usage(0.5, 0.25, 3)]);
+        assert_eq!(all.peak_bytes, Some(7));
+        assert_eq!(all.cost.unwrap().total(), 1.75);
+        assert_eq!(all.cost.unwrap().at_least_zero().per(4).total(), 0.5);
     }
 }

@@ -9,10 +9,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use kubeveil_cache::wire::Encoding;
 use kubeveil_local::{Authority, Credential, Scratch, free_port};
 
 use crate::{
-    client::{Encoding, Endpoint, PATIENCE},
+    client::{Endpoint, PATIENCE},
     cluster::Cluster,
     dataset,
     process::Process,
@@ -71,7 +72,7 @@ impl Running {
                     .arg("proxy")
                     .arg(format!("--port={}", address.port()));
                 // Its port needs no credentials, so it passes nothing but reads of pods.
-                command.arg("--accept-paths=^/api/v1/namespaces/[^/]+/pods");
+                command.arg("--accept-paths=^/api/v1/namespaces/[^/]+/pods(/[^/]+/status)?$");
                 command.arg("--reject-methods=POST,PUT,PATCH,DELETE");
                 command.arg("--kubeconfig").arg(&cluster.kubeconfig);
                 command

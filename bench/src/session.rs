@@ -4,11 +4,12 @@ use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use http::Method;
+use kubeveil_cache::wire::Encoding;
 use tokio::time::{Instant, sleep};
 
 use crate::{
     check::{Source, is_hit},
-    client::{Encoding, Endpoint, Protocol},
+    client::{Endpoint, Protocol},
     cluster::Cluster,
     dataset::Loader,
     meter::Meter,
@@ -19,10 +20,11 @@ use crate::{
 };
 
 const FILL_LIMIT: Duration = Duration::from_secs(60);
-const FILL_POLL: Duration = Duration::from_millis(50);
+const FILL_POLL: Duration = Duration::from_millis(20);
 
 pub struct Settings {
     pub kubeveil: PathBuf,
+    pub kubeveil_version: String,
     /// For one measurement.
     pub time: Duration,
     pub concurrency: usize,
@@ -62,6 +64,7 @@ impl Session {
             "kube-apiserver",
             version["gitVersion"].as_str().unwrap_or_default(),
         );
+        report.describe("kubeveil", &settings.kubeveil_version);
         let mut token = None;
         if let Some(local) = &cluster.local {
             report.describe("etcd", local.etcd_version());

@@ -59,8 +59,7 @@ impl Versioned {
 
 /// The pods of the harness, about 5 kB each as JSON.
 pub struct Pods {
-    /// How many there are.
-    pub count: usize,
+    pub(crate) count: usize,
     /// Reads them, and derives one label.
     pub ingest: Ingest,
     /// Writes them as lists and events.
@@ -92,7 +91,7 @@ impl Pods {
     }
 
     /// How many nodes they are on. Pod `n` is on node `n % nodes`.
-    pub fn nodes(&self) -> usize {
+    pub(crate) fn nodes(&self) -> usize {
         self.count.div_ceil(NODE_SIZE)
     }
 

@@ -4,23 +4,35 @@ use anyhow::{Context, Result, ensure};
 use bytes::{Buf, Bytes, BytesMut};
 use http::Response;
 use hyper::body::Incoming;
+use kubeveil_cache::wire::Encoding;
 use prost::Message;
 
 use crate::{
     check::Source,
-    client::{Connection, Encoding, next_chunk},
+    client::{Connection, next_chunk},
+    dataset::{POD_DIGITS, POD_PREFIX},
 };
 
 #[derive(Message)]
 pub struct Event {
     #[prost(string, tag = "1")]
-    pub kind: String,
+    kind: String,
     /// The object, still encoded.
     #[prost(bytes = "bytes", tag = "2")]
     object: Bytes,
 }
 
 impl Event {
+    pub fn size(&self) -> usize {
+        self.object.len()
+    }
+
+    /// The name of the harness's pod that it holds.
+    pub fn pod_name(&self) -> Option<&[u8]> {
+        let at = memchr::memmem::find(&self.object, POD_PREFIX.as_bytes())?;
+        self.object[at..].get(..POD_PREFIX.len() + POD_DIGITS)
+    }
+
     /// It must be of this kind, and its object must hold the text.
     pub fn must_be(&self, kind: &str, text: &str) -> Result<()> {
         let mentions = memchr::memmem::find(&self.object, text.as_bytes()).is_some();
@@ -84,8 +96,9 @@ impl Watch {
         }
     }
 
-    pub async fn expect(&mut self, kind: &str, text: &str) -> Result<()> {
-        self.next().await?.must_be(kind, text)
+    pub async fn expect(&mut self, kind: &str, text: &str) -> Result<Event> {
+        let event = self.next().await?;
+        event.must_be(kind, text).map(|()| event)
     }
 }
 

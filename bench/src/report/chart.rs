@@ -64,7 +64,11 @@ pub fn render(report: &Report) -> Result<Option<String>> {
         setup("objects"),
         marked,
     ];
-    let title = "CPU for one request, event or agent, kube-apiserver and etcd included";
+    let title = if bars.iter().any(|bar| bar.0.upstream_cpu_seconds.is_some()) {
+        "CPU for one request, event or agent, kube-apiserver and etcd included"
+    } else {
+        "CPU for one request, without the remote kube-apiserver and etcd"
+    };
     area.draw_text(title, &(FONT, 22).into(), (16, 12))?;
     area.draw_text(
         &subtitle.iter().flatten().join(" · "),

@@ -5,7 +5,7 @@ mod table;
 
 use std::{fs, path::Path};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
 use crate::{
@@ -59,7 +59,7 @@ impl Row {
     pub fn new(scenario: &str, server: Server, count: usize, usage: Option<Usage>) -> Self {
         let cost = usage
             .and_then(|usage| usage.cost)
-            .map(|cost| cost.per(count));
+            .map(|cost| cost.at_least_zero().per(count));
         Self {
             scenario: scenario.to_owned(),
             server,
@@ -147,6 +147,19 @@ impl Report {
             .find(|row| row.scenario == scenario && row.server == server)
     }
 
+    /// Passes on a row of events, unless they held fewer bytes than the apiserver's.
+    pub fn no_shorter_than_direct(&self, row: Row) -> Result<Row> {
+        let direct = self.row(&row.scenario, Server::Apiserver);
+        if let (Some(size), Some(whole)) = (row.reply_bytes, direct.and_then(|row| row.reply_bytes))
+        {
+            ensure!(
+                size >= whole,
+                "{size} bytes, but the apiserver sent {whole}"
+            );
+        }
+        Ok(row)
+    }
+
     pub fn cpu(&self, scenario: &str, server: Server) -> Option<f64> {
         self.row(scenario, server)?.cpu_seconds
     }
@@ -204,8 +217,12 @@ impl Report {
                 file.with_extension("json"),
                 serde_json::to_string_pretty(self)?,
             )?;
-            if let Some(svg) = chart::render(self)? {
-                fs::write(file.with_extension("svg"), svg)?;
+            let chart = file.with_extension("svg");
+            match chart::render(self)? {
+                Some(svg) => fs::write(chart, svg)?,
+                // An earlier run's chart would pass for this one's.
+                None if chart.exists() => fs::remove_file(chart)?,
+                None => {}
             }
             eprintln!("saved as {}.*", file.display());
             anyhow::Ok(())
@@ -247,6 +264,28 @@ mod tests {
         assert_eq!(
             outcomes,
             [Outcome::Met, Outcome::Missed, Outcome::NotMeasured]
+        );
+    }
+
+    #[test]
+    fn events_that_lost_bytes_void_their_row() {
+        let sized = |server, size| Row {
+            reply_bytes: Some(size),
+            ..row(server, 1, 0.0, 0.0)
+        };
+        let report = Report {
+            rows: vec![sized(Server::Apiserver, 100)],
+            ..Report::default()
+        };
+        assert!(
+            report
+                .no_shorter_than_direct(sized(Server::Kubeveil, 100))
+                .is_ok()
+        );
+        assert!(
+            report
+                .no_shorter_than_direct(sized(Server::Kubeveil, 99))
+                .is_err()
         );
     }
 

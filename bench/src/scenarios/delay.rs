@@ -3,17 +3,18 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use kubeveil_cache::wire::Encoding;
 use tokio::sync::mpsc;
 
 use super::{
     Scenario,
     fanout::{Changer, new_mark},
-    reads::Read,
     subjects::Subjects,
 };
 use crate::{
     check::Source,
-    client::{Encoding, Endpoint, Protocol},
+    client::{Endpoint, Protocol},
+    read::Read,
     report::{Goal, Row, Server},
     session::{Session, Target},
     stats::{Latency, median},
@@ -129,12 +130,16 @@ pub async fn forwarded_get(session: &mut Session, subjects: &Subjects) -> Result
                     target.endpoint.connect().await?,
                 ));
             }
+            // The second of a pair finds the apiserver warm, so the two take turns at it.
+            let mut order = [0, 1];
             Pairs::collect(session.settings.time, async || {
                 let mut times = [Duration::ZERO; 2];
-                for (time, (load, connection)) in times.iter_mut().zip(&mut sides) {
+                order.reverse();
+                for side in order {
+                    let (load, connection) = &mut sides[side];
                     let start = Instant::now();
                     load.once(connection).await?;
-                    *time = start.elapsed();
+                    times[side] = start.elapsed();
                 }
                 Ok(times)
             })

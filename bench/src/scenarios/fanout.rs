@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use futures::future::{try_join, try_join_all};
 use http::Method;
+use kubeveil_cache::wire::Encoding;
 use serde_json::json;
 
 use super::Scenario;
 use crate::{
     check::Source,
-    client::{Connection, Encoding, Endpoint, succeeded},
+    client::{Connection, Endpoint, succeeded},
     dataset,
     meter::{Cost, Meter, Usage},
     report::{Row, Server},
@@ -72,12 +73,12 @@ impl Changer {
         succeeded(&path, reply.await?).map(drop)
     }
 
-    /// Returns the time from the start of a write to its arrival at each watcher.
-    async fn change(&mut self, watches: &mut [Watch]) -> Result<Vec<Duration>> {
+    /// Returns, for each watcher, the time from the start of a write to its arrival, and its size.
+    async fn change(&mut self, watches: &mut [Watch]) -> Result<Vec<(Duration, usize)>> {
         let (mark, start) = (new_mark(), Instant::now());
         let arrivals = watches.iter_mut().map(async |watch| {
-            watch.expect("MODIFIED", &mark).await?;
-            Ok(start.elapsed())
+            let event = watch.expect("MODIFIED", &mark).await?;
+            Ok((start.elapsed(), event.size()))
         });
         Ok(try_join(try_join_all(arrivals), self.write(&mark)).await?.0)
     }
@@ -107,9 +108,11 @@ pub fn new_mark() -> String {
 pub async fn run(session: &mut Session, agents: &[String]) -> Result<()> {
     let name = Scenario::Fanout.name();
     let mut changer = Changer::create(session).await?;
+    let write = changer.bare_cost(&session.meter).await?;
     for server in [Server::Apiserver, Server::Kubeveil] {
         session.progress.say(format_args!("{name}: {server}"));
-        let row = measure(session, server, &mut changer, agents).await;
+        let row = measure(session, server, &mut changer, write, agents).await;
+        let row = row.and_then(|row| session.report.no_shorter_than_direct(row));
         let row = session.survive(format_args!("{name} on {server}"), row);
         session.report.rows.extend(row);
     }
@@ -126,6 +129,7 @@ async fn measure(
     session: &Session,
     server: Server,
     changer: &mut Changer,
+    write: Cost,
     agents: &[String],
 ) -> Result<Row> {
     let target = session.start(server).await?;
@@ -144,21 +148,21 @@ async fn measure(
 
     let running = target.meter.start().await?;
     let start = Instant::now();
-    let (mut events, mut latencies) = (0, Vec::new());
+    let (mut events, mut arrivals) = (0, Vec::new());
     // One event at a time, so that no server gains by sending several in one write.
     while events < LEAST_EVENTS || start.elapsed() < session.settings.time {
-        latencies.extend(changer.change(&mut watches).await?);
+        arrivals.extend(changer.change(&mut watches).await?);
         events += 1;
     }
-    let per_second = latencies.len() as f64 / start.elapsed().as_secs_f64();
+    let per_second = arrivals.len() as f64 / start.elapsed().as_secs_f64();
     let usage = running.stop().await?;
-    drop((watches, target));
 
-    let write = changer.bare_cost(&session.meter).await?;
+    let (latencies, sizes): (Vec<_>, Vec<_>) = arrivals.into_iter().unzip();
     let cost = usage.cost.map(|cost| cost.per(events).less(write));
     let usage = Usage { cost, ..usage };
     Ok(Row {
         count: latencies.len(),
+        reply_bytes: sizes.into_iter().min(),
         per_second: Some(per_second),
         latency: Some(Latency::of(&latencies)),
         ..Row::new(&Scenario::Fanout.name(), server, agents.len(), Some(usage))

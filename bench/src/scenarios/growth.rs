@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use kubeveil_cache::wire::Encoding;
 
-use super::{memory::at_rest, reads::Read};
+use super::memory::at_rest;
 use crate::{
-    client::Encoding,
     dataset,
+    read::Read,
     report::{Goal, MIB, Server, ratio},
     session::Session,
 };

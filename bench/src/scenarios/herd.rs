@@ -1,32 +1,66 @@
-//! Every agent starts a WatchList of its node at once, while someone else makes small writes.
+//! Every agent starts a WatchList of its node at once: first alone, for the cost, and then while
+//! someone else makes small writes, for their latency.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::HashSet,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
-use http::{Method, StatusCode, header};
+use http::{Method, Response, StatusCode, header};
+use kubeveil_cache::wire::Encoding;
 use serde_json::json;
-use tokio::{sync::oneshot, time::sleep};
+use tokio::{
+    sync::oneshot,
+    task::JoinSet,
+    time::{interval, sleep},
+};
 
-use super::{Scale, Scenario};
+use super::{Scale, Scenario, fanout::new_mark};
 use crate::{
     check::Source,
-    client::{Connection, Encoding, Endpoint, PATIENCE},
-    dataset::{self, CONFIG_MAPS, NODE_SIZE},
-    report::{Goal, Row, Server, ratio},
-    session::Session,
+    client::{Connection, Endpoint, PATIENCE, Protocol, succeeded},
+    dataset::{self, NODE_SIZE},
+    meter::Usage,
+    report::{Goal, Report, Row, Server, ratio},
+    session::{Session, Target},
     stats::Latency,
     watch::Watch,
 };
 
 const WRITES: &str = "herd-write";
-const WRITE_PAUSE: Duration = Duration::from_millis(20);
+const WRITES_A_SECOND: u32 = 50;
+/// At 100 streams each, they hold the writes of a 20 s stall.
+const WRITE_CONNECTIONS: usize = 10;
+/// Enough for a p99.
+const LEAST_WRITES: usize = 100;
+/// A herd that is soon over is repeated, up to this many times in all.
+const MOST_HERDS: usize = 3;
 
+/// Waits as long as a 429 asks, as client-go does, and says whether the reply was one.
+async fn waited_out<B>(reply: &Response<B>, start: Instant) -> Result<bool> {
+    if reply.status() != StatusCode::TOO_MANY_REQUESTS {
+        return Ok(false);
+    }
+    ensure!(
+        start.elapsed() < PATIENCE,
+        "still refused after {PATIENCE:?}"
+    );
+    let pause = reply
+        .headers()
+        .get(header::RETRY_AFTER)
+        .context("a 429 without Retry-After")?;
+    sleep(Duration::from_secs(pause.to_str()?.parse()?)).await;
+    Ok(true)
+}
+
+/// How one agent fared.
 struct Served {
-    /// Held open until the whole herd is served, as an agent would.
-    watch: Watch,
     after: Duration,
     refusals: usize,
+    bytes: usize,
+    hit: bool,
 }
 
 async fn agent(
@@ -34,7 +68,7 @@ async fn agent(
     node: usize,
     source: Source,
     start: Instant,
-) -> Result<Served> {
+) -> Result<(Served, Watch)> {
     let node = dataset::node(node);
     let path = format!(
         "/api/v1/pods?watch=true&sendInitialEvents=true&resourceVersionMatch=NotOlderThan\
@@ -43,166 +77,220 @@ async fn agent(
     let mut refusals = 0;
     let mut watch = loop {
         let reply = connection.get(&path, Encoding::Protobuf).await?;
-        if reply.status() != StatusCode::TOO_MANY_REQUESTS {
+        if !waited_out(&reply, start).await? {
             break Watch::from_reply(reply, source)?;
         }
-        ensure!(
-            start.elapsed() < PATIENCE,
-            "an agent was refused {refusals} times"
-        );
         refusals += 1;
-        let pause = reply
-            .headers()
-            .get(header::RETRY_AFTER)
-            .context("a 429 without Retry-After")?;
-        sleep(Duration::from_secs(pause.to_str()?.parse()?)).await;
     };
+    let (mut names, mut bytes) = (HashSet::new(), 0);
     for _ in 0..NODE_SIZE {
-        watch.expect("ADDED", &node).await?;
+        let event = watch.expect("ADDED", &node).await?;
+        let name = event.pod_name().context("an event holds no pod")?;
+        ensure!(names.insert(name.to_vec()), "a pod of {node} came twice");
+        bytes += event.size();
     }
     watch
         .expect("BOOKMARK", "k8s.io/initial-events-end")
         .await?;
-    Ok(Served {
-        watch,
+    let served = Served {
         after: start.elapsed(),
         refusals,
-    })
+        bytes,
+        hit: watch.hit,
+    };
+    Ok((served, watch))
 }
 
-/// Has a thread of its own, so that its latency does not include the client's work on the herd.
+/// Agents that are connected to a server and have yet to ask it anything.
+struct Herd {
+    connections: Vec<Connection>,
+    nodes: usize,
+    source: Source,
+    /// Held open until the herd is dropped, as agents would.
+    watches: Vec<Watch>,
+}
+
+impl Herd {
+    async fn gather(session: &Session, server: Server, scale: Scale) -> Result<(Target, Self)> {
+        let target = session.start(server).await?;
+        target.fill_store("pods", Encoding::Protobuf).await?;
+        let mut connections = Vec::new();
+        // The apiserver remembers a token for 10 s, which would favour whoever comes second.
+        for token in session.loader().tokens(1..scale.agents() + 1).await? {
+            connections.push(target.endpoint.with_token(&token)?.connect().await?);
+        }
+        let herd = Self {
+            connections,
+            nodes: scale.nodes(),
+            source: target.source(Source::Either),
+            watches: Vec::new(),
+        };
+        Ok((target, herd))
+    }
+
+    async fn release(&mut self) -> Result<Vec<Served>> {
+        let start = Instant::now();
+        let agents = self.connections.iter_mut().enumerate();
+        let agents =
+            agents.map(|(n, connection)| agent(connection, n % self.nodes, self.source, start));
+        let served;
+        (served, self.watches) = try_join_all(agents).await?.into_iter().unzip();
+        Ok(served)
+    }
+}
+
+/// Not in the home namespace, whose ConfigMaps are counted.
+fn written_collection() -> String {
+    format!("/api/v1/namespaces/{}/configmaps", dataset::namespace(0))
+}
+
+/// Creates an object of its own: overlapping updates of one would queue behind each other.
+async fn write_once(mut connection: Connection) -> Result<Duration> {
+    let (path, start) = (written_collection(), Instant::now());
+    let object = json!({"metadata": {"name": new_mark()}});
+    loop {
+        let reply = connection
+            .exchange(Method::POST, &path, Encoding::Json, Some(&object))
+            .await?;
+        if !waited_out(&reply, start).await? {
+            return succeeded(&path, reply).map(|_| start.elapsed());
+        }
+    }
+}
+
+/// Starts writes at a fixed rate, whether or not earlier ones have ended. It has a thread of its
+/// own, so that their latency does not include the client's work on the herd.
 #[tokio::main(flavor = "current_thread")]
-async fn write(
+async fn write_steadily(
     endpoint: Endpoint,
     connected: oneshot::Sender<()>,
     mut stop: oneshot::Receiver<()>,
 ) -> Result<Vec<Duration>> {
-    let mut connection = endpoint.connect().await?;
-    let path = format!("{CONFIG_MAPS}/{WRITES}");
-    let mut patch = async || {
-        let (start, body) = (
-            Instant::now(),
-            json!({"data": {"mark": fastrand::u64(..).to_string()}}),
-        );
-        connection
-            .call(Method::PATCH, &path, Some(&body))
-            .await
-            .map(|_| start.elapsed())
-    };
-    patch().await?;
+    let connections = endpoint.connect_many(WRITE_CONNECTIONS).await?;
+    write_once(connections[0].share()?).await?;
     let _ = connected.send(());
-    let mut latencies = vec![patch().await?];
-    while tokio::time::timeout(WRITE_PAUSE, &mut stop).await.is_err() {
-        latencies.push(patch().await?);
+    let mut ticks = interval(Duration::from_secs(1) / WRITES_A_SECOND);
+    let mut writes = JoinSet::new();
+    for connection in connections.iter().cycle() {
+        tokio::select! {
+            biased;
+            _ = ticks.tick() => drop(writes.spawn(write_once(connection.share()?))),
+            _ = &mut stop => break,
+        }
     }
-    Ok(latencies)
+    writes.join_all().await.into_iter().collect()
 }
 
-/// Returns the herd's row, the writer's row and the number of refusals.
-async fn measure(
-    session: &Session,
-    server: Server,
-    agents: &[String],
-    scale: Scale,
-) -> Result<(Row, Row, usize)> {
-    let target = session.start(server).await?;
-    target.fill_store("pods", Encoding::Protobuf).await?;
-    let mut connections = Vec::new();
-    for token in agents {
-        connections.push(target.endpoint.with_token(token)?.connect().await?);
+/// Returns the herd's row and the number of refusals.
+async fn cost(session: &Session, server: Server, scale: Scale) -> Result<(Row, usize)> {
+    let (mut served, mut usages, mut elapsed) = (Vec::new(), Vec::new(), Duration::ZERO);
+    while usages.is_empty() || (elapsed < session.settings.time && usages.len() < MOST_HERDS) {
+        let (target, mut herd) = Herd::gather(session, server, scale).await?;
+        let running = target.meter.start().await?;
+        let start = Instant::now();
+        served.extend(herd.release().await?);
+        elapsed += start.elapsed();
+        usages.push(running.stop().await?);
     }
-
-    let running = target.meter.start().await?;
-    let ((connected, is_connected), (stop, stopped)) = (oneshot::channel(), oneshot::channel());
-    let endpoint = target.endpoint.clone();
-    let writer = tokio::task::spawn_blocking(move || write(endpoint, connected, stopped));
-    // A writer that fails says why when it is joined.
-    let _ = is_connected.await;
-    let (source, start) = (target.source(Source::Either), Instant::now());
-    let herd = connections.iter_mut().enumerate();
-    let served = try_join_all(
-        herd.map(|(n, connection)| agent(connection, n % scale.nodes(), source, start)),
-    )
-    .await?;
-    let elapsed = start.elapsed();
-    drop(stop);
-    let writes = writer.await?.context("the writer")?;
-    let usage = running.stop().await?;
-
     let waits: Vec<_> = served.iter().map(|one| one.after).collect();
-    let hits = served.iter().filter(|one| one.watch.hit).count();
-    let herd = Row {
+    let hits = served.iter().filter(|one| one.hit).count();
+    let usage = Usage::of_all(&usages);
+    let row = session.report.no_shorter_than_direct(Row {
         per_second: Some(served.len() as f64 / elapsed.as_secs_f64()),
         latency: Some(Latency::of(&waits)),
+        reply_bytes: served.iter().map(|one| one.bytes).min(),
         hit_share: Some(hits as f64 / served.len() as f64),
         ..Row::new(&Scenario::Herd.name(), server, served.len(), Some(usage))
+    })?;
+    Ok((row, served.iter().map(|one| one.refusals).sum()))
+}
+
+/// Returns the writer's row and the number of the agents' refusals.
+async fn writes(session: &Session, server: Server, scale: Scale) -> Result<(Row, usize)> {
+    let (mut latencies, mut refusals) = (Vec::new(), 0);
+    for _ in 0..MOST_HERDS {
+        let (target, mut herd) = Herd::gather(session, server, scale).await?;
+        target.meter.settle().await?;
+        let ((connected, is_connected), (stop, stopped)) = (oneshot::channel(), oneshot::channel());
+        let endpoint = target.endpoint.with_protocol(Protocol::Http2);
+        let writer =
+            tokio::task::spawn_blocking(move || write_steadily(endpoint, connected, stopped));
+        // A writer that fails says why when it is joined.
+        let _ = is_connected.await;
+        refusals += herd
+            .release()
+            .await?
+            .iter()
+            .map(|one| one.refusals)
+            .sum::<usize>();
+        drop(stop);
+        latencies.extend(writer.await?.context("the writer")?);
+        let mut admin = session.admin.connect().await?;
+        admin
+            .call(Method::DELETE, &written_collection(), None)
+            .await?;
+        if latencies.len() >= LEAST_WRITES {
+            break;
+        }
+    }
+    let row = Row {
+        paced_per_second: Some(WRITES_A_SECOND.into()),
+        latency: Some(Latency::of(&latencies)),
+        ..Row::new(WRITES, server, latencies.len(), None)
     };
-    let writes = Row {
-        latency: Some(Latency::of(&writes)),
-        ..Row::new(WRITES, server, writes.len(), None)
-    };
-    Ok((herd, writes, served.iter().map(|one| one.refusals).sum()))
+    Ok((row, refusals))
 }
 
 pub async fn run(session: &mut Session, scale: Scale) -> Result<()> {
     let name = Scenario::Herd.name();
-    let object = json!({"metadata": {"name": WRITES}});
-    session
-        .admin
-        .connect()
-        .await?
-        .exchange(Method::POST, CONFIG_MAPS, Encoding::Json, Some(&object))
-        .await?;
-    let text = "agents, each with its own token and connection, protobuf; CPU is for one agent \
-                and includes the writer, who uses the same server as the herd";
+    let text = "agents, each with its own token and connection, protobuf; CPU is for one agent";
     session
         .report
         .note(&name, format_args!("{} {text}", scale.agents()));
+    let text = "creates of a ConfigMap, through the same server as a further herd";
+    session.report.note(WRITES, text);
 
-    let mut writes = Vec::new();
     for server in [Server::Apiserver, Server::Kubeveil, Server::KubeveilEtcd] {
-        session.progress.say(format_args!("{name}: {server}"));
-        // The apiserver remembers a token for 10 s, which would favour whoever comes second.
-        let tokens = session.loader().tokens(1..scale.agents() + 1).await?;
-        let measured = measure(session, server, &tokens, scale).await;
-        let refusals = session
-            .survive(format_args!("{name} on {server}"), measured)
-            .map(|(herd, write, refusals)| {
-                session.report.rows.push(herd);
-                writes.push(write);
-                refusals as f64
-            });
-        let report = &mut session.report;
-        if server == Server::Apiserver {
-            report.notes.extend(
-                refusals.map(|count| format!("`{name}`: {server} answered 429 {count} times")),
-            );
-            continue;
+        let mut refusals = Some(0);
+        for part in [&name, WRITES] {
+            session.progress.say(format_args!("{part}: {server}"));
+            let measured = match part {
+                WRITES => writes(session, server, scale).await,
+                _ => cost(session, server, scale).await,
+            };
+            let measured = session.survive(format_args!("{part} on {server}"), measured);
+            let (row, more) = measured.unzip();
+            session.report.rows.extend(row);
+            refusals = refusals.zip(more).map(|(sum, more)| sum + more);
         }
-        let p99 = |server| {
-            Some(
-                writes
-                    .iter()
-                    .find(|row| row.server == server)?
-                    .latency?
-                    .p99_seconds,
-            )
-        };
-        report.judge_saving(&name, server, 10.0);
-        report.judge(
-            format!("`{name}`: refusals by {server}"),
-            refusals,
-            "",
-            Goal::AtMost(0.0),
-        );
-        let lower = ratio(p99(Server::Apiserver), p99(server));
-        report.judge(
-            format!("`{WRITES}`: lower p99 with {server}"),
-            lower,
-            "×",
-            Goal::AtLeast(10.0),
-        );
+        judge(&mut session.report, server, refusals);
     }
-    session.report.rows.extend(writes);
+    // The herd's rows stand together in the table, and the writer's after them.
+    session
+        .report
+        .rows
+        .sort_by_key(|row| row.scenario == WRITES);
     Ok(())
+}
+
+fn judge(report: &mut Report, server: Server, refusals: Option<usize>) {
+    let name = Scenario::Herd.name();
+    if server == Server::Apiserver {
+        if let Some(count) = refusals {
+            report.note(&name, format_args!("{server} answered 429 {count} times"));
+        }
+        return;
+    }
+    report.judge_saving(&name, server, 10.0);
+    let claim = format!("`{name}`: refusals by {server}");
+    report.judge(
+        claim,
+        refusals.map(|count| count as f64),
+        "",
+        Goal::AtMost(0.0),
+    );
+    let p99 = |server| Some(report.row(WRITES, server)?.latency?.p99_seconds);
+    let lower = ratio(p99(Server::Apiserver), p99(server));
+    let claim = format!("`{WRITES}`: lower p99 with {server}");
+    report.judge(claim, lower, "×", Goal::AtLeast(10.0));
 }

@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use kubeveil_cache::wire::Encoding;
 use tokio::process::Command;
 
 use super::{Scale, Scenario};
 use crate::{
-    client::Encoding,
     dataset::{self, APP_SIZE},
     report::{Row, Server},
     session::Session,

@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use kubeveil_cache::wire::Encoding;
 use tokio::time::sleep;
 
-use super::{Scenario, reads::Read};
+use super::Scenario;
 use crate::{
     check::Source,
-    client::{Encoding, Protocol},
+    client::Protocol,
     dataset::HOME,
+    read::Read,
     report::{Goal, MIB, Server},
     session::{Session, Target},
     watch::Watch,
@@ -54,39 +56,48 @@ pub async fn resident(session: &mut Session) -> Result<()> {
     Ok(())
 }
 
-/// Watches a namespace: that store is small, so no memory freed by its fill hides the watches.
-pub async fn idle_watch(session: &mut Session, agents: &[String]) -> Result<()> {
-    let name = Scenario::IdleWatch.name();
-    session.progress.say(&name);
+/// The KiB that one idle watch adds, with so many on each agent's connection. It watches a
+/// namespace: that store is small, so no memory freed by its fill hides the watches.
+async fn idle_kibibytes(session: &Session, agents: &[String], each: usize) -> Result<f64> {
     let proxy = session.start(Server::Kubeveil).await?;
     proxy
         .fill("/api/v1/namespaces?resourceVersion=0", Encoding::Protobuf)
         .await?;
+    let endpoint = proxy.endpoint.with_protocol(Protocol::Http2);
     let before = at_rest(&proxy).await?;
     let mut watches = Vec::new();
-    for token in agents.iter().take(WATCH_CONNECTIONS) {
-        let mut connection = proxy
-            .endpoint
-            .with_protocol(Protocol::Http2)
-            .with_token(token)?
-            .connect()
-            .await?;
-        for _ in 0..WATCHES_A_CONNECTION {
+    for token in agents {
+        let mut connection = endpoint.with_token(token)?.connect().await?;
+        for _ in 0..each {
             watches.push(
                 Watch::one_object(&mut connection, "/api/v1/namespaces", HOME, Source::Hit).await?,
             );
         }
     }
-    let each = (at_rest(&proxy).await? - before) / watches.len() as f64 / 1024.0;
-    session.report.judge(
+    Ok((at_rest(&proxy).await? - before) / watches.len() as f64 / 1024.0)
+}
+
+pub async fn idle_watch(session: &mut Session, agents: &[String]) -> Result<()> {
+    let name = Scenario::IdleWatch.name();
+    session.progress.say(&name);
+    let few = &agents[..WATCH_CONNECTIONS.min(agents.len())];
+    let shared = idle_kibibytes(session, few, WATCHES_A_CONNECTION).await?;
+    let alone = idle_kibibytes(session, agents, 1).await?;
+    let report = &mut session.report;
+    report.judge(
         format!("`{name}`: memory of one"),
-        Some(each),
+        Some(shared),
         "KiB",
         Goal::AtMost(8.0),
     );
-    let text = format!("{WATCHES_A_CONNECTION} to an HTTP/2 connection, whose memory is included");
-    session
-        .report
-        .note(&name, format_args!("{} watches, {text}", watches.len()));
+    report.note(
+        &name,
+        format_args!(
+            "{WATCHES_A_CONNECTION} watches on each of {} HTTP/2 connections, whose memory is included; \
+             each of {} watches with a connection and a token of its own takes {alone:.1} KiB",
+            few.len(),
+            agents.len()
+        ),
+    );
     Ok(())
 }

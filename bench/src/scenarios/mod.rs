@@ -115,10 +115,7 @@ pub async fn run(session: &mut Session, chosen: &[Scenario]) -> Result<()> {
         pods: subjects.count,
     };
     let mut agents = Vec::new();
-    for &scenario in Scenario::value_variants()
-        .iter()
-        .filter(|one| chosen.contains(one))
-    {
+    for &scenario in chosen {
         use Scenario::*;
         if matches!(scenario, IdleWatch | Fanout) && agents.is_empty() {
             agents = session.loader().tokens(1..scale.watchers() + 1).await?;

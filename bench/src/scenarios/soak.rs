@@ -9,12 +9,13 @@ use std::{
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
 use http::Method;
+use kubeveil_cache::wire::Encoding;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use crate::{
     check::Source,
-    client::{Encoding, Endpoint, Protocol},
+    client::{Endpoint, Protocol},
     dataset::{self, CONFIG_MAPS},
     report::{Goal, MIB, Server, ratio},
     session::{Session, Target},

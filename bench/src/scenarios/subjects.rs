@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
+use kubeveil_cache::wire::Encoding;
 use serde::Deserialize;
 
-use crate::{client::Encoding, dataset, session::Session};
+use crate::{dataset, session::Session};
 
 pub struct Subjects {
     pub count: usize,
