@@ -1,4 +1,5 @@
-//! A small HTTP client that adds nothing to a request but the credential, and never retries.
+//! A small HTTP client that adds nothing to a request but the credential. It sends a request again
+//! only if the server has said that it did not look at it.
 
 use std::borrow::Cow;
 use std::fmt;

@@ -96,7 +96,8 @@ impl Demo {
             etcd: true,
             ..ProxyOptions::default()
         };
-        let proxy = plane.start_proxy(kubeveil, options).await?;
+        let proxy = plane.spawn_proxy(kubeveil, options)?;
+        proxy.ready().await?;
         timeout(
             Duration::from_secs(300),
             pods_are_cached(&proxy.endpoint().client(&plane.admin())),

@@ -5,7 +5,8 @@
 //!
 //! # async fn example() -> anyhow::Result<()> {
 //! let plane = ControlPlane::start(Options::default()).await?;
-//! let proxy = plane.start_proxy("target/debug/kubeveil", ProxyOptions::default()).await?;
+//! let proxy = plane.spawn_proxy("target/debug/kubeveil", ProxyOptions::default())?;
+//! proxy.ready().await?;
 //! let pods = proxy.endpoint().client(&plane.admin()).send("/api/v1/pods").await?;
 //! println!("{}", pods.json()?);
 //! # Ok(())
@@ -28,7 +29,7 @@ mod request;
 mod scratch;
 mod watch;
 
-pub use binaries::{Binaries, DEFAULT_KUBERNETES_VERSION, cache_dir, etcd_3_5, helm, python};
+pub use binaries::{Binaries, etcd_3_5, helm, python};
 pub use client::{Client, Protocol, Reply};
 pub use demo::{Demo, Step};
 pub use endpoint::{Credential, Endpoint};

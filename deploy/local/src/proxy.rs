@@ -38,18 +38,7 @@ pub struct Proxy {
 }
 
 impl ControlPlane {
-    /// Starts `binary serve` on free ports, and waits for its `/readyz`.
-    pub async fn start_proxy(
-        &self,
-        binary: impl AsRef<Path>,
-        options: ProxyOptions,
-    ) -> Result<Proxy> {
-        let proxy = self.spawn_proxy(binary, options)?;
-        proxy.ready().await?;
-        Ok(proxy)
-    }
-
-    /// The same without waiting.
+    /// Starts `binary serve` on free ports. [`Process::ready`] waits for its `/readyz`.
     pub fn spawn_proxy(&self, binary: impl AsRef<Path>, options: ProxyOptions) -> Result<Proxy> {
         let endpoint = Endpoint::on_free_port(Some(self.authority().pem()))?;
         let admin_endpoint = Endpoint::on_free_port(None)?;

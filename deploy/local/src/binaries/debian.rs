@@ -47,8 +47,11 @@ pub(super) fn install_etcd(prefix: &Path) -> Result<()> {
         .arg(package)
         .arg("files"))?;
     let etcd = prefix.join("bin/etcd");
-    fs::create_dir_all(prefix.join("bin"))?;
-    fs::copy(work.join("files/usr/bin/etcd"), &etcd)?;
+    // Not written by this process: a child being spawned would share the open file, which then cannot run.
+    run(Command::new("install")
+        .arg("-D")
+        .arg(work.join("files/usr/bin/etcd"))
+        .arg(&etcd))?;
     // It may want a newer C library than this system has.
     run(Command::new(etcd).arg("--version"))?;
     Ok(())

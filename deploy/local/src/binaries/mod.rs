@@ -15,7 +15,7 @@ use crate::process::run;
 use releases::Releases;
 
 /// The Kubernetes version that runs unless another is asked for.
-pub const DEFAULT_KUBERNETES_VERSION: &str = "1.34.3";
+const DEFAULT_KUBERNETES_VERSION: &str = "1.34.3";
 
 /// The etcd releases to download where no package manager has one.
 const ETCD_3_4: &str = "3.4.16";
@@ -162,7 +162,7 @@ pub fn python() -> Result<PathBuf> {
 }
 
 /// Where installed programs are kept: `kubeveil-local` under `XDG_CACHE_HOME` or `~/.cache`.
-pub fn cache_dir() -> Result<PathBuf> {
+fn cache_dir() -> Result<PathBuf> {
     let base = setting("XDG_CACHE_HOME")
         .map(PathBuf::from)
         .or_else(|| Some(env::home_dir()?.join(".cache")));
