@@ -37,10 +37,8 @@ async fn replies_and_events_read_alike_in_every_encoding() {
         .await;
     for encoding in [JSON, PROTOBUF, TABLE] {
         let request = Request::get(ns.pods()).at("0").accept(encoding);
-        assert_eq!(
-            items(&cluster.send(&request).await)[0].label("app"),
-            Some("web")
-        );
+        let listed = cluster.lists(&request, Either, &["a"]).await;
+        assert_eq!(items(&listed)[0].label("app"), Some("web"));
         let added = cluster.watch(request).await.expect("ADDED", "a").await;
         assert_eq!(added.label("app"), Some("web"));
     }

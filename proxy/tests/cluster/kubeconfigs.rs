@@ -6,6 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
+use kubeveil_local::Certificate;
 use tokio::net::TcpListener;
 
 use crate::support::*;
@@ -29,6 +30,11 @@ fn using(cluster: &Cluster, kubeconfig: &Value) -> ProxyOptions {
     }
 }
 
+fn own_certificate(cluster: &Cluster) -> Certificate {
+    let authority = cluster.plane.authority();
+    authority.client("proxy", &["system:masters"]).unwrap()
+}
+
 fn file_name(path: PathBuf) -> String {
     path.file_name().unwrap().display().to_string()
 }
@@ -45,13 +51,17 @@ async fn assert_serves(cluster: &Cluster, options: ProxyOptions) {
     }
 }
 
+async fn assert_serves_as(cluster: &Cluster, user: Value) {
+    assert_serves(cluster, using(cluster, &kubeconfig_with(cluster, user))).await;
+}
+
 #[tokio::test]
 async fn a_token_inline_or_in_a_file() {
     let cluster = cluster().await;
     let token = cluster.plane.token("admin");
     let file = cluster.file("token", format!("{token}\n"));
     for user in [json!({"token": token}), json!({"tokenFile": file})] {
-        assert_serves(cluster, using(cluster, &kubeconfig_with(cluster, user))).await;
+        assert_serves_as(cluster, user).await;
     }
 }
 
@@ -76,11 +86,7 @@ async fn a_token_file_is_read_again_when_it_changes() {
 #[tokio::test]
 async fn a_client_certificate_inline_or_in_files_beside_the_kubeconfig() {
     let cluster = cluster().await;
-    let own = cluster
-        .plane
-        .authority()
-        .client("proxy", &["system:masters"])
-        .unwrap();
+    let own = own_certificate(cluster);
     let users = [
         json!({
             "client-certificate-data": BASE64_STANDARD.encode(own.cert_pem),
@@ -89,18 +95,14 @@ async fn a_client_certificate_inline_or_in_files_beside_the_kubeconfig() {
         json!({"client-certificate": file_name(own.cert_file), "client-key": file_name(own.key_file)}),
     ];
     for user in users {
-        assert_serves(cluster, using(cluster, &kubeconfig_with(cluster, user))).await;
+        assert_serves_as(cluster, user).await;
     }
 }
 
 #[tokio::test]
 async fn an_exec_plugin_that_gives_a_token_or_a_certificate() {
     let cluster = cluster().await;
-    let own = cluster
-        .plane
-        .authority()
-        .client("proxy", &["system:masters"])
-        .unwrap();
+    let own = own_certificate(cluster);
     let api_version = "client.authentication.k8s.io/v1";
     let statuses = [
         json!({"token": cluster.plane.token("admin")}),
@@ -114,7 +116,7 @@ async fn an_exec_plugin_that_gives_a_token_or_a_certificate() {
             "command": "printenv", "args": ["CREDENTIAL"],
             "env": [{"name": "CREDENTIAL", "value": credential.to_string()}],
         }});
-        assert_serves(cluster, using(cluster, &kubeconfig_with(cluster, user))).await;
+        assert_serves_as(cluster, user).await;
     }
 }
 

@@ -136,7 +136,13 @@ impl Scene<'_> {
             restarted = cluster.plane.apiserver().restart() => restarted.unwrap(),
             () = asking => {}
         }
-        assert_eq!(user.send(&read).await.status, 200);
+        // The proxy may have yet to reconnect, but it has kept none of those denials.
+        eventually("the user's read", async || {
+            let status = user.send(&read).await.status;
+            assert_ne!(status, 403);
+            same(status, 200)
+        })
+        .await;
         join_all(traffic.iter().map(Traffic::flows)).await;
 
         // The new apiserver has no history, but etcd shows that this watcher has missed nothing.

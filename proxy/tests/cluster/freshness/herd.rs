@@ -43,13 +43,19 @@ async fn assert_a_herd_shares_its_proof(objects: usize) {
     })
     .await;
 
-    cluster.create(ns.config_maps(), config_map("last")).await;
-    let lone = proxy.send(&list).await;
-    assert_eq!(names(&lone), ["w0"]);
-    assert_eq!(
-        lone.header("cache-status"),
-        "kubeveil; fwd=bypass; detail=unproven"
-    );
+    // A bookmark may come by chance while it waits, and prove it.
+    eventually("a lone read to be forwarded", async || {
+        cluster
+            .create(ns.config_maps(), config_map(&unique("map")))
+            .await;
+        let lone = proxy.send(&list).await;
+        assert_eq!(names(&lone), ["w0"]);
+        same(
+            lone.header("cache-status"),
+            "kubeveil; fwd=bypass; detail=unproven",
+        )
+    })
+    .await;
 }
 
 #[tokio::test]

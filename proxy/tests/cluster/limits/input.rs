@@ -9,16 +9,13 @@ fn nested(depth: usize) -> String {
     format!("{}1{}", "{\"a\":".repeat(depth), "}".repeat(depth))
 }
 
-/// Asserts that the process has never held more than `limit` MiB, where the system tells.
+/// Asserts that the process has never held more than `limit` MiB.
 fn assert_peak_memory_below(limit: usize, proxy: &Veil<'_>) {
-    if cfg!(target_os = "linux") {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", proxy.server.pid()));
-        let status = status.unwrap();
-        assert!(status.contains("kubeveil"), "{status}");
-        let (_, rest) = status.split_once("VmHWM:").unwrap();
-        let peak: usize = rest.split_whitespace().next().unwrap().parse().unwrap();
-        assert!(peak >> 10 < limit, "the proxy held {} MiB", peak >> 10);
-    }
+    let status = std::fs::read_to_string(format!("/proc/{}/status", proxy.server.pid())).unwrap();
+    assert!(status.contains("kubeveil"), "{status}");
+    let (_, rest) = status.split_once("VmHWM:").unwrap();
+    let peak: usize = rest.split_whitespace().next().unwrap().parse().unwrap();
+    assert!(peak >> 10 < limit, "the proxy held {} MiB", peak >> 10);
 }
 
 #[tokio::test]
@@ -51,13 +48,8 @@ async fn oversized_input_is_refused_by_name_in_bounded_memory() {
     let bomb = format!("a0: &a0 [x]\n{}", doubling.collect::<String>());
 
     for request in [padded(MAX_BODY), deep("deep", 100), terms(256), paths(8)] {
-        proxy
-            .send(&request)
-            .await
-            .status
-            .is_success()
-            .then_some(())
-            .expect(&request.target);
+        let reply = proxy.send(&request).await;
+        assert!(reply.status.is_success(), "{request}: {reply:?}");
     }
     for (request, code, limit) in [
         (padded(MAX_BODY + 1), 413, "limit is 3145728"),

@@ -1,3 +1,5 @@
+//! Selectors and parameters that are wrong, or only odd.
+
 use super::sample_pods;
 use crate::support::*;
 

@@ -1,3 +1,5 @@
+//! Gets, lists and their selectors.
+
 use super::sample_pods;
 use crate::support::*;
 
@@ -238,6 +240,7 @@ async fn what_the_cache_does_not_hold_is_forwarded() {
         assert_eq!(proxy.agree(read, Forwarded).await.status, 200);
     }
     let scale = Request::get(ns.path_in("apps/v1", "deployments/web/scale")).at("0");
+    proxy.answers(&scale, 200).await;
     assert_eq!(decode(&proxy.agree(scale, Either).await)["kind"], "Scale");
     for path in ["/version", "/api/v1", "/apis/apps/v1"] {
         assert_eq!(proxy.agree(path, Either).await.status, 200);

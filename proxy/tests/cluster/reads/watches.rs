@@ -1,3 +1,5 @@
+//! Watches from a version: history, changes, bookmarks and expiry.
+
 use super::sample_pods;
 use crate::support::*;
 

@@ -122,7 +122,7 @@ async fn every_identity_gets_the_apiservers_verdict_on_every_request() {
         ("x-remote-user", "admin"),
         ("x-remote-group", "system:masters"),
     ];
-    // Who, with which headers, and the status of most of their requests that do not succeed.
+    // Who, their credential and headers, whether they may read anything, and how they are denied.
     let identities: [(_, _, &[_], _, _); _] = [
         ("anonymous", Credential::Anonymous, &[], false, 403),
         (

@@ -32,6 +32,11 @@ async fn same_verdict(who: &str, pair: &Pair, request: &Request) -> (u16, bool) 
     eventually(format!("{who}: {request}"), async || {
         let (status, shown, is_hit) = verdict(&pair.proxied, request).await;
         let direct = verdict(&pair.direct, request).await;
+        // Rights only grow meanwhile. Waiting would let a wrongly kept decision expire unseen.
+        assert!(
+            status != 200 || !matches!(direct.0, 401 | 403),
+            "{who} is refused {request} by the apiserver alone"
+        );
         same((status, shown), (direct.0, direct.1)).map(|()| (status, is_hit))
     })
     .await

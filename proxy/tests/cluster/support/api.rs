@@ -1,10 +1,17 @@
 //! One caller's view of one server, which fails the test when a request cannot be made.
 
+use std::time::Duration;
+
 use kubeveil_local::{Client, Credential, Endpoint, Protocol, Reply, Request, Watch};
 use serde_json::Value;
 
 use super::wire::protobuf_event;
 use super::{Hit, Object, Source, eventually, in_time, names, same};
+
+/// The message of the apiserver's 429 while its own cache of a resource starts, as it does after
+/// every change of a CRD. It answers nothing that a test asks, so it is waited out, as client-go does.
+const STARTING: &str = "storage is (re)initializing";
+const STARTING_PAUSE: Duration = Duration::from_millis(50);
 
 /// A client for tests.
 #[derive(Clone)]
@@ -31,13 +38,24 @@ impl Api {
     /// The reply, whatever its status. A bare path is a GET.
     pub async fn send(&self, request: impl Into<Request>) -> Reply {
         let request = request.into();
-        in_time(&request, self.client.send(&request)).await.unwrap()
+        in_time(&request, async {
+            loop {
+                let reply = self.client.send(&request).await.unwrap();
+                if reply.status != 429 || !reply.text().contains(STARTING) {
+                    return reply;
+                }
+                tokio::time::sleep(STARTING_PAUSE).await;
+            }
+        })
+        .await
     }
 
     /// The JSON of a reply that must be a success.
     pub async fn json(&self, request: impl Into<Request>) -> Value {
         let request = request.into();
-        in_time(&request, self.client.json(&request)).await.unwrap()
+        let reply = self.send(&request).await;
+        assert!(reply.status.is_success(), "{request}: {reply:?}");
+        reply.json().unwrap()
     }
 
     /// The names in a list or Table.
@@ -69,13 +87,22 @@ impl Api {
         if !request.target.contains("watch=") && !request.target.contains("/watch/") {
             request = request.watching();
         }
-        let mut watch = in_time(&request, self.client.watch(&request))
-            .await
-            .unwrap();
-        if !watch.status.is_success() {
-            let body = watch.next_frame().await;
-            panic!("{request}: {} {body:?}", watch.status);
-        }
+        let watch = in_time(&request, async {
+            loop {
+                let mut watch = self.client.watch(&request).await.unwrap();
+                if watch.status.is_success() {
+                    return watch;
+                }
+                let body = format!("{:?}", watch.next_frame().await);
+                assert!(
+                    body.contains(STARTING),
+                    "{request}: {} {body}",
+                    watch.status
+                );
+                tokio::time::sleep(STARTING_PAUSE).await;
+            }
+        })
+        .await;
         Events { watch, request }
     }
 
@@ -101,6 +128,7 @@ impl Api {
         eventually(&request, async || {
             let reply = self.send(&request).await;
             source.check(reply.header("cache-status"))?;
+            anyhow::ensure!(reply.status.is_success(), "{reply:?}");
             same(names(&reply), expected).map(|()| reply)
         })
         .await

@@ -23,6 +23,7 @@ mod differential;
 mod fussy;
 mod kubectl;
 mod objects;
+mod paths;
 mod relay;
 mod tap;
 mod traffic;
@@ -31,7 +32,7 @@ mod wait;
 mod wire;
 
 pub use api::{Api, Event, Events};
-pub use cluster::{Caller, Cluster, Crd, Namespace, cluster, rule, unique};
+pub use cluster::{Caller, Cluster, cluster, rule, unique};
 pub use differential::Pair;
 pub use differential::Source::{self, Either, Forwarded, Hit};
 pub use fussy::{FUSSY_STREAMS, Fussy, fussy};
@@ -42,6 +43,7 @@ pub use kubeveil_local::{
     Request, User,
 };
 pub use objects::{Object, config_map, deployment, named, pod};
+pub use paths::{Crd, Namespace};
 pub use relay::Relay;
 pub use serde_json::{Value, json};
 pub use tap::Tap;
