@@ -8,6 +8,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No kubeveil replica answers its scrape.
+      - alert: KubeveilReplicaDown
+        expr: up{job="kubeveil"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer its scrape. If it is a sidecar, its clients are cut off."
       - alert: KubeveilNotReady
         expr: kubeveil_ready == 0
         for: 10m
