@@ -1,14 +1,16 @@
 //! Keeping the rules in step with the configuration file and the apiserver's version.
 
+use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use kubeveil_filters::Rules;
-use kubeveil_filters::config::Config;
+use kubeveil_filters::config::{Cache, Config};
 use serde::Deserialize;
+use tokio::sync::Mutex;
 
 use crate::proxy::Proxy;
 use crate::stores;
@@ -49,13 +51,27 @@ impl FileWatch {
 }
 
 async fn read_all(paths: &[PathBuf]) -> Vec<Option<Vec<u8>>> {
-    let reads = paths.iter().map(async |p| tokio::fs::read(p).await.ok());
-    futures::future::join_all(reads).await
+    let read = async |path: &PathBuf| {
+        // Reading a pipe, such as `--config <(command)`, would take its content from its user.
+        (tokio::fs::metadata(path).await.ok()).filter(Metadata::is_file)?;
+        tokio::fs::read(path).await.ok()
+    };
+    futures::future::join_all(paths.iter().map(read)).await
 }
 
 pub fn read_config(path: &Path) -> anyhow::Result<Config> {
     let read = || anyhow::Ok(Config::parse(&std::fs::read(path)?)?);
     read().with_context(|| format!("configuration {}", describe_broken(path)))
+}
+
+/// A file that has been emptied is far more often a failed `command > file` than a wish for no rules.
+fn read_changed_config(path: &Path) -> anyhow::Result<Config> {
+    ensure!(
+        !path.metadata().is_ok_and(|it| it.len() == 0),
+        "configuration {} is empty; to remove all rules, write {{}}",
+        path.display()
+    );
+    read_config(path)
 }
 
 /// Names a YAML file that did not load, and a likely cause that its reader cannot see.
@@ -70,9 +86,10 @@ pub fn describe_broken(path: &Path) -> String {
 pub async fn follow_config(proxy: Arc<Proxy>, path: PathBuf, mut watch: FileWatch) {
     loop {
         watch.changed().await;
-        match read_config(&path) {
+        match read_changed_config(&path) {
             Ok(config) => {
-                apply(&proxy, Arc::new(config)).await;
+                apply(&proxy, Some(config)).await;
+                tokio::spawn(warn_of_absent_resources(proxy.clone()));
                 proxy.metrics.count_reload("applied");
                 tracing::info!("applied the changed configuration");
             }
@@ -84,8 +101,32 @@ pub async fn follow_config(proxy: Arc<Proxy>, path: PathBuf, mut watch: FileWatc
     }
 }
 
-async fn apply(proxy: &Arc<Proxy>, config: Arc<Config>) {
+/// A rule for `deployments` or `secret` does nothing. It is no error, since a custom resource may
+/// yet be defined. Preloads and initializers report theirs as they look for them.
+pub async fn warn_of_absent_resources(proxy: Arc<Proxy>) {
+    let (rules, by_default) = (proxy.rules(), Cache::default().never);
+    let never = rules.config().cache.never.iter();
+    let never = never.filter(|it| it.as_str() != "*" && !by_default.contains(it));
+    let named: Vec<_> = (never.map(|name| ("cache.never", name.as_str())))
+        .chain(rules.labelled_resources().map(|it| ("derivedLabels", it)))
+        .collect();
+    for (key, name) in named {
+        if stores::is_absent(&proxy.upstream, name).await {
+            tracing::warn!(
+                "{key} names {name}, which the apiserver does not serve; write plural or \
+                 plural.group, as in deployments.apps"
+            );
+        }
+    }
+}
+
+/// Makes the rules anew, from `config` or else from the configuration in force.
+async fn apply(proxy: &Arc<Proxy>, config: Option<Config>) {
+    // Two at once could put the older configuration back, or leave watches refused for good.
+    static TURN: Mutex<()> = Mutex::const_new(());
+    let _turn = TURN.lock().await;
     let old = proxy.rules();
+    let config = config.map_or_else(|| old.config().clone(), Arc::new);
     let new = Arc::new(Rules::new(config, proxy.lacks_namespace_names()));
     let mut resources: Vec<_> = (old.labelled_resources().chain(new.labelled_resources()))
         .filter(|name| !old.of(name).derives_as(new.of(name)))
@@ -106,23 +147,22 @@ async fn apply(proxy: &Arc<Proxy>, config: Arc<Config>) {
     }
 }
 
-/// Asks the apiserver for its version, and returns whether it answered.
-pub async fn learn_version(proxy: &Arc<Proxy>) -> bool {
+/// Asks the apiserver for its version.
+pub async fn learn_version(proxy: &Arc<Proxy>) -> anyhow::Result<()> {
     #[derive(Deserialize)]
     struct Version {
         minor: String,
     }
-    let reply = proxy.upstream.fetch_own(Ask::get("/version")).await;
-    let version = reply.ok().and_then(|reply| reply.json::<Version>().ok());
-    let Some(minor) = version.and_then(|it| it.minor.trim_end_matches('+').parse().ok()) else {
-        return false;
-    };
+    let reply = proxy.upstream.fetch_own(Ask::get("/version")).await?;
+    ensure!(reply.status.is_success(), "{}", reply.failure().message);
+    let version: Version = reply.json()?;
+    let minor = version.minor.trim_end_matches('+').parse()?;
     let lacked_names = proxy.lacks_namespace_names();
     proxy.upstream_minor.store(minor, Ordering::Relaxed);
     if lacked_names != proxy.lacks_namespace_names() {
-        apply(proxy, proxy.rules().config().clone()).await;
+        apply(proxy, None).await;
     }
-    true
+    Ok(())
 }
 
 /// Follows upgrades of the apiserver. Runs for ever.
@@ -130,6 +170,8 @@ pub async fn follow_version(proxy: Arc<Proxy>) {
     loop {
         let is_known = proxy.upstream_minor.load(Ordering::Relaxed) != 0;
         tokio::time::sleep(if is_known { VERSION_POLL } else { POLL * 2 }).await;
-        learn_version(&proxy).await;
+        if let Err(error) = learn_version(&proxy).await {
+            tracing::debug!("cannot get the apiserver's version: {error:#}");
+        }
     }
 }

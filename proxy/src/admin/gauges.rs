@@ -4,8 +4,8 @@ use std::sync::atomic::AtomicU64;
 
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
-use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
+use tokio::runtime::Handle;
 
 use super::reads::is_plain;
 use super::report::StoreReport;
@@ -34,8 +34,13 @@ const OF_STORES: [(&str, &str, Measure); 4] = [
 /// A new registry each time, so that the series of an evicted store go with it.
 pub(super) fn now(proxy: &Proxy) -> Registry {
     let mut registry = Registry::with_prefix("kubeveil");
-    let version = Info::new([("version", env!("CARGO_PKG_VERSION"))]);
-    registry.register("build", "The running release", version);
+    // A gauge, since scrapers of Prometheus' older text format refuse the type `info`.
+    let build = Family::<Labels, Gauge>::default();
+    let version = vec![("version", env!("CARGO_PKG_VERSION").to_owned())];
+    build.get_or_create(&version).set(1);
+    registry.register("build_info", "The running release", build);
+    let tasks = ConstGauge::new(Handle::current().metrics().num_alive_tasks() as u64);
+    registry.register("tasks", "Asynchronous tasks that are alive", tasks);
 
     let mut gauge = |name, help, value: f64| registry.register(name, help, ConstGauge::new(value));
     let is_ready = super::unready(proxy).is_none();

@@ -41,7 +41,6 @@ pub struct Metrics {
     reloads: Family<Labels<1>, Counter>,
     config_rejected: Gauge,
     store_losses: Family<Labels<1>, Counter>,
-    tasks: Gauge,
     pub initializers: crate::initializers::Metrics,
     pub reviews: Counter,
     pub feed_breaks: Counter,
@@ -87,7 +86,6 @@ impl Metrics {
                 "Whether the configuration file is invalid, and older rules apply",
             ),
             store_losses: add(r, "store_losses", "Stores that were given up, by reason"),
-            tasks: add(r, "tasks", "Asynchronous tasks that are alive"),
             reviews: add(
                 r,
                 "reviews",
@@ -190,10 +188,6 @@ impl Metrics {
     }
 
     pub fn encode(&self, proxy: &Proxy) -> String {
-        let tasks = tokio::runtime::Handle::current()
-            .metrics()
-            .num_alive_tasks();
-        self.tasks.set(tasks.try_into().unwrap_or(i64::MAX));
         let mut out = String::new();
         // Writing to a String cannot fail.
         let _ = text::encode_registry(&mut out, &self.registry);

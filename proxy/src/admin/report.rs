@@ -16,9 +16,10 @@ const TOP: usize = 100;
 pub struct Report {
     pub version: String,
     pub upstream: String,
+    pub ready: bool,
     /// Why `/readyz` fails, if it does.
-    pub unready: Option<String>,
-    /// Absent without `--etcd-servers`.
+    pub unready_cause: Option<String>,
+    /// `None` without `--etcd-servers`.
     pub etcd_connected: Option<bool>,
     pub max_memory_bytes: usize,
     pub reads: Totals,
@@ -63,7 +64,7 @@ pub struct Reason {
 
 #[derive(Serialize, Deserialize)]
 pub struct CallerReads {
-    /// Absent until the apiserver has been asked.
+    /// `None` until the apiserver has been asked.
     pub user: Option<String>,
     /// The first word of `User-Agent`.
     pub agent: String,
@@ -82,11 +83,12 @@ impl Report {
         reasons.truncate(TOP);
         callers.sort_by_key(|row| Reverse(row.reads));
         callers.truncate(TOP);
-        let slots = proxy.stores.slots();
+        let (slots, unready_cause) = (proxy.stores.slots(), super::unready(proxy));
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             upstream: proxy.upstream.server(),
-            unready: super::unready(proxy),
+            ready: unready_cause.is_none(),
+            unready_cause,
             etcd_connected: proxy.etcd.as_ref().map(|etcd| etcd.is_connected()),
             max_memory_bytes: *proxy.rules().config().cache.max_memory,
             reads,

@@ -1,39 +1,55 @@
 //! The kubeconfig of `--write-kubeconfig`.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::ensure;
+use anyhow::{Context, bail, ensure};
 use base64::Engine;
+use kube_client::config::Kubeconfig;
 use serde_json::json;
 
 use crate::identity::OwnToken;
 use crate::server::{self, Tls};
 use crate::upstream::Upstream;
 
+/// Of its context, cluster and user.
+const NAME: &str = "kubeveil";
+
 /// Writes one that points at `url`, and returns what recognises its token.
 pub fn write(path: &Path, url: &str, tls: &Tls, upstream: &Upstream) -> anyhow::Result<OwnToken> {
-    let is_same = |file: &PathBuf| {
-        file.canonicalize()
-            .is_ok_and(|it| path.canonicalize().is_ok_and(|path| it == path))
-    };
-    ensure!(
-        !upstream.files().iter().any(is_same),
-        "--write-kubeconfig {} would overwrite the proxy's own credentials; pass the cluster's \
-         kubeconfig with --kubeconfig",
-        path.display()
-    );
+    ensure_expendable(path, upstream)
+        .with_context(|| format!("--write-kubeconfig {}", path.display()))?;
     let (token, own_token) = OwnToken::generate()?;
     let authority = base64::engine::general_purpose::STANDARD.encode(tls.chain_pem());
-    let context =
-        json!({"cluster": "kubeveil", "user": "kubeveil", "namespace": upstream.default_namespace});
+    let context = json!({"cluster": NAME, "user": NAME, "namespace": upstream.default_namespace});
     let kubeconfig = json!({
         "apiVersion": "v1",
         "kind": "Config",
-        "current-context": "kubeveil",
-        "contexts": [{"name": "kubeveil", "context": context}],
-        "clusters": [{"name": "kubeveil", "cluster": {"server": url, "certificate-authority-data": authority}}],
-        "users": [{"name": "kubeveil", "user": {"token": token}}],
+        "current-context": NAME,
+        "contexts": [{"name": NAME, "context": context}],
+        "clusters": [{"name": NAME, "cluster": {"server": url, "certificate-authority-data": authority}}],
+        "users": [{"name": NAME, "user": {"token": token}}],
     });
     server::write_private(path, serde_saphyr::to_string(&kubeconfig)?.as_bytes())?;
     Ok(own_token)
+}
+
+/// Refuses to replace credentials, of which there may be no other copy.
+fn ensure_expendable(path: &Path, upstream: &Upstream) -> anyhow::Result<()> {
+    let Ok(metadata) = path.metadata() else {
+        return Ok(());
+    };
+    ensure!(metadata.is_file(), "it is no regular file");
+    let (path, files) = (path.canonicalize()?, upstream.files());
+    let mut own = files.iter().flat_map(|file| file.canonicalize());
+    ensure!(
+        own.all(|file| file != path),
+        "it would overwrite the proxy's own credentials; pass the cluster's kubeconfig with \
+         --kubeconfig"
+    );
+    let clusters = Kubeconfig::read_from(path).unwrap_or_default().clusters;
+    if let Some(other) = clusters.iter().find(|cluster| cluster.name != NAME) {
+        let name = &other.name;
+        bail!("it would overwrite the kubeconfig of the cluster {name:?}; name a new file");
+    }
+    Ok(())
 }

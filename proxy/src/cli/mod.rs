@@ -37,6 +37,8 @@ Examples:
 /// A caching, filtering proxy between Kubernetes clients and kube-apiserver.
 #[derive(Parser)]
 #[command(name = "kubeveil", version, after_help = EXAMPLES)]
+// As with kubectl, the last of a repeated flag counts. The chart's `extraArgs` rely on that.
+#[command(args_override_self = true)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -111,9 +113,9 @@ fn execute(command: Command) -> anyhow::Result<()> {
         }
         Command::Check { config } => {
             read_config(&config)?;
-            println!("{} is valid", config.display());
+            print(format!("{} is valid\n", config.display()))?;
         }
-        Command::LabelValue { text } => println!("{}", label_value(&text)),
+        Command::LabelValue { text } => print(format!("{}\n", label_value(&text)))?,
     }
     Ok(())
 }

@@ -91,9 +91,9 @@ fn summary(report: &Report) -> [String; 5] {
         format!(
             "Ready:\t{}",
             report
-                .unready
+                .unready_cause
                 .as_ref()
-                .map_or("yes".into(), |why| format!("no, {why}"))
+                .map_or("yes".into(), |why| format!("no, {}", printable(why)))
         ),
         format!("Freshness:\t{freshness}"),
         format!(

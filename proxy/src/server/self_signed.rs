@@ -45,6 +45,7 @@ fn publish(path: &Path, pem: &[u8]) -> std::io::Result<()> {
 /// that clients go on trusting a restarted proxy.
 pub(super) fn load_or_create(folder: Option<PathBuf>, ip: IpAddr) -> anyhow::Result<Vec<u8>> {
     let state = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from);
+    let state = state.filter(|it| it.is_absolute());
     let state = state.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
     let folder = folder.unwrap_or_else(|| state.unwrap_or_default().join("kubeveil"));
     let path = folder.join(format!("serving-{ip}.pem"));

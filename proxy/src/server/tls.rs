@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use arc_swap::ArcSwap;
-use base64::Engine;
+use pem::{EncodeConfig, LineEnding, Pem};
 use rustls::CipherSuite::TLS13_AES_128_GCM_SHA256;
 use rustls::SupportedCipherSuite;
 use rustls::client::danger::HandshakeSignatureValid;
@@ -37,6 +37,18 @@ pub struct TlsArgs {
     /// Accept client certificates from these CAs, and forward their requests by impersonation
     #[arg(long, value_name = "FILE")]
     client_ca_file: Option<PathBuf>,
+}
+
+impl TlsArgs {
+    /// The files that may rotate.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let files = [
+            &self.tls_cert_file,
+            &self.tls_private_key_file,
+            &self.client_ca_file,
+        ];
+        files.into_iter().flatten().cloned().collect()
+    }
 }
 
 struct Material {
@@ -133,14 +145,8 @@ impl Tls {
     /// The serving chain in PEM, for a client to trust.
     pub fn chain_pem(&self) -> String {
         let pem = |der: &CertificateDer<'_>| {
-            let text = base64::engine::general_purpose::STANDARD.encode(der);
-            let lines: Vec<_> = text
-                .as_bytes()
-                .chunks(64)
-                .map(String::from_utf8_lossy)
-                .collect();
-            let lines = lines.join("\n");
-            format!("-----BEGIN CERTIFICATE-----\n{lines}\n-----END CERTIFICATE-----\n")
+            let lines = EncodeConfig::new().set_line_ending(LineEnding::LF);
+            pem::encode_config(&Pem::new("CERTIFICATE", der.to_vec()), lines)
         };
         self.material.load().chain.iter().map(pem).collect()
     }
@@ -157,18 +163,11 @@ impl Tls {
         }
     }
 
-    /// Takes up rotated files. Runs for ever.
-    pub async fn follow_rotation(self: Arc<Self>) {
-        let args = &self.args;
-        let files = [
-            &args.tls_cert_file,
-            &args.tls_private_key_file,
-            &args.client_ca_file,
-        ];
-        let mut watch = FileWatch::new(files.into_iter().flatten().cloned().collect()).await;
+    /// Takes up rotated files, of which `watch` tells. Runs for ever.
+    pub async fn follow_rotation(self: Arc<Self>, mut watch: FileWatch) {
         loop {
             watch.changed().await;
-            match Material::load(args, self.ip) {
+            match Material::load(&self.args, self.ip) {
                 Ok(material) => {
                     self.material.store(Arc::new(material));
                     tracing::info!("read the serving certificate and client CAs again");

@@ -107,6 +107,12 @@ pub async fn preferred(upstream: &Upstream, name: &str) -> Result<Resource> {
     Err(failure)
 }
 
+/// Whether the apiserver says that it serves no resource called `name`.
+pub async fn is_absent(upstream: &Upstream, name: &str) -> bool {
+    let found = async { discover(upstream, &preferred(upstream, name).await?).await };
+    found.await.is_err_and(|error| error.status().code == 404)
+}
+
 fn probe_query() -> Query {
     Query::default().with_field_term(&name_selector(PROBE_NAME))
 }

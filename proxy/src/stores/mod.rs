@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use cached::{Cached, Health};
 pub use describe::{
-    PROBE_NAME, current_version, definitions, is_namespaced, of_kind, preferred, probe,
+    PROBE_NAME, current_version, definitions, is_absent, is_namespaced, of_kind, preferred, probe,
 };
 pub use feed::watch_from;
 pub use fill::list_pages;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, anyhow, bail, ensure};
 use kube_client::Config;
 use kube_client::client::AuthError;
-use kube_client::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+use kube_client::config::{Cluster, KubeConfigOptions, Kubeconfig, KubeconfigError};
 
 use crate::reload::describe_broken;
 
@@ -26,6 +26,8 @@ pub struct KubeconfigArgs {
 /// A configuration, and what is needed to read it again.
 pub struct Loaded {
     pub config: Config,
+    /// What to call it in an error.
+    pub origin: String,
     /// With the context fixed, so that `kubectl config use-context` moves no running proxy.
     pub source: KubeconfigArgs,
     /// Every file that it was read from or that it names.
@@ -74,52 +76,12 @@ impl KubeconfigArgs {
     }
 
     pub async fn load(&self) -> anyhow::Result<Loaded> {
-        let mut files = self.paths()?;
-        let (mut source, mut proxy_url) = (self.clone(), None);
-        let mut place = "in-cluster configuration".to_owned();
-        let mut config = if files.is_empty() && self.context.is_none() {
-            Config::incluster().context(
-                "found no kubeconfig (--kubeconfig, KUBECONFIG, ~/.kube/config) and no \
-                 in-cluster configuration",
-            )?
-        } else {
-            let mut merged = Kubeconfig::default();
-            for path in &files {
-                let read = Kubeconfig::read_from(path).and_then(|next| merged.merge(next));
-                let read = read.map_err(|error| without_secrets(error.into()));
-                merged = read.with_context(|| format!("kubeconfig {}", describe_broken(path)))?;
-            }
-            let names: Vec<_> = files.iter().map(|f| f.display().to_string()).collect();
-            place = format!("kubeconfig {}", names.join(", "));
-            let name = (self.context.clone().or(merged.current_context.clone()))
-                .filter(|name| !name.is_empty())
-                .with_context(|| format!("{place} has no current-context; pass --context"))?;
-            let context = merged.contexts.iter().find(|context| context.name == name);
-            let context = context.with_context(|| {
-                let defined: Vec<_> = merged.contexts.iter().map(|it| &it.name).collect();
-                format!("{place} has no context {name:?}; it has {defined:?}")
-            })?;
-            let context = context.context.as_ref();
-            if let Some(user) = context.and_then(|it| it.user.as_ref())
-                && !user.is_empty()
-                && !merged.auth_infos.iter().any(|named| named.name == *user)
-            {
-                bail!("{place}: context {name:?} names the user {user:?}, who is not defined");
-            }
-            let cluster = (merged.clusters.iter())
-                .find(|named| context.is_some_and(|context| context.cluster == named.name));
-            if let Some(cluster) = cluster.and_then(|named| named.cluster.as_ref()) {
-                files.extend(cluster.certificate_authority.iter().map(PathBuf::from));
-                proxy_url.clone_from(&cluster.proxy_url);
-            }
-            source.context = Some(name.clone());
-            let options = KubeConfigOptions {
-                context: source.context.clone(),
-                ..KubeConfigOptions::default()
-            };
-            (Config::from_custom_kubeconfig(merged, &options).await)
-                .with_context(|| format!("{place}, context {name:?}"))?
+        let paths = self.paths()?;
+        let mut loaded = match paths.is_empty() {
+            true => self.in_cluster()?,
+            false => self.merged(paths).await?,
         };
+        let (config, files) = (&mut loaded.config, &mut loaded.files);
         if let Some(server) = &self.server {
             ensure!(
                 server.scheme().is_some(),
@@ -133,16 +95,77 @@ impl KubeconfigArgs {
         files.extend(config.root_cert_file.take());
         // kube-client would send the file's closing newline too. A change to it reloads all this.
         if let Some(path) = config.auth_info.token_file.take() {
-            let token = tokio::fs::read_to_string(&path)
-                .await
-                .with_context(|| format!("{place}: cannot read the token file {path}"))?;
+            let token = (tokio::fs::read_to_string(&path).await)
+                .with_context(|| format!("{}: cannot read the token file {path}", loaded.origin))?;
             config.auth_info.token = Some(token.trim().into());
         }
+        Ok(loaded)
+    }
+
+    fn in_cluster(&self) -> anyhow::Result<Loaded> {
+        const NONE: &str = "found no kubeconfig (--kubeconfig, KUBECONFIG, ~/.kube/config)";
+        ensure!(self.context.is_none(), "{NONE} to take --context from");
+        let config = Config::incluster()
+            .with_context(|| format!("{NONE} and no in-cluster configuration"))?;
         Ok(Loaded {
             config,
-            source,
-            files,
-            proxy_url,
+            origin: "in-cluster configuration".to_owned(),
+            source: self.clone(),
+            files: Vec::new(),
+            proxy_url: None,
         })
     }
+
+    async fn merged(&self, mut files: Vec<PathBuf>) -> anyhow::Result<Loaded> {
+        let mut merged = Kubeconfig::default();
+        for path in &files {
+            let read = Kubeconfig::read_from(path).and_then(|next| merged.merge(next));
+            let read = read.map_err(|error| without_secrets(error.into()));
+            merged = read.with_context(|| format!("kubeconfig {}", describe_broken(path)))?;
+        }
+        let names: Vec<_> = files.iter().map(|f| f.display().to_string()).collect();
+        let origin = format!("kubeconfig {}", names.join(", "));
+        let name = (self.context.clone().or(merged.current_context.clone()))
+            .filter(|name| !name.is_empty())
+            .with_context(|| format!("{origin} has no current-context; pass --context"))?;
+        let cluster = cluster_of(&merged, &name).context(origin.clone())?;
+        files.extend(cluster.certificate_authority.map(PathBuf::from));
+        let options = KubeConfigOptions {
+            context: Some(name.clone()),
+            ..KubeConfigOptions::default()
+        };
+        let config = (Config::from_custom_kubeconfig(merged, &options).await)
+            .with_context(|| format!("{origin}, context {name:?}"))?;
+        Ok(Loaded {
+            config,
+            origin,
+            source: Self {
+                context: Some(name),
+                ..self.clone()
+            },
+            files,
+            proxy_url: cluster.proxy_url,
+        })
+    }
+}
+
+/// The cluster of the context `name`, once all that the context names is known to be defined.
+fn cluster_of(kubeconfig: &Kubeconfig, name: &str) -> anyhow::Result<Cluster> {
+    let found = kubeconfig.contexts.iter().find(|it| it.name == name);
+    let context = found.and_then(|it| it.context.as_ref()).with_context(|| {
+        let defined: Vec<_> = kubeconfig.contexts.iter().map(|it| &it.name).collect();
+        format!("it has no context {name:?}; it has {defined:?}")
+    })?;
+    // kube-client would go on as an anonymous user.
+    if let Some(user) = context.user.as_ref().filter(|user| !user.is_empty()) {
+        ensure!(
+            kubeconfig.auth_infos.iter().any(|it| it.name == *user),
+            "context {name:?} names the user {user:?}, who is not defined"
+        );
+    }
+    let cluster = &context.cluster;
+    let found = kubeconfig.clusters.iter().find(|it| it.name == *cluster);
+    (found.and_then(|it| it.cluster.clone())).with_context(|| {
+        format!("context {name:?} names the cluster {cluster:?}, which is not defined")
+    })
 }

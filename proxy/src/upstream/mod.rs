@@ -129,12 +129,8 @@ pub struct Upstream {
 async fn connect(args: &KubeconfigArgs) -> anyhow::Result<(Transport, kubeconfig::Loaded)> {
     let loaded = args.load().await?;
     let build = move || {
-        let first = loaded.files.first().cloned().unwrap_or_default();
         let transport = Transport::new(&loaded).map_err(kubeconfig::without_secrets);
-        Ok((
-            transport.with_context(|| format!("kubeconfig {}", first.display()))?,
-            loaded,
-        ))
+        Ok((transport.context(loaded.origin.clone())?, loaded))
     };
     tokio::task::spawn_blocking(build).await?
 }

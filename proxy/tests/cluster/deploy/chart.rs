@@ -2,6 +2,7 @@
 
 use super::container::{Container, by_name, each};
 use super::helm::{helm, template};
+use super::in_cluster::AccountVolume;
 use super::{pod_of, production, restricted_namespace, token_of};
 use crate::support::*;
 
@@ -39,10 +40,12 @@ impl Release {
             &ns.name,
             "kubeveil",
         ];
-        helm(&args, &values).await.ok();
+        let notes = helm(&args, &values).await.ok();
+        assert!(notes.contains("No kubeveil image is published"), "{notes}");
 
         let pod = pod_of(cluster, ns, "kubeveil").await;
         let account = token_of(cluster, ns, pod["serviceAccountName"].as_str().unwrap()).await;
+        let volume = AccountVolume::new(cluster, ns, &account);
         let account = Credential::Token(account);
         cluster
             .called_by(&account)
@@ -50,7 +53,7 @@ impl Release {
             .await;
         let container = Container::new(cluster, &pod["containers"][0]);
         container.mount(cluster, ns, &pod).await;
-        let process = container.start(cluster, Some((&account, ns))).await;
+        let process = container.start(cluster, Some(&volume)).await;
         Self {
             container,
             account,

@@ -7,6 +7,7 @@ use std::process::Command;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kubeveil_local::free_port;
 
+use super::in_cluster::AccountVolume;
 use crate::support::*;
 
 /// A container whose root is a folder, and whose ports are free ones on loopback.
@@ -83,13 +84,9 @@ impl Container {
             .unwrap()
     }
 
-    /// Starts it and waits for each of its probes. A kubeconfig stands for `in_cluster`.
-    pub async fn start(
-        &self,
-        cluster: &Cluster,
-        in_cluster: Option<(&Credential, &Namespace)>,
-    ) -> Process {
-        let mut command = Command::new(KUBEVEIL);
+    /// Starts it and waits for each of its probes. A static pod has no `account`.
+    pub async fn start(&self, cluster: &Cluster, account: Option<&AccountVolume>) -> Process {
+        let mut command = account.map_or_else(|| Command::new(KUBEVEIL), AccountVolume::kubeveil);
         for arg in each(&self.spec["args"]).filter_map(Value::as_str) {
             let (flag, value) = arg.split_once('=').unwrap_or((arg, ""));
             let value = match flag {
@@ -103,14 +100,6 @@ impl Container {
             };
             command.arg(format!("{flag}={value}").trim_end_matches('='));
         }
-        command.envs(in_cluster.map(|(account, ns)| {
-            let mut kubeconfig = cluster.plane.apiserver().endpoint().kubeconfig(account);
-            kubeconfig["contexts"][0]["context"]["namespace"] = json!(ns.name);
-            (
-                "KUBECONFIG",
-                cluster.file("kubeconfig", kubeconfig.to_string()),
-            )
-        }));
         let process = Process::spawn(&command, cluster.plane.scratch()).unwrap();
 
         let admin = self.admin.client(&Credential::Anonymous);

@@ -71,3 +71,29 @@ async fn someone_with_few_rights_is_told_what_they_leave_uncached() {
         "{uncached}"
     );
 }
+
+#[tokio::test]
+async fn it_overwrites_its_own_kubeconfig_and_nobody_elses() {
+    let cluster = cluster().await;
+    let (proxy, _) = welcome(cluster, &cluster.plane.admin()).await;
+    proxy.server.restart().await.unwrap();
+
+    let [own, other] = [(); 2].map(|()| cluster.kubeconfig(&cluster.plane.admin()));
+    let folder = cluster.plane.scratch().path().to_owned();
+    for (file, cause) in [
+        (&own, "the proxy's own credentials"),
+        (&other, "the kubeconfig of the cluster \"local\""),
+        (&folder, "no regular file"),
+    ] {
+        let before = std::fs::read(file).ok();
+        let proxy = cluster.spawn_proxy(ProxyOptions {
+            kubeconfig: Some(own.clone()),
+            args: vec![format!("--write-kubeconfig={}", file.display())],
+            ..ProxyOptions::default()
+        });
+        let ended = in_time("it to give up", proxy.server.exited()).await;
+        let log = proxy.server.log();
+        assert!(!ended.unwrap().success() && log.contains(cause), "{log}");
+        assert_eq!(std::fs::read(file).ok(), before);
+    }
+}

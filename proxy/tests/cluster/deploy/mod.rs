@@ -5,6 +5,7 @@ mod chart;
 mod chart_filters;
 mod container;
 pub mod helm;
+mod in_cluster;
 mod laptop;
 mod replicas;
 mod sidecars;

@@ -6,6 +6,7 @@ use std::path::Path;
 use tokio::process::Command;
 
 use super::container::{Container, by_name, each, is_mounted};
+use super::in_cluster::AccountVolume;
 use super::{IMAGE, checked_out, pod_of, production, restricted_namespace, token_of};
 use crate::support::*;
 
@@ -182,8 +183,8 @@ async fn beside_a_controller_it_serves_the_mounted_kubeconfig_across_a_restart()
         .await;
     let token = token_of(cluster, &ns, "default").await;
     let sidecar = Container::new(cluster, &pod["initContainers"][0]);
-    let identity = Credential::Token(token.clone());
-    let process = sidecar.start(cluster, Some((&identity, &ns))).await;
+    let volume = AccountVolume::new(cluster, &ns, &token);
+    let process = sidecar.start(cluster, Some(&volume)).await;
 
     // The controller's kubeconfig, with the paths and the port moved as the sidecar's are.
     let manager = Container::new(cluster, &pod["containers"][0]);
@@ -204,7 +205,7 @@ async fn beside_a_controller_it_serves_the_mounted_kubeconfig_across_a_restart()
     let kubectl = cluster.kubectl_with(cluster.file("kubeconfig", kubeconfig.to_string()));
 
     drop(process);
-    let _process = sidecar.start(cluster, Some((&identity, &ns))).await;
+    let _process = sidecar.start(cluster, Some(&volume)).await;
     eventually("a hit", async || {
         let listed = kubectl
             .run(format!("get --raw {}?resourceVersion=0", ns.config_maps()))

@@ -79,3 +79,37 @@ async fn bash_completes_a_flag() {
         "--write-kubeconfig\n"
     );
 }
+
+#[tokio::test]
+async fn the_last_of_a_repeated_flag_counts() {
+    let flags = ["--log-level=debug", "--log-level=warn", "--log-level=info"];
+    let options = ProxyOptions {
+        args: (flags.iter().chain(&["--shutdown-delay-duration=0"]))
+            .map(|it| it.to_string())
+            .collect(),
+        ..ProxyOptions::default()
+    };
+    let proxy = cluster().await.proxy_with(options).await;
+    proxy.json("/api/v1/namespaces/default/secrets").await;
+    let log = proxy.server.log();
+    assert!(log.contains("INFO") && !log.contains("DEBUG"), "{log}");
+}
+
+#[tokio::test]
+async fn a_start_that_waits_for_an_exec_plugin_ends_on_a_signal() {
+    let cluster = cluster().await;
+    let started = cluster.plane.scratch().unique("started");
+    let mut kubeconfig = (cluster.plane.apiserver().endpoint()).kubeconfig(&Credential::Anonymous);
+    kubeconfig["users"][0]["user"]["exec"] = json!({
+        "apiVersion": "client.authentication.k8s.io/v1", "interactiveMode": "Never",
+        "command": "sh", "args": ["-c", "touch \"$0\" && sleep 600", started],
+    });
+    let proxy = cluster.spawn_proxy(ProxyOptions {
+        kubeconfig: Some(cluster.file("kubeconfig", kubeconfig.to_string())),
+        ..ProxyOptions::default()
+    });
+    eventually("the plugin to run", async || started.metadata()).await;
+    proxy.server.terminate().unwrap();
+    let ended = in_time("it to end", proxy.server.exited()).await;
+    assert!(ended.unwrap().success());
+}

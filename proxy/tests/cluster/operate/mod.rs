@@ -1,6 +1,8 @@
 //! What an operator sees: metrics, `kubeveil status`, logs, the command line and the manual.
 
+mod admin_port;
 mod command_line;
+mod config_file;
 mod manual;
 mod metrics;
 mod status;

@@ -41,6 +41,14 @@ async fn it_names_the_reason_and_the_caller_for_the_price_of_one_review() {
         report["reads"],
         json!({"hits": 5, "forwarded": 15, "hitRate": 0.25})
     );
+    assert_eq!(report["ready"], true);
+    let manual = super::read("docs/operations.md");
+    let parts = ["", "/reads", "/stores/0", "/reasons/0", "/callers/0"];
+    let parts = parts.map(|at| report.pointer(at).unwrap().as_object().unwrap());
+    for field in parts.iter().flat_map(|part| part.keys()) {
+        let is_listed = manual.contains(&format!("`{field}`"));
+        assert!(is_listed, "docs/operations.md lacks {field}");
+    }
     let table = status(&proxy, "table").await;
     let rows: Vec<_> = table
         .lines()
@@ -74,16 +82,17 @@ async fn it_gives_the_apiservers_words_for_a_store_that_cannot_be_filled() {
         same(unready.text().contains("forbidden"), true)
     })
     .await;
-    let table = status(&proxy, "table").await;
-    let row = table
-        .lines()
-        .find(|row| row.starts_with("pods/v1"))
-        .unwrap();
-    assert!(
-        row.contains("proxy-forbidden: pods is forbidden") && row.contains("User \"user-"),
-        "{table}"
-    );
-    assert!(table.contains("no, cannot preload pods"), "{table}");
+    // Now and then it is filling again.
+    eventually("the status to give it too", async || {
+        let table = status(&proxy, "table").await;
+        let row = (table.lines().find(|row| row.starts_with("pods/v1"))).unwrap_or_default();
+        let gives_it = row.contains("proxy-forbidden: pods is forbidden")
+            && row.contains("User \"user-")
+            && table.contains("no, cannot preload pods");
+        gives_it.then_some(()).ok_or(table)
+    })
+    .await;
+    assert_eq!(proxy.admin_port().json("/status").await["ready"], false);
 }
 
 #[tokio::test]
