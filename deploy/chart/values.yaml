@@ -1,5 +1,5 @@
 image:
-  # Where you pushed the image built from deploy/Containerfile.
+  # A placeholder: no image is published. Build deploy/Containerfile, push it, and name it here.
   repository: localhost/kubeveil
   # By default the chart's appVersion.
   tag: ""
@@ -108,6 +108,8 @@ resources:
   limits:
     memory: 2Gi
 
+# Flags for `kubeveil serve`, which override the chart's. Pods that have only IPv6 need
+# ["--listen=[::]:8443", "--admin-listen=[::]:8444"].
 extraArgs: []
 podAnnotations: {}
 podLabels: {}

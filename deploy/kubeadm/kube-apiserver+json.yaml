@@ -4,10 +4,12 @@
   path: /spec/containers/-
   value:
     name: kubeveil
+    # A placeholder: no image is published. Build deploy/Containerfile, push it, and name it here.
     image: localhost/kubeveil:0.1.0
     args:
       - serve
       - --listen=127.0.0.1:8443
+      # For a Prometheus on another machine, make this 0.0.0.0:8444.
       - --admin-listen=127.0.0.1:8444
       - --kubeconfig=/etc/kubernetes/admin.conf
       - --server=https://kubernetes:6443
@@ -21,6 +23,8 @@
       - --logging-format=json
       # For rules, put a file into /etc/kubernetes/kubeveil on the node, and add:
       # - --config=/etc/kubernetes/kubeveil/config.yaml
+    ports:
+      - {name: kubeveil-admin, containerPort: 8444}
     # No readiness probe: it would decide whether the apiserver's pod is ready.
     livenessProbe:
       httpGet: {host: 127.0.0.1, port: 8444, path: /livez}

@@ -17,6 +17,7 @@ spec:
       # A native sidecar: it is up before the controller starts, and stops after it.
       initContainers:
         - name: kubeveil
+          # A placeholder: no image is published. Build deploy/Containerfile, and set `images`.
           image: localhost/kubeveil:0.1.0
           restartPolicy: Always
           args:
@@ -27,6 +28,8 @@ spec:
             - --admin-listen=0.0.0.0:7444
             - --cert-dir=/var/run/kubeveil
             - --logging-format=json
+          ports:
+            - {name: kubeveil-admin, containerPort: 7444}
           startupProbe:
             httpGet: {path: /readyz, port: 7444}
             periodSeconds: 1
