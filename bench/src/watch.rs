@@ -13,6 +13,9 @@ use crate::{
     dataset::{POD_DIGITS, POD_PREFIX},
 };
 
+/// How many bytes of a wrong event a fault quotes.
+const SHOWN: usize = 300;
+
 #[derive(Message)]
 pub struct Event {
     #[prost(string, tag = "1")]
@@ -23,6 +26,15 @@ pub struct Event {
 }
 
 impl Event {
+    fn mentions(&self, text: &str) -> bool {
+        memchr::memmem::find(&self.object, text.as_bytes()).is_some()
+    }
+
+    /// Whether the server gave up waiting for its own cache, which a busy apiserver does after 3 s.
+    pub fn says_cache_is_behind(&self) -> bool {
+        self.kind == "ERROR" && self.mentions("ResourceVersionTooLarge")
+    }
+
     pub fn size(&self) -> usize {
         self.object.len()
     }
@@ -35,11 +47,11 @@ impl Event {
 
     /// It must be of this kind, and its object must hold the text.
     pub fn must_be(&self, kind: &str, text: &str) -> Result<()> {
-        let mentions = memchr::memmem::find(&self.object, text.as_bytes()).is_some();
         ensure!(
-            self.kind == kind && mentions,
-            "got {}, not {kind} with {text}",
-            self.kind
+            self.kind == kind && self.mentions(text),
+            "wanted {kind} with {text}, got {}: {:?}",
+            self.kind,
+            self.object.slice(..self.size().min(SHOWN))
         );
         Ok(())
     }
@@ -78,16 +90,21 @@ impl Watch {
         Ok(watch)
     }
 
+    /// The next event, which must be no error.
     pub async fn next(&mut self) -> Result<Event> {
+        let event = self.next_or_error().await?;
+        ensure!(
+            event.kind != "ERROR",
+            "the watch failed: {:?}",
+            event.object
+        );
+        Ok(event)
+    }
+
+    pub async fn next_or_error(&mut self) -> Result<Event> {
         loop {
             if let Some(frame) = take_frame(&mut self.buffer) {
-                let event = Event::decode(frame)?;
-                ensure!(
-                    event.kind != "ERROR",
-                    "the watch failed: {:?}",
-                    event.object
-                );
-                return Ok(event);
+                return Ok(Event::decode(frame)?);
             }
             let chunk = next_chunk(&mut self.body)
                 .await?

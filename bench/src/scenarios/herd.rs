@@ -75,23 +75,27 @@ async fn agent(
          &allowWatchBookmarks=true&fieldSelector=spec.nodeName%3D{node}"
     );
     let mut refusals = 0;
-    let mut watch = loop {
+    let (mut watch, mut event) = loop {
         let reply = connection.get(&path, Encoding::Protobuf).await?;
         if !waited_out(&reply, start).await? {
-            break Watch::from_reply(reply, source)?;
+            let mut watch = Watch::from_reply(reply, source)?;
+            let first = watch.next_or_error().await?;
+            // client-go starts again at once.
+            if !first.says_cache_is_behind() || start.elapsed() > PATIENCE {
+                break (watch, first);
+            }
         }
         refusals += 1;
     };
     let (mut names, mut bytes) = (HashSet::new(), 0);
     for _ in 0..NODE_SIZE {
-        let event = watch.expect("ADDED", &node).await?;
+        event.must_be("ADDED", &node)?;
         let name = event.pod_name().context("an event holds no pod")?;
         ensure!(names.insert(name.to_vec()), "a pod of {node} came twice");
         bytes += event.size();
+        event = watch.next().await?;
     }
-    watch
-        .expect("BOOKMARK", "k8s.io/initial-events-end")
-        .await?;
+    event.must_be("BOOKMARK", "k8s.io/initial-events-end")?;
     let served = Served {
         after: start.elapsed(),
         refusals,
@@ -277,7 +281,10 @@ fn judge(report: &mut Report, server: Server, refusals: Option<usize>) {
     let name = Scenario::Herd.name();
     if server == Server::Apiserver {
         if let Some(count) = refusals {
-            report.note(&name, format_args!("{server} answered 429 {count} times"));
+            report.note(
+                &name,
+                format_args!("{server} refused an agent {count} times"),
+            );
         }
         return;
     }
