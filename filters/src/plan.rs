@@ -15,6 +15,7 @@ const MAX_BUILT_IN_KEYS: usize = 8;
 
 /// A selector term that no object could be judged by.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum BadTerm {
     /// A key under `*.kubeveil.io` that means nothing.
     #[error(

@@ -1,6 +1,6 @@
 //! A configuration, arranged for looking up what applies to a resource.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use kubeveil_cache::wire::{Document, Encoding, FieldPath, Found};
@@ -129,6 +129,24 @@ impl Rules {
     /// The resources that have a derived label.
     pub fn labelled_resources(&self) -> impl Iterator<Item = &str> {
         self.with_labels.keys().map(String::as_str)
+    }
+
+    /// The resources on which objects can be pending, as the configuration names them: `*` may be
+    /// among them.
+    pub fn initialized_resources(&self) -> BTreeSet<&str> {
+        let rules = self.config.initializers.0.iter();
+        let named = rules.flat_map(|rule| &rule.resources).map(|it| it.as_str());
+        // Namespaces can have a built-in initializer and no rule.
+        let built_in = self
+            .of("namespaces")
+            .has_initializers
+            .then_some("namespaces");
+        named.chain(built_in).collect()
+    }
+
+    /// Whether `name` is that of a configured initializer.
+    pub fn has_initializer(&self, name: &str) -> bool {
+        (self.config.initializers.0.iter()).any(|rule| *rule.name == name)
     }
 
     /// Whether reads of `resource` may be served from a store.

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, PartialEq, Eq, Message, Serialize, Deserialize, thiserror::Error)]
 #[serde(default)]
 #[error("{message}")]
+#[non_exhaustive]
 pub struct Status {
     /// For people.
     #[prost(string, required, tag = "3")]
@@ -30,6 +31,7 @@ pub struct Status {
 /// The object that a [`Status`] is about.
 #[derive(Clone, PartialEq, Eq, Message, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
 pub struct Details {
     /// Its name.
     #[prost(string, required, tag = "1")]
@@ -60,6 +62,7 @@ pub struct Details {
 /// One cause of a failure.
 #[derive(Clone, PartialEq, Eq, Message, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct Cause {
     /// For programs, such as `FieldValueInvalid`.
     #[prost(string, required, tag = "1")]
@@ -141,7 +144,7 @@ impl Status {
 
     /// Adds a cause.
     #[must_use]
-    pub fn because(mut self, cause: Cause) -> Self {
+    pub(crate) fn because(mut self, cause: Cause) -> Self {
         self.details.get_or_insert_default().causes.push(cause);
         self
     }

@@ -8,7 +8,7 @@ use super::{Key, Path, Resource};
 
 /// Where a derived label takes its value from.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum LabelSource {
+pub(crate) enum LabelSource {
     /// A field or an annotation of the object.
     Field(FieldPath),
     /// A label of its namespace.
@@ -21,7 +21,7 @@ pub enum LabelSource {
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "Written")]
 #[schemars(with = "Written")]
-pub struct DerivedLabel {
+pub(crate) struct DerivedLabel {
     /// The resources that get it.
     pub resources: Vec<Resource>,
     /// Its key.
@@ -52,11 +52,8 @@ impl TryFrom<Written> for DerivedLabel {
     type Error = String;
 
     fn try_from(rule: Written) -> Result<Self, String> {
+        rule.key.check_is_free()?;
         let key = rule.key.0;
-        let domain = key.split_once('/').map_or("", |(domain, _)| domain);
-        if domain == "kubeveil.io" || domain.ends_with(".kubeveil.io") {
-            return Err(format!("the key {key} is in kubeveil's own domain"));
-        }
         if rule.resources.is_empty() {
             return Err(format!("the derived label {key} names no resource"));
         }
@@ -87,7 +84,7 @@ impl TryFrom<Written> for DerivedLabel {
 /// Derived labels, with each key at most once for a resource.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(try_from = "Vec<DerivedLabel>")]
-pub struct DerivedLabels(pub Vec<DerivedLabel>);
+pub(crate) struct DerivedLabels(pub Vec<DerivedLabel>);
 
 impl TryFrom<Vec<DerivedLabel>> for DerivedLabels {
     type Error = String;

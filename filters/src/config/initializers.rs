@@ -2,17 +2,16 @@
 
 use std::time::Duration;
 
-use kubeveil_cache::selector::is_label_key;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::values::checked_string;
-use super::{LabelSelector, Period, ResourcePattern};
+use super::{LabelSelector, Name, Period, ResourcePattern};
 use crate::initializers::{check_name, is_built_in};
 
 checked_string!(
     /// A domain of at least three segments, such as `sidecar.example.com`.
-    InitializerName(String),
+    pub(crate) InitializerName(String),
     |text| match check_name(text) {
         Err(why) => Err(format!("the initializer's name {text:?} {why}")),
         Ok(()) if is_built_in(text) => Err(format!("the name {text} is in kubeveil's own domain")),
@@ -22,8 +21,8 @@ checked_string!(
 
 checked_string!(
     /// The name of a namespace.
-    ExemptNamespace(String),
-    |text| match !text.contains('.') && is_label_key(&format!("{text}/x")) {
+    pub(crate) ExemptNamespace(String),
+    |text| match Name::is_legal(text) {
         true => Ok(text.to_owned()),
         false => Err(format!("{text:?} is no name of a namespace; for many, use namespaceSelector")),
     }
@@ -32,7 +31,7 @@ checked_string!(
 /// A controller that finishes new objects.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct Initializer {
+pub(crate) struct Initializer {
     /// Its name in the lists of pending objects.
     pub name: InitializerName,
     /// The resources whose new objects wait for it; `*` for all.
@@ -54,6 +53,41 @@ pub struct Initializer {
 
 impl Initializer {
     pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+
+    /// An object records whom it waits for, but not by which rule. So those must agree on its end.
+    fn contradicts(&self, other: &Self) -> bool {
+        let overlaps = |own: &ResourcePattern| {
+            (other.resources.iter()).any(|it| it.covers(own) || own.covers(it))
+        };
+        self.name == other.name
+            && self.resources.iter().any(overlaps)
+            && (&self.timeout, self.on_timeout) != (&other.timeout, other.on_timeout)
+    }
+}
+
+/// Initializers, in order.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(try_from = "Vec<Initializer>")]
+pub(crate) struct Initializers(pub Vec<Initializer>);
+
+impl TryFrom<Vec<Initializer>> for Initializers {
+    type Error = String;
+
+    fn try_from(rules: Vec<Initializer>) -> Result<Self, String> {
+        for (position, rule) in rules.iter().enumerate() {
+            let name = &*rule.name;
+            if rule.resources.is_empty() {
+                return Err(format!("the initializer {name} names no resource"));
+            }
+            if rules[..position].iter().any(|it| it.contradicts(rule)) {
+                return Err(format!(
+                    "the initializer {name} has two rules for one resource, whose timeout or \
+                     onTimeout differ"
+                ));
+            }
+        }
+        Ok(Self(rules))
+    }
 }
 
 fn default_timeout() -> Period {
@@ -66,7 +100,7 @@ fn default_exempt_namespaces() -> Vec<ExemptNamespace> {
 
 /// What happens to an object whose initializer takes too long.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
-pub enum OnTimeout {
+pub(crate) enum OnTimeout {
     /// The object is deleted.
     #[default]
     Fail,
@@ -77,7 +111,7 @@ pub enum OnTimeout {
 /// A user who sees uninitialized objects without asking.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Viewer {
+pub(crate) struct Viewer {
     /// A user's name. A ServiceAccount's is `system:serviceaccount:NAMESPACE:NAME`.
     pub user: String,
     /// The resources that they see whole; `*` for all.
@@ -91,6 +125,34 @@ impl Viewer {
         Self {
             user: "system:kube-controller-manager".to_owned(),
             resources: resources.into(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::config::Config;
+
+    #[test]
+    fn a_rule_that_could_not_be_followed_is_refused_with_its_cause() {
+        for (second, cause) in [
+            ("resources: [pods], objectSelector: b", None),
+            ("resources: [secrets], onTimeout: Ignore", None),
+            ("resources: [pods], onTimeout: Ignore", Some("two rules")),
+            ("resources: ['*'], timeout: 1h", Some("two rules")),
+            ("resources: []", Some("names no resource")),
+            ("resources: [secrets], timeout: 2000000000000000h", Some("longer than")),
+        ] {
+            let config = format!(
+                "initializers:
+                  - {{name: a.example.com, resources: [pods], objectSelector: a}}
+                  - {{name: a.example.com, {second}}}"
+            );
+            match (Config::parse(config.as_bytes()), cause) {
+                (Ok(_), None) => {}
+                (Err(error), Some(cause)) if error.to_string().contains(cause) => {}
+                (outcome, _) => panic!("{second}: {outcome:?}"),
+            }
         }
     }
 }

@@ -12,11 +12,15 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-pub use derived::{DerivedLabel, DerivedLabels, LabelSource};
-pub use initializers::{ExemptNamespace, Initializer, InitializerName, OnTimeout, Viewer};
+pub(crate) use derived::LabelSource;
+pub(crate) use initializers::{Initializer, OnTimeout};
 pub use namespaces::{Controller, Globs, Lookup, Name, Namespaces, Pointer, Profile, Profiles};
 pub use templates::{ObjectTemplate, Template};
-pub use values::{Key, LabelSelector, Path, Period, Quantity, Resource, ResourcePattern};
+pub use values::{Path, Period, Quantity, Resource, ResourcePattern};
+
+use derived::DerivedLabels;
+use initializers::{Initializers, Viewer};
+use values::{Key, LabelSelector};
 
 /// The rules of a kubeveil proxy. Every key is optional.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -29,11 +33,11 @@ pub struct Config {
     /// What clients may hold at once.
     pub limits: Limits,
     /// Labels that are worked out on read.
-    pub derived_labels: DerivedLabels,
+    pub(crate) derived_labels: DerivedLabels,
     /// Who must finish a new object before ordinary clients see it, in order.
-    pub initializers: Vec<Initializer>,
+    pub(crate) initializers: Initializers,
     /// Who sees uninitialized objects without asking.
-    pub show_uninitialized_to: Vec<Viewer>,
+    pub(crate) show_uninitialized_to: Vec<Viewer>,
     /// The lifecycle and provisioning of namespaces.
     pub namespaces: Namespaces,
 }
@@ -57,7 +61,7 @@ impl Default for Config {
             cache: Cache::default(),
             limits: Limits::default(),
             derived_labels: DerivedLabels::default(),
-            initializers: Vec::new(),
+            initializers: Initializers::default(),
             show_uninitialized_to: vec![Viewer::controller_manager()],
             namespaces: Namespaces::default(),
         }
@@ -67,6 +71,7 @@ impl Default for Config {
 /// What is cached, and in how much memory.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[non_exhaustive]
 pub struct Cache {
     /// Filled before the proxy is ready. Other resources fill on first use.
     pub preload: Vec<Resource>,
@@ -116,6 +121,7 @@ impl Default for Cache {
 /// What clients may hold at once. A user is one credential.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[non_exhaustive]
 pub struct Limits {
     /// Open connections, of all users together.
     pub connections: NonZeroUsize,

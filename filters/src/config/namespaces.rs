@@ -13,6 +13,7 @@ use super::{Key, LabelSelector, Path, Period, Resource};
 /// The lifecycle and provisioning of namespaces.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[non_exhaustive]
 pub struct Namespaces {
     /// In a terminating namespace, also refuse updates that are no part of the clean-up.
     pub freeze_terminating: bool,
@@ -27,6 +28,7 @@ pub struct Namespaces {
 /// The controller that carries out the profiles, in one replica at a time.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[non_exhaustive]
 pub struct Controller {
     /// The namespace of its Lease. By default the pod's, or that of the kubeconfig's context.
     pub lease_namespace: Option<Name>,
@@ -51,7 +53,7 @@ impl Default for Controller {
 
 checked_string!(
     /// Up to 63 lower-case letters, digits and inner dashes.
-    Name(String),
+    pub Name(String),
     |text| match Name::is_legal(text) {
         true => Ok(text.to_owned()),
         false => Err(format!("{text:?} is no name; use up to 63 of a-z, 0-9 and inner dashes")),
@@ -132,7 +134,7 @@ pub struct Profile {
     /// The namespaces that it is for.
     pub names: Globs,
     /// Only those of them that have these labels.
-    pub selector: Option<LabelSelector>,
+    pub(crate) selector: Option<LabelSelector>,
     /// Also namespaces that exist already, or were made round the proxy.
     #[serde(default)]
     pub adopt: bool,
@@ -141,10 +143,10 @@ pub struct Profile {
     pub lookups: BTreeMap<String, Lookup>,
     /// Labels for the namespace.
     #[serde(default)]
-    pub labels: BTreeMap<String, Template>,
+    pub(crate) labels: BTreeMap<String, Template>,
     /// Annotations for the namespace.
     #[serde(default)]
-    pub annotations: BTreeMap<String, Template>,
+    pub(crate) annotations: BTreeMap<String, Template>,
     /// Manifests. A namespaced one goes into the namespace unless it names another.
     #[serde(default)]
     pub objects: Vec<ObjectTemplate>,
@@ -160,6 +162,7 @@ pub struct Profile {
 /// Finds the one object of a resource whose field has a value.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[non_exhaustive]
 pub struct Lookup {
     /// Where to look, in all namespaces.
     pub resource: Resource,
@@ -174,6 +177,7 @@ pub struct Lookup {
 /// A field that holds the name of a namespace.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[non_exhaustive]
 pub struct Pointer {
     /// The resource whose objects have the field.
     pub resource: Resource,
@@ -198,11 +202,7 @@ impl TryFrom<Profile> for Checked {
 impl Profile {
     fn check_keys(&self) -> Result<(), String> {
         for key in self.labels.keys().chain(self.annotations.keys()) {
-            Key::try_from(key.clone())?;
-            let domain = key.split_once('/').map_or("", |(domain, _)| domain);
-            if domain == "kubeveil.io" || domain.ends_with(".kubeveil.io") {
-                return Err(format!("the key {key} is in kubeveil's own domain"));
-            }
+            Key::try_from(key.clone())?.check_is_free()?;
         }
         let checks_caller = self.lookups.values().any(|it| it.require_verb.is_some());
         let fault = match self.requested_by {

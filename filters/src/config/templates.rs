@@ -32,7 +32,7 @@ fn explain(text: &str, error: &minijinja::Error) -> String {
 
 checked_string!(
     /// Text with expressions in Jinja's syntax, such as `{{ namespace.metadata.name }}`.
-    Template(String),
+    pub Template(String),
     |text| {
         use ErrorKind::{UnknownFilter, UnknownTest};
         let template = TRIAL.template_from_str(text).map_err(|it| explain(text, &it))?;
@@ -46,7 +46,7 @@ checked_string!(
 
 impl Template {
     /// The text, or why there is none.
-    pub fn render(&self, variables: &minijinja::Value) -> Result<String, String> {
+    pub(crate) fn render(&self, variables: &minijinja::Value) -> Result<String, String> {
         (RENDERING.render_str(self, variables)).map_err(|error| explain(self, &error))
     }
 
@@ -215,7 +215,7 @@ impl ObjectTemplate {
     }
 
     /// The manifest, which is an object whose `metadata` is one too.
-    pub fn render(&self, variables: &minijinja::Value) -> Result<Value, String> {
+    pub(crate) fn render(&self, variables: &minijinja::Value) -> Result<Value, String> {
         self.manifest.render(variables)
     }
 }

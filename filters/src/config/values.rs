@@ -3,17 +3,21 @@
 
 use std::time::Duration;
 
+use jiff::SignedDuration;
 use kubeveil_cache::selector::{self, Term};
 use kubeveil_cache::wire::FieldPath;
 
+/// Over a century, yet far from where adding it to a clock, or a multiple of it, would overflow.
+const MAX_PERIOD: SignedDuration = SignedDuration::from_hours(1_000_000);
+
 /// Defines a type that is written as a string and checked by a function.
 macro_rules! checked_string {
-    ($(#[$doc:meta])* $name:ident($inner:ty), $parse:expr) => {
+    ($(#[$doc:meta])* $vis:vis $name:ident($inner:ty), $parse:expr) => {
         $(#[$doc])*
         #[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize, schemars::JsonSchema)]
         #[serde(try_from = "String")]
         #[schemars(with = "String")]
-        pub struct $name(pub $inner);
+        $vis struct $name(pub(crate) $inner);
 
         impl TryFrom<String> for $name {
             type Error = String;
@@ -37,7 +41,7 @@ pub(super) use checked_string;
 
 checked_string!(
     /// A resource as `plural` or `plural.group`, in any letter case.
-    Resource(String),
+    pub Resource(String),
     |text| {
         let name = text.to_ascii_lowercase();
         match name.as_str() {
@@ -50,7 +54,7 @@ checked_string!(
 
 checked_string!(
     /// A resource, or `*` for all.
-    ResourcePattern(String),
+    pub ResourcePattern(String),
     |text| match text {
         "*" => Ok(text.to_owned()),
         _ => Resource::try_from(text.to_owned()).map(|resource| resource.0),
@@ -59,53 +63,66 @@ checked_string!(
 
 impl ResourcePattern {
     /// Whether it names `resource` or is the wildcard.
-    pub fn covers(&self, resource: &str) -> bool {
+    pub(crate) fn covers(&self, resource: &str) -> bool {
         self.0 == "*" || self.0 == resource
     }
 }
 
 checked_string!(
     /// The key of a label or an annotation.
-    Key(String),
+    pub(crate) Key(String),
     |text| match selector::is_label_key(text) {
         true => Ok(text.to_owned()),
         false => Err(format!("{text:?} is no legal key of a label or an annotation")),
     }
 );
 
+impl Key {
+    /// Fails for a key whose meaning is kubeveil's own.
+    pub(super) fn check_is_free(&self) -> Result<(), String> {
+        let domain = self.split_once('/').map_or("", |(domain, _)| domain);
+        match domain == "kubeveil.io" || domain.ends_with(".kubeveil.io") {
+            true => Err(format!("the key {} is in kubeveil's own domain", self.0)),
+            false => Ok(()),
+        }
+    }
+}
+
 checked_string!(
     /// A path such as `spec.containers[0].image` or `spec.nodeSelector["example.com/disk"]`.
-    Path(FieldPath),
+    pub Path(FieldPath),
     |text| FieldPath::parse(text).map_err(|error| error.to_string())
 );
 
 checked_string!(
     /// A label selector, such as `team=a,tier!=db`.
-    LabelSelector(Vec<Term>),
+    pub(crate) LabelSelector(Vec<Term>),
     |text| selector::parse_labels(text).map_err(|error| format!("{text:?}: {error}"))
 );
 
 impl LabelSelector {
     /// Whether the labels that `value_of` gives meet every term.
-    pub fn matches<'a>(&self, value_of: impl Fn(&str) -> Option<&'a str>) -> bool {
+    pub(crate) fn matches<'a>(&self, value_of: impl Fn(&str) -> Option<&'a str>) -> bool {
         self.iter().all(|term| term.matches(value_of(&term.key)))
     }
 }
 
 checked_string!(
     /// A length of time, such as `90s`, `5m` or `1h30m`.
-    Period(Duration),
+    pub Period(Duration),
     |text| {
-        let period = text.parse::<jiff::SignedDuration>().ok();
-        let positive = period.filter(jiff::SignedDuration::is_positive);
-        let period = positive.map(jiff::SignedDuration::unsigned_abs);
-        period.ok_or_else(|| format!("{text:?} is no length of time; write it like 30s, 5m or 1h"))
+        let period = text.parse::<SignedDuration>().ok();
+        match period.filter(SignedDuration::is_positive) {
+            Some(period) if period <= MAX_PERIOD => Ok(period.unsigned_abs()),
+            Some(_) => Err(format!("{text:?} is longer than {MAX_PERIOD:#}")),
+            None => Err(format!("{text:?} is no length of time; write it like 30s, 5m or 1h")),
+        }
     }
 );
 
 checked_string!(
     /// An amount of memory, such as `512Mi` or `2Gi`.
-    Quantity(usize),
+    pub Quantity(usize),
     |text| {
         let number = text.trim_end_matches(char::is_alphabetic);
         let unit = match &text[number.len()..] {

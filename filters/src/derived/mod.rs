@@ -8,8 +8,7 @@ mod value;
 mod writes;
 
 pub use overlay::Overlay;
-pub(crate) use sources::{BuiltIn, is_never_scalar};
-pub use sources::{NamespaceLabel, ObjectLabel};
+pub(crate) use sources::{BuiltIn, NamespaceLabel, ObjectLabel, is_never_scalar};
 pub use templates::{PodTemplate, TemplateLabel};
 pub use value::label_value;
 pub use writes::{DerivedKeys, Labels};

@@ -29,7 +29,7 @@ enum Part {
 
 /// A label that follows from the object alone.
 #[derive(Clone, Debug, PartialEq)]
-pub struct ObjectLabel {
+pub(crate) struct ObjectLabel {
     key: Arc<str>,
     part: Part,
 }
@@ -69,7 +69,7 @@ impl Computed for ObjectLabel {
 
 /// A label that follows from the object's namespace.
 #[derive(Clone, Debug, PartialEq)]
-pub struct NamespaceLabel {
+pub(crate) struct NamespaceLabel {
     key: String,
     of_namespace: ObjectLabel,
 }

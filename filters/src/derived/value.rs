@@ -1,7 +1,5 @@
 //! The mapping from any text to a legal label value.
 
-use std::fmt::Write;
-
 use kubeveil_cache::selector::is_label_value;
 use ring::digest::{SHA256, digest};
 
@@ -34,11 +32,8 @@ pub fn label_value(text: &str) -> String {
     if value.is_empty() {
         value.push('x');
     }
-    value.push_str(MARK);
-    for byte in &digest(&SHA256, text.as_bytes()).as_ref()[..HASH_DIGITS / 2] {
-        let _ = write!(value, "{byte:02x}");
-    }
-    value
+    let hash = hex::encode(digest(&SHA256, text.as_bytes()));
+    value + MARK + &hash[..HASH_DIGITS]
 }
 
 fn looks_mapped(value: &str) -> bool {

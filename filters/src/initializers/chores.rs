@@ -9,7 +9,8 @@ use jiff::{SignedDuration, Timestamp};
 use kubeveil_cache::wire::Encoding;
 use serde_json::Value;
 
-use super::{Marks, is_built_in, rules_of};
+use super::matching::rules_of;
+use super::{Marks, is_built_in};
 use crate::config::{Config, Initializer, OnTimeout};
 use crate::{Manifest, Status};
 

@@ -143,7 +143,7 @@ pub(super) fn status_of(failure: &str) -> Status {
 }
 
 /// Fails with the reason unless `name` can be an initializer's.
-pub fn check_name(name: &str) -> Result<(), &'static str> {
+pub(crate) fn check_name(name: &str) -> Result<(), &'static str> {
     if name.split('.').count() < 3 {
         Err("should be a domain with at least three segments separated by dots")
     } else if !is_label_key(&format!("{name}/x")) {

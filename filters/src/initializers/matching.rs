@@ -38,8 +38,11 @@ fn names(rule: &Initializer, resource: &str) -> bool {
 }
 
 /// The initializers that are configured for `resource`, in order.
-pub fn rules_of<'a>(config: &'a Config, resource: &str) -> impl Iterator<Item = &'a Initializer> {
-    config.initializers.iter().filter(move |rule| {
+pub(super) fn rules_of<'a>(
+    config: &'a Config,
+    resource: &str,
+) -> impl Iterator<Item = &'a Initializer> {
+    config.initializers.0.iter().filter(move |rule| {
         (names(rule, resource) || (names(rule, "*") && !is_spared_by_wildcard(resource)))
             && !is_never_stored(resource)
     })
@@ -49,6 +52,11 @@ pub fn rules_of<'a>(config: &'a Config, resource: &str) -> impl Iterator<Item = 
 pub(crate) fn has_rule(config: &Config, resource: &str) -> bool {
     rules_of(config, resource).next().is_some()
         || (resource == "namespaces" && !config.namespaces.profiles.is_empty())
+}
+
+/// Whether a new object of `resource` is judged by the labels of its namespace.
+pub fn selects_namespaces(config: &Config, resource: &str) -> bool {
+    rules_of(config, resource).any(|rule| rule.namespace_selector.is_some())
 }
 
 /// An object that is about to be created.

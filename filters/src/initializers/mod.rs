@@ -11,10 +11,10 @@ mod writes;
 use kubeveil_cache::selector::{Operator, Term};
 
 pub use chores::{Chore, Waiting};
-pub(crate) use marks::original_shape;
-pub use marks::{Marks, check_name};
+pub use marks::Marks;
+pub(crate) use marks::{check_name, original_shape};
 pub(crate) use matching::has_rule;
-pub use matching::{Newcomer, rules_of};
+pub use matching::{Newcomer, selects_namespaces};
 pub use writes::{
     Fault, Revision, carries_marks, keep_released, mark_new, own_list, revise_pending,
 };
@@ -24,7 +24,7 @@ pub const UNINITIALIZED: &str = "kubeveil.io/uninitialized";
 /// The annotation that lists, in order, the initializers still to come.
 pub const PENDING: &str = "kubeveil.io/pending-initializers";
 /// The annotation by which an initializer refuses an object: a message, or a Status as JSON.
-pub const FAILURE: &str = "kubeveil.io/initializer-failure";
+const FAILURE: &str = "kubeveil.io/initializer-failure";
 /// The annotation that says when the first of the list got its turn, if later than at creation.
 const SINCE: &str = "kubeveil.io/pending-since";
 

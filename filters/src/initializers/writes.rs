@@ -83,6 +83,7 @@ pub fn mark_new(
 
 /// What a write asks of a pending object's marks.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Revision {
     /// The marks that it wants.
     pub marks: Marks,

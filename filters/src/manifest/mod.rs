@@ -19,6 +19,7 @@ pub use payload::Payload;
 
 /// A body that cannot be read.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum BadManifest {
     /// The media type is none that kubeveil reads.
     #[error("kubeveil cannot read a body of type {0:?}; send JSON, YAML or protobuf")]
@@ -52,6 +53,7 @@ pub enum Manifest {
     /// From JSON or YAML.
     Json(Value),
     /// From protobuf.
+    #[non_exhaustive]
     Protobuf {
         /// Such as `apps/v1`.
         api_version: String,
@@ -72,7 +74,7 @@ impl Manifest {
     }
 
     /// Reads a JSON object.
-    pub fn from_json(body: &[u8]) -> Result<Self, BadManifest> {
+    fn from_json(body: &[u8]) -> Result<Self, BadManifest> {
         let members: Map<_, _> = serde_json::from_slice(body).map_err(syntax)?;
         Ok(Self::Json(members.into()))
     }
@@ -126,7 +128,7 @@ impl Manifest {
     }
 
     /// How [`encode`](Self::encode) writes it.
-    pub fn encoding(&self) -> Encoding {
+    fn encoding(&self) -> Encoding {
         match self {
             Self::Json(_) => Encoding::Json,
             Self::Protobuf { .. } => Encoding::Protobuf,
@@ -134,7 +136,7 @@ impl Manifest {
     }
 
     /// Its bytes, as the body of a request.
-    pub fn encode(&self) -> Vec<u8> {
+    fn encode(&self) -> Vec<u8> {
         match self {
             Self::Json(value) => value.to_string().into_bytes(),
             Self::Protobuf {
@@ -258,12 +260,12 @@ impl Manifest {
     }
 
     /// The labels that it sets.
-    pub fn labels(&self) -> BTreeMap<&str, &str> {
+    pub(crate) fn labels(&self) -> BTreeMap<&str, &str> {
         self.string_map("labels", meta::LABELS)
     }
 
     /// The annotations that it sets.
-    pub fn annotations(&self) -> BTreeMap<&str, &str> {
+    pub(crate) fn annotations(&self) -> BTreeMap<&str, &str> {
         self.string_map("annotations", meta::ANNOTATIONS)
     }
 
@@ -284,7 +286,11 @@ impl Manifest {
     }
 
     /// Sets an annotation, or with `None` leaves it out.
-    pub fn set_annotation(&mut self, key: &str, value: Option<&str>) -> Result<(), BadManifest> {
+    pub(crate) fn set_annotation(
+        &mut self,
+        key: &str,
+        value: Option<&str>,
+    ) -> Result<(), BadManifest> {
         self.set_entry("annotations", meta::ANNOTATIONS, key, value)
     }
 

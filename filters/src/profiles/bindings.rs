@@ -103,7 +103,8 @@ impl Bindings {
     pub fn object(
         &self,
         template: &ObjectTemplate,
-        (profile, entry): (&Profile, &Entry),
+        profile: &Profile,
+        entry: &Entry,
         namespace: &str,
     ) -> Result<Live, Unmet> {
         let mut object = Manifest::Json(template.render(&self.variables()).map_err(Unmet)?);

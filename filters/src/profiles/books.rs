@@ -6,11 +6,10 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
-use super::{BOOKS, STATUS};
-use crate::config::Profile;
-use crate::{BadManifest, Manifest, Payload};
+/// The fields of a later release. They are written back as they were read.
+type Unknown = Map<String, Value>;
 
 /// By the name of the profile.
 pub type Books = BTreeMap<String, Entry>;
@@ -42,10 +41,13 @@ pub struct Entry {
     /// The profile's `purge`, which must outlast the profile.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub purge: Vec<String>,
+    #[serde(flatten)]
+    unknown: Unknown,
 }
 
 /// The steps of a profile in a namespace.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum State {
     /// Some of its objects may be missing.
     #[default]
@@ -68,6 +70,19 @@ pub struct Pin {
     pub equals: String,
     /// What was found, as `[namespace/]name`.
     pub found: String,
+    #[serde(flatten)]
+    unknown: Unknown,
+}
+
+impl Pin {
+    /// A search for `equals` gave `found`.
+    pub fn new(equals: String, found: String) -> Self {
+        Self {
+            equals,
+            found,
+            unknown: Unknown::new(),
+        }
+    }
 }
 
 /// An object of a profile.
@@ -86,6 +101,8 @@ pub struct Made {
     /// A digest of what was last applied, and of the fields that kubeveil then owned.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub applied: String,
+    #[serde(flatten)]
+    unknown: Unknown,
 }
 
 impl Made {
@@ -105,9 +122,40 @@ impl std::fmt::Display for Made {
 }
 
 impl Entry {
+    /// The entry of a namespace that is being created for `requester`.
+    pub fn created_for(requester: String) -> Self {
+        Self {
+            requester,
+            created: true,
+            ..Self::default()
+        }
+    }
+
+    /// The line of an object: the one that it has here, or else a new one.
+    pub fn line(&self, resource: &str, version: &str, namespace: &str, name: &str) -> Made {
+        let new = Made {
+            resource: resource.to_owned(),
+            namespace: namespace.to_owned(),
+            name: name.to_owned(),
+            ..Made::default()
+        };
+        let known = self.objects.iter().find(|it| it.is(&new));
+        Made {
+            version: version.to_owned(),
+            ..known.cloned().unwrap_or(new)
+        }
+    }
+
+    /// The objects that do not go with `namespace` when it is deleted.
+    pub fn outside<'a>(&'a self, namespace: &'a str) -> impl DoubleEndedIterator<Item = &'a Made> {
+        self.objects
+            .iter()
+            .filter(move |it| it.namespace != namespace)
+    }
+
     /// Whether deleting `namespace` leaves something for the controller to do.
     pub fn needs_token(&self, namespace: &str) -> bool {
-        !self.purge.is_empty() || self.objects.iter().any(|it| it.namespace != namespace)
+        !self.purge.is_empty() || self.outside(namespace).next().is_some()
     }
 
     /// One word for how it stands, and the details.
@@ -117,153 +165,4 @@ impl Entry {
             error => ("Failed".to_owned(), error),
         }
     }
-}
-
-type Pairs = BTreeMap<String, String>;
-
-/// The part of a namespace that profiles read and set.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Metadata {
-    /// Its name.
-    pub name: String,
-    /// Its labels.
-    pub labels: Pairs,
-    /// Its annotations, the books among them.
-    pub annotations: Pairs,
-}
-
-impl Metadata {
-    /// The namespace `name` as `manifest` has it, with the label that the apiserver would add.
-    pub fn of(name: &str, manifest: &Manifest) -> Self {
-        let owned = |pairs: BTreeMap<&str, &str>| -> Pairs {
-            (pairs.into_iter().map(|(k, v)| (k.into(), v.into()))).collect()
-        };
-        let mut labels = owned(manifest.labels());
-        labels.insert("kubernetes.io/metadata.name".to_owned(), name.to_owned());
-        Self {
-            name: name.to_owned(),
-            labels,
-            annotations: owned(manifest.annotations()),
-        }
-    }
-
-    /// Its books, or why they cannot be read.
-    pub fn books(&self) -> Result<Books, String> {
-        let text = self.annotations.get(BOOKS).map_or("{}", String::as_str);
-        (serde_json::from_str(text)).map_err(|it| format!("the annotation {BOOKS} is broken: {it}"))
-    }
-
-    /// Records `books`, and the status that follows from them.
-    pub fn set_books(&mut self, books: &Books) {
-        let line = |(profile, entry): (&String, &Entry)| match entry.summary() {
-            (word, "") => format!("{profile}: {word}"),
-            (word, details) => format!("{profile}: {word}: {details}"),
-        };
-        let status: Vec<_> = books.iter().map(line).collect();
-        for (key, value) in [
-            (BOOKS, json!(books).to_string()),
-            (STATUS, status.join("\n")),
-        ] {
-            put(
-                &mut self.annotations,
-                key,
-                (!books.is_empty()).then_some(&value),
-            );
-        }
-    }
-
-    /// Takes the books and the status from `stored`.
-    pub fn restore_books(&mut self, stored: &Self) {
-        for key in [BOOKS, STATUS] {
-            put(&mut self.annotations, key, stored.annotations.get(key));
-        }
-    }
-
-    /// Takes the labels and annotations that `profile` sets from `stored`.
-    pub fn restore(&mut self, profile: &Profile, stored: &Self) {
-        for key in profile.labels.keys() {
-            put(&mut self.labels, key, stored.labels.get(key));
-        }
-        for key in profile.annotations.keys() {
-            put(&mut self.annotations, key, stored.annotations.get(key));
-        }
-    }
-
-    /// The `metadata` of a merge patch that turns `stored` into this.
-    pub fn patch_of(&self, stored: &Self) -> Value {
-        let patch = |new: &Pairs, old: &Pairs| -> Map<_, _> {
-            let keys = old.keys().chain(new.keys());
-            keys.map(|key| (key.clone(), json!(new.get(key)))).collect()
-        };
-        json!({
-            "labels": patch(&self.labels, &stored.labels),
-            "annotations": patch(&self.annotations, &stored.annotations),
-        })
-    }
-
-    /// Edits `payload`, which would turn `stored` into `outcome`, so that it gives this instead.
-    pub fn write_into(
-        &self,
-        payload: &mut Payload,
-        stored: &Self,
-        outcome: &Self,
-    ) -> Result<(), BadManifest> {
-        match payload {
-            Payload::Object(manifest) | Payload::Apply(manifest) => {
-                for (key, value) in changes(&outcome.labels, &self.labels) {
-                    manifest.set_label(key, value)?;
-                }
-                for (key, value) in changes(&outcome.annotations, &self.annotations) {
-                    manifest.set_annotation(key, value)?;
-                }
-            }
-            Payload::Merge(Manifest::Json(patch)) | Payload::Strategic(Manifest::Json(patch)) => {
-                let metadata = crate::manifest::child(patch, "metadata")?;
-                let mut maps = self.patch_of(stored);
-                for key in ["labels", "annotations"] {
-                    *crate::manifest::child(metadata, key)? = maps[key].take();
-                }
-            }
-            Payload::Merge(_) | Payload::Strategic(_) => {}
-            Payload::Operations(patch) => {
-                let operations: Vec<_> = serde_json::from_value(json!([
-                    {"op": "add", "path": "/metadata/labels", "value": self.labels},
-                    {"op": "add", "path": "/metadata/annotations", "value": self.annotations},
-                ]))
-                .map_err(|error| BadManifest::Syntax(error.to_string()))?;
-                patch.0.extend(operations);
-            }
-        }
-        Ok(())
-    }
-
-    /// The keys that a write would have changed from `stored` in `outcome`, and that this overrules.
-    pub fn overruled<'a>(&'a self, stored: &Self, outcome: &'a Self) -> Vec<&'a str> {
-        let of = |own: &'a Pairs, stored: &Pairs, outcome: &'a Pairs| -> Vec<&'a str> {
-            let is_overruled = |key: &&String| {
-                own.get(*key) != outcome.get(*key) && stored.get(*key) != outcome.get(*key)
-            };
-            (outcome.keys().filter(is_overruled).map(String::as_str)).collect()
-        };
-        let mut keys = of(&self.labels, &stored.labels, &outcome.labels);
-        keys.extend(of(
-            &self.annotations,
-            &stored.annotations,
-            &outcome.annotations,
-        ));
-        keys
-    }
-}
-
-fn put(pairs: &mut Pairs, key: &str, value: Option<&String>) {
-    match value {
-        Some(value) => pairs.insert(key.to_owned(), value.clone()),
-        None => pairs.remove(key),
-    };
-}
-
-fn changes<'a>(old: &'a Pairs, new: &'a Pairs) -> impl Iterator<Item = (&'a str, Option<&'a str>)> {
-    let keys = old.keys().chain(new.keys());
-    keys.filter(|key| old.get(*key) != new.get(*key))
-        .map(|key| (key.as_str(), new.get(key).map(String::as_str)))
 }

@@ -3,8 +3,9 @@
 use kubeveil_cache::wire::{Document, Encoding, FieldPath};
 use serde_json::Value;
 
-use super::{BY_HAND, MADE_BY, MADE_FOR};
-use crate::initializers::UNINITIALIZED;
+use super::{BY_HAND, INITIALIZER, MADE_BY, MADE_FOR, Metadata};
+use crate::Manifest;
+use crate::initializers::{PENDING, UNINITIALIZED};
 
 /// An object in JSON. What it lacks reads as the empty string.
 #[derive(Clone, Debug, PartialEq, serde::Deserialize)]
@@ -58,8 +59,19 @@ impl Live {
         !self.label(UNINITIALIZED).is_empty()
     }
 
+    /// Whether it is a Namespace that the built-in initializer has yet to finish.
+    pub fn is_held(&self) -> bool {
+        let mut pending = self.annotation(PENDING).split(',');
+        pending.any(|name| name.trim() == INITIALIZER)
+    }
+
+    /// What profiles read and set of a Namespace.
+    pub fn metadata(&self) -> Metadata {
+        Metadata::of(self.name(), &Manifest::Json(self.0.clone()))
+    }
+
     /// Whether a person has taken it over.
-    pub fn is_by_hand(&self) -> bool {
+    fn is_by_hand(&self) -> bool {
         [self.label(BY_HAND), self.annotation(BY_HAND)].contains(&"true")
     }
 

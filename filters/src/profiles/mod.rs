@@ -3,11 +3,13 @@
 mod bindings;
 mod books;
 mod live;
+mod metadata;
 mod requests;
 
 pub use bindings::{Bindings, Unmet, choose, is_settled};
-pub use books::{Books, Entry, Made, Metadata, Pin, State};
+pub use books::{Books, Entry, Made, Pin, State};
 pub use live::Live;
+pub use metadata::Metadata;
 pub use requests::{Verdict, judge};
 
 use crate::config::Profile;
@@ -27,7 +29,7 @@ pub const MADE_FOR: &str = "kubeveil.io/for-namespace";
 /// The annotation of an object that names the requester it was made for.
 pub const REQUESTED_BY: &str = "kubeveil.io/requested-by";
 /// The label or annotation by which a person takes an object over, with the value `true`.
-pub const BY_HAND: &str = "kubeveil.io/managed-by-hand";
+const BY_HAND: &str = "kubeveil.io/managed-by-hand";
 
 impl Profile {
     /// Whether it is for this namespace by name and labels. A requested one never is.

@@ -24,8 +24,10 @@ impl Pointer {
 /// The verdict on the namespace `name`, whose `books` are `None` if it does not exist, and the
 /// requesters that are refused it, each with the reason.
 pub fn judge<'a>(
-    (profile, pointer): (&Profile, &Pointer),
-    (name, books): (&str, Option<&Books>),
+    profile: &Profile,
+    pointer: &Pointer,
+    name: &str,
+    books: Option<&Books>,
     requesters: &'a [Live],
 ) -> (Verdict<'a>, Vec<(&'a Live, String)>) {
     let requested = || {

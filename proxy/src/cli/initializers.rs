@@ -2,7 +2,7 @@
 
 use anyhow::{Context, anyhow, bail, ensure};
 use jiff::Timestamp;
-use kubeveil_filters::initializers::{Marks, Waiting};
+use kubeveil_filters::initializers::Waiting;
 
 use super::{print, table};
 use crate::error::Refusal;
@@ -174,15 +174,11 @@ pub async fn initialize(args: InitializeArgs) -> anyhow::Result<()> {
             .await
         }
     };
-    match changed.map_err(in_words)? {
+    let state = match changed.map_err(in_words)? {
         None => bail!("{object} was initialized or deleted meanwhile"),
-        Some(Marks {
-            failure: Some(_), ..
-        }) => println!("{object} is refused"),
-        Some(marks) if marks.hide() => {
-            println!("{object} still waits for {}", marks.pending.join(", "))
-        }
-        Some(_) => println!("{object} is released"),
-    }
-    Ok(())
+        Some(marks) if marks.failure.is_some() => "is refused".to_owned(),
+        Some(marks) if marks.hide() => format!("still waits for {}", marks.pending.join(", ")),
+        Some(_) => "is released".to_owned(),
+    };
+    Ok(print(format!("{object} {state}\n"))?)
 }

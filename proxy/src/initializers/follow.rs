@@ -52,21 +52,8 @@ pub async fn keep_up(proxy: Arc<Proxy>) {
 
 /// Returns whether every resource with a rule was found.
 async fn follow_all(proxy: &Arc<Proxy>, rules: &Rules) -> bool {
-    let patterns = rules
-        .config()
-        .initializers
-        .iter()
-        .flat_map(|rule| &rule.resources);
-    // Namespaces can have a built-in initializer and no rule.
-    let built_in = rules
-        .of("namespaces")
-        .has_initializers()
-        .then_some("namespaces");
-    let mut names: Vec<_> = patterns.map(|it| it.as_str()).chain(built_in).collect();
-    names.sort_unstable();
-    names.dedup();
     let mut is_complete = true;
-    for name in names {
+    for name in rules.initialized_resources() {
         let found = match name {
             "*" => (watchable(&proxy.upstream).await)
                 .map(|(found, _)| found.into_iter().map(|it| it.resource).collect()),

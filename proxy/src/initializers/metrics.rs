@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kubeveil_filters::config::Config;
+use kubeveil_filters::Rules;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -50,10 +50,13 @@ impl Metrics {
             .observe(waited.as_secs_f64());
     }
 
-    pub(super) fn count_timeout(&self, config: &Config, name: &str, is_fatal: bool) {
+    pub(super) fn count_timeout(&self, rules: &Rules, name: &str, is_fatal: bool) {
         // Any other name was chosen by a client.
-        let is_configured = config.initializers.iter().any(|rule| rule.name.0 == name);
-        let name = if is_configured { name } else { "other" };
+        let name = if rules.has_initializer(name) {
+            name
+        } else {
+            "other"
+        };
         let action = if is_fatal { "Fail" } else { "Ignore" };
         let labels = [
             ("initializer", name.to_owned()),

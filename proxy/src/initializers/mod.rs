@@ -22,6 +22,9 @@ use crate::request::{Query, Resource};
 use crate::upstream::{Ask, JSON, Upstream};
 
 pub const MERGE_PATCH: &str = "application/merge-patch+json";
+/// No object has this version, and a PUT or an apply that creates ignores it. So a write that
+/// states it can only create.
+pub const CREATE_ONLY: &str = "1";
 /// How often one object is read and written before others get their turn.
 const MAX_ROUNDS: usize = 8;
 const PAGE: &str = "500";
@@ -70,14 +73,18 @@ impl<'a> Place<'a> {
 
     /// Whether `object` was still as it had been read, and so is now deleted.
     async fn delete(self, upstream: &Upstream, object: &Value) -> Result<bool> {
-        let metadata = &object["metadata"];
-        let options = json!({
-            "propagationPolicy": "Background",
-            "preconditions": {"uid": metadata["uid"], "resourceVersion": metadata["resourceVersion"]},
-        });
-        let ask = Ask::new(Method::DELETE, self.path());
-        won(upstream, ask.body(JSON, options.to_string())).await
+        won(upstream, delete_unchanged(&self.path(), object)).await
     }
+}
+
+/// A delete that fails if `object` has changed since it was read.
+pub fn delete_unchanged(path: &str, object: &Value) -> Ask {
+    let metadata = &object["metadata"];
+    let options = json!({
+        "propagationPolicy": "Background",
+        "preconditions": {"uid": metadata["uid"], "resourceVersion": metadata["resourceVersion"]},
+    });
+    Ask::new(Method::DELETE, path).body(JSON, options.to_string())
 }
 
 async fn won(upstream: &Upstream, write: Ask) -> Result<bool> {
@@ -159,7 +166,7 @@ async fn do_chores(proxy: &Proxy, place: Place<'_>) -> Result<()> {
                 if place.mark(upstream, &object, &marks).await? {
                     tracing::warn!("the initializer {name} timed out on {}", place.path());
                     let metrics = &proxy.metrics.initializers;
-                    metrics.count_timeout(rules.config(), &name, marks.failure.is_some());
+                    metrics.count_timeout(&rules, &name, marks.failure.is_some());
                 }
             }
         }

@@ -1,11 +1,12 @@
 //! Live reads and writes, with the proxy's own identity.
 
 use http::Method;
-use kubeveil_filters::Status;
 use kubeveil_filters::profiles::Live;
+use kubeveil_filters::{Manifest, Payload, Status};
 use serde_json::Value;
 
 use crate::error::{Refusal, Result};
+use crate::initializers::{MERGE_PATCH, delete_unchanged};
 use crate::request::{Query, Resource};
 use crate::stores::{self, StoreKey};
 use crate::upstream::{Ask, JSON, Upstream};
@@ -65,48 +66,38 @@ impl Api<'_> {
         Ok(self.list(&key, &Query::default()).await?.0)
     }
 
-    async fn write(
-        self,
-        (method, content_type): (Method, &'static str),
-        path: String,
-        body: impl Into<bytes::Bytes>,
-    ) -> Result<Live> {
-        let ask = Ask::new(method, path).body(content_type, body);
+    async fn write(self, ask: Ask) -> Result<Live> {
         Ok(self.0.fetch_own(ask).await?.success()?.json()?)
     }
 
     pub async fn create(self, collection: &str, object: &Value) -> Result<Live> {
-        let how = (Method::POST, JSON);
-        (self.write(how, collection.to_owned(), object.to_string())).await
+        self.write(Ask::new(Method::POST, collection).body(JSON, object.to_string()))
+            .await
     }
 
     pub async fn put(self, path: &str, object: &Value) -> Result<Live> {
-        (self.write((Method::PUT, JSON), path.to_owned(), object.to_string())).await
+        self.write(Ask::new(Method::PUT, path).body(JSON, object.to_string()))
+            .await
     }
 
     /// Merges `metadata` into `object`, unless that has changed since it was read.
     pub async fn patch(self, path: &str, object: &Live, mut metadata: Value) -> Result<Live> {
         metadata["resourceVersion"] = object.meta("resourceVersion").into();
         let patch = serde_json::json!({"metadata": metadata}).to_string();
-        let how = (Method::PATCH, "application/merge-patch+json");
-        self.write(how, path.to_owned(), patch).await
+        self.write(Ask::new(Method::PATCH, path).body(MERGE_PATCH, patch))
+            .await
     }
 
     pub async fn apply(self, path: &str, object: Value) -> Result<Live> {
-        use kubeveil_filters::{Manifest, Payload};
         let (content_type, body) = Payload::Apply(Manifest::Json(object)).encode();
         let path = format!("{path}?fieldManager={FIELD_MANAGER}&force=true&fieldValidation=Strict");
-        self.write((Method::PATCH, content_type), path, body).await
+        self.write(Ask::new(Method::PATCH, path).body(content_type, body))
+            .await
     }
 
     /// Deletes `object`, unless it has changed since it was read.
     pub async fn delete(self, path: &str, object: &Live) -> Result<()> {
-        let (uid, version) = (object.meta("uid"), object.meta("resourceVersion"));
-        let options = serde_json::json!({
-            "propagationPolicy": "Background",
-            "preconditions": {"uid": uid, "resourceVersion": version},
-        });
-        let ask = Ask::new(Method::DELETE, path).body(JSON, options.to_string());
+        let ask = delete_unchanged(path, &object.0);
         self.0.fetch_own(ask).await?.found().map(drop)
     }
 }

@@ -10,7 +10,7 @@ use crate::request::Resource;
 impl Api<'_> {
     /// Records an Event. One with the same words and `occasion` is recorded once while it lasts,
     /// so a standing refusal causes no writes. Failing to record it stops nothing.
-    pub async fn report(self, about: &Live, (reason, message): (&str, &str), occasion: &str) {
+    pub async fn report(self, about: &Live, reason: &str, message: &str, occasion: &str) {
         let (uid, home) = (about.meta("uid"), about.meta("namespace"));
         let name = format!(
             "kubeveil.{}",

@@ -8,7 +8,7 @@ use super::Controller;
 use super::api::{Api, fault};
 use super::reconcile::about;
 use super::sheet::Sheet;
-use crate::error::Result;
+use crate::error::{Refusal, Result};
 use crate::request::Resource;
 use crate::stores::{self, StoreKey};
 use crate::upstream::{Ask, Upstream};
@@ -54,7 +54,7 @@ impl Controller<'_> {
             if error.status().code != 409 && entry.error != message {
                 entry.error.clone_from(&message);
                 sheet.save(self.api).await?;
-                self.api.report(&sheet.live, ("Failed", &message), "").await;
+                self.api.report(&sheet.live, "Failed", &message, "").await;
             }
             return Err(error);
         }
@@ -62,7 +62,7 @@ impl Controller<'_> {
     }
 
     /// What is inside the namespace is left to the controller manager. Fails with the profile.
-    async fn clean_up(&self, sheet: &Sheet) -> Result<(), (String, crate::error::Refusal)> {
+    async fn clean_up(&self, sheet: &Sheet) -> Result<(), (String, Refusal)> {
         for (profile, entry) in &sheet.books {
             for resource in &entry.purge {
                 let purged = self.purge(resource, sheet.name()).await;
@@ -70,11 +70,9 @@ impl Controller<'_> {
             }
         }
         for (profile, entry) in &sheet.books {
-            for made in entry.objects.iter().rev() {
-                if made.namespace != sheet.name() {
-                    let removed = self.remove(made, profile, sheet.name()).await;
-                    removed.map_err(|error| (profile.clone(), about(made, &error)))?;
-                }
+            for made in entry.outside(sheet.name()).rev() {
+                let removed = self.remove(made, profile, sheet.name()).await;
+                removed.map_err(|error| (profile.clone(), about(made, &error)))?;
             }
         }
         Ok(())
@@ -118,9 +116,8 @@ pub async fn release_all(
     let mut outcomes = Vec::new();
     for namespace in all.into_iter().filter(has_token) {
         let name = namespace.name().to_owned();
-        let books = Sheet::of(namespace).map(|it| it.books).unwrap_or_default();
-        let objects = books.values().flat_map(|entry| &entry.objects);
-        let outside = objects.filter(|made| made.namespace != name);
+        let books = namespace.metadata().books().unwrap_or_default();
+        let outside = books.values().flat_map(|entry| entry.outside(&name));
         let outside = outside.map(ToString::to_string).collect();
         let outcome = match is_dry_run {
             true => Ok(()),

@@ -24,7 +24,6 @@ use futures::future::join_all;
 use kubeveil_filters::config::Namespaces;
 
 pub use finalizer::release_all;
-pub use reconcile::is_held;
 pub use stamp::{stamp, stamp_new};
 
 use crate::proxy::Proxy;

@@ -1,6 +1,6 @@
 //! Making and removing the objects of a profile.
 
-use kubeveil_filters::config::{ObjectTemplate, Profile};
+use kubeveil_filters::config::{Name, ObjectTemplate, Profile};
 use kubeveil_filters::profiles::{
     Bindings, Entry, Live, MADE_BY, MADE_FOR, Made, REQUESTED_BY, State,
 };
@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::Controller;
 use super::api::{FIELD_MANAGER, fault};
-use super::sheet::metadata_of;
 use crate::error::Result;
+use crate::initializers::CREATE_ONLY;
 use crate::request::{Query, Resource, name_selector};
 use crate::stores::{self, StoreKey};
 
@@ -55,11 +55,13 @@ impl Controller<'_> {
     /// The object that `template` gives, and its line in the books.
     pub(super) async fn locate(
         &self,
-        (template, bindings): (&ObjectTemplate, &Bindings),
-        (profile, entry): (&Profile, &Entry),
+        template: &ObjectTemplate,
+        bindings: &Bindings,
+        profile: &Profile,
+        entry: &Entry,
         namespace: &str,
     ) -> Result<(Made, Live)> {
-        let object = bindings.object(template, (profile, entry), namespace);
+        let object = bindings.object(template, profile, entry, namespace);
         let mut object = object.map_err(fault)?;
         let (resource, is_namespaced) = self.resource_of(template).await?;
         let home = match object.meta("namespace") {
@@ -67,18 +69,13 @@ impl Controller<'_> {
             "" => namespace,
             chosen => chosen,
         };
-        let mut made = Made {
-            resource: resource.name().to_owned(),
-            version: resource.version().to_owned(),
-            namespace: home.to_owned(),
-            name: object.name().to_owned(),
-            applied: String::new(),
-        };
-        if made.name.contains(['/', '%']) || made.namespace.contains(['/', '%', '.']) {
+        let made = entry.line(resource.name(), resource.version(), home, object.name());
+        // The apiserver answers 400 for these, so their line could never be struck out.
+        if made.name.contains(['/', '%'])
+            || matches!(&*made.name, "." | "..")
+            || (is_namespaced && !Name::is_legal(home))
+        {
             return Err(fault(format!("{made} is no legal name")));
-        }
-        if let Some(known) = entry.objects.iter().find(|it| it.is(&made)) {
-            made.applied.clone_from(&known.applied);
         }
         if is_namespaced {
             object.0["metadata"]["namespace"] = made.namespace.clone().into();
@@ -107,9 +104,10 @@ impl Controller<'_> {
             }
         }
         let mut object = wanted.0.clone();
-        // An apply ignores the version when it creates, and no stored object has version 1. So
-        // this cannot take over an object that someone made since the read.
-        let version = live.as_ref().map_or("1", |it| it.meta("resourceVersion"));
+        // So that it cannot take over an object that someone made since the read.
+        let version = live
+            .as_ref()
+            .map_or(CREATE_ONLY, |it| it.meta("resourceVersion"));
         object["metadata"]["resourceVersion"] = version.into();
         made.applied = fingerprint(wanted, &self.api.apply(&path, object).await?);
         self.proxy.metrics.count_filter("profiles", "applied");
@@ -149,7 +147,7 @@ impl Controller<'_> {
         let key = StoreKey::metadata(Resource::namespaces());
         let (all, _) = self.api.list(&key, &query).await?;
         for other in all.iter().filter(|it| !it.is_deleting()) {
-            for (name, entry) in metadata_of(other).books().unwrap_or_default() {
+            for (name, entry) in other.metadata().books().unwrap_or_default() {
                 if (&*name, other.name()) != (profile, namespace)
                     && entry.state != State::Retiring
                     && entry.objects.iter().any(|it| it.is(made))

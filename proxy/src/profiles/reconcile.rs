@@ -2,8 +2,7 @@
 
 use kubeveil_filters::Status;
 use kubeveil_filters::config::Profile;
-use kubeveil_filters::initializers::PENDING;
-use kubeveil_filters::profiles::{INITIALIZER, Live, Made, State};
+use kubeveil_filters::profiles::{Bindings, Entry, INITIALIZER, Live, Made, State};
 
 use super::Controller;
 use super::api::fault;
@@ -12,6 +11,13 @@ use super::stamp::stamp;
 use crate::error::{Refusal, Result};
 use crate::initializers::{Place, complete};
 use crate::request::Resource;
+
+/// The objects of a profile, each with its line in the books.
+struct Wanted {
+    objects: Vec<(Made, Live)>,
+    /// The first one that failed. That does not stop the rest, since it may be waiting for them.
+    failure: Option<Refusal>,
+}
 
 impl Controller<'_> {
     /// Returns whether a profile has to do with the namespace.
@@ -35,12 +41,8 @@ impl Controller<'_> {
             self.api.set_token(&mut sheet.live, needs_token).await?;
         }
         // A profile that this replica does not know yet holds the namespace back too.
-        if is_held(&sheet.live)
-            && !sheet
-                .books
-                .values()
-                .any(|it| it.state == State::Provisioning)
-        {
+        let is_unfinished = (sheet.books.values()).any(|it| it.state == State::Provisioning);
+        if sheet.live.is_held() && !is_unfinished {
             let resource = Resource::namespaces();
             complete(self.api.0, Place::of(&resource, &sheet.live.0), INITIALIZER).await?;
         }
@@ -76,11 +78,11 @@ impl Controller<'_> {
             let (word, details) = entry.summary();
             let (profile, name) = (&*profile.name, sheet.name());
             let message = format!("profile {profile} in namespace {name}: {word}: {details}");
-            let event = (&*word, message.trim_end_matches([':', ' ']));
+            let message = message.trim_end_matches([':', ' ']);
             let occasion = sheet.live.meta("resourceVersion");
-            self.api.report(&sheet.live, event, occasion).await;
+            self.api.report(&sheet.live, &word, message, occasion).await;
             if let Some(requester) = &requester {
-                self.api.report(requester, event, occasion).await;
+                self.api.report(requester, &word, message, occasion).await;
             }
         }
         outcome
@@ -100,19 +102,11 @@ impl Controller<'_> {
             (entry.state, entry.note) = (State::Provisioning, String::new());
         }
         let metadata = &mut sheet.metadata;
-        let bindings = stamp(self.api.0, (profile, entry), metadata, requester, None).await?;
-
-        // One object that fails does not stop the rest, since it may be waiting for them.
-        let (mut wanted, mut failure) = (Vec::<(Made, Live)>::new(), None);
-        for template in &profile.objects {
-            match (self.locate((template, &bindings), (profile, entry), &name)).await {
-                Ok((made, _)) if wanted.iter().any(|it| it.0.is(&made)) => {
-                    failure = failure.or(Some(fault(format!("the profile has {made} twice"))));
-                }
-                Ok(located) => wanted.push(located),
-                Err(error) => failure = failure.or(Some(error)),
-            }
-        }
+        let bindings = stamp(self.api.0, profile, entry, metadata, requester, None).await?;
+        let Wanted {
+            objects: mut wanted,
+            mut failure,
+        } = self.wanted(profile, entry, &bindings, &name).await;
         for (made, _) in &wanted {
             if !entry.objects.iter().any(|it| it.is(made)) {
                 entry.objects.push(made.clone());
@@ -142,7 +136,7 @@ impl Controller<'_> {
         }
         let wanted: Vec<_> = wanted.into_iter().map(|it| it.0).collect();
         for made in &entry.objects {
-            if !wanted.contains(made) {
+            if !wanted.iter().any(|it| it.is(made)) {
                 let removed = self.remove(made, &profile.name, &name).await;
                 removed.map_err(|error| about(made, &error))?;
             }
@@ -154,12 +148,29 @@ impl Controller<'_> {
         };
         Ok(())
     }
-}
 
-/// Whether the built-in initializer has yet to finish `namespace`.
-pub fn is_held(namespace: &Live) -> bool {
-    let mut pending = namespace.annotation(PENDING).split(',');
-    pending.any(|name| name.trim() == INITIALIZER)
+    async fn wanted(
+        &self,
+        profile: &Profile,
+        entry: &Entry,
+        bindings: &Bindings,
+        namespace: &str,
+    ) -> Wanted {
+        let (mut objects, mut failure) = (Vec::<(Made, Live)>::new(), None);
+        for template in &profile.objects {
+            match self
+                .locate(template, bindings, profile, entry, namespace)
+                .await
+            {
+                Ok((made, _)) if objects.iter().any(|it| it.0.is(&made)) => {
+                    failure = failure.or(Some(fault(format!("the profile has {made} twice"))));
+                }
+                Ok(located) => objects.push(located),
+                Err(error) => failure = failure.or(Some(error)),
+            }
+        }
+        Wanted { objects, failure }
+    }
 }
 
 pub(super) fn about(made: &Made, error: &Refusal) -> Refusal {

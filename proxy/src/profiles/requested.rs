@@ -22,7 +22,7 @@ impl Controller<'_> {
     }
 
     pub(super) async fn refuse(&self, requester: &Live, why: &str) {
-        self.api.report(requester, ("Refused", why), "").await;
+        self.api.report(requester, "Refused", why, "").await;
     }
 
     /// Creates the missing namespace `name`, if a requester asks for it.
@@ -35,7 +35,7 @@ impl Controller<'_> {
             };
             let requesters = self.pointing(pointer).await?;
             if let (Verdict::Provision(requester), _) =
-                judge((profile, pointer), (name, None), &requesters)
+                judge(profile, pointer, name, None, &requesters)
             {
                 let created = self.create((profile, pointer), name, requester).await;
                 if let Err(error) = &created
@@ -54,27 +54,18 @@ impl Controller<'_> {
     async fn create(&self, requested: Requested<'_>, name: &str, requester: &Live) -> Result<Live> {
         let ((profile, pointer), upstream) = (requested, self.api.0);
         let mut metadata = Metadata::of(name, &Manifest::Json(json!({})));
-        let mut entry = Entry {
-            requester: pointer.identify(requester),
-            created: true,
-            ..Entry::default()
-        };
+        let mut entry = Entry::created_for(pointer.identify(requester));
         stamp(
             upstream,
-            (profile, &mut entry),
+            profile,
+            &mut entry,
             &mut metadata,
             Some(requester),
             None,
         )
         .await?;
         let books = Books::from([(profile.name.to_string(), entry)]);
-        stamp_new(
-            upstream,
-            &self.config.profiles,
-            (&mut metadata, books),
-            None,
-        )
-        .await?;
+        stamp_new(upstream, &self.config.profiles, &mut metadata, books, None).await?;
         let (labels, annotations) = (metadata.labels, metadata.annotations);
         let object =
             json!({"metadata": {"name": name, "labels": labels, "annotations": annotations}});
@@ -91,7 +82,13 @@ impl Controller<'_> {
     ) -> Result<()> {
         let (profile, pointer) = requested;
         let requesters = self.pointing(pointer).await?;
-        let (verdict, refused) = judge(requested, (sheet.name(), Some(&sheet.books)), &requesters);
+        let (verdict, refused) = judge(
+            profile,
+            pointer,
+            sheet.name(),
+            Some(&sheet.books),
+            &requesters,
+        );
         for (requester, why) in &refused {
             self.refuse(requester, why).await;
         }
@@ -153,7 +150,7 @@ impl Controller<'_> {
             }
         }
         let requesters = self.pointing(pointer).await?;
-        let successor = match judge(requested, (name, Some(&sheet.books)), &requesters).0 {
+        let successor = match judge(profile, pointer, name, Some(&sheet.books), &requesters).0 {
             Verdict::Leave(successor) if successor.is_empty() => return Ok(None),
             Verdict::Leave(successor) => successor,
             _ => return Ok(Some("it is requested again".to_owned())),

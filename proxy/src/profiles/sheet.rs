@@ -1,6 +1,5 @@
 //! A namespace and its books, while the controller works on them.
 
-use kubeveil_filters::Manifest;
 use kubeveil_filters::config::Profile;
 use kubeveil_filters::profiles::{Books, Entry, Live, Metadata};
 
@@ -15,13 +14,9 @@ pub struct Sheet {
     pub books: Books,
 }
 
-pub fn metadata_of(namespace: &Live) -> Metadata {
-    Metadata::of(namespace.name(), &Manifest::Json(namespace.0.clone()))
-}
-
 impl Sheet {
     pub fn of(live: Live) -> Result<Self> {
-        let metadata = metadata_of(&live);
+        let metadata = live.metadata();
         let books = metadata.books().map_err(fault)?;
         Ok(Self {
             live,
@@ -41,13 +36,13 @@ impl Sheet {
     /// Writes what has changed, if anything has. If that fails, the labels and annotations are
     /// dropped, so that a refused one does not keep the refusal out of the books.
     pub async fn save(&mut self, api: Api<'_>) -> Result<()> {
-        let stored = metadata_of(&self.live);
+        let stored = self.live.metadata();
         let mut wanted = std::mem::replace(&mut self.metadata, stored.clone());
         wanted.set_books(&self.books);
         if wanted != stored {
             let path = Resource::namespaces().path("", self.name());
             self.live = (api.patch(&path, &self.live, wanted.patch_of(&stored))).await?;
-            self.metadata = metadata_of(&self.live);
+            self.metadata = self.live.metadata();
         }
         Ok(())
     }

@@ -16,7 +16,8 @@ use crate::upstream::Upstream;
 /// none, one that requires a verb keeps to its earlier match, unless the profile adopts.
 pub async fn stamp(
     upstream: &Upstream,
-    (profile, entry): (&Profile, &mut Entry),
+    profile: &Profile,
+    entry: &mut Entry,
     namespace: &mut Metadata,
     requester: Option<&Live>,
     caller: Option<&Call>,
@@ -31,11 +32,15 @@ pub async fn stamp(
             .lookups
             .get(variable)
             .filter(|pin| pin.equals == equals);
-        let found = find(Api(upstream), (profile, lookup), &equals, pin, caller).await?;
+        let found = find(Api(upstream), profile, lookup, &equals, pin, caller).await?;
         let found = found.map_err(refuse)?;
         bindings.bind(variable, &found.0);
         let found = found.key();
-        pins.insert(variable.clone(), Pin { equals, found });
+        let standing = pin.filter(|pin| pin.found == found).cloned();
+        pins.insert(
+            variable.clone(),
+            standing.unwrap_or_else(|| Pin::new(equals, found)),
+        );
     }
     bindings.stamp(profile, namespace).map_err(refuse)?;
     entry.lookups = pins;
@@ -44,7 +49,8 @@ pub async fn stamp(
 
 async fn find(
     api: Api<'_>,
-    (profile, lookup): (&Profile, &Lookup),
+    profile: &Profile,
+    lookup: &Lookup,
     equals: &str,
     pin: Option<&Pin>,
     caller: Option<&Call>,
@@ -93,14 +99,15 @@ async fn find(
 pub async fn stamp_new(
     upstream: &Upstream,
     profiles: &[Profile],
-    (namespace, mut books): (&mut Metadata, Books),
+    namespace: &mut Metadata,
+    mut books: Books,
     caller: Option<&Call>,
 ) -> Result<bool> {
     let mut applied = Vec::new();
     for profile in profiles {
         if profile.selects(namespace) {
             let mut entry = Entry::default();
-            stamp(upstream, (profile, &mut entry), namespace, None, caller).await?;
+            stamp(upstream, profile, &mut entry, namespace, None, caller).await?;
             if !profile.needs_controller() {
                 entry.state = State::Ready;
             }

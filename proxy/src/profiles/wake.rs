@@ -12,8 +12,6 @@ use kubeveil_filters::profiles::{BOOKS, Live, MADE_BY, MADE_FOR};
 
 use super::Controller;
 use super::api::fault;
-use super::reconcile::is_held;
-use super::sheet::metadata_of;
 use crate::backoff::Backoff;
 use crate::error::Result;
 use crate::read::Events;
@@ -105,7 +103,7 @@ impl Controller<'_> {
             }
         }
         for object in all {
-            self.notice(subject, (&object, true), concerns).await;
+            self.notice(subject, &object, true, concerns).await;
         }
         while let Some(frame) = events.next().await? {
             let object: Live = serde_json::from_slice(&frame.object).map_err(fault)?;
@@ -115,7 +113,7 @@ impl Controller<'_> {
                 ));
             }
             let exists = frame.kind != EventType::Deleted;
-            self.notice(subject, (&object, exists), concerns).await;
+            self.notice(subject, &object, exists, concerns).await;
         }
         Ok(())
     }
@@ -123,14 +121,15 @@ impl Controller<'_> {
     async fn notice(
         &self,
         subject: Subject<'_>,
-        (object, exists): (&Live, bool),
+        object: &Live,
+        exists: bool,
         concerns: &mut Concerns,
     ) {
         let new = self.concern(subject, object).await;
         let old = concerns.remove(&object.key());
         // A keeper matters only by where it points, and its status may change all the time.
         if !(matches!(subject, Subject::Keepers(_)) && exists && old == new) {
-            let is_urgent = matches!(subject, Subject::Namespaces) && is_held(object);
+            let is_urgent = matches!(subject, Subject::Namespaces) && object.is_held();
             for concern in new.iter().chain(&old) {
                 self.wake(concern, is_urgent);
             }
@@ -181,7 +180,7 @@ impl Controller<'_> {
                 if !is_named && object.annotation(BOOKS).is_empty() && !object.is_deleting() {
                     return None;
                 }
-                let books = metadata_of(object).books().unwrap_or_default();
+                let books = object.metadata().books().unwrap_or_default();
                 requesters.extend(books.into_values().map(|entry| entry.requester));
                 requesters.retain(|id| !id.is_empty());
                 object.name().to_owned()

@@ -56,8 +56,9 @@ pub(super) async fn admit_new(draft: &mut Draft<'_>, caller: &Call) -> Result<()
     }
     let sent = Metadata::of(manifest.name(), manifest);
     let mut stamped = sent.clone();
-    let new = (&mut stamped, Books::new());
-    let needs_controller = stamp_new(&call.proxy.upstream, profiles, new, Some(caller)).await;
+    let upstream = &call.proxy.upstream;
+    let needs_controller =
+        stamp_new(upstream, profiles, &mut stamped, Books::new(), Some(caller)).await;
     let needs_controller = needs_controller.map_err(|refusal| counted(call, refusal))?;
     stamped.write_into(payload, &Metadata::default(), &sent)?;
     warn(draft, stamped.overruled(&Metadata::default(), &sent));
@@ -92,7 +93,7 @@ async fn admit_change(draft: &mut Draft<'_>) -> Result<()> {
     let sent = Metadata::of(name, &outcome);
     if sent != old {
         call.require(&Access::to(&call.target)).await?;
-        let revised = revise(call, (manifest, &old), sent.clone()).await;
+        let revised = revise(call, &old, sent.clone(), manifest.is_being_deleted()).await;
         let revised = revised.map_err(|refusal| counted(call, refusal))?;
         if revised != sent {
             revised.write_into(draft.payload_mut()?, &old, &sent)?;
@@ -129,14 +130,21 @@ async fn outcome(draft: &mut Draft<'_>, stored: &Value) -> Result<Manifest> {
 /// `new` as the profiles would have it.
 async fn revise(
     call: &Call,
-    stored: (&Manifest, &Metadata),
+    old: &Metadata,
     mut new: Metadata,
+    is_deleting: bool,
 ) -> Result<Metadata> {
-    let (is_deleting, old) = (stored.0.is_being_deleted(), stored.1);
-    // Broken books can be mended, but only round the proxy.
-    let mut books = old.books().unwrap_or_default();
+    let profiles = &call.rules.config().namespaces.profiles;
+    let Ok(mut books) = old.books() else {
+        // They can be mended only round the proxy. Until then any profile may be among them.
+        for profile in profiles.iter().filter(|it| it.names.allow(&old.name)) {
+            new.restore(profile, old);
+        }
+        new.restore_books(old);
+        return Ok(new);
+    };
     let (books_before, mut stamped) = (books.clone(), Vec::new());
-    for profile in call.rules.config().namespaces.profiles.iter() {
+    for profile in profiles.iter() {
         let is_member = profile.governs(&old.name, &books);
         let is_adoptable = profile.adopt && profile.selects(&new);
         let asks_anew = questions(profile, old) != questions(profile, &new)
@@ -148,7 +156,7 @@ async fn revise(
         } else if is_member || (is_adoptable && asks_anew) {
             let mut entry: Entry = books.get(&*profile.name).cloned().unwrap_or_default();
             let upstream = &call.proxy.upstream;
-            match stamp(upstream, (profile, &mut entry), &mut new, None, Some(call)).await {
+            match stamp(upstream, profile, &mut entry, &mut new, None, Some(call)).await {
                 Ok(_) => {
                     books.insert(profile.name.to_string(), entry.clone());
                     stamped.push((profile, entry));

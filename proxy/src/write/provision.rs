@@ -15,7 +15,6 @@ use crate::backoff::Backoff;
 use crate::call::Call;
 use crate::error::{Refusal, Result};
 use crate::identity::{Access, Caller};
-use crate::profiles::is_held;
 use crate::request::{Accept, Query, Resource, Target, Verb};
 use crate::upstream::{Ask, JSON};
 
@@ -114,12 +113,12 @@ async fn unfinished(call: &Call) -> Result<Option<String>> {
     loop {
         let reply = call.proxy.upstream.fetch_own(Ask::get(&path)).await?;
         let namespace: Live = reply.success()?.json()?;
-        if !is_held(&namespace) || !namespace.is_pending() {
+        if !namespace.is_held() || !namespace.is_pending() {
             return Ok(None);
         }
-        let status = namespace.annotation(STATUS);
-        if status.contains(": Failed: ") || started.elapsed() > patience {
-            return Ok(Some(status.to_owned()));
+        let books = namespace.metadata().books().unwrap_or_default();
+        if books.values().any(|it| !it.error.is_empty()) || started.elapsed() > patience {
+            return Ok(Some(namespace.annotation(STATUS).to_owned()));
         }
         backoff.pause().await;
     }

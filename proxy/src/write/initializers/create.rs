@@ -4,22 +4,22 @@ use std::sync::atomic::Ordering;
 
 use http::StatusCode;
 use kubeveil_filters::Manifest;
-use kubeveil_filters::initializers::{Newcomer, carries_marks, mark_new, own_list, rules_of};
+use kubeveil_filters::initializers::{
+    Newcomer, carries_marks, mark_new, own_list, selects_namespaces,
+};
 use tokio::time::Instant;
 
 use super::{Draft, denied, is_dry_run, may_initialize, refuse, wait};
 use crate::call::Call;
 use crate::error::Result;
 use crate::identity::Access;
-use crate::initializers::follow;
+use crate::initializers::{CREATE_ONLY, follow};
 use crate::read::namespaces;
 use crate::request::{Verb, View};
 use crate::upstream::{JSON, Reply};
 
 /// The first minor version in which scheduling gates are on.
 const GATES_FROM: u32 = 27;
-/// No object has this version, and a write that creates ignores it. So the write can only create.
-const CREATE_ONLY: &str = "1";
 
 pub(super) async fn send(draft: &mut Draft<'_>) -> Result<Reply> {
     let (call, built_in, started) = (draft.call, draft.built_in_initializer, Instant::now());
@@ -85,9 +85,8 @@ async fn initializers_of(call: &Call, object: &Manifest) -> Result<Vec<String>> 
     }
     let (config, resource) = (call.rules.config(), call.resource());
     let name = &call.target.namespace;
-    let selects = rules_of(config, resource).any(|rule| rule.namespace_selector.is_some());
     // Read afresh: a namespace is often labelled just before its first object is made.
-    let namespace = match selects && !name.is_empty() {
+    let namespace = match selects_namespaces(config, resource) && !name.is_empty() {
         true => namespaces::look_up(&call.proxy, name).await?,
         false => None,
     };

@@ -4,6 +4,7 @@ mod controllers;
 mod creates;
 mod marking;
 mod pods;
+mod stored_format;
 mod tools;
 mod updates;
 mod upkeep;

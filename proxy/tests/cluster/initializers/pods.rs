@@ -10,7 +10,7 @@ fn gates(pod: &Value) -> Vec<&str> {
     gates.map(|gate| gate["name"].as_str().unwrap()).collect()
 }
 
-fn has_gates() -> bool {
+pub(super) fn has_gates() -> bool {
     Binaries::default().version().unwrap() >= [1, 27, 0]
 }
 

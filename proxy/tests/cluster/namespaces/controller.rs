@@ -196,3 +196,14 @@ async fn check_finds_a_bad_glob_or_template_before_start_up() {
         assert!(error.contains(line), "{error}");
     }
 }
+
+#[tokio::test]
+async fn a_name_that_no_object_can_have_stays_out_of_the_books() {
+    let mut story = story().await;
+    story.profile()["objects"][1]["metadata"]["name"] = "..".into();
+    let (proxy, ns) = (story.proxy().await, story.ns("a"));
+    let create = Request::post(NAMESPACES, &joining(&ns, "Blue"));
+    proxy.json(create.query("includeUninitialized", "true")).await;
+    let failed = story.reaches(&ns, "is no legal name").await;
+    assert!(!has_token(&failed), "it could never be deleted: {failed}");
+}

@@ -6,6 +6,7 @@ mod gate;
 mod lifecycle;
 mod projects;
 mod requested;
+mod stored_format;
 
 use std::fmt::Debug;
 
@@ -39,6 +40,23 @@ async fn stock() -> (&'static Cluster, MutexGuard<'static, ()>) {
     (&PLANE.get_or_init(start).await.0, turn)
 }
 
+/// A controller mends the token of any namespace that has books, and those writes would be taken
+/// for the next story's.
+async fn forget_earlier_stories(cluster: &Cluster) {
+    for mut namespace in items(&cluster.send(NAMESPACES).await) {
+        if namespace.annotation(BOOKS).is_none() {
+            continue;
+        }
+        let path = Namespace::named(namespace.name()).path("finalize");
+        for key in ["labels", "annotations", "resourceVersion"] {
+            namespace["metadata"][key].take();
+        }
+        namespace["spec"]["finalizers"] = json!(["kubernetes"]);
+        let forgotten = cluster.json(Request::put(path, &namespace)).await;
+        assert_eq!(forgotten.annotation(BOOKS), None);
+    }
+}
+
 /// An example from `deploy/examples`, under an API group and a name prefix of this test's own.
 struct Story {
     cluster: &'static Cluster,
@@ -55,6 +73,7 @@ struct Story {
 impl Story {
     async fn new(example: &str) -> Self {
         let ((cluster, turn), id) = (stock().await, unique("story"));
+        forget_earlier_stories(cluster).await;
         let read = |file: &str| -> Vec<Value> {
             let root = env!("CARGO_MANIFEST_DIR");
             let text =
