@@ -141,7 +141,10 @@ mod tests {
             ("resources: [pods], onTimeout: Ignore", Some("two rules")),
             ("resources: ['*'], timeout: 1h", Some("two rules")),
             ("resources: []", Some("names no resource")),
-            ("resources: [secrets], timeout: 2000000000000000h", Some("longer than")),
+            (
+                "resources: [secrets], timeout: 2000000000000000h",
+                Some("longer than"),
+            ),
         ] {
             let config = format!(
                 "initializers:

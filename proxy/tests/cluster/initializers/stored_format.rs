@@ -9,7 +9,10 @@ async fn marks_of_format_1_are_read() {
     let gates = json!([{"name": "kubeveil.io/uninitialized"}]);
     let pending = pod("x")
         .labelled("kubeveil.io/uninitialized", "true")
-        .annotated("kubeveil.io/pending-initializers", "no-rule.example.com,b.example.com")
+        .annotated(
+            "kubeveil.io/pending-initializers",
+            "no-rule.example.com,b.example.com",
+        )
         .annotated("kubeveil.io/pending-since", "2020-01-02T03:04:05.678Z")
         .with("spec.schedulingGates", gates.clone());
     cluster.create(ns.pods(), pending).await;

@@ -203,7 +203,9 @@ async fn a_name_that_no_object_can_have_stays_out_of_the_books() {
     story.profile()["objects"][1]["metadata"]["name"] = "..".into();
     let (proxy, ns) = (story.proxy().await, story.ns("a"));
     let create = Request::post(NAMESPACES, &joining(&ns, "Blue"));
-    proxy.json(create.query("includeUninitialized", "true")).await;
+    proxy
+        .json(create.query("includeUninitialized", "true"))
+        .await;
     let failed = story.reaches(&ns, "is no legal name").await;
     assert!(!has_token(&failed), "it could never be deleted: {failed}");
 }

@@ -38,7 +38,9 @@ async fn books_of_format_1_are_acted_on_and_keep_the_fields_of_a_later_release()
     let mut story = story().await;
     story.rights.push(rule("list deletecollection", "secrets"));
     let (cluster, home, ns) = (story.cluster, &story.home, story.ns("a"));
-    let text = BOOKS_OF_FORMAT_1.replace("HOME", &home.name).replace("NAME", &ns.name);
+    let text = BOOKS_OF_FORMAT_1
+        .replace("HOME", &home.name)
+        .replace("NAME", &ns.name);
     let given: Value = serde_json::from_str(&text).unwrap();
     // No project is called Navy any more, so only the books can say which it was.
     let namespace = joining(&ns, "Navy")
@@ -76,12 +78,19 @@ async fn books_of_format_1_are_acted_on_and_keep_the_fields_of_a_later_release()
     assert!(story.exists(members(&ns)).await);
     assert!(!story.exists(home.path("configmaps/dropped")).await);
     let books = books_of(&released);
-    for kept in ["/kept", "/project/later", "/project/lookups", "/project/objects/0/later"] {
+    for kept in [
+        "/kept",
+        "/project/later",
+        "/project/lookups",
+        "/project/objects/0/later",
+    ] {
         assert_eq!(books.pointer(kept), given.pointer(kept), "{kept}");
     }
 
     // The write path rewrites the books too.
-    let moved = proxy.patch(ns.itself(), json!({}).labelled("project", "Red")).await;
+    let moved = proxy
+        .patch(ns.itself(), json!({}).labelled("project", "Red"))
+        .await;
     let mut expected = books;
     let found = format!("{}/p-2", home.name);
     expected["project"]["lookups"]["project"] = json!({"equals": "Red", "found": found});
@@ -89,7 +98,10 @@ async fn books_of_format_1_are_acted_on_and_keep_the_fields_of_a_later_release()
 
     cluster.delete(ns.itself()).await;
     eventually("the token to go", async || {
-        same(cluster.json(ns.itself()).await["spec"]["finalizers"].take(), json!(["kubernetes"]))
+        same(
+            cluster.json(ns.itself()).await["spec"]["finalizers"].take(),
+            json!(["kubernetes"]),
+        )
     })
     .await;
     assert_eq!(cluster.names(home.config_maps()).await, ["by-hand"]);
@@ -103,13 +115,19 @@ async fn books_that_cannot_be_read_are_left_alone_and_still_guard_the_profiles_l
     story.profile()["adopt"] = true.into();
     let (books, ns) = (r#"{"project":{"state":"Later"}}"#, story.ns("a"));
     let namespace = joining(&ns, "Blue").labelled("project-id", "p-1");
-    story.cluster.create(NAMESPACES, namespace.annotated(BOOKS, books)).await;
+    story
+        .cluster
+        .create(NAMESPACES, namespace.annotated(BOOKS, books))
+        .await;
     let proxy = story.proxy().await;
     for patch in [
         json!({}).labelled("project-id", "forged"),
         json!({}).labelled("project", "Red"),
     ] {
         let after = proxy.patch(ns.itself(), patch).await;
-        assert_eq!((after.label("project-id"), after.annotation(BOOKS)), (Some("p-1"), Some(books)));
+        assert_eq!(
+            (after.label("project-id"), after.annotation(BOOKS)),
+            (Some("p-1"), Some(books))
+        );
     }
 }
