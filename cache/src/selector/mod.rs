@@ -19,9 +19,9 @@ pub const NAME_FIELD: &str = "metadata.name";
 pub const NAMESPACE_FIELD: &str = "metadata.namespace";
 
 /// The most terms in one selector. It bounds the work that one request can cause.
-pub const MAX_TERMS: usize = 256;
+const MAX_TERMS: usize = 256;
 /// The most values in all the sets of one selector.
-pub const MAX_VALUES: usize = 10_000;
+const MAX_VALUES: usize = 10_000;
 
 /// Why a selector was not accepted.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -29,7 +29,7 @@ pub enum BadSelector {
     /// It breaks the grammar.
     #[error("invalid selector: {0}")]
     Syntax(&'static str),
-    /// It is larger than [`MAX_TERMS`] or [`MAX_VALUES`] allow.
+    /// It has too many terms or values.
     #[error("a selector may have at most {MAX_TERMS} terms and {MAX_VALUES} values")]
     TooLarge,
 }
@@ -131,22 +131,40 @@ impl Selector {
     /// Whether `object` is selected.
     pub fn matches(&self, object: &Object) -> bool {
         let namespaces = self.namespaces.as_ref();
-        namespaces.is_none_or(|only| is_in(only, object.namespace())) && self.matches_terms(object)
+        namespaces.is_none_or(|only| is_in(only, object.namespace()))
+            && (self.terms()).all(|(subject, term)| subject.meets(object, term))
     }
 
-    pub(crate) fn matches_terms(&self, object: &Object) -> bool {
-        let label = |term: &Term| term.matches(object.labels().get(&term.key));
-        let field = |term: &Term| term.matches(field_value(object, &term.key));
-        self.fields.iter().all(field)
-            && self.labels.iter().all(label)
-            && (self.computed.iter())
-                .all(|(label, term)| term.matches(object.computed(&**label).label()))
+    pub(crate) fn terms(&self) -> impl Iterator<Item = (Subject<'_>, &Term)> {
+        let fields = self.fields.iter().map(|term| (Subject::Field, term));
+        let labels = self.labels.iter().map(|term| (Subject::Label, term));
+        let computed =
+            (self.computed.iter()).map(|(label, term)| (Subject::Computed(&**label), term));
+        fields.chain(labels).chain(computed)
     }
 
     /// The one value that a term requires of `field`.
     pub fn required_field(&self, field: &str) -> Option<&str> {
         let mut terms = self.fields.iter().filter(|term| term.key == field);
         terms.find_map(|term| term.allowed()?.first().map(String::as_str))
+    }
+}
+
+/// What the key of a term names.
+#[derive(Clone, Copy)]
+pub(crate) enum Subject<'a> {
+    Field,
+    Label,
+    Computed(&'a dyn Computed),
+}
+
+impl Subject<'_> {
+    pub fn meets(self, object: &Object, term: &Term) -> bool {
+        match self {
+            Self::Field => term.matches(field_value(object, &term.key)),
+            Self::Label => term.matches(object.labels().get(&term.key)),
+            Self::Computed(label) => term.matches(object.computed(label).label()),
+        }
     }
 }
 

@@ -39,7 +39,7 @@ impl Event {
     }
 
     /// The object before and after, where there is one.
-    pub fn sides(&self) -> impl Iterator<Item = &Arc<Object>> {
+    pub(super) fn sides(&self) -> impl Iterator<Item = &Arc<Object>> {
         self.before.iter().chain(&self.after)
     }
 

@@ -39,9 +39,9 @@ impl Postings {
         }
     }
 
-    /// Sets that together hold every one of `total` objects that meets `term`, if the index can
+    /// Sets that together hold just those of `total` objects that meet `term`, if the index can
     /// find them in fewer than `budget` steps.
-    pub fn candidates(&self, term: &Term, total: usize, budget: usize) -> Option<Vec<&Keys>> {
+    pub fn meeting(&self, term: &Term, total: usize, budget: usize) -> Option<Vec<&Keys>> {
         if let Some(values) = term.allowed() {
             let sets = values
                 .iter()

@@ -56,6 +56,7 @@ pub struct Inconsistent {
 
 /// The history no longer reaches back to the version asked for.
 #[derive(Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct TooOld {
     /// The oldest version from which a watch can start.
     pub oldest: u64,
@@ -63,6 +64,7 @@ pub struct TooOld {
 
 /// A store's size.
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct StoreStats {
     /// Objects held.
     pub objects: usize,
@@ -197,11 +199,6 @@ impl Store {
             held.truncate(MAX_HELD - 1);
             held.push_front((Instant::now(), snapshot.clone()));
         }
-    }
-
-    /// The changes after `version`, oldest first.
-    pub fn events_after(&self, version: u64) -> Result<Vec<Arc<Event>>, TooOld> {
-        self.writer.lock().events_after(version)
     }
 
     /// Whether a watch on `selector` would keep the work for each event within its bound.

@@ -5,16 +5,17 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::index::Keys;
+use super::index::{Keys, Postings};
 use super::snapshot::{Shard, Snapshot, shard_of};
 use crate::Object;
-use crate::selector::{NAME_FIELD, NAMESPACE_FIELD, Selector};
+use crate::selector::{NAME_FIELD, NAMESPACE_FIELD, Selector, Subject, Term};
 
 /// Reaching an object through an index costs about as much as scanning this many.
 const LOOKUP_COST: usize = 3;
 
 /// Some of the objects that a selector matches, in list order.
 #[derive(Debug, Default)]
+#[non_exhaustive]
 pub struct Page {
     /// The objects.
     pub objects: Vec<Arc<Object>>,
@@ -24,13 +25,24 @@ pub struct Page {
 
 type Objects<'a> = Box<dyn Iterator<Item = &'a Arc<Object>> + 'a>;
 
+/// What the indexes know of a term's key.
+enum Indexed<'a> {
+    In(&'a Postings),
+    OnNoObject,
+    No,
+}
+
 impl Snapshot {
     /// Up to `limit` objects that match, from those whose key sorts after `after`.
     pub fn select(&self, selector: &Selector, after: Option<&str>, limit: Option<usize>) -> Page {
         let shards = self.shards_in_scope(selector);
         let start = after.map_or(Unbounded, Excluded);
-        let mut matching = (self.candidates(selector, shards.as_deref(), start))
-            .filter(|object| selector.matches_terms(object));
+        let mut open: Vec<_> = selector.terms().filter(|it| !self.all_meet(*it)).collect();
+        let mut matching =
+            (self.candidates(selector, &mut open, shards.as_deref(), start)).filter(|object| {
+                open.iter()
+                    .all(|(subject, term)| subject.meets(object, term))
+            });
         let page = matching.by_ref().take(limit.unwrap_or(usize::MAX));
         Page {
             objects: page.cloned().collect(),
@@ -66,10 +78,12 @@ impl Snapshot {
         Some(shards)
     }
 
-    /// In order, at least the objects in scope and after `start` that meet the terms.
+    /// In order, at least the objects in scope and after `start` that meet the terms. A term that
+    /// they are all known to meet is taken out of `open`: checking it would read cold memory.
     fn candidates<'a>(
         &'a self,
         selector: &'a Selector,
+        open: &mut Vec<(Subject<'a>, &'a Term)>,
         scope: Option<&'a [(&'a Arc<str>, &'a Shard)]>,
         start: Bound<&'a str>,
     ) -> Objects<'a> {
@@ -92,44 +106,67 @@ impl Snapshot {
             }));
         }
         let in_scope = scope.map_or(self.len(), |all| all.iter().map(|(_, s)| s.len()).sum());
-        let Some(sets) = self.smallest_cover(selector, in_scope / LOOKUP_COST) else {
+        let Some(sets) = self.take_most_selective(open, in_scope / LOOKUP_COST) else {
             let scan = move |(_, shard): (_, &'a Shard)| shard.range::<_, str>((start, Unbounded));
             return Box::new(shards().flat_map(scan).map(|(_, object)| object));
         };
         let keys = (sets.into_iter())
             .map(|set| set.range::<_, str>((start, Unbounded)))
             .kmerge();
-        let is_in_scope = move |key: &&Arc<str>| {
-            let find = |all: &[(&Arc<str>, _)]| all.binary_search_by_key(&shard_of(key), |s| s.0);
-            scope.is_none_or(|all| find(all).is_ok())
-        };
-        Box::new(keys.filter(is_in_scope).filter_map(|key| self.by_key(key)))
+        let mut current = None;
+        Box::new(keys.filter_map(move |key| {
+            let prefix = shard_of(key);
+            current.take_if(|(known, _)| *known != prefix);
+            let find = || match scope {
+                Some(all) => Some(all[all.binary_search_by_key(&prefix, |it| it.0).ok()?].1),
+                None => self.shards.get(prefix),
+            };
+            current.get_or_insert_with(|| (prefix, find())).1?.get(key)
+        }))
     }
 
-    /// The postings of the most selective term, if they hold at most `budget` objects.
-    fn smallest_cover(&self, selector: &Selector, mut budget: usize) -> Option<Vec<&Keys>> {
-        let total = self.len();
-        let labels = (selector.labels.iter()).map(|term| (term, self.labels.get(&term.key)));
-        let fields = (selector.fields.iter())
-            .filter(|term| term.key != NAME_FIELD && term.key != NAMESPACE_FIELD)
-            .map(|term| (term, self.fields.get(&term.key)));
-        let computed = selector.computed.iter().filter_map(|(label, term)| {
-            Some((term, Some(&self.computed_index(label.key())?.postings)))
-        });
-        let mut terms: Vec<_> = labels.chain(fields).chain(computed).collect();
+    fn indexed(&self, subject: Subject<'_>, term: &Term) -> Indexed<'_> {
+        let postings = match subject {
+            Subject::Field if matches!(&*term.key, NAME_FIELD | NAMESPACE_FIELD) => {
+                return Indexed::No;
+            }
+            Subject::Field => self.fields.get(&term.key),
+            Subject::Label => self.labels.get(&term.key),
+            Subject::Computed(label) => match self.computed_index(label.key()) {
+                Some(index) => Some(&index.postings),
+                None => return Indexed::No,
+            },
+        };
+        postings.map_or(Indexed::OnNoObject, Indexed::In)
+    }
+
+    fn all_meet(&self, (subject, term): (Subject<'_>, &Term)) -> bool {
+        term.matches(None) && matches!(self.indexed(subject, term), Indexed::OnNoObject)
+    }
+
+    /// Removes the most selective term and returns exactly the keys that meet it, if they are at
+    /// most `budget`.
+    fn take_most_selective(
+        &self,
+        terms: &mut Vec<(Subject<'_>, &Term)>,
+        mut budget: usize,
+    ) -> Option<Vec<&Keys>> {
         // Terms that list their values are cheap to look up, and lower the budget for the rest.
-        terms.sort_by_key(|(term, _)| term.allowed().is_none());
+        terms.sort_by_key(|(_, term)| term.allowed().is_none());
         let mut best = None;
-        for (term, postings) in terms {
-            let sets = match postings {
-                Some(postings) => postings.candidates(term, total, budget),
-                None => (!term.matches(None)).then(Vec::new),
+        for (position, &(subject, term)) in terms.iter().enumerate() {
+            let sets = match self.indexed(subject, term) {
+                Indexed::In(postings) => postings.meeting(term, self.len(), budget),
+                Indexed::OnNoObject => (!term.matches(None)).then(Vec::new),
+                Indexed::No => None,
             };
             let size = sets.iter().flatten().map(|set| set.len()).sum();
-            if sets.is_some() && size <= budget {
-                (best, budget) = (sets, size);
+            if let Some(sets) = sets.filter(|_| size <= budget) {
+                (best, budget) = (Some((position, sets)), size);
             }
         }
-        best
+        let (position, sets) = best?;
+        terms.remove(position);
+        Some(sets)
     }
 }

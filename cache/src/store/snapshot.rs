@@ -44,7 +44,7 @@ pub struct Snapshot {
 }
 
 pub(super) fn shard_of(key: &str) -> &str {
-    key.find('/').map_or("", |slash| &key[..=slash])
+    memchr::memchr(b'/', key.as_bytes()).map_or("", |slash| &key[..=slash])
 }
 
 impl Snapshot {

@@ -30,6 +30,7 @@ impl Found<'_> {
 
 /// The owner reference that has `controller` set.
 #[derive(Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Owner<'a> {
     /// Such as `ReplicaSet`.
     pub kind: Cow<'a, str>,

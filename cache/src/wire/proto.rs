@@ -27,6 +27,7 @@ pub mod meta {
 
 /// One occurrence of a field.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Field<'a> {
     /// The field's number.
     pub number: u32,

@@ -1,0 +1,115 @@
+//! The fresh reads of one store: whether they come alone or as a herd, and whether waiting pays.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+/// All that a lone read may lose against going direct, with room for forwarding it.
+pub(super) const BRIEF: Duration = Duration::from_millis(35);
+/// After this many waits in a row that brought no proof, the next is taken to bring none either.
+const FUTILE: u32 = 3;
+
+#[derive(Default)]
+pub(super) struct Demand(Mutex<Counts>);
+
+#[derive(Default)]
+struct Counts {
+    waiting: usize,
+    /// Reads that do not wait never meet, so they are also counted by spans of [`BRIEF`].
+    span: Option<(Instant, usize)>,
+    is_herd: bool,
+    waits_in_vain: u32,
+}
+
+/// Counts a read as waiting for as long as it does. A herd lasts until its last member is served.
+pub(super) struct Waiting<'a>(&'a Demand);
+
+impl Demand {
+    /// `herd` reads at once make a herd.
+    pub fn arrive(&self, now: Instant, herd: usize) -> Waiting<'_> {
+        let mut counts = self.0.lock();
+        counts.waiting += 1;
+        counts.span.take_if(|(start, _)| *start + BRIEF < now);
+        let is_futile = counts.waits_in_vain >= FUTILE;
+        let (_, arrivals) = counts.span.get_or_insert((now, 0));
+        *arrivals += usize::from(is_futile);
+        let arrivals = *arrivals;
+        counts.is_herd |= counts.waiting.max(arrivals) >= herd;
+        Waiting(self)
+    }
+
+    pub fn is_herd(&self) -> bool {
+        self.0.lock().is_herd
+    }
+
+    pub fn is_waiting_futile(&self) -> bool {
+        let counts = self.0.lock();
+        counts.waits_in_vain >= FUTILE && !counts.is_herd
+    }
+
+    pub fn note_outcome(&self, is_proven: bool) {
+        let in_vain = &mut self.0.lock().waits_in_vain;
+        *in_vain = if is_proven {
+            0
+        } else {
+            FUTILE.min(*in_vain + 1)
+        };
+    }
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        let mut counts = self.0.0.lock();
+        counts.waiting -= 1;
+        counts.is_herd &= counts.waiting > 0;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HERD: usize = 4;
+
+    fn after_futile_waits() -> Demand {
+        let demand = Demand::default();
+        for _ in 0..FUTILE {
+            assert!(!demand.is_waiting_futile());
+            demand.note_outcome(false);
+        }
+        demand
+    }
+
+    #[test]
+    fn a_herd_lasts_until_its_last_member_is_served() {
+        let (demand, now) = (Demand::default(), Instant::now());
+        let mut members: Vec<_> = (1..HERD).map(|_| demand.arrive(now, HERD)).collect();
+        assert!(!demand.is_herd());
+        members.push(demand.arrive(now, HERD));
+        members.truncate(1);
+        assert!(demand.is_herd());
+        members.clear();
+        assert!(!demand.is_herd());
+    }
+
+    #[test]
+    fn lone_reads_stop_waiting_until_a_proof_succeeds() {
+        let (demand, start) = (after_futile_waits(), Instant::now());
+        for read in 0..10 {
+            let _waiting = demand.arrive(start + BRIEF * read / 2, HERD);
+            assert!(demand.is_waiting_futile());
+        }
+        demand.note_outcome(true);
+        assert!(!demand.is_waiting_futile());
+    }
+
+    #[test]
+    fn reads_that_do_not_wait_still_make_a_herd() {
+        let (demand, now) = (after_futile_waits(), Instant::now());
+        for _ in 1..HERD {
+            drop(demand.arrive(now, HERD));
+        }
+        let _waiting = demand.arrive(now, HERD);
+        assert!(demand.is_herd() && !demand.is_waiting_futile());
+    }
+}
