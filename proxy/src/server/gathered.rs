@@ -6,9 +6,9 @@
 use std::io::{self, IoSlice, Write};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
 
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
@@ -16,53 +16,21 @@ use tokio_rustls::server::TlsStream;
 /// What rustls may hold before it has to write.
 const MAX_UNSENT: usize = crate::body::CHUNK;
 
-/// Puts off a flush for as long as more is written before the next one.
-///
-/// That loses nothing with h2, which flushes whenever it is polled, since [`Owed`] polls it again.
-/// HTTP/1.1 makes no such promise, and its writes are large already.
+/// A connection that ignores h2's flushes. Whoever polls it must [`send`](Self::send) afterwards,
+/// through a clone. HTTP/1.1 flushes as usual: its writes are large already, and an upgrade takes
+/// the connection away to another task.
+#[derive(Clone)]
 pub struct Gathered {
-    tls: TlsStream<TcpStream>,
+    socket: Arc<Mutex<Socket>>,
     is_http2: bool,
+}
+
+struct Socket {
+    tls: TlsStream<TcpStream>,
     unsent: usize,
-    wrote_since_flush: bool,
-    owed: Owed,
 }
 
-/// Whether a flush has been put off.
-#[derive(Clone, Default)]
-pub struct Owed(Arc<AtomicBool>);
-
-impl Owed {
-    /// Polls the connection until it owes no flush. Waking its task instead would often wake
-    /// another thread too, which costs more than a small reply does.
-    pub fn settle<F: Future>(
-        &self,
-        mut connection: Pin<&mut F>,
-        cx: &mut Context<'_>,
-    ) -> Poll<F::Output> {
-        loop {
-            let polled = connection.as_mut().poll(cx);
-            if polled.is_ready() || !self.0.swap(false, Ordering::Relaxed) {
-                return polled;
-            }
-        }
-    }
-}
-
-impl Gathered {
-    pub fn new(mut tls: TlsStream<TcpStream>, owed: Owed) -> Self {
-        let session = tls.get_mut().1;
-        let is_http2 = session.alpn_protocol() == Some(b"h2");
-        session.set_buffer_limit((!is_http2).then_some(MAX_UNSENT));
-        Self {
-            tls,
-            is_http2,
-            unsent: 0,
-            wrote_since_flush: false,
-            owed,
-        }
-    }
-
+impl Socket {
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(Pin::new(&mut self.tls).poll_flush(cx))?;
         self.unsent = 0;
@@ -70,13 +38,29 @@ impl Gathered {
     }
 }
 
+impl Gathered {
+    pub fn new(mut tls: TlsStream<TcpStream>) -> Self {
+        let session = tls.get_mut().1;
+        let is_http2 = session.alpn_protocol() == Some(b"h2");
+        session.set_buffer_limit((!is_http2).then_some(MAX_UNSENT));
+        let socket = Arc::new(Mutex::new(Socket { tls, unsent: 0 }));
+        Self { socket, is_http2 }
+    }
+
+    /// Writes what has been gathered, or wakes `cx` when there is room. False if the client is gone.
+    pub fn send(&self, cx: &mut Context<'_>) -> bool {
+        let mut socket = self.socket.lock();
+        socket.unsent == 0 || !matches!(socket.poll_send(cx), Poll::Ready(Err(_)))
+    }
+}
+
 impl AsyncRead for Gathered {
     fn poll_read(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.tls).poll_read(cx, buffer)
+        Pin::new(&mut self.socket.lock().tls).poll_read(cx, buffer)
     }
 }
 
@@ -90,19 +74,19 @@ impl AsyncWrite for Gathered {
     }
 
     fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        let mut socket = self.socket.lock();
         if !self.is_http2 {
-            return Pin::new(&mut self.tls).poll_write_vectored(cx, slices);
+            return Pin::new(&mut socket.tls).poll_write_vectored(cx, slices);
         }
-        if self.unsent >= MAX_UNSENT {
-            ready!(self.poll_send(cx))?;
+        if socket.unsent >= MAX_UNSENT {
+            ready!(socket.poll_send(cx))?;
         }
-        let written = self.tls.get_mut().1.writer().write_vectored(slices)?;
-        self.unsent += written;
-        self.wrote_since_flush = true;
+        let written = socket.tls.get_mut().1.writer().write_vectored(slices)?;
+        socket.unsent += written;
         Poll::Ready(Ok(written))
     }
 
@@ -110,16 +94,14 @@ impl AsyncWrite for Gathered {
         true
     }
 
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let puts_off = std::mem::take(&mut self.wrote_since_flush);
-        self.owed.0.store(puts_off, Ordering::Relaxed);
-        if puts_off {
-            return Poll::Ready(Ok(()));
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        match self.is_http2 {
+            true => Poll::Ready(Ok(())),
+            false => self.socket.lock().poll_send(cx),
         }
-        self.poll_send(cx)
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.tls).poll_shutdown(cx)
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket.lock().tls).poll_shutdown(cx)
     }
 }
