@@ -19,10 +19,28 @@ use crate::read::Bypass;
 use crate::request::Query;
 use crate::upstream::{Ask, Reply, Upstream, UpstreamError};
 
+const MIN_PAGE: usize = 200;
+/// Each page costs the apiserver a walk of all that is left, so a larger list gets no more pages
+/// than this, but larger ones.
+const PAGES: usize = 16;
 /// Pages keep the memory that a fill takes, here and in the apiserver, near the store's own.
-/// They grow with what has been read, since each costs the apiserver a walk of all that is left.
-fn page_size(objects_read: usize) -> String {
-    (objects_read / 32).clamp(200, 5000).to_string()
+const MAX_PAGE_BYTES: usize = 16 << 20;
+
+/// What the pages so far have shown of a list.
+#[derive(Default)]
+struct Seen {
+    objects: usize,
+    bytes: usize,
+    /// The apiserver says this only of a list without a selector.
+    remaining: usize,
+}
+
+impl Seen {
+    fn next_page_size(&self) -> usize {
+        let wanted = (self.objects.saturating_add(self.remaining) / PAGES).max(MIN_PAGE);
+        let object_size = self.bytes.checked_div(self.objects).unwrap_or(0);
+        wanted.min(MAX_PAGE_BYTES / object_size.clamp(1, MAX_PAGE_BYTES))
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -74,8 +92,9 @@ pub async fn list_pages<E: From<Refusal>>(
     mut on_page: impl FnMut(&Reply, &List<'_>) -> Result<(), E>,
 ) -> Result<u64, E> {
     let path = key.resource.path(namespace, "");
-    let (mut query, mut objects_read) = (query.with("limit", &page_size(0)), 0);
+    let (mut query, mut seen) = (query.clone(), Seen::default());
     loop {
+        query = query.with("limit", &seen.next_page_size().to_string());
         let ask = Ask::get(query.on(&path)).accept(&key.accept(true));
         let reply = upstream
             .fetch_own(ask)
@@ -90,8 +109,10 @@ pub async fn list_pages<E: From<Refusal>>(
         if list.meta.next.is_empty() {
             return Ok(list.meta.version);
         }
-        objects_read += list.items.len();
-        query = (query.with("continue", &list.meta.next)).with("limit", &page_size(objects_read));
+        seen.objects += list.items.len();
+        seen.bytes += reply.body.len();
+        seen.remaining = list.meta.remaining.unwrap_or(0) as usize;
+        query = query.with("continue", &list.meta.next);
     }
 }
 
@@ -150,4 +171,27 @@ pub(super) async fn fill(
         should_verify: Notify::new(),
         should_reconnect: Notify::new(),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_grow_with_the_list_until_their_bytes_are_the_bound() {
+        for (objects, object_size, remaining, expected) in [
+            (0, 0, 0, 200),
+            (200, 1000, 800, 200),
+            (200, 1000, 99_800, 6250),
+            (200, 1 << 20, 99_800, 16),
+            (1, 64 << 20, 10, 1),
+        ] {
+            let seen = Seen {
+                objects,
+                bytes: objects * object_size,
+                remaining,
+            };
+            assert_eq!(seen.next_page_size(), expected);
+        }
+    }
 }
