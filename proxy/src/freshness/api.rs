@@ -1,7 +1,7 @@
 //! Proofs from the API alone.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use futures::future::BoxFuture;
@@ -11,13 +11,12 @@ use tokio::time::{sleep, sleep_until, timeout};
 
 use super::Patience;
 use super::batch::Batch;
+use super::demand::{BRIEF, Demand};
 use crate::proxy::Proxy;
 use crate::read::Events;
 use crate::stores::{self, Cached, Verdict};
 use crate::upstream::Credentials;
 
-/// All that a lone read may lose against going direct, with room for forwarding it.
-const BRIEF: Duration = Duration::from_millis(35);
 const SHARED_PROOF_TIMEOUT: Duration = Duration::from_secs(8);
 /// Up to this size, listing a resource's metadata is quicker than waiting for a bookmark.
 const SMALL_STORE: usize = 1000;
@@ -41,27 +40,13 @@ pub(super) struct State {
     no_bookmarks_since: Mutex<Option<Instant>>,
     /// The position at which a probe last found the store behind.
     behind_at: AtomicU64,
-    waiting: AtomicUsize,
-    is_herd: AtomicBool,
+    demand: Demand,
 }
 
-/// Counts a read as waiting for as long as it does. A herd lasts until its last member is served.
-struct Waiting<'a>(&'a State);
-
-impl<'a> Waiting<'a> {
-    fn new(state: &'a State, herd: usize) -> Self {
-        if state.waiting.fetch_add(1, Relaxed) + 1 >= herd {
-            state.is_herd.store(true, Relaxed);
-        }
-        Self(state)
-    }
-}
-
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        if self.0.waiting.fetch_sub(1, Relaxed) == 1 {
-            self.0.is_herd.store(false, Relaxed);
-        }
+impl State {
+    /// Whether only a new event could make a probe succeed.
+    fn is_stuck(&self, cached: &Cached) -> bool {
+        self.behind_at.load(Relaxed) == cached.store.position()
     }
 }
 
@@ -74,7 +59,11 @@ pub(super) async fn prove(
 ) -> Option<(&'static str, Arc<Snapshot>)> {
     let state = &cached.proofs.api;
     let is_small = cached.store.snapshot().len() <= SMALL_STORE;
-    let _waiting = Waiting::new(state, if is_small { HERD.0 } else { HERD.1 });
+    let demand = &state.demand;
+    let _waiting = demand.arrive(arrived, if is_small { HERD.0 } else { HERD.1 });
+    if patience == Patience::Least && state.is_stuck(cached) && demand.is_waiting_futile() {
+        return None;
+    }
     let caught_up = async {
         let version = probe(proxy, cached).await?;
         if let Some(known) = cached.known_at(version) {
@@ -87,7 +76,7 @@ pub(super) async fn prove(
         if !(is_small && patience == Patience::Full) {
             sleep_until((arrived + BRIEF).into()).await;
         }
-        if patience != Patience::Full && !state.is_herd.load(Relaxed) {
+        if patience != Patience::Full && !demand.is_herd() {
             return None;
         }
         // A bookmark moves the store's position, and so completes `caught_up`.
@@ -101,15 +90,16 @@ pub(super) async fn prove(
             proven = shared => proven,
         }
     };
-    timeout(SHARED_PROOF_TIMEOUT, either).await.ok()?
+    let proven = timeout(SHARED_PROOF_TIMEOUT, either).await.ok().flatten();
+    demand.note_outcome(proven.is_some());
+    proven
 }
 
 /// The version of the resource's storage, read after this call began.
 async fn probe(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<u64> {
     let ask = with(proxy, cached, |proxy, cached| async move {
         let state = &cached.proofs.api;
-        let is_stuck = state.behind_at.load(Relaxed) == cached.store.position();
-        if is_stuck && state.is_herd.load(Relaxed) {
+        if state.is_stuck(&cached) && state.demand.is_herd() {
             sleep(HERD_PROBE_PAUSE).await;
         }
         let position = cached.store.position();

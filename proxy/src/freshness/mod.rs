@@ -5,6 +5,7 @@
 
 mod api;
 mod batch;
+mod demand;
 #[cfg(feature = "etcd")]
 mod etcd;
 #[cfg(not(feature = "etcd"))]
@@ -28,6 +29,8 @@ use crate::stores::Cached;
 pub enum Patience {
     /// Forwarding it costs no more than a probe would, so only etcd is asked.
     EtcdOnly,
+    /// As `Brief`, but it is cheap to forward, so it does not wait where that has been futile.
+    Least,
     /// Alone it waits a moment; in a herd, for the proof that all share.
     Brief,
     /// Forwarding it would cost a list of everything.

@@ -22,6 +22,7 @@ pub use render::Renderer;
 pub use source::{Bypass, Source};
 
 use self::namespaces::Guard;
+use self::options::Version;
 use crate::body::{self, Body};
 use crate::call::Call;
 use crate::error::{Refusal, Result};
@@ -131,26 +132,41 @@ impl Read<'_> {
     /// An informer that lists in pages names its last version when it lists again, and so gets
     /// exactly that state. If a watch from there is refused it would loop, so it gets 410 now.
     async fn check_relist(&self) -> Result<()> {
-        let (call, query) = (self.call, &self.call.query);
-        let is_first_page = call.target.verb == Verb::List
-            && query
-                .text("limit")
-                .parse()
-                .is_ok_and(|limit: u64| limit > 0)
-            && query.text("resourceVersionMatch").is_empty();
-        if is_first_page && let Ok(version @ 1..) = query.text("resourceVersion").parse() {
+        let Call {
+            proxy,
+            target,
+            query,
+            ..
+        } = self.call;
+        if target.verb == Verb::List
+            && query.text("resourceVersionMatch").is_empty()
+            && let Some(Version::Exactly(version)) = Version::of_first_page(query)
+        {
             self.check_rules_since(version)?;
-            let scope = self
-                .plan
-                .selector(&call.target.namespace, Vec::new())
-                .namespaces;
-            Box::pin(Guard::start(
-                &call.proxy,
-                &self.plan,
-                scope.as_deref(),
-                version,
-            ))
-            .await?;
+            let scope = self.plan.selector(&target.namespace, Vec::new()).namespaces;
+            Box::pin(Guard::start(proxy, &self.plan, scope.as_deref(), version)).await?;
+        }
+        Ok(())
+    }
+
+    /// The namespaces that a cluster-wide selector lists, if it does.
+    fn chosen_namespaces(&self) -> Option<&[String]> {
+        let chosen = self.plan.chosen_namespaces();
+        chosen.filter(|names| self.call.target.namespace.is_empty() && !names.is_empty())
+    }
+
+    /// Fails with the 403 of the first namespace in which the caller may not make this read.
+    async fn require_in_each(&self, namespaces: &[String], name: &str) -> Result<()> {
+        for namespace in namespaces {
+            if !self.is_allowed_in(namespace, name).await? {
+                let access = Access::to(&self.call.target);
+                self.call
+                    .require(&Access {
+                        namespace,
+                        ..access
+                    })
+                    .await?;
+            }
         }
         Ok(())
     }

@@ -62,6 +62,35 @@ fn number<T: std::str::FromStr>(query: &Query, key: &str) -> Result<Option<T>, B
     parsed.transpose().map_err(|_| Bypass::Parameter)
 }
 
+fn named_version(query: &Query) -> Result<Option<u64>, Bypass> {
+    match &*query.text("resourceVersion") {
+        "" => Ok(None),
+        "0" => Ok(Some(0)),
+        text if text.starts_with(['0', '+', '-']) => Err(Bypass::Parameter),
+        _ => Ok(number::<i64>(query, "resourceVersion")?.map(i64::cast_unsigned)),
+    }
+}
+
+fn limit(query: &Query) -> Result<Option<usize>, Bypass> {
+    let limit = number::<i64>(query, "limit")?.and_then(|it| usize::try_from(it).ok());
+    Ok(limit.filter(|limit| *limit > 0))
+}
+
+impl Version {
+    /// What a list asks for, unless it has a continue token or the apiserver would refuse it.
+    pub fn of_first_page(query: &Query) -> Option<Self> {
+        let (named, is_paged) = (named_version(query).ok()?, limit(query).ok()?.is_some());
+        match (&*query.text("resourceVersionMatch"), named) {
+            _ if !query.text("continue").is_empty() => None,
+            ("", None) => Some(Self::Fresh),
+            ("", Some(version @ 1..)) if is_paged => Some(Self::Exactly(version)),
+            ("" | "NotOlderThan", Some(version)) => Some(Self::AtLeast(version)),
+            ("Exact", Some(version @ 1..)) => Some(Self::Exactly(version)),
+            _ => None,
+        }
+    }
+}
+
 impl Options {
     pub fn parse(target: &Target, query: &Query) -> Result<Self, Bypass> {
         let require = |holds: bool| holds.then_some(()).ok_or(Bypass::Parameter);
@@ -69,18 +98,12 @@ impl Options {
         require(query.has_only(if is_get { OF_GET } else { OF_COLLECTION }))?;
         require(!query.is_true("pretty"))?;
         require(query.text("timeout").is_empty() || query.timeout().is_some())?;
-        let named = match &*query.text("resourceVersion") {
-            "" => None,
-            "0" => Some(0),
-            text if text.starts_with(['0', '+', '-']) => return Err(Bypass::Parameter),
-            _ => number::<i64>(query, "resourceVersion")?.map(i64::cast_unsigned),
-        };
+        let named = named_version(query)?;
         let seconds = number::<u32>(query, "timeoutSeconds")?.filter(|seconds| *seconds > 0);
-        let limit = number::<i64>(query, "limit")?.and_then(|it| usize::try_from(it).ok());
         let mut options = Self {
             version: named.map_or(Version::Fresh, Version::AtLeast),
             fields: parse_fields(&query.text("fieldSelector")).map_err(|_| Bypass::Selector)?,
-            limit: limit.filter(|limit| *limit > 0),
+            limit: limit(query)?,
             after: None,
             wants_bookmarks: query.flag("allowWatchBookmarks") == Some(true),
             is_watch_list: false,
@@ -106,20 +129,14 @@ impl Options {
             return Ok(options);
         }
         require(initial_events.is_none())?;
-        match (&*matching, named, &*token) {
-            ("" | "NotOlderThan", Some(0), "") => options.limit = None,
-            ("", Some(version), "") if options.limit.is_some() => {
-                options.version = Version::Exactly(version);
-            }
-            ("", _, "") | ("NotOlderThan", Some(_), "") => {}
-            ("Exact", Some(version @ 1..), "") => options.version = Version::Exactly(version),
-            ("", None | Some(0), token) => {
-                let token = ContinueToken::decode(token, &target.namespace);
-                let token = token.ok_or(Bypass::Parameter)?;
-                (options.version, options.after) =
-                    (Version::Exactly(token.version), Some(token.after));
-            }
-            _ => return Err(Bypass::Parameter),
+        if token.is_empty() {
+            options.version = Version::of_first_page(query).ok_or(Bypass::Parameter)?;
+            (options.limit).take_if(|_| options.version == Version::AtLeast(0));
+        } else {
+            require(matching.is_empty() && matches!(named, None | Some(0)))?;
+            let token = ContinueToken::decode(&token, &target.namespace);
+            let token = token.ok_or(Bypass::Parameter)?;
+            (options.version, options.after) = (Version::Exactly(token.version), Some(token.after));
         }
         Ok(options)
     }

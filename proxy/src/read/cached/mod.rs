@@ -18,9 +18,9 @@ use kubeveil_filters::{BadTerm, Status};
 use super::options::{Options, Version};
 use super::{Bypass, Miss, Namespaces, Read, Renderer, Source, compress};
 use crate::body::{self, Body};
+use crate::call::Call;
 use crate::error::Refusal;
 use crate::freshness::{self, Patience};
-use crate::identity::Access;
 use crate::request::{Format, Verb, View};
 use crate::stores::{Cached, StoreKey};
 
@@ -191,9 +191,18 @@ impl<'a> Hit<'a> {
     }
 
     fn patience(&self) -> Patience {
-        match self.read.call.target.verb {
+        let Call { target, query, .. } = self.read.call;
+        let narrows = |key| !query.text(key).is_empty();
+        let is_narrow = || {
+            !target.namespace.is_empty()
+                || ["labelSelector", "fieldSelector", "limit"]
+                    .into_iter()
+                    .any(narrows)
+        };
+        match target.verb {
             Verb::Get => Patience::EtcdOnly,
             _ if self.read.plan.has_derived_terms() => Patience::Full,
+            Verb::List if self.options.version == Version::Fresh && is_narrow() => Patience::Least,
             _ => Patience::Brief,
         }
     }
@@ -281,18 +290,8 @@ async fn authorize(read: &Read<'_>, selector: &Selector) -> Result<bool, Miss> {
         Err(refusal @ Refusal::Upstream(_)) => return Err(refusal.into()),
         Err(_) => return Err(Bypass::Unauthorized.into()),
     }
-    let chosen = read.plan.chosen_namespaces();
-    let chosen = chosen.filter(|names| call.target.namespace.is_empty() && !names.is_empty());
-    for namespace in chosen.ok_or(Bypass::Unauthorized)? {
-        if !read.is_allowed_in(namespace, name).await? {
-            let access = Access::to(&call.target);
-            Box::pin(call.require(&Access {
-                namespace,
-                ..access
-            }))
-            .await?;
-        }
-    }
+    let chosen = read.chosen_namespaces().ok_or(Bypass::Unauthorized)?;
+    Box::pin(read.require_in_each(chosen, name)).await?;
     Ok(true)
 }
 

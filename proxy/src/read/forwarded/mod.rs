@@ -15,6 +15,7 @@ pub use filter::Filter;
 pub use gather::{POSITION, Part, Rows, gather};
 pub use negotiate::Negotiated;
 
+use super::options::Version;
 use super::{Namespaces, Read, compress};
 use crate::body::Body;
 use crate::call::Call;
@@ -92,30 +93,23 @@ fn past_relabels(read: &Read<'_>, query: Query) -> Query {
     let needs_recent = plan.has_derived_terms()
         || plan.overlay().reads_namespaces()
         || read.check_rules_since(0).is_err();
-    if !needs_recent || read.call.target.verb != Verb::List || !query.text("continue").is_empty() {
+    if !needs_recent || read.call.target.verb != Verb::List {
         return query;
     }
-    let position = ["resourceVersion", "resourceVersionMatch", "limit"];
-    let [version, matching, limit] = position.map(|key| query.text(key).into_owned());
-    match (&*version, &*matching) {
+    match Version::of_first_page(&query) {
         // At version 0 the apiserver ignores the limit.
-        ("0", "" | "NotOlderThan") => query.without(&position),
-        (_, "") if limit.is_empty() => query.without(&position),
-        (_, "NotOlderThan") if !version.is_empty() => query.without(&position[..2]),
+        Some(Version::AtLeast(0)) => {
+            query.without(&["resourceVersion", "resourceVersionMatch", "limit"])
+        }
+        Some(Version::AtLeast(_)) => query.without(&["resourceVersion", "resourceVersionMatch"]),
         _ => query,
     }
-}
-
-/// The namespaces that a cluster-wide selector lists, if it does.
-fn chosen<'a>(read: &'a Read<'_>) -> Option<&'a [String]> {
-    let chosen = read.plan.chosen_namespaces();
-    chosen.filter(|names| read.call.target.namespace.is_empty() && !names.is_empty())
 }
 
 async fn list(read: &Read<'_>, filter: &Filter, query: Query) -> Result<Response<Body>> {
     let (call, plan) = (read.call, &read.plan);
     let reply = call.fetch(filter.negotiated().ask(call, &query)).await?;
-    if let (StatusCode::FORBIDDEN, Some(chosen)) = (reply.status, chosen(read)) {
+    if let (StatusCode::FORBIDDEN, Some(chosen)) = (reply.status, read.chosen_namespaces()) {
         return list_each(read, filter, &query, chosen).await;
     }
     let reply = reply.success()?;
@@ -143,12 +137,10 @@ async fn list_each(
                 .ok_or(Refusal::Unsupported("read this continue token"))?,
         ),
     };
-    let is_exact = query.text("resourceVersionMatch") == "Exact";
-    let exact = query
-        .text("resourceVersion")
-        .parse()
-        .ok()
-        .filter(|_| is_exact);
+    let exact = match Version::of_first_page(query) {
+        Some(Version::Exactly(version)) => Some(version),
+        _ => None,
+    };
     let mut names = chosen.to_vec();
     names.sort_by_cached_key(|name| format!("{name}/"));
     let parts = names.iter().map(|name| Part::namespace(name)).collect();

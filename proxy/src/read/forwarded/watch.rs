@@ -12,7 +12,7 @@ use kubeveil_cache::wire::{Encoding, EventType, Frame, List, json};
 use kubeveil_filters::Status;
 
 use super::filter::Single;
-use super::{Filter, POSITION, chosen};
+use super::{Filter, POSITION};
 use crate::body::{self, Body};
 use crate::error::{Refusal, Result};
 use crate::read::namespaces::Guard;
@@ -72,15 +72,8 @@ pub(super) async fn serve(
         ));
     }
     let response = call.open(filter.negotiated().ask(call, query)).await?;
-    if let (StatusCode::FORBIDDEN, Some(chosen)) = (response.status(), chosen(read)) {
-        for namespace in chosen {
-            let access = crate::identity::Access::to(&call.target);
-            call.require(&crate::identity::Access {
-                namespace,
-                ..access
-            })
-            .await?;
-        }
+    if let (StatusCode::FORBIDDEN, Some(chosen)) = (response.status(), read.chosen_namespaces()) {
+        read.require_in_each(chosen, "").await?;
         // Events of separate watches have no common order, so no version to resume from is safe.
         let why = "one watch over chosen namespaces needs the resource in its cache";
         return Err(Refusal::Unavailable(why.to_owned()));

@@ -43,17 +43,19 @@ async fn assert_a_herd_shares_its_proof(objects: usize) {
     })
     .await;
 
-    // A bookmark may come by chance while it waits, and prove it.
-    eventually("a lone read to be forwarded", async || {
+    // A bookmark may come by chance while it waits, and prove it. The first few are probed.
+    eventually("a lone read to be forwarded with no probe", async || {
         cluster
             .create(ns.config_maps(), config_map(&unique("map")))
             .await;
+        let before = tap.requests("GET").len();
         let lone = proxy.send(&list).await;
         assert_eq!(names(&lone), ["w0"]);
         same(
             lone.header("cache-status"),
             "kubeveil; fwd=bypass; detail=unproven",
-        )
+        )?;
+        same(tap.requests("GET").len() - before, 1)
     })
     .await;
 }
