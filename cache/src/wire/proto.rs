@@ -121,7 +121,7 @@ pub fn put_bytes(out: &mut Vec<u8>, number: u32, value: &[u8]) {
 }
 
 /// Writes a varint field.
-pub fn put_varint(out: &mut Vec<u8>, number: u32, value: u64) {
+pub(super) fn put_varint(out: &mut Vec<u8>, number: u32, value: u64) {
     encode_varint(u64::from(number) << 3, out);
     encode_varint(value, out);
 }

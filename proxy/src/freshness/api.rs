@@ -60,7 +60,8 @@ pub(super) async fn prove(
     let state = &cached.proofs.api;
     let is_small = cached.store.snapshot().len() <= SMALL_STORE;
     let demand = &state.demand;
-    let _waiting = demand.arrive(arrived, if is_small { HERD.0 } else { HERD.1 });
+    let herd = if is_small { HERD.0 } else { HERD.1 };
+    let _waiting = demand.arrive(arrived, herd, patience);
     if patience == Patience::Least && state.is_stuck(cached) && demand.is_waiting_futile() {
         return None;
     }

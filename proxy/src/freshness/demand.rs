@@ -1,13 +1,19 @@
 //! The fresh reads of one store: whether they come alone or as a herd, and whether waiting pays.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+
+use super::Patience;
 
 /// All that a lone read may lose against going direct, with room for forwarding it.
 pub(super) const BRIEF: Duration = Duration::from_millis(35);
 /// After this many waits in a row that brought no proof, the next is taken to bring none either.
 const FUTILE: u32 = 3;
+/// Reads that are dear to forward make a herd even this far apart. Access reviews let a herd in
+/// slowly, and each member that is forwarded slows the apiserver, and so the reviews, further.
+const SLOW_HERD: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Demand(Mutex<Counts>);
@@ -15,10 +21,26 @@ pub(super) struct Demand(Mutex<Counts>);
 #[derive(Default)]
 struct Counts {
     waiting: usize,
-    /// Reads that do not wait never meet, so they are also counted by spans of [`BRIEF`].
-    span: Option<(Instant, usize)>,
+    /// Reads that do not wait never meet, so they are counted as if they had waited.
+    hurried: Arrivals,
+    dear: Arrivals,
     is_herd: bool,
     waits_in_vain: u32,
+}
+
+/// When the last few reads came, newest first.
+#[derive(Default)]
+struct Arrivals(VecDeque<Instant>);
+
+impl Arrivals {
+    /// Adds one, and returns whether `herd` have come `within` so long.
+    fn crowd(&mut self, now: Instant, herd: usize, within: Duration) -> bool {
+        self.0.push_front(now);
+        self.0.truncate(herd);
+        self.0
+            .get(herd - 1)
+            .is_some_and(|first| now <= *first + within)
+    }
 }
 
 /// Counts a read as waiting for as long as it does. A herd lasts until its last member is served.
@@ -26,15 +48,17 @@ pub(super) struct Waiting<'a>(&'a Demand);
 
 impl Demand {
     /// `herd` reads at once make a herd.
-    pub fn arrive(&self, now: Instant, herd: usize) -> Waiting<'_> {
+    pub fn arrive(&self, now: Instant, herd: usize, patience: Patience) -> Waiting<'_> {
         let mut counts = self.0.lock();
         counts.waiting += 1;
-        counts.span.take_if(|(start, _)| *start + BRIEF < now);
-        let is_futile = counts.waits_in_vain >= FUTILE;
-        let (_, arrivals) = counts.span.get_or_insert((now, 0));
-        *arrivals += usize::from(is_futile);
-        let arrivals = *arrivals;
-        counts.is_herd |= counts.waiting.max(arrivals) >= herd;
+        let is_crowd = match patience {
+            Patience::Least if counts.waits_in_vain >= FUTILE => {
+                counts.hurried.crowd(now, herd, BRIEF)
+            }
+            Patience::Brief => counts.dear.crowd(now, herd, SLOW_HERD),
+            _ => false,
+        };
+        counts.is_herd |= is_crowd || counts.waiting >= herd;
         Waiting(self)
     }
 
@@ -83,9 +107,11 @@ mod tests {
     #[test]
     fn a_herd_lasts_until_its_last_member_is_served() {
         let (demand, now) = (Demand::default(), Instant::now());
-        let mut members: Vec<_> = (1..HERD).map(|_| demand.arrive(now, HERD)).collect();
+        let mut members: Vec<_> = (1..HERD)
+            .map(|_| demand.arrive(now, HERD, Patience::Least))
+            .collect();
         assert!(!demand.is_herd());
-        members.push(demand.arrive(now, HERD));
+        members.push(demand.arrive(now, HERD, Patience::Least));
         members.truncate(1);
         assert!(demand.is_herd());
         members.clear();
@@ -96,7 +122,7 @@ mod tests {
     fn lone_reads_stop_waiting_until_a_proof_succeeds() {
         let (demand, start) = (after_futile_waits(), Instant::now());
         for read in 0..10 {
-            let _waiting = demand.arrive(start + BRIEF * read / 2, HERD);
+            let _waiting = demand.arrive(start + BRIEF * read / 2, HERD, Patience::Least);
             assert!(demand.is_waiting_futile());
         }
         demand.note_outcome(true);
@@ -107,9 +133,20 @@ mod tests {
     fn reads_that_do_not_wait_still_make_a_herd() {
         let (demand, now) = (after_futile_waits(), Instant::now());
         for _ in 1..HERD {
-            drop(demand.arrive(now, HERD));
+            drop(demand.arrive(now, HERD, Patience::Least));
         }
-        let _waiting = demand.arrive(now, HERD);
+        let _waiting = demand.arrive(now, HERD, Patience::Least);
         assert!(demand.is_herd() && !demand.is_waiting_futile());
+    }
+
+    #[test]
+    fn reads_that_are_dear_to_forward_make_a_herd_without_meeting() {
+        for (apart, expected) in [(SLOW_HERD / 4, true), (SLOW_HERD / 2, false)] {
+            let (demand, start) = (Demand::default(), Instant::now());
+            let arrive = |read| demand.arrive(start + apart * read, HERD, Patience::Brief);
+            (1..HERD as u32).map(arrive).for_each(drop);
+            let _waiting = arrive(HERD as u32);
+            assert_eq!(demand.is_herd(), expected);
+        }
     }
 }
