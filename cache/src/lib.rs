@@ -4,6 +4,7 @@
 //! schema. An [`Ingest`] turns bytes into an [`Object`] once per change, a [`Store`] keeps the
 //! objects of one resource, and readers take a [`Snapshot`] or a [`Watcher`] from it.
 
+mod fields;
 mod object;
 mod pairs;
 pub mod selector;

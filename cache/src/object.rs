@@ -3,10 +3,10 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 
 use crate::Pairs;
+use crate::fields::Fields;
 use crate::selector::SelectableField;
 use crate::wire::{Document, Encoding, FieldPath, Found, Malformed};
 
@@ -72,10 +72,10 @@ pub struct Object {
     name_start: usize,
     version: u64,
     encoding: Encoding,
-    item: Bytes,
+    item: Box<[u8]>,
     labels: Pairs,
     shadowed: Pairs,
-    fields: Pairs,
+    fields: Fields,
     computed: Mutex<Vec<(Arc<str>, ComputedValue)>>,
 }
 
@@ -125,7 +125,7 @@ impl Object {
         }
     }
 
-    pub(crate) fn fields(&self) -> &Pairs {
+    pub(crate) fn fields(&self) -> &Fields {
         &self.fields
     }
 
@@ -176,7 +176,9 @@ impl Object {
 pub struct Ingest {
     encoding: Encoding,
     identity: [FieldPath; 3],
+    /// Sorted by name, as `field_names` is.
     fields: Vec<SelectableField>,
+    field_names: Arc<[String]>,
     derive: Option<Arc<dyn Derive>>,
 }
 
@@ -184,13 +186,16 @@ impl Ingest {
     /// Objects will be selectable by `fields`, and look as `derive` says.
     pub fn new(
         encoding: Encoding,
-        fields: Vec<SelectableField>,
+        mut fields: Vec<SelectableField>,
         derive: Option<Arc<dyn Derive>>,
     ) -> Self {
+        fields.sort_by(|a, b| a.name().cmp(b.name()));
+        fields.dedup_by(|a, b| a.name() == b.name());
         let identity = ["namespace", "name", "resourceVersion"];
         Self {
             encoding,
             identity: identity.map(|key| FieldPath::of(["metadata", key])),
+            field_names: fields.iter().map(|it| it.name().to_owned()).collect(),
             fields,
             derive,
         }
@@ -214,10 +219,10 @@ impl Ingest {
             name_start: namespace.len() + usize::from(!namespace.is_empty()),
             version: version.parse().unwrap_or(0),
             encoding: self.encoding,
-            item: Bytes::new(),
+            item: Box::default(),
             labels: document.labels()?,
             shadowed: Pairs::default(),
-            fields: fields.collect(),
+            fields: Fields::new(self.field_names.clone(), fields),
             computed: Mutex::default(),
         };
         let edit = match &self.derive {
@@ -230,7 +235,7 @@ impl Ingest {
 }
 
 impl Object {
-    fn apply(&mut self, edit: &Edit<'_>, stored: Document<'_>) -> Result<Bytes, Malformed> {
+    fn apply(&mut self, edit: &Edit<'_>, stored: Document<'_>) -> Result<Box<[u8]>, Malformed> {
         let changes = || {
             let all = edit.labels.iter();
             all.map(|(key, value)| (*key, value.as_deref()))
@@ -255,6 +260,6 @@ impl Object {
             let labelled = Document::new(self.encoding, &labelled);
             labelled.write_with_json_member(&mut item, name, Some(value.as_bytes()))?;
         }
-        Ok(item.into_boxed_slice().into())
+        Ok(item.into())
     }
 }

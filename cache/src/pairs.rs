@@ -2,7 +2,7 @@
 
 use itertools::{EitherOrBoth, Itertools};
 
-/// Labels, or the values of selectable fields. Sorted by key.
+/// Labels or annotations. Sorted by key.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pairs {
     text: Box<str>,

@@ -52,10 +52,10 @@ impl SelectableField {
     }
 
     /// Takes from `found` one value for each of its paths.
-    pub(crate) fn value<'a>(&self, found: impl Iterator<Item = &'a str>) -> (&str, &'a str) {
+    pub(crate) fn value<'a>(&self, found: impl Iterator<Item = &'a str>) -> &'a str {
         let values = found.take(self.paths.len()).filter(|v| !v.is_empty());
         let first = values.reduce(|first, _| first);
-        (&self.name, first.unwrap_or(self.default))
+        first.unwrap_or(self.default)
     }
 }
 

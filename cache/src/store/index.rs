@@ -5,7 +5,6 @@ use std::sync::Arc;
 use imbl::{OrdMap, OrdSet};
 use itertools::{EitherOrBoth, Itertools};
 
-use crate::Pairs;
 use crate::selector::{Operator, Term};
 
 pub(super) type Keys = OrdSet<Arc<str>>;
@@ -64,12 +63,18 @@ impl Postings {
 pub(super) struct Index(OrdMap<Arc<str>, Postings>);
 
 impl Index {
-    pub fn update(&mut self, object: &Arc<str>, old: Option<&Pairs>, new: Option<&Pairs>) {
+    /// `entries` are sorted by key.
+    pub fn update<'a, T: PartialEq, I: Iterator<Item = (&'a str, &'a str)>>(
+        &mut self,
+        object: &Arc<str>,
+        [old, new]: [Option<&'a T>; 2],
+        entries: impl Fn(&'a T) -> I,
+    ) {
         // Most changes touch no label, and then no node of the index is copied.
         if old == new {
             return;
         }
-        let [old, new] = [old, new].map(|pairs| pairs.into_iter().flat_map(Pairs::iter));
+        let [old, new] = [old, new].map(|side| side.into_iter().flat_map(&entries));
         for pair in old.merge_join_by(new, |a, b| a.0.cmp(b.0)) {
             let (key, old, new) = match pair {
                 EitherOrBoth::Both(old, new) if old == new => continue,

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use imbl::OrdMap;
 
 use super::index::{Index, Postings};
-use crate::{Computed, ComputedValue, Object};
+use crate::fields::Fields;
+use crate::{Computed, ComputedValue, Object, Pairs};
 
 pub(super) type Shard = OrdMap<Arc<str>, Arc<Object>>;
 
@@ -137,8 +138,9 @@ impl Snapshot {
     fn reindex(&mut self, key: &Arc<str>, old: Option<&Object>, new: Option<&Object>) {
         self.len = self.len + usize::from(new.is_some()) - usize::from(old.is_some());
         self.bytes = self.bytes + new.map_or(0, Object::size) - old.map_or(0, Object::size);
-        (self.labels).update(key, old.map(Object::labels), new.map(Object::labels));
-        (self.fields).update(key, old.map(Object::fields), new.map(Object::fields));
+        let sides = [old, new];
+        (self.labels).update(key, sides.map(|it| it.map(Object::labels)), Pairs::iter);
+        (self.fields).update(key, sides.map(|it| it.map(Object::fields)), Fields::iter);
         for index in &mut self.computed {
             index.update(key, old, new);
         }

@@ -22,7 +22,7 @@ pub mod meta {
     pub const DELETION_TIMESTAMP: u32 = 9;
     pub const LABELS: u32 = 11;
     pub const ANNOTATIONS: u32 = 12;
-    pub const OWNER_REFERENCES: u32 = 13;
+    pub(crate) const OWNER_REFERENCES: u32 = 13;
 }
 
 /// One occurrence of a field.
