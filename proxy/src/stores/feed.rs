@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 use http::header::RETRY_AFTER;
 use kubeveil_cache::selector::{NAME_FIELD, Selector, Term};
 use kubeveil_cache::wire::{EventType, FieldPath, Frame};
@@ -140,19 +142,29 @@ async fn serve(proxy: &Arc<Proxy>, slot: &Slot, cached: &Arc<Cached>) -> Loss {
         let (proxy, cached) = (proxy.clone(), cached.clone());
         tokio::spawn(async move { etcd.look_at(&proxy, &cached).await });
     }
-    tokio::select! {
-        loss = follow(proxy, cached) => loss,
-        () = until_different(proxy, cached) => Loss::Diverged,
-        rules = proxy.rules_when(|rules| *rules.of(name) != cached.rules) => {
-            match rules.of(name).derives_as(&cached.rules) {
-                true => Loss::RulesChanged,
-                false => Loss::LabelsChanged,
-            }
+    let rules_changed = async {
+        let rules = proxy
+            .rules_when(|rules| *rules.of(name) != cached.rules)
+            .await;
+        match rules.of(name).derives_as(&cached.rules) {
+            true => Loss::RulesChanged,
+            false => Loss::LabelsChanged,
         }
-        () = definition_changed(proxy, cached) => Loss::DefinitionChanged,
-        () = over_memory => Loss::OverMemory,
-        () = slot.evicted.cancelled() => Loss::Evicted,
-    }
+    };
+    // In such a set each is polled when it is due, and not for each event.
+    let mut losses = FuturesUnordered::from_iter([
+        follow(proxy, cached).boxed(),
+        until_different(proxy, cached)
+            .map(|()| Loss::Diverged)
+            .boxed(),
+        rules_changed.boxed(),
+        definition_changed(proxy, cached)
+            .map(|()| Loss::DefinitionChanged)
+            .boxed(),
+        over_memory.map(|()| Loss::OverMemory).boxed(),
+        slot.evicted.cancelled().map(|()| Loss::Evicted).boxed(),
+    ]);
+    losses.next().await.unwrap_or(Loss::Evicted)
 }
 
 /// How one upstream watch ended.
@@ -249,13 +261,21 @@ async fn watch_once(proxy: &Proxy, cached: &Cached) -> Result<End> {
         cached.should_verify.notify_one();
     }
     *cached.last_heard.lock() = Instant::now();
-    let deadline = (opened + length + Duration::from_secs(30)).into();
-    loop {
-        let next = tokio::time::timeout_at(deadline, events.next()).await;
-        let Some(first) = next.map_err(|_| UpstreamError::Timeout)?? else {
-            let is_due = opened.elapsed() + Duration::from_secs(5) >= length;
-            return Ok(if is_due { End::TimedOut } else { End::Closed });
-        };
+    let ended = tokio::time::timeout(
+        length + Duration::from_secs(30),
+        apply_all(cached, &mut events),
+    );
+    let is_consistent = ended.await.map_err(|_| UpstreamError::Timeout)??;
+    Ok(match opened.elapsed() + Duration::from_secs(5) >= length {
+        _ if !is_consistent => End::Lost(Loss::Diverged),
+        true => End::TimedOut,
+        false => End::Closed,
+    })
+}
+
+/// Until the watch ends. False if an event does not follow from the store.
+async fn apply_all(cached: &Cached, events: &mut Events) -> Result<bool> {
+    while let Some(first) = events.next().await? {
         *cached.last_heard.lock() = Instant::now();
         // All that has arrived is applied together, and published as one snapshot.
         let (mut changes, mut failure) = (Vec::new(), None);
@@ -270,11 +290,12 @@ async fn watch_once(proxy: &Proxy, cached: &Cached) -> Result<End> {
         }
         if let Err(error) = cached.store.apply(changes) {
             tracing::warn!("the feed of {}: {error}", cached.key);
-            return Ok(End::Lost(Loss::Diverged));
+            return Ok(false);
         }
         cached.drop_compared_if_passed();
         failure.map_or(Ok(()), Err)?;
     }
+    Ok(true)
 }
 
 impl Cached {
