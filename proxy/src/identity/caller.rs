@@ -4,8 +4,8 @@ use std::sync::atomic::Ordering;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use http::HeaderMap;
 use http::header::AUTHORIZATION;
+use http::{HeaderMap, HeaderValue};
 use ring::digest::{Context, SHA256};
 
 use super::impersonation;
@@ -105,15 +105,22 @@ impl Caller {
             value.set_sensitive(true);
             credentials.headers.push((AUTHORIZATION, value));
         }
-        let identity = identity_of(&credentials);
         let (user, sponsor) = match token {
-            _ if credentials.is_own => (identity, None),
+            _ if credentials.is_own => (identity_of(&credentials), None),
             None => (peer.account, None),
             Some(token) => {
                 let user = fingerprint([b"token", token]);
                 let is_new = !proxy.users.is_accepted(&user);
                 (user, is_new.then_some(peer.account))
             }
+        };
+        // A token is long, so it is hashed once where the header holds nothing else.
+        let spelled = headers.get(AUTHORIZATION).map(HeaderValue::as_bytes);
+        let is_bare =
+            token.is_some() && spelled.and_then(|it| it.strip_prefix(b"Bearer ")) == token;
+        let identity = match credentials.is_own || is_bare {
+            true => user,
+            false => identity_of(&credentials),
         };
         Ok(Self {
             credentials,

@@ -10,6 +10,9 @@ pub(super) const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.'
 #[derive(Clone, Debug, Default)]
 pub struct Query {
     raw: String,
+    /// Whether some key has escapes, or some pair is one that Go skips. A request looks up a
+    /// dozen keys, which is quick otherwise.
+    is_unusual: bool,
 }
 
 pub fn has_valid_escapes(text: &str) -> bool {
@@ -18,6 +21,9 @@ pub fn has_valid_escapes(text: &str) -> bool {
 }
 
 fn unescape(text: &str) -> Cow<'_, str> {
+    if memchr::memchr2(b'%', b'+', text.as_bytes()).is_none() {
+        return Cow::Borrowed(text);
+    }
     if !text.contains('+') {
         return percent_decode_str(text).decode_utf8_lossy();
     }
@@ -32,9 +38,16 @@ fn pair(part: &str) -> Option<(Cow<'_, str>, &str)> {
 }
 
 impl Query {
-    pub fn new(raw: &str) -> Self {
-        let raw = raw.to_owned();
-        Self { raw }
+    pub fn new(raw: impl Into<String>) -> Self {
+        let raw = raw.into();
+        let has_escaped_key = |part: &[u8]| {
+            let mut key = part.iter().take_while(|byte| **byte != b'=');
+            key.any(|byte| matches!(byte, b'%' | b'+'))
+        };
+        let is_unusual = raw.contains(';')
+            || !has_valid_escapes(&raw)
+            || (raw.as_bytes().split(|byte| *byte == b'&')).any(has_escaped_key);
+        Self { raw, is_unusual }
     }
 
     fn parts(&self) -> impl Iterator<Item = &str> {
@@ -43,11 +56,15 @@ impl Query {
 
     /// The first value of `key`, which is the one that the apiserver uses.
     pub fn get(&self, key: &str) -> Option<Cow<'_, str>> {
-        let may_match = |part: &&str| {
-            part.starts_with(key) || part.bytes().take_while(|b| *b != b'=').any(|b| b == b'%')
-        };
-        let mut pairs = self.parts().filter(may_match).filter_map(pair);
-        pairs.find_map(|(name, value)| (name == key).then(|| unescape(value)))
+        if self.is_unusual {
+            let mut pairs = self.parts().filter_map(pair);
+            return pairs.find_map(|(name, value)| (name == key).then(|| unescape(value)));
+        }
+        let value = self.parts().find_map(|part| match part.strip_prefix(key)? {
+            "" => Some(""),
+            rest => rest.strip_prefix('='),
+        });
+        value.map(unescape)
     }
 
     /// The value of `key`; empty if there is none.
@@ -94,7 +111,7 @@ impl Query {
     pub fn without(&self, keys: &[&str]) -> Self {
         let is_kept = |part: &&str| pair(part).is_some_and(|(key, _)| !keys.contains(&&*key));
         let raw = self.parts().filter(is_kept).collect::<Vec<_>>().join("&");
-        Self { raw }
+        Self::new(raw)
     }
 
     /// The query with one more term in its field selector.
@@ -146,6 +163,16 @@ mod tests {
         assert_eq!(query.flag("watch"), Some(true));
         assert_eq!(Query::new("watch=FALSE").flag("watch"), Some(false));
         assert!(!query.has_only(&["limit", "a", "watch"]));
+    }
+
+    #[test]
+    fn a_plain_query_is_read_as_an_unusual_one_is() {
+        let plain = "watchful=1&limit&watch=&a=b+c%2B=&&limit=3&=x";
+        let unusual = Query::new(format!("{plain}&;"));
+        assert!(!Query::new(plain).is_unusual && unusual.is_unusual);
+        for key in ["watch", "watchful", "limit", "a", "x", "lim"] {
+            assert_eq!(Query::new(plain).get(key), unusual.get(key), "{key}");
+        }
     }
 
     #[test]
