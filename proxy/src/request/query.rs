@@ -21,7 +21,7 @@ pub fn has_valid_escapes(text: &str) -> bool {
 }
 
 fn unescape(text: &str) -> Cow<'_, str> {
-    if memchr::memchr2(b'%', b'+', text.as_bytes()).is_none() {
+    if !text.bytes().any(|byte| matches!(byte, b'%' | b'+')) {
         return Cow::Borrowed(text);
     }
     if !text.contains('+') {
