@@ -6,7 +6,7 @@ use json_patch::{Patch, PatchOperation};
 use serde_json::Value;
 
 use super::BuiltIn;
-use crate::manifest::{child, leading_to, members, patched};
+use crate::manifest::{child, leading_to, members, patched, source};
 use crate::{BadManifest, Manifest, Payload, ResourceRules};
 
 /// Each one rewrites the whole body.
@@ -165,10 +165,6 @@ fn restore_keys<'a>(
 
 /// The places that an operation reads or writes.
 fn pointers(operation: &PatchOperation) -> impl Iterator<Item = &str> {
-    let from = match operation {
-        PatchOperation::Move(it) => Some(it.from.as_str()),
-        PatchOperation::Copy(it) => Some(it.from.as_str()),
-        _ => None,
-    };
+    let from = source(operation).map(|from| from.as_str());
     std::iter::once(operation.path().as_str()).chain(from)
 }

@@ -79,7 +79,7 @@ impl Marks {
     }
 
     /// `metadata.initializers`.
-    pub(super) fn shape(&self) -> Value {
+    pub(crate) fn shape(&self) -> Value {
         let pending: Vec<_> = self.pending.iter().map(|it| json!({"name": it})).collect();
         let mut shape = json!({"pending": pending});
         if let Some(status) = self.refusal() {

@@ -14,7 +14,7 @@ use kubeveil_cache::wire::{Document, Encoding, Malformed};
 use serde_json::{Map, Value};
 
 pub use outcome::is_housekeeping;
-pub(crate) use patch::{leading_to, patched};
+pub(crate) use patch::{leading_to, patched, source};
 pub use payload::Payload;
 
 /// A body that cannot be read.

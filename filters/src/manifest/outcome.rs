@@ -1,18 +1,39 @@
 //! What a write would make of an object, as far as that can be told without the apiserver.
 
+use json_patch::jsonptr::Pointer;
 use serde_json::Value;
 
-use super::{Manifest, Payload, patched};
+use super::{BadManifest, Manifest, Payload, child, leading_to, patched, source};
+use crate::initializers::Marks;
 
 impl Payload {
+    /// For a JSON patch that copies or moves values, one with the same effect on this version of
+    /// `stored` that does not. A guard must judge, and then send, that one: a value could
+    /// otherwise travel through a place that the guard leaves out, and change what it protects.
+    pub fn spelled_out(&self, stored: &Value) -> Result<Option<Self>, BadManifest> {
+        let Self::Operations(patch) = self else {
+            return Ok(None);
+        };
+        if !patch.iter().any(|it| source(it).is_some()) {
+            return Ok(None);
+        }
+        let mut shown = stored.clone();
+        if let Some(marks) = Marks::of(&Manifest::Json(stored.clone())) {
+            *child(child(&mut shown, "metadata")?, "initializers")? = marks.shape();
+        }
+        let outcome = Manifest::Json(patched(shown.clone(), patch)?);
+        Ok(Some(Self::Operations(leading_to(&outcome, shown)?)))
+    }
+
     /// The same write without `metadata.initializers`, which an apiserver would refuse. `None` if
-    /// it does not mention that field.
+    /// it does not mention that field. A JSON patch must be [spelled out](Self::spelled_out).
     pub fn without_initializers(&self) -> Option<Self> {
         let mut rest = self.clone();
         let has_changed = match &mut rest {
             Self::Operations(patch) => {
                 let all = patch.len();
-                (patch.0).retain(|it| !it.path().as_str().starts_with("/metadata/initializers"));
+                let field = Pointer::from_static("/metadata/initializers");
+                patch.0.retain(|it| !it.path().starts_with(field));
                 patch.len() < all
             }
             other => other.manifest_mut()?.remove_initializers(),

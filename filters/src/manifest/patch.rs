@@ -2,7 +2,7 @@
 
 use json_patch::PatchOperation::{self, Add, Copy, Move, Remove, Replace, Test};
 use json_patch::jsonptr::{PointerBuf, Token};
-use json_patch::{AddOperation, CopyOperation, MoveOperation, Patch};
+use json_patch::{AddOperation, CopyOperation, MoveOperation, Patch, RemoveOperation};
 use serde_json::Value;
 
 use super::{BadManifest, Manifest, child};
@@ -33,53 +33,74 @@ pub(crate) fn patched(mut object: Value, patch: &Patch) -> Result<Value, BadMani
     }
     let mut copied = 0;
     for (index, operation) in patch.iter().enumerate() {
-        let Some(operation) = in_standard_form(operation.clone(), &object) else {
-            continue;
-        };
-        let placed = match &operation {
-            Add(it) => Some(&it.value),
-            Replace(it) => Some(&it.value),
-            Copy(CopyOperation { from, .. }) | Move(MoveOperation { from, .. }) => {
-                let value = object.pointer(from.as_str());
-                copied += value.map_or(0, |it| it.to_string().len());
-                value
+        apply(&mut object, operation.clone(), &mut copied).map_err(|mut error| {
+            if let BadManifest::Patch(error) = &mut error {
+                error.operation = index;
             }
-            Remove(_) | Test(_) => None,
-        };
-        if copied > MAX_COPIED {
-            return Err(BadManifest::Limit(
-                "bytes that a JSON patch copies",
-                MAX_COPIED,
-            ));
-        }
-        if placed.is_some_and(|it| operation.path().count() + depth(it) > MAX_DEPTH) {
-            return Err(BadManifest::Limit("levels of nesting", MAX_DEPTH));
-        }
-        json_patch::patch(&mut object, &[operation]).map_err(|mut error| {
-            error.operation = index;
             error
         })?;
     }
     Ok(object)
 }
 
+fn apply(
+    object: &mut Value,
+    operation: PatchOperation,
+    copied: &mut usize,
+) -> Result<(), BadManifest> {
+    let (path, from) = (operation.path().to_buf(), source(&operation).cloned());
+    let from = from.map(|from| counted_from_start(&from, object, false));
+    let taken = from.as_ref().and_then(|it| object.pointer(it.as_str()));
+    *copied += taken.map_or(0, |it| it.to_string().len());
+    if *copied > MAX_COPIED {
+        return Err(BadManifest::Limit(
+            "bytes that a JSON patch copies",
+            MAX_COPIED,
+        ));
+    }
+    let placed = match &operation {
+        Add(it) => Some(&it.value),
+        Replace(it) => Some(&it.value),
+        _ => taken,
+    };
+    if placed.is_some_and(|it| path.count() + depth(it) > MAX_DEPTH) {
+        return Err(BadManifest::Limit("levels of nesting", MAX_DEPTH));
+    }
+    let operation = match (operation, from) {
+        // Its destination is counted in the list as the removal leaves it.
+        (Move(_), Some(from)) => {
+            let value = taken.cloned().unwrap_or_default();
+            json_patch::patch(object, &[Remove(RemoveOperation { path: from })])?;
+            Add(AddOperation { path, value })
+        }
+        (Copy(copy), Some(from)) => Copy(CopyOperation { from, ..copy }),
+        (operation, _) => operation,
+    };
+    let operation = in_standard_form(operation, object);
+    Ok(json_patch::patch(object, operation.as_slice())?)
+}
+
+/// Where a `copy` or a `move` takes its value from.
+pub(crate) fn source(operation: &PatchOperation) -> Option<&PointerBuf> {
+    match operation {
+        Copy(CopyOperation { from, .. }) | Move(MoveOperation { from, .. }) => Some(from),
+        _ => None,
+    }
+}
+
 /// The apiserver allows more than RFC 6902, and clients rely on it: a missing member can be
 /// replaced and tests as `null`, and an index can be negative. `None` if nothing is left to do.
 fn in_standard_form(mut operation: PatchOperation, object: &Value) -> Option<PatchOperation> {
     let inserts = matches!(operation, Add(_) | Copy(_) | Move(_));
-    let (path, from) = match &mut operation {
-        Add(it) => (&mut it.path, None),
-        Remove(it) => (&mut it.path, None),
-        Replace(it) => (&mut it.path, None),
-        Test(it) => (&mut it.path, None),
-        Copy(CopyOperation { path, from }) | Move(MoveOperation { path, from }) => {
-            (path, Some(from))
-        }
+    let path = match &mut operation {
+        Add(it) => &mut it.path,
+        Remove(it) => &mut it.path,
+        Replace(it) => &mut it.path,
+        Test(it) => &mut it.path,
+        Copy(it) => &mut it.path,
+        Move(it) => &mut it.path,
     };
     *path = counted_from_start(path, object, inserts);
-    if let Some(from) = from {
-        *from = counted_from_start(from, object, false);
-    }
     let parent = path.parent().and_then(|it| object.pointer(it.as_str()));
     let is_missing =
         parent.is_some_and(Value::is_object) && object.pointer(path.as_str()).is_none();

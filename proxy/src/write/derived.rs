@@ -207,6 +207,7 @@ async fn check_template(
     let call = draft.call;
     let result = match draft.payload()? {
         Payload::Operations(patch) if template.may_be_changed_by(patch) => {
+            draft.spell_out().await?;
             let reply = draft.dry_run().await?.success()?;
             Manifest::Json(reply.json()?)
         }

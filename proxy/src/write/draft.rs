@@ -91,6 +91,18 @@ impl<'a> Draft<'a> {
         self.open()
     }
 
+    /// Comes before a filter judges the outcome of a patch; see [`Payload::spelled_out`].
+    pub async fn spell_out(&mut self) -> Result<()> {
+        let stored = self.stored().await?;
+        if let Some(Manifest::Json(stored)) = stored.as_ref().map(|it| &it.manifest)
+            && let Some(plain) = self.payload()?.spelled_out(stored)?
+        {
+            *self.payload_mut()? = plain;
+            self.added_precondition = true;
+        }
+        Ok(())
+    }
+
     /// The object that the write names, as it was when first asked for. `None` if there is none.
     pub async fn stored(&mut self) -> Result<Option<Arc<Stored>>> {
         if self.stored.is_none() && !self.call.target.name.is_empty() {

@@ -124,6 +124,7 @@ pub(super) async fn freeze(draft: &mut Draft<'_>) -> Result<()> {
     if !target.carries_object() {
         return refuse(call, refusal);
     }
+    draft.spell_out().await?;
     // Sent on as it was read here, whatever keys it repeats.
     let payload = draft.payload_mut()?;
     let version = payload.manifest().map_or("", Manifest::resource_version);

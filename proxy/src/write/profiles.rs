@@ -117,6 +117,7 @@ async fn admit_change(draft: &mut Draft<'_>) -> Result<()> {
 
 /// What the write makes of `stored`.
 async fn outcome(draft: &mut Draft<'_>, stored: &Value) -> Result<Manifest> {
+    draft.spell_out().await?;
     let payload = draft.payload()?;
     if let Payload::Object(object) = payload {
         return Ok(object.clone());

@@ -158,6 +158,21 @@ async fn a_lookup_never_guesses_and_needs_the_verb_on_every_route() {
             "json",
             json!([{"op": "remove", "path": "/metadata/annotations"}]),
         ),
+        patch(
+            "json",
+            json!([{"op": "move", "from": "/metadata/annotations", "path": "/metadata/initializersX"}]),
+        ),
+        // Without the step through `initializers`, the copy would leave the value as it is.
+        patch(
+            "json",
+            json!([
+                {"op": "add", "path": "/x", "value": ["p-1", "p-2"]},
+                {"op": "move", "from": "/x/0", "path": "/metadata/initializers"},
+                {"op": "remove", "path": "/metadata/initializers"},
+                {"op": "copy", "from": "/x/0", "path": "/metadata/labels/project-id"},
+                {"op": "remove", "path": "/x"},
+            ]),
+        ),
     ] {
         let after = user.json(&tampering).await;
         assert_eq!(

@@ -157,7 +157,7 @@ async fn a_json_patch_that_kubeveil_applies_means_what_it_does_to_the_apiserver(
     let object = object.with("metadata.finalizers", ["a.io/a", "a.io/b"]);
     cluster.create(ns.config_maps(), object).await;
     let label = json!({"op": "add", "path": "/metadata/labels/x", "value": "1"});
-    let last = "/metadata/finalizers/-1";
+    let (first, last) = ("/metadata/finalizers/0", "/metadata/finalizers/-1");
     for (operation, status) in [
         (
             json!({"op": "replace", "path": "/data/new", "value": "v"}),
@@ -177,6 +177,16 @@ async fn a_json_patch_that_kubeveil_applies_means_what_it_does_to_the_apiserver(
             200,
         ),
         (json!({"op": "remove", "path": last}), 200),
+        (json!({"op": "move", "from": first, "path": last}), 200),
+        (
+            json!({"op": "move", "from": first, "path": "/metadata/finalizers/-2"}),
+            200,
+        ),
+        (json!({"op": "move", "from": last, "path": first}), 200),
+        (
+            json!({"op": "move", "from": "/data/none", "path": "/data/new"}),
+            422,
+        ),
         (
             json!({"op": "remove", "path": "/metadata/finalizers/-3"}),
             422,
