@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use base64::Engine;
 use kube_client::config::Kubeconfig;
 use serde_json::json;
@@ -46,10 +46,15 @@ fn ensure_expendable(path: &Path, upstream: &Upstream) -> anyhow::Result<()> {
         "it would overwrite the proxy's own credentials; pass the cluster's kubeconfig with \
          --kubeconfig"
     );
-    let clusters = Kubeconfig::read_from(path).unwrap_or_default().clusters;
-    if let Some(other) = clusters.iter().find(|cluster| cluster.name != NAME) {
-        let name = &other.name;
-        bail!("it would overwrite the kubeconfig of the cluster {name:?}; name a new file");
-    }
+    let is_ours = |old: Kubeconfig| {
+        let clusters = old.clusters.iter().map(|it| &it.name);
+        let users = old.auth_infos.iter().map(|it| &it.name);
+        let contexts = old.contexts.iter().map(|it| &it.name);
+        clusters.chain(users).chain(contexts).eq([NAME; 3])
+    };
+    ensure!(
+        metadata.len() == 0 || Kubeconfig::read_from(path).is_ok_and(is_ours),
+        "it would overwrite a file that kubeveil did not write; name a new file"
+    );
     Ok(())
 }

@@ -80,9 +80,17 @@ async fn it_overwrites_its_own_kubeconfig_and_nobody_elses() {
 
     let [own, other] = [(); 2].map(|()| cluster.kubeconfig(&cluster.plane.admin()));
     let folder = cluster.plane.scratch().path().to_owned();
+    let [broken, only_users] =
+        ["clusters: [", "users: [{name: a, user: {token: b}}]"].map(|text| {
+            let file = folder.join(unique("kubeconfig"));
+            std::fs::write(&file, text).unwrap();
+            file
+        });
     for (file, cause) in [
         (&own, "the proxy's own credentials"),
-        (&other, "the kubeconfig of the cluster \"local\""),
+        (&other, "did not write"),
+        (&broken, "did not write"),
+        (&only_users, "did not write"),
         (&folder, "no regular file"),
     ] {
         let before = std::fs::read(file).ok();
