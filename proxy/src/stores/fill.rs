@@ -26,21 +26,11 @@ const PAGES: usize = 16;
 /// Pages keep the memory that a fill takes, here and in the apiserver, near the store's own.
 const MAX_PAGE_BYTES: usize = 16 << 20;
 
-/// What the pages so far have shown of a list.
-#[derive(Default)]
-struct Seen {
-    objects: usize,
-    bytes: usize,
-    /// The apiserver says this only of a list without a selector.
-    remaining: usize,
-}
-
-impl Seen {
-    fn next_page_size(&self) -> usize {
-        let wanted = (self.objects.saturating_add(self.remaining) / PAGES).max(MIN_PAGE);
-        let object_size = self.bytes.checked_div(self.objects).unwrap_or(0);
-        wanted.min(MAX_PAGE_BYTES / object_size.clamp(1, MAX_PAGE_BYTES))
-    }
+/// The size of the page after one of `objects` in `bytes`, in a list of at least `total`.
+fn next_page_size(objects: usize, bytes: usize, total: usize) -> usize {
+    let object_size = bytes.checked_div(objects).unwrap_or(0);
+    let fitting = MAX_PAGE_BYTES / object_size.clamp(1, MAX_PAGE_BYTES);
+    (total / PAGES).max(MIN_PAGE).min(fitting)
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -92,15 +82,18 @@ pub async fn list_pages<E: From<Refusal>>(
     mut on_page: impl FnMut(&Reply, &List<'_>) -> Result<(), E>,
 ) -> Result<u64, E> {
     let path = key.resource.path(namespace, "");
-    let (mut query, mut seen) = (query.clone(), Seen::default());
+    let (mut query, mut page_size, mut read) = (query.clone(), MIN_PAGE, 0);
     loop {
-        query = query.with("limit", &seen.next_page_size().to_string());
+        query = query.with("limit", &page_size.to_string());
         let ask = Ask::get(query.on(&path)).accept(&key.accept(true));
-        let reply = upstream
-            .fetch_own(ask)
-            .await
-            .map_err(Refusal::from)?
-            .success()?;
+        let reply = match upstream.fetch_own(ask).await {
+            // These objects are far larger than those before them.
+            Err(UpstreamError::TooLarge) if page_size > 1 => {
+                page_size = page_size.div_ceil(16);
+                continue;
+            }
+            reply => reply.map_err(Refusal::from)?.success()?,
+        };
         let list = reply.list().map_err(Refusal::from)?;
         if reply.encoding() != Ok(key.encoding) || list.meta.version == 0 {
             return Err(Refusal::from(Malformed("list")).into());
@@ -109,9 +102,10 @@ pub async fn list_pages<E: From<Refusal>>(
         if list.meta.next.is_empty() {
             return Ok(list.meta.version);
         }
-        seen.objects += list.items.len();
-        seen.bytes += reply.body.len();
-        seen.remaining = list.meta.remaining.unwrap_or(0) as usize;
+        read += list.items.len();
+        // The apiserver says how many remain only of a list without a selector.
+        let total = read.saturating_add(list.meta.remaining.unwrap_or(0) as usize);
+        page_size = next_page_size(list.items.len(), reply.body.len(), total);
         query = query.with("continue", &list.meta.next);
     }
 }
@@ -179,19 +173,17 @@ mod tests {
 
     #[test]
     fn pages_grow_with_the_list_until_their_bytes_are_the_bound() {
-        for (objects, object_size, remaining, expected) in [
+        for (objects, object_size, total, expected) in [
             (0, 0, 0, 200),
-            (200, 1000, 800, 200),
-            (200, 1000, 99_800, 6250),
-            (200, 1 << 20, 99_800, 16),
+            (200, 1000, 1000, 200),
+            (200, 1000, 100_000, 6250),
+            (200, 1 << 20, 100_000, 16),
             (1, 64 << 20, 10, 1),
         ] {
-            let seen = Seen {
-                objects,
-                bytes: objects * object_size,
-                remaining,
-            };
-            assert_eq!(seen.next_page_size(), expected);
+            assert_eq!(
+                next_page_size(objects, objects * object_size, total),
+                expected
+            );
         }
     }
 }
