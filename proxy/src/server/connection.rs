@@ -105,8 +105,8 @@ pub(super) async fn serve(
     let mut ends = FuturesUnordered::from_iter([finished.boxed(), stalled.boxed()]);
     loop {
         tokio::select! {
+            // First, or a busy connection could leave them none of the task's budget.
             biased;
-            () = poll_fn(|cx| driver.poll(cx, served.as_mut(), |cx| socket.send(cx))) => return,
             Some(end) = ends.next() => match end {
                 End::Polite => {
                     served.as_mut().graceful_shutdown();
@@ -117,6 +117,7 @@ pub(super) async fn serve(
                     return tracing::debug!(%from, "dropping a client that has stalled");
                 }
             },
+            () = poll_fn(|cx| driver.poll(cx, served.as_mut(), |cx| socket.send(cx))) => return,
         }
     }
 }
