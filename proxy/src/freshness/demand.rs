@@ -21,7 +21,7 @@ pub(super) struct Demand(Mutex<Counts>);
 #[derive(Default)]
 struct Counts {
     waiting: usize,
-    /// Reads that do not wait never meet, so they are counted as if they had waited.
+    /// Reads that do not wait never meet, so it is their rate that hints at a herd.
     hurried: Arrivals,
     dear: Arrivals,
     is_herd: bool,
@@ -51,13 +51,11 @@ impl Demand {
     pub fn arrive(&self, now: Instant, herd: usize, patience: Patience) -> Waiting<'_> {
         let mut counts = self.0.lock();
         counts.waiting += 1;
-        let is_crowd = match patience {
-            Patience::Least if counts.waits_in_vain >= FUTILE => {
-                counts.hurried.crowd(now, herd, BRIEF)
-            }
-            Patience::Brief => counts.dear.crowd(now, herd, SLOW_HERD),
-            _ => false,
-        };
+        // If they are a herd, they will now meet.
+        if patience == Patience::Least && counts.hurried.crowd(now, herd, BRIEF) {
+            counts.waits_in_vain = 0;
+        }
+        let is_crowd = patience == Patience::Brief && counts.dear.crowd(now, herd, SLOW_HERD);
         counts.is_herd |= is_crowd || counts.waiting >= herd;
         Waiting(self)
     }
@@ -130,13 +128,13 @@ mod tests {
     }
 
     #[test]
-    fn reads_that_do_not_wait_still_make_a_herd() {
+    fn reads_that_come_thick_and_fast_wait_again() {
         let (demand, now) = (after_futile_waits(), Instant::now());
         for _ in 1..HERD {
             drop(demand.arrive(now, HERD, Patience::Least));
         }
         let _waiting = demand.arrive(now, HERD, Patience::Least);
-        assert!(demand.is_herd() && !demand.is_waiting_futile());
+        assert!(!demand.is_herd() && !demand.is_waiting_futile());
     }
 
     #[test]
