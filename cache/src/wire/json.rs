@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use super::field_path::Segment;
+use super::json_skip::composite_length;
 use super::{FieldPath, Found, Malformed, text};
 
 const MALFORMED: Malformed = Malformed("JSON");
@@ -50,24 +51,7 @@ fn string_end(bytes: &[u8], start: usize) -> Result<usize, Malformed> {
 pub(super) fn value_end(bytes: &[u8], start: usize) -> Result<usize, Malformed> {
     match bytes.get(start).ok_or(MALFORMED)? {
         b'"' => string_end(bytes, start),
-        b'{' | b'[' => {
-            let (mut at, mut depth) = (start, 0_usize);
-            loop {
-                let byte = *bytes.get(at).ok_or(MALFORMED)?;
-                if byte == b'"' {
-                    at = string_end(bytes, at)?;
-                    continue;
-                }
-                at += 1;
-                // Braces and brackets differ in this one bit.
-                match byte | 0x20 {
-                    b'{' => depth += 1,
-                    b'}' if depth == 1 => return Ok(at),
-                    b'}' => depth -= 1,
-                    _ => {}
-                }
-            }
-        }
+        b'{' | b'[' => Ok(start + composite_length(&bytes[start..]).ok_or(MALFORMED)?),
         _ => {
             let in_literal = |byte: &&u8| byte.is_ascii_alphanumeric() || b"+-.".contains(byte);
             match bytes[start..].iter().take_while(in_literal).count() {

@@ -5,6 +5,7 @@ mod field_numbers;
 mod field_path;
 mod frames;
 pub mod json;
+mod json_skip;
 mod list;
 pub mod proto;
 mod shape;
