@@ -49,8 +49,13 @@ async fn static_pods(cluster: &Cluster) -> [Value; 3] {
     )
     .await
     .ok();
+    // Older versions make a folder inside the one that they are given.
+    let inside = fs::read_dir(&folder).unwrap().map(|it| it.unwrap().path());
+    let mut folders = inside.chain([folder.path().to_owned()]);
+    let written = folders.find(|it| it.join("kube-apiserver.yaml").exists());
+    let written = written.unwrap();
     ["apiserver", "controller-manager", "scheduler"]
-        .map(|name| read_yaml(&folder.path().join(format!("kube-{name}.yaml"))))
+        .map(|name| read_yaml(&written.join(format!("kube-{name}.yaml"))))
 }
 
 #[cfg_attr(not(feature = "etcd"), ignore = "needs the etcd feature")]
