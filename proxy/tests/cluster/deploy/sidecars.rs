@@ -49,11 +49,11 @@ async fn static_pods(cluster: &Cluster) -> [Value; 3] {
     )
     .await
     .ok();
-    // Older versions make a folder inside the one that they are given.
-    let inside = fs::read_dir(&folder).unwrap().map(|it| it.unwrap().path());
-    let mut folders = inside.chain([folder.path().to_owned()]);
-    let written = folders.find(|it| it.join("kube-apiserver.yaml").exists());
-    let written = written.unwrap();
+    // Older versions make a folder of their own under `tmp`.
+    let written = match fs::read_dir(folder.path().join("tmp")) {
+        Ok(mut inside) => inside.next().unwrap().unwrap().path(),
+        Err(_) => folder.path().to_owned(),
+    };
     ["apiserver", "controller-manager", "scheduler"]
         .map(|name| read_yaml(&written.join(format!("kube-{name}.yaml"))))
 }
