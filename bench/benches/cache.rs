@@ -69,7 +69,8 @@ fn snapshots(criterion: &mut Criterion, pods: &Pods, store: &Store) {
         ("label", Pods::of_app(0), None, 20),
         ("node", Pods::on_node(0), None, 100),
         ("no match", labelled("app=absent"), None, 0),
-        ("scan", labelled("tier!=backend"), None, 0),
+        ("negation", labelled("tier!=backend"), None, 0),
+        ("scan", labelled("tier=backend"), None, PODS),
         ("page", Selector::default(), Some(500), 500),
         ("all", Selector::default(), None, PODS),
     ] {

@@ -198,7 +198,7 @@ impl Target {
             is_legacy_watch,
             is_canonical: !path.contains('%')
                 && (!is_legacy_watch || method == Method::GET)
-                && path.len() == decoded.trim_matches('/').len() + 1
+                && path.strip_prefix('/') == Some(path.trim_matches('/'))
                 && segments.iter().all(is_plain)
                 && !part(0).contains('.'),
         })
@@ -263,6 +263,7 @@ mod tests {
                 "namespaces||a|status",
                 true,
             ),
+            ("api/v1/pods/", List, "pods|||", false),
             ("/api/v1/namespaces//pods", List, "pods|||", false),
             ("/api/v1/namespaces/a%2Fpods", List, "pods|a||", false),
             ("/api/v1/namespaces/a/pods///x", List, "pods|a||", false),
