@@ -7,7 +7,8 @@ use kubeveil_cache::wire::{Document, Encoding};
 use serde_json::{Map, Value, json};
 
 use super::{FAILURE, PENDING, SINCE, UNINITIALIZED, gate};
-use crate::{Manifest, Status};
+use crate::manifest::child;
+use crate::{BadManifest, Manifest, Status};
 
 /// Who an object still waits for. The default is that of a released object.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -78,8 +79,15 @@ impl Marks {
         self.failure.as_deref().map(status_of)
     }
 
+    /// `stored` with these marks as `metadata.initializers`, as a client is shown it.
+    pub(crate) fn shown_on(&self, stored: &Value) -> Result<Value, BadManifest> {
+        let mut shown = stored.clone();
+        *child(child(&mut shown, "metadata")?, "initializers")? = self.shape();
+        Ok(shown)
+    }
+
     /// `metadata.initializers`.
-    pub(crate) fn shape(&self) -> Value {
+    pub(super) fn shape(&self) -> Value {
         let pending: Vec<_> = self.pending.iter().map(|it| json!({"name": it})).collect();
         let mut shape = json!({"pending": pending});
         if let Some(status) = self.refusal() {

@@ -131,9 +131,7 @@ pub fn revise_pending(
         Payload::Merge(body) => revise(body, Form::Merge),
         Payload::Strategic(body) => revise(body, Form::Strategic),
         Payload::Operations(patch) => {
-            let mut shown = stored.clone();
-            *child(child(&mut shown, "metadata")?, "initializers")? = old.shape();
-            let mut outcome = patched(shown, patch)?;
+            let mut outcome = patched(old.shown_on(stored)?, patch)?;
             // These put `null` in place of what is gone.
             child(child(&mut outcome, "metadata")?, "initializers")?;
             if patch.iter().any(|it| it.path().as_str() == PENDING_POINTER) {

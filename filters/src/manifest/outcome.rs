@@ -3,7 +3,7 @@
 use json_patch::jsonptr::Pointer;
 use serde_json::Value;
 
-use super::{BadManifest, Manifest, Payload, child, leading_to, patched, source};
+use super::{BadManifest, Manifest, Payload, leading_to, patched, source};
 use crate::initializers::Marks;
 
 impl Payload {
@@ -17,10 +17,10 @@ impl Payload {
         if !patch.iter().any(|it| source(it).is_some()) {
             return Ok(None);
         }
-        let mut shown = stored.clone();
-        if let Some(marks) = Marks::of(&Manifest::Json(stored.clone())) {
-            *child(child(&mut shown, "metadata")?, "initializers")? = marks.shape();
-        }
+        let shown = match Marks::of(&Manifest::Json(stored.clone())) {
+            Some(marks) => marks.shown_on(stored)?,
+            None => stored.clone(),
+        };
         let outcome = Manifest::Json(patched(shown.clone(), patch)?);
         Ok(Some(Self::Operations(leading_to(&outcome, shown)?)))
     }

@@ -10,7 +10,7 @@ use super::reconcile::about;
 use super::sheet::Sheet;
 use crate::error::{Refusal, Result};
 use crate::request::Resource;
-use crate::stores::{self, StoreKey};
+use crate::stores;
 use crate::upstream::{Ask, Upstream};
 
 const MAX_ATTEMPTS: usize = 10;
@@ -111,8 +111,8 @@ pub async fn release_all(
     upstream: &Upstream,
     is_dry_run: bool,
 ) -> Result<Vec<(String, Result<Vec<String>>)>> {
-    let (api, key) = (Api(upstream), StoreKey::json(Resource::namespaces()));
-    let (all, _) = api.list(&key, &Default::default()).await?;
+    let api = Api(upstream);
+    let all = api.all(Resource::namespaces()).await?;
     let mut outcomes = Vec::new();
     for namespace in all.into_iter().filter(has_token) {
         let name = namespace.name().to_owned();

@@ -79,11 +79,17 @@ fn limit(query: &Query) -> Result<Option<usize>, Bypass> {
 impl Version {
     /// What a list asks for, unless it has a continue token or the apiserver would refuse it.
     pub fn of_first_page(query: &Query) -> Option<Self> {
-        let (named, is_paged) = (named_version(query).ok()?, limit(query).ok()?.is_some());
-        match (&*query.text("resourceVersionMatch"), named) {
-            _ if !query.text("continue").is_empty() => None,
+        if !query.text("continue").is_empty() {
+            return None;
+        }
+        let (named, limit) = (named_version(query).ok()?, limit(query).ok()?);
+        Self::of(&query.text("resourceVersionMatch"), named, limit)
+    }
+
+    fn of(matching: &str, named: Option<u64>, limit: Option<usize>) -> Option<Self> {
+        match (matching, named) {
             ("", None) => Some(Self::Fresh),
-            ("", Some(version @ 1..)) if is_paged => Some(Self::Exactly(version)),
+            ("", Some(version @ 1..)) if limit.is_some() => Some(Self::Exactly(version)),
             ("" | "NotOlderThan", Some(version)) => Some(Self::AtLeast(version)),
             ("Exact", Some(version @ 1..)) => Some(Self::Exactly(version)),
             _ => None,
@@ -130,7 +136,8 @@ impl Options {
         }
         require(initial_events.is_none())?;
         if token.is_empty() {
-            options.version = Version::of_first_page(query).ok_or(Bypass::Parameter)?;
+            let version = Version::of(&matching, named, options.limit);
+            options.version = version.ok_or(Bypass::Parameter)?;
             (options.limit).take_if(|_| options.version == Version::AtLeast(0));
         } else {
             require(matching.is_empty() && matches!(named, None | Some(0)))?;
