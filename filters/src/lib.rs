@@ -1,5 +1,6 @@
 //! The rules of kubeveil, as decisions on values. No network.
 
+mod compat;
 pub mod config;
 pub mod derived;
 pub mod initializers;

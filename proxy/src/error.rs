@@ -11,16 +11,16 @@ use crate::request::Accept;
 use crate::route::{MAX_HEAD_BYTES, MAX_HEADERS};
 use crate::upstream::{Reply, UpstreamError};
 
-pub type Result<T, E = Refusal> = std::result::Result<T, E>;
+pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Refusal {
+pub enum ApiError {
     /// A rule's own verdict.
     #[error(transparent)]
     Rule(#[from] Status),
     /// The apiserver refused a request that was made on the caller's behalf.
     #[error("the apiserver answered {}", .0.status)]
-    Relayed(Box<Reply>),
+    Response(Box<Reply>),
     #[error("kubeveil cannot reach the apiserver: {0}")]
     Upstream(#[from] UpstreamError),
     #[error("kubeveil cannot read the apiserver's reply: {0}")]
@@ -52,17 +52,17 @@ pub enum Refusal {
     SlowBody,
 }
 
-impl From<Reply> for Refusal {
+impl From<Reply> for ApiError {
     fn from(reply: Reply) -> Self {
-        Self::Relayed(Box::new(reply))
+        Self::Response(Box::new(reply))
     }
 }
 
-impl Refusal {
+impl ApiError {
     pub fn status(&self) -> Status {
         let (code, reason) = match self {
             Self::Rule(status) => return status.clone(),
-            Self::Relayed(reply) => return reply.failure(),
+            Self::Response(reply) => return reply.failure(),
             Self::Manifest(BadManifest::MediaType(_)) => (415, "UnsupportedMediaType"),
             Self::Manifest(BadManifest::Patch(_)) => (422, "Invalid"),
             Self::Selector(_) | Self::Term(_) | Self::Manifest(_) | Self::Unsupported(_) => {
@@ -84,7 +84,7 @@ impl Refusal {
     }
 
     pub fn into_response(self, accept: &Accept) -> Response<Body> {
-        if let Self::Relayed(reply) = self {
+        if let Self::Response(reply) = self {
             return reply.into_response();
         }
         let status = self.status();

@@ -12,7 +12,7 @@ use kubeveil_filters::config::Limits;
 use moka::future::Cache;
 use tokio::sync::Semaphore;
 
-use crate::error::{Refusal, Result};
+use crate::error::{ApiError, Result};
 use crate::identity::Fingerprint;
 use crate::proxy::Proxy;
 
@@ -110,11 +110,11 @@ impl Seat {
         let max_bytes = *limits.request_bytes_per_user;
         let mut usage = proxy.users.usage.entry(account).or_default();
         if usage.seats[kind as usize] >= limit {
-            return Err(Refusal::Limit(name, limit));
+            return Err(ApiError::Limit(name, limit));
         }
         // A lone request always fits, or trying again would be no use.
         if bytes > 0 && usage.bytes > 0 && usage.bytes + bytes > max_bytes {
-            return Err(Refusal::Limit("requestBytesPerUser", max_bytes));
+            return Err(ApiError::Limit("requestBytesPerUser", max_bytes));
         }
         usage.seats[kind as usize] += 1;
         usage.bytes += bytes;

@@ -14,7 +14,7 @@ use tokio::sync::Mutex;
 
 use crate::proxy::Proxy;
 use crate::stores;
-use crate::upstream::Ask;
+use crate::upstream::UpstreamRequest;
 
 const POLL: Duration = Duration::from_millis(500);
 const VERSION_POLL: Duration = Duration::from_secs(60);
@@ -153,7 +153,10 @@ pub async fn learn_version(proxy: &Arc<Proxy>) -> anyhow::Result<()> {
     struct Version {
         minor: String,
     }
-    let reply = proxy.upstream.fetch_own(Ask::get("/version")).await?;
+    let reply = proxy
+        .upstream
+        .fetch_own(UpstreamRequest::get("/version"))
+        .await?;
     ensure!(reply.status.is_success(), "{}", reply.failure().message);
     let version: Version = reply.json()?;
     let minor = version.minor.trim_end_matches('+').parse()?;

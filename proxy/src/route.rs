@@ -10,15 +10,15 @@ use hyper::body::Body as _;
 use kubeveil_filters::Rules;
 
 use crate::body::Body;
-use crate::call::Call;
-use crate::error::{Refusal, Result};
+use crate::call::RequestContext;
+use crate::error::{ApiError, Result};
 use crate::forward::{Tunnel, forward};
 use crate::identity::Caller;
 use crate::limits::{Kind, Seat};
 use crate::proxy::Proxy;
 use crate::read::{self, Bypass, Source};
-use crate::request::{Accept, Query, Target};
-use crate::server::{Peer, Tracked};
+use crate::request::{Accept, Query, RequestInfo};
+use crate::server::{Peer, TrackedBody};
 use crate::write;
 
 /// What the apiserver allows for the request line and the headers together.
@@ -29,13 +29,13 @@ pub async fn handle(
     proxy: Arc<Proxy>,
     peer: Arc<Peer>,
     request: Request<Body>,
-) -> Response<Tracked> {
+) -> Response<TrackedBody> {
     let started = Instant::now();
     let mut activity = peer.begin_request();
     let (mut head, body) = request.into_parts();
     tidy_headers(&mut head, &peer);
     let query = Query::new(head.uri.query().unwrap_or(""));
-    let target = Target::parse(&head.method, head.uri.path(), &query);
+    let target = RequestInfo::parse(&head.method, head.uri.path(), &query);
     let accept = Accept::of(&head.headers);
     let rules = proxy.rules();
 
@@ -46,7 +46,7 @@ pub async fn handle(
     let (call, unrouted);
     let (result, call, accept, target) = match (caller, target) {
         (Ok(caller), Some(target)) => {
-            call = Call {
+            call = RequestContext {
                 proxy: proxy.clone(),
                 peer,
                 rules,
@@ -66,12 +66,12 @@ pub async fn handle(
             let result = Box::pin(forward(&proxy, &caller, &head, body)).await;
             (result, None, &accept, None)
         }
-        (Err(refusal), target) => {
+        (Err(error), target) => {
             unrouted = target;
-            (Err(refusal), None, &accept, unrouted.as_ref())
+            (Err(error), None, &accept, unrouted.as_ref())
         }
     };
-    let mut response = result.unwrap_or_else(|refusal| refusal.into_response(accept));
+    let mut response = result.unwrap_or_else(|error| error.into_response(accept));
 
     let read = target.filter(|target| target.verb.is_read());
     if read.is_some() {
@@ -96,7 +96,7 @@ pub async fn handle(
     {
         tokio::spawn(tunnel.run(seat));
     }
-    response.map(|body| Tracked::new(body, activity, seat))
+    response.map(|body| TrackedBody::new(body, activity, seat))
 }
 
 /// What a request takes of its user's limits.
@@ -107,14 +107,14 @@ struct Claim {
 }
 
 impl Claim {
-    fn of(head: &Parts, target: Option<&Target>, body: &Body) -> Self {
+    fn of(head: &Parts, target: Option<&RequestInfo>, body: &Body) -> Self {
         let headers = head.headers.iter();
         let of_headers = headers.map(|(name, value)| name.as_str().len() + value.len());
         let of_uri = head.uri.path_and_query().map_or(0, |it| it.as_str().len());
         let stated = body.size_hint().upper().unwrap_or(u64::MAX);
         let of_body = stated.min(write::MAX_BODY as u64) as usize;
         Self {
-            kind: match target.is_some_and(Target::is_long_running) {
+            kind: match target.is_some_and(RequestInfo::is_long_running) {
                 true => Kind::Watch,
                 false => Kind::Request,
             },
@@ -141,7 +141,7 @@ async fn admit(
     seats: &mut Seats,
 ) -> Result<Caller> {
     if claim.head_bytes > MAX_HEAD_BYTES || head.headers.len() > MAX_HEADERS {
-        return Err(Refusal::LargeHead);
+        return Err(ApiError::LargeHead);
     }
     let caller = Caller::of(proxy, peer, &head.headers)?;
     let bytes = claim.head_bytes + claim.body_bytes;
@@ -151,7 +151,7 @@ async fn admit(
         seats.sponsors = Some(take(sponsor, Kind::Request)?);
     }
     if proxy.upstream.could_leave_prefix(head.uri.path()) {
-        return Err(Refusal::Unsupported("pass on a path with . or .. in it"));
+        return Err(ApiError::Unsupported("pass on a path with . or .. in it"));
     }
     caller.impersonate(proxy, &head.headers).await
 }

@@ -135,11 +135,11 @@ impl Selector {
             && (self.terms()).all(|(subject, term)| subject.meets(object, term))
     }
 
-    pub(crate) fn terms(&self) -> impl Iterator<Item = (Subject<'_>, &Term)> {
+    pub(crate) fn terms(&self) -> impl Iterator<Item = (Subject, &Term)> {
         let fields = self.fields.iter().map(|term| (Subject::Field, term));
         let labels = self.labels.iter().map(|term| (Subject::Label, term));
         let computed =
-            (self.computed.iter()).map(|(label, term)| (Subject::Computed(&**label), term));
+            (self.computed.iter()).map(|(label, term)| (Subject::Computed(label.clone()), term));
         fields.chain(labels).chain(computed)
     }
 
@@ -151,24 +151,34 @@ impl Selector {
 }
 
 /// What the key of a term names.
-#[derive(Clone, Copy)]
-pub(crate) enum Subject<'a> {
+#[derive(Clone, Debug)]
+pub(crate) enum Subject {
     Field,
     Label,
-    Computed(&'a dyn Computed),
+    Computed(Arc<dyn Computed>),
 }
 
-impl Subject<'_> {
-    pub fn meets(self, object: &Object, term: &Term) -> bool {
+impl Subject {
+    /// Calls `read` with the value that `object` has for `key`.
+    pub fn with_value<T>(
+        &self,
+        object: &Object,
+        key: &str,
+        read: impl FnOnce(Option<&str>) -> T,
+    ) -> T {
         match self {
-            Self::Field => term.matches(field_value(object, &term.key)),
-            Self::Label => term.matches(object.labels().get(&term.key)),
-            Self::Computed(label) => term.matches(object.computed(label).label()),
+            Self::Field => read(field_value(object, key)),
+            Self::Label => read(object.labels().get(key)),
+            Self::Computed(label) => read(object.computed(&**label).label()),
         }
+    }
+
+    pub fn meets(&self, object: &Object, term: &Term) -> bool {
+        self.with_value(object, &term.key, |value| term.matches(value))
     }
 }
 
-pub(crate) fn field_value<'a>(object: &'a Object, field: &str) -> Option<&'a str> {
+fn field_value<'a>(object: &'a Object, field: &str) -> Option<&'a str> {
     match field {
         NAME_FIELD => Some(object.name()),
         NAMESPACE_FIELD => Some(object.namespace()),

@@ -3,12 +3,12 @@
 //! One feed writes. Lists and gets take the published snapshot and no lock. Only a watch that
 //! starts or ends, and a read of the past, briefly take the writer's lock.
 
-mod audience;
 mod history;
 mod index;
 mod query;
 mod snapshot;
 mod watcher;
+mod watcher_index;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -27,10 +27,10 @@ pub use watcher::{Ending, Notice, Watcher};
 use crate::object::MAX_INDEXED;
 use crate::selector::Selector;
 use crate::{Computed, Object};
-use audience::Audience;
 use history::History;
 use snapshot::ComputedIndex;
 use watcher::Subscriber;
+use watcher_index::WatcherIndex;
 
 /// How many past snapshots are held for paged lists. Each keeps replaced objects alive.
 const MAX_HELD: usize = 8;
@@ -78,7 +78,7 @@ pub struct StoreStats {
 struct Writer {
     state: Snapshot,
     history: History,
-    audience: Audience,
+    watchers: WatcherIndex,
     next_id: u64,
     ending: Option<Ending>,
 }
@@ -107,7 +107,7 @@ impl Store {
             writer: Mutex::new(Writer {
                 history: History::new(listed.version),
                 state: listed,
-                audience: Audience::default(),
+                watchers: WatcherIndex::default(),
                 next_id: 0,
                 ending: None,
             }),
@@ -121,7 +121,7 @@ impl Store {
         let result = changes.into_iter().try_for_each(|change| {
             if let Some(event) = writer.apply(change)? {
                 self.last_change.store(event.version, Ordering::Release);
-                writer.audience.offer(&event);
+                writer.watchers.offer(&event);
                 writer.history.push(event, now);
             }
             Ok(())
@@ -203,7 +203,7 @@ impl Store {
 
     /// Whether a watch on `selector` would keep the work for each event within its bound.
     pub fn has_room_for(&self, selector: &Selector) -> bool {
-        selector.computed.is_empty() || self.writer.lock().audience.has_room_for(selector)
+        selector.computed.is_empty() || self.writer.lock().watchers.has_room_for(selector)
     }
 
     /// Watches the changes after `version`, which may lie ahead of the store.
@@ -214,7 +214,7 @@ impl Store {
         let subscriber = Arc::new(Subscriber::new(writer.next_id, selector, version));
         match writer.ending {
             Some(ending) => subscriber.end(ending),
-            None => writer.audience.add(&subscriber),
+            None => writer.watchers.add(&subscriber),
         }
         drop(writer);
         subscriber.replay(&missed);
@@ -226,7 +226,7 @@ impl Store {
     pub fn close(&self, ending: Ending) {
         let mut writer = self.writer.lock();
         let ending = *writer.ending.get_or_insert(ending);
-        (writer.audience.everyone.values()).for_each(|subscriber| subscriber.end(ending));
+        (writer.watchers.everyone.values()).for_each(|subscriber| subscriber.end(ending));
     }
 
     /// Whether the computed label `key` is indexed. Asking counts as a use of the index.
@@ -277,7 +277,7 @@ impl Store {
         StoreStats {
             objects: writer.state.len(),
             bytes: writer.state.bytes() + writer.history.bytes,
-            watchers: writer.audience.everyone.len(),
+            watchers: writer.watchers.everyone.len(),
         }
     }
 }

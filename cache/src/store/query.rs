@@ -37,7 +37,10 @@ impl Snapshot {
     pub fn select(&self, selector: &Selector, after: Option<&str>, limit: Option<usize>) -> Page {
         let shards = self.shards_in_scope(selector);
         let start = after.map_or(Unbounded, Excluded);
-        let mut open: Vec<_> = selector.terms().filter(|it| !self.all_meet(*it)).collect();
+        let mut open: Vec<_> = selector
+            .terms()
+            .filter(|it| !self.all_meet(&it.0, it.1))
+            .collect();
         let mut matching =
             (self.candidates(selector, &mut open, shards.as_deref(), start)).filter(|object| {
                 open.iter()
@@ -83,7 +86,7 @@ impl Snapshot {
     fn candidates<'a>(
         &'a self,
         selector: &'a Selector,
-        open: &mut Vec<(Subject<'a>, &'a Term)>,
+        open: &mut Vec<(Subject, &'a Term)>,
         scope: Option<&'a [(&'a Arc<str>, &'a Shard)]>,
         start: Bound<&'a str>,
     ) -> Objects<'a> {
@@ -125,7 +128,7 @@ impl Snapshot {
         }))
     }
 
-    fn indexed(&self, subject: Subject<'_>, term: &Term) -> Indexed<'_> {
+    fn indexed(&self, subject: &Subject, term: &Term) -> Indexed<'_> {
         let postings = match subject {
             Subject::Field if matches!(&*term.key, NAME_FIELD | NAMESPACE_FIELD) => {
                 return Indexed::No;
@@ -140,7 +143,7 @@ impl Snapshot {
         postings.map_or(Indexed::OnNoObject, Indexed::In)
     }
 
-    fn all_meet(&self, (subject, term): (Subject<'_>, &Term)) -> bool {
+    fn all_meet(&self, subject: &Subject, term: &Term) -> bool {
         term.matches(None) && matches!(self.indexed(subject, term), Indexed::OnNoObject)
     }
 
@@ -148,13 +151,13 @@ impl Snapshot {
     /// most `budget`.
     fn take_most_selective(
         &self,
-        terms: &mut Vec<(Subject<'_>, &Term)>,
+        terms: &mut Vec<(Subject, &Term)>,
         mut budget: usize,
     ) -> Option<Vec<&Keys>> {
         // Terms that list their values are cheap to look up, and lower the budget for the rest.
         terms.sort_by_key(|(_, term)| term.allowed().is_none());
         let mut best = None;
-        for (position, &(subject, term)) in terms.iter().enumerate() {
+        for (position, (subject, term)) in terms.iter().enumerate() {
             let sets = match self.indexed(subject, term) {
                 Indexed::In(postings) => postings.meeting(term, self.len(), budget),
                 Indexed::OnNoObject => (!term.matches(None)).then(Vec::new),

@@ -188,7 +188,7 @@ impl Queue {
 impl Drop for Watcher {
     fn drop(&mut self) {
         if let Some(store) = self.store.upgrade() {
-            store.writer.lock().audience.remove(&self.subscriber);
+            store.writer.lock().watchers.remove(&self.subscriber);
         }
     }
 }

@@ -61,7 +61,7 @@ pub fn selects_namespaces(config: &Config, resource: &str) -> bool {
 
 /// An object that is about to be created.
 #[derive(Clone, Copy, Debug)]
-pub struct Newcomer<'a> {
+pub struct NewObject<'a> {
     /// As `plural` or `plural.group`.
     pub resource: &'a str,
     /// Empty if it is cluster-scoped.
@@ -72,7 +72,7 @@ pub struct Newcomer<'a> {
     pub object: &'a Manifest,
 }
 
-impl Newcomer<'_> {
+impl NewObject<'_> {
     /// The initializers that the rules make it wait for, in order and each once.
     pub fn initializers(&self, config: &Config) -> Vec<String> {
         let mut pending = Vec::new();

@@ -1,20 +1,22 @@
 //! Initializers: which objects wait for whom, the marks that say so, and what a write may do to them.
 
-mod chores;
 mod edit;
 mod gate;
 mod marks;
 mod matching;
-mod wish;
+mod reconcile;
+mod requested_change;
 mod writes;
 
 use kubeveil_cache::selector::{Operator, Term};
 
-pub use chores::{Chore, Waiting};
+#[expect(deprecated)]
+pub use crate::compat::{Chore, Newcomer, Waiting};
 pub use marks::Marks;
 pub(crate) use marks::{check_name, original_shape};
 pub(crate) use matching::has_rule;
-pub use matching::{Newcomer, selects_namespaces};
+pub use matching::{NewObject, selects_namespaces};
+pub use reconcile::{PendingObject, ReconcileAction};
 pub use writes::{
     Fault, Revision, carries_marks, keep_released, mark_new, own_list, revise_pending,
 };

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use json_patch::PatchOperation;
 use serde_json::{Value, json};
 
-use super::wish::{FIELD, Form, Wish, field_of, raw_entry};
+use super::requested_change::{FIELD, Form, RequestedChange, field_of, raw_entry};
 use super::{FAILURE, Marks, PENDING, SINCE, UNINITIALIZED, edit, gate};
 use crate::manifest::{child, leading_to, patched};
 use crate::{BadManifest, Cause, Manifest, Payload};
@@ -50,9 +50,9 @@ pub fn carries_marks(object: &Manifest) -> bool {
 
 /// The list that a new object brings along, in place of that of the rules. An empty one opts out.
 pub fn own_list(object: &Manifest) -> Result<Option<Vec<String>>, Cause> {
-    let wish = Wish::of(object, Form::Declared, None)?;
-    match wish.failure {
-        None => Ok(wish.pending),
+    let requested = RequestedChange::of(object, Form::Declared, None)?;
+    match requested.failure {
+        None => Ok(requested.pending),
         Some(failure) => {
             let why = "may not be set on a new object";
             Err(Cause::invalid_value(
@@ -102,9 +102,12 @@ pub fn revise_pending(
 ) -> Result<Revision, Fault> {
     let revise = |body: &mut Manifest, form: Form| {
         check_version(body, stored)?;
-        let wish = Wish::of(body, form, Some(old))?;
-        let mut marks = old.with_pending(wish.pending.unwrap_or_else(|| old.pending.clone()), now);
-        marks.failure = marks.failure.or(wish.failure);
+        let requested = RequestedChange::of(body, form, Some(old))?;
+        let mut marks = old.with_pending(
+            requested.pending.unwrap_or_else(|| old.pending.clone()),
+            now,
+        );
+        marks.failure = marks.failure.or(requested.failure);
         let label = body.labels().get(UNINITIALIZED).copied();
         let touches_label = match form {
             Form::Replaced | Form::Patched => label != Some("true"),

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use kubeveil_cache::selector::is_label_value;
 use serde_json::{Value, json};
 
-use super::{Entry, Live, MADE_BY, MADE_FOR, Metadata, REQUESTED_BY};
+use super::{Live, MADE_BY, MADE_FOR, Metadata, ProfileStatus, REQUESTED_BY};
 use crate::config::{Lookup, ObjectTemplate, Profile, Template};
 use crate::{Cause, Manifest, Status};
 
@@ -104,7 +104,7 @@ impl Bindings {
         &self,
         template: &ObjectTemplate,
         profile: &Profile,
-        entry: &Entry,
+        entry: &ProfileStatus,
         namespace: &str,
     ) -> Result<Live, Unmet> {
         let mut object = Manifest::Json(template.render(&self.variables()).map_err(Unmet)?);
@@ -129,7 +129,11 @@ impl Bindings {
 
 /// Fails if `namespace`, as finally labelled, asks a lookup for something else than was found for
 /// it. The controller would follow that with nobody's rights checked.
-pub fn is_settled(profile: &Profile, entry: &Entry, namespace: &Metadata) -> Result<(), Unmet> {
+pub fn is_settled(
+    profile: &Profile,
+    entry: &ProfileStatus,
+    namespace: &Metadata,
+) -> Result<(), Unmet> {
     let bindings = Bindings::new(namespace, None);
     for (name, lookup) in &profile.lookups {
         let pinned = entry.lookups.get(name).map(|pin| &pin.equals);

@@ -3,7 +3,7 @@
 use kubeveil_cache::wire::{Document, Encoding, FieldPath};
 use serde_json::Value;
 
-use super::{BY_HAND, INITIALIZER, MADE_BY, MADE_FOR, Metadata};
+use super::{INITIALIZER, MADE_BY, MADE_FOR, MANAGED_BY_HAND, Metadata};
 use crate::Manifest;
 use crate::initializers::{PENDING, UNINITIALIZED};
 
@@ -60,7 +60,7 @@ impl Live {
     }
 
     /// Whether it is a Namespace that the built-in initializer has yet to finish.
-    pub fn is_held(&self) -> bool {
+    pub fn awaits_profiles(&self) -> bool {
         let mut pending = self.annotation(PENDING).split(',');
         pending.any(|name| name.trim() == INITIALIZER)
     }
@@ -72,7 +72,11 @@ impl Live {
 
     /// Whether a person has taken it over.
     fn is_by_hand(&self) -> bool {
-        [self.label(BY_HAND), self.annotation(BY_HAND)].contains(&"true")
+        [
+            self.label(MANAGED_BY_HAND),
+            self.annotation(MANAGED_BY_HAND),
+        ]
+        .contains(&"true")
     }
 
     /// Whether `profile` made it for `namespace`, and may still change or delete it.

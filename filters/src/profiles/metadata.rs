@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
 
-use super::{BOOKS, Books, Entry, STATUS};
+use super::{ProfileStatus, ProfileStatuses, STATUS, STATUSES};
 use crate::config::Profile;
 use crate::manifest::child;
 use crate::{BadManifest, Manifest, Payload};
@@ -39,35 +39,36 @@ impl Metadata {
     }
 
     /// Its books, or why they cannot be read.
-    pub fn books(&self) -> Result<Books, String> {
+    pub fn statuses(&self) -> Result<ProfileStatuses, String> {
         // The apiserver stores a `null` as the empty string.
-        let text = self.annotations.get(BOOKS).filter(|it| !it.is_empty());
+        let text = self.annotations.get(STATUSES).filter(|it| !it.is_empty());
         let text = text.map_or("{}", String::as_str);
-        (serde_json::from_str(text)).map_err(|it| format!("the annotation {BOOKS} is broken: {it}"))
+        (serde_json::from_str(text))
+            .map_err(|it| format!("the annotation {STATUSES} is broken: {it}"))
     }
 
-    /// Records `books`, and the status that follows from them.
-    pub fn set_books(&mut self, books: &Books) {
-        let line = |(profile, entry): (&String, &Entry)| match entry.summary() {
+    /// Records `statuses`, and the status that follows from them.
+    pub fn set_statuses(&mut self, statuses: &ProfileStatuses) {
+        let line = |(profile, entry): (&String, &ProfileStatus)| match entry.summary() {
             (word, "") => format!("{profile}: {word}"),
             (word, details) => format!("{profile}: {word}: {details}"),
         };
-        let status: Vec<_> = books.iter().map(line).collect();
+        let status: Vec<_> = statuses.iter().map(line).collect();
         for (key, value) in [
-            (BOOKS, json!(books).to_string()),
+            (STATUSES, json!(statuses).to_string()),
             (STATUS, status.join("\n")),
         ] {
             put(
                 &mut self.annotations,
                 key,
-                (!books.is_empty()).then_some(&value),
+                (!statuses.is_empty()).then_some(&value),
             );
         }
     }
 
     /// Takes the books and the status from `stored`.
-    pub fn restore_books(&mut self, stored: &Self) {
-        for key in [BOOKS, STATUS] {
+    pub fn restore_statuses(&mut self, stored: &Self) {
+        for key in [STATUSES, STATUS] {
             put(&mut self.annotations, key, stored.annotations.get(key));
         }
     }

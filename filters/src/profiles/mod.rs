@@ -1,25 +1,27 @@
 //! Profiles: what a namespace is given, whose it is, and the record of both.
 
 mod bindings;
-mod books;
 mod live;
 mod metadata;
 mod requests;
+mod statuses;
 
+#[expect(deprecated)]
+pub use crate::compat::{BOOKS, Books, Entry, Made, Pin, TOKEN};
 pub use bindings::{Bindings, Unmet, choose, is_settled};
-pub use books::{Books, Entry, Made, Pin, State};
 pub use live::Live;
 pub use metadata::Metadata;
 pub use requests::{Verdict, judge};
+pub use statuses::{LookupResult, ManagedObject, ProfileStatus, ProfileStatuses, State};
 
 use crate::config::Profile;
 
 /// The built-in initializer that hides a new namespace until its objects exist.
 pub const INITIALIZER: &str = "profiles.kubeveil.io";
 /// The token in `spec.finalizers` of a namespace that needs cleaning up after.
-pub const TOKEN: &str = "kubeveil.io/profiles";
-/// The annotation of a namespace that holds its [`Books`].
-pub const BOOKS: &str = "kubeveil.io/profiles";
+pub const FINALIZER: &str = "kubeveil.io/profiles";
+/// The annotation of a namespace that holds its [`ProfileStatuses`].
+pub const STATUSES: &str = "kubeveil.io/profiles";
 /// The annotation of a namespace that tells people how its profiles stand.
 pub const STATUS: &str = "kubeveil.io/profile-status";
 /// The label of an object that names the profile which made it.
@@ -29,7 +31,7 @@ pub const MADE_FOR: &str = "kubeveil.io/for-namespace";
 /// The annotation of an object that names the requester it was made for.
 pub const REQUESTED_BY: &str = "kubeveil.io/requested-by";
 /// The label or annotation by which a person takes an object over, with the value `true`.
-const BY_HAND: &str = "kubeveil.io/managed-by-hand";
+const MANAGED_BY_HAND: &str = "kubeveil.io/managed-by-hand";
 
 impl Profile {
     /// Whether it is for this namespace by name and labels. A requested one never is.
@@ -42,8 +44,8 @@ impl Profile {
 
     /// Whether it has taken the namespace on. The selector counts only for joining, or a tenant
     /// could shed a quota by dropping a label.
-    pub fn governs(&self, name: &str, books: &Books) -> bool {
-        books.contains_key(&*self.name) && self.names.allow(name)
+    pub fn governs(&self, name: &str, statuses: &ProfileStatuses) -> bool {
+        statuses.contains_key(&*self.name) && self.names.allow(name)
     }
 
     /// Whether a new namespace is unfinished until the controller has seen to it.

@@ -1,6 +1,6 @@
 //! Whose a requested namespace is.
 
-use super::{Books, Live, State};
+use super::{Live, ProfileStatuses, State};
 use crate::config::{Pointer, Profile};
 
 /// What a profile with `requestedBy` is to do with a namespace.
@@ -21,17 +21,17 @@ impl Pointer {
     }
 }
 
-/// The verdict on the namespace `name`, whose `books` are `None` if it does not exist, and the
+/// The verdict on the namespace `name`, whose `statuses` are `None` if it does not exist, and the
 /// requesters that are refused it, each with the reason.
 pub fn judge<'a>(
     profile: &Profile,
     pointer: &Pointer,
     name: &str,
-    books: Option<&Books>,
+    statuses: Option<&ProfileStatuses>,
     requesters: &'a [Live],
 ) -> (Verdict<'a>, Vec<(&'a Live, String)>) {
     let requested = || {
-        let entries = books.into_iter().flatten();
+        let entries = statuses.into_iter().flatten();
         entries.filter(|(_, entry)| !entry.requester.is_empty())
     };
     let holders = || requested().filter(|(_, entry)| entry.state != State::Retired);
@@ -59,7 +59,7 @@ pub fn judge<'a>(
                 refused.push((asker, format!("the namespace {name} belongs to {owner}")));
             }
             _ if verdict != Verdict::Ignore => {}
-            _ if books.is_none() || profile.adopt || was_made_for_it => {
+            _ if statuses.is_none() || profile.adopt || was_made_for_it => {
                 (verdict, owner) = (Verdict::Provision(asker), Some(id));
             }
             _ => {

@@ -77,7 +77,12 @@ fn a_value_cannot_change_the_structure_of_a_manifest() {
         {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "c"}, "data": data},
     ]}));
     let bindings = Bindings::new(&namespace(json!({"annotations": {"note": hostile}})), None);
-    let object = bindings.object(&profile.objects[0], &profile, &Entry::default(), "a-1");
+    let object = bindings.object(
+        &profile.objects[0],
+        &profile,
+        &ProfileStatus::default(),
+        "a-1",
+    );
     let metadata = json!({"name": "c", "labels": {MADE_BY: "p", MADE_FOR: "a-1"}});
     let data = json!({"a": hostile, "b": "2\n"});
     let expected =
@@ -121,15 +126,20 @@ fn a_namespace_goes_to_one_requester_and_to_another_only_by_adoption() {
         requester("moved", 2000, "a-2"),
     ];
     let held = |by: &str, state| {
-        let mut entry = Entry::created_for(format!("pods/{by}"));
+        let mut entry = ProfileStatus::created_for(format!("pods/{by}"));
         entry.state = state;
-        Some(Books::from([("p".to_owned(), entry)]))
+        Some(ProfileStatuses::from([("p".to_owned(), entry)]))
     };
     use Verdict::{Ignore, Leave, Provision};
-    for (books, adopt, verdict, refused) in [
+    for (statuses, adopt, verdict, refused) in [
         (None, false, Provision(&all[1]), "late"),
-        (Some(Books::new()), false, Ignore, "older late"),
-        (Some(Books::new()), true, Provision(&all[1]), "late"),
+        (Some(ProfileStatuses::new()), false, Ignore, "older late"),
+        (
+            Some(ProfileStatuses::new()),
+            true,
+            Provision(&all[1]),
+            "late",
+        ),
         (
             held("late", State::Ready),
             true,
@@ -165,12 +175,12 @@ fn a_namespace_goes_to_one_requester_and_to_another_only_by_adoption() {
         let pointer = json!({"resource": "pods", "field": "wants"});
         let profile = profile(json!({"adopt": adopt, "requestedBy": pointer}));
         let pointer = profile.requested_by.as_ref().unwrap();
-        let judged = judge(&profile, pointer, "a-1", books.as_ref(), &all);
+        let judged = judge(&profile, pointer, "a-1", statuses.as_ref(), &all);
         let names: Vec<_> = judged.1.iter().map(|it| it.0.name()).collect();
         assert_eq!(
             (judged.0, &*names.join(" ")),
             (verdict, refused),
-            "{books:?}"
+            "{statuses:?}"
         );
     }
 }

@@ -11,7 +11,7 @@ use moka::future::Cache;
 use parking_lot::Mutex;
 
 use super::report::CallerReads;
-use crate::call::Call;
+use crate::call::RequestContext;
 use crate::identity::Fingerprint;
 use crate::read::Bypass;
 
@@ -48,7 +48,12 @@ impl Callers {
         }
     }
 
-    pub async fn count(&self, call: &Call, row: (&'static str, Bypass), status: StatusCode) {
+    pub async fn count(
+        &self,
+        call: &RequestContext,
+        row: (&'static str, Bypass),
+        status: StatusCode,
+    ) {
         // Anyone can make up tokens, and so push the real callers out.
         if status == StatusCode::UNAUTHORIZED {
             return;

@@ -13,10 +13,10 @@ use prometheus_client::registry::{Metric, Registry};
 use super::callers::Callers;
 use super::gauges;
 use super::reads::Reads;
-use crate::call::Call;
+use crate::call::RequestContext;
 use crate::proxy::Proxy;
 use crate::read::{Bypass, Source};
-use crate::request::Target;
+use crate::request::RequestInfo;
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 type Latencies<L> = Family<L, Histogram, fn() -> Histogram>;
@@ -123,7 +123,7 @@ impl Metrics {
     /// `source` is that of a read. Returns the label of the resource.
     pub fn count_request(
         &self,
-        target: Option<&Target>,
+        target: Option<&RequestInfo>,
         source: Option<Source>,
         status: StatusCode,
         elapsed: Duration,
@@ -158,7 +158,7 @@ impl Metrics {
     /// Notes who made a forwarded read of the resource with that label.
     pub async fn count_caller(
         &self,
-        call: &Call,
+        call: &RequestContext,
         resource: &'static str,
         reason: Bypass,
         status: StatusCode,

@@ -14,12 +14,12 @@ const MAX_RESOURCES: usize = 512;
 const OTHER: &str = "other";
 
 #[derive(Default)]
-struct Tally {
+struct Counts {
     hits: AtomicU64,
     forwarded: Mutex<HashMap<Bypass, u64>>,
 }
 
-impl Tally {
+impl Counts {
     fn count(&self, source: Option<Source>) {
         match source {
             Some(Source::Hit) => drop(self.hits.fetch_add(1, Ordering::Relaxed)),
@@ -37,15 +37,15 @@ pub(super) fn is_plain(text: &str) -> bool {
 }
 
 #[derive(Default)]
-pub(super) struct Reads(DashMap<&'static str, Tally>);
+pub(super) struct Reads(DashMap<&'static str, Counts>);
 
 impl Reads {
     /// Counts a request if it is a read, and returns its resource's label. A resource gets one of
     /// its own once the apiserver has shown that it `exists`.
     pub fn count(&self, resource: &str, exists: bool, source: Option<Source>) -> &'static str {
-        if let Some(tally) = self.0.get(resource) {
-            tally.count(source);
-            return tally.key();
+        if let Some(counts) = self.0.get(resource) {
+            counts.count(source);
+            return counts.key();
         }
         // Leaked, a bounded number of times, so that no later request copies it.
         let label = match exists && is_plain(resource) && self.0.len() < MAX_RESOURCES {
@@ -64,11 +64,11 @@ impl Reads {
     /// All reads so far, and the forwarded ones by resource and reason.
     pub fn summary(&self) -> (Totals, Vec<Reason>) {
         let (mut hits, mut reasons) = (0, Vec::new());
-        for tally in &self.0 {
-            hits += tally.hits.load(Ordering::Relaxed);
-            let forwarded = tally.forwarded.lock();
+        for counts in &self.0 {
+            hits += counts.hits.load(Ordering::Relaxed);
+            let forwarded = counts.forwarded.lock();
             reasons.extend(forwarded.iter().map(|(reason, reads)| Reason {
-                resource: (*tally.key()).to_owned(),
+                resource: (*counts.key()).to_owned(),
                 reason: reason.name().to_owned(),
                 reads: *reads,
                 meaning: reason.meaning().to_owned(),

@@ -17,9 +17,9 @@ use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::body::Body;
-use crate::call::Call;
-use crate::error::Refusal;
-use crate::identity::{Access, Caller};
+use crate::call::RequestContext;
+use crate::error::ApiError;
+use crate::identity::{Attributes, Caller};
 use crate::request::Verb;
 use crate::upstream::is_impersonation;
 use file::LogFile;
@@ -90,7 +90,7 @@ impl Audit {
     }
 
     /// Starts the record of an authorized read. `None` if it cannot be recorded.
-    pub async fn begin<'a>(&'a self, call: &'a Call) -> Option<Record<'a>> {
+    pub async fn begin<'a>(&'a self, call: &'a RequestContext) -> Option<Record<'a>> {
         let (proxy, received) = (&call.proxy, Timestamp::now());
         let info = async |caller: &Caller| {
             let info = proxy.reviews.user(proxy, caller).await;
@@ -121,7 +121,7 @@ impl Audit {
     }
 }
 
-fn header(call: &Call, name: &str) -> Option<String> {
+fn header(call: &RequestContext, name: &str) -> Option<String> {
     let value = call.head.headers.get(name)?.as_bytes();
     let text = String::from_utf8_lossy(&value[..value.len().min(MAX_HEADER)]);
     (!text.is_empty()).then(|| text.into_owned())
@@ -130,7 +130,7 @@ fn header(call: &Call, name: &str) -> Option<String> {
 /// A read that is being answered. Dropping it records nothing.
 pub struct Record<'a> {
     audit: &'a Audit,
-    call: &'a Call,
+    call: &'a RequestContext,
     place: OwnedSemaphorePermit,
     id: String,
     received: Timestamp,
@@ -153,8 +153,8 @@ impl Record<'_> {
         );
     }
 
-    pub fn refused(self, refusal: &Refusal) {
-        let status = refusal.status();
+    pub fn refused(self, error: &ApiError) {
+        let status = error.status();
         let status = json!({
             "metadata": {}, "status": "Failure", "reason": status.reason, "code": status.code,
         });
@@ -162,7 +162,7 @@ impl Record<'_> {
     }
 
     fn write(self, stage: &str, status: Value) {
-        let (call, access) = (self.call, Access::to(&self.call.target));
+        let (call, access) = (self.call, Attributes::to(&self.call.target));
         let parts = [
             ("resource", access.resource),
             ("namespace", access.namespace),

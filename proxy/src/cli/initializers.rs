@@ -2,11 +2,11 @@
 
 use anyhow::{Context, anyhow, bail, ensure};
 use jiff::Timestamp;
-use kubeveil_filters::initializers::Waiting;
+use kubeveil_filters::initializers::PendingObject;
 
 use super::{print, table};
-use crate::error::Refusal;
-use crate::initializers::{Place, Watchable, amend, complete, list_hidden, watchable};
+use crate::error::ApiError;
+use crate::initializers::{ObjectRef, Watchable, amend, complete, list_hidden, watchable};
 use crate::upstream::{KubeconfigArgs, Upstream};
 
 #[derive(clap::Args)]
@@ -43,8 +43,8 @@ pub struct InitializeArgs {
     upstream: KubeconfigArgs,
 }
 
-fn in_words(refusal: Refusal) -> anyhow::Error {
-    anyhow!(refusal.status())
+fn in_words(error: ApiError) -> anyhow::Error {
+    anyhow!(error.status())
 }
 
 /// A bare plural will do for a resource of another group, if only one has it.
@@ -81,7 +81,7 @@ pub async fn pending(args: PendingArgs) -> anyhow::Result<()> {
         .filter(|it| it.is_namespaced || namespace.is_empty())
     {
         let listed = list_hidden(&upstream, resource, namespace, true, |object, waiting| {
-            rows.push(row(Place::of(resource, object), &waiting));
+            rows.push(row(ObjectRef::of(resource, object), &waiting));
         });
         if let Err(error) = listed.await {
             failures.push(format!("{}: {}", resource.name(), error.status()));
@@ -104,7 +104,7 @@ pub async fn pending(args: PendingArgs) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn row(place: Place<'_>, waiting: &Waiting) -> String {
+fn row(place: ObjectRef<'_>, waiting: &PendingObject) -> String {
     let namespace = if place.namespace.is_empty() {
         "-"
     } else {
@@ -131,7 +131,7 @@ pub async fn initialize(args: InitializeArgs) -> anyhow::Result<()> {
         .namespace
         .as_ref()
         .unwrap_or(&upstream.default_namespace);
-    let place = Place {
+    let place = ObjectRef {
         resource: &found.resource,
         namespace: if found.is_namespaced { namespace } else { "" },
         name: &args.name,
@@ -142,7 +142,7 @@ pub async fn initialize(args: InitializeArgs) -> anyhow::Result<()> {
         object += &format!(" in the namespace {namespace}");
     }
     let read = place.read(&upstream).await.map_err(in_words)?;
-    let (_, Waiting { marks, .. }) =
+    let (_, PendingObject { marks, .. }) =
         read.with_context(|| format!("{object} is not pending, or does not exist"))?;
     if let Some(status) = marks.refusal() {
         bail!("{object} was refused, and waits to be deleted: {status}");

@@ -8,7 +8,7 @@ use futures::future::try_join_all;
 
 use crate::admin;
 use crate::error::Result;
-use crate::identity::{Access, Caller};
+use crate::identity::{Attributes, Caller};
 use crate::proxy::Proxy;
 
 /// What is asked about when the proxy may not read everything.
@@ -91,11 +91,11 @@ async fn rights(proxy: &Proxy) -> Result<Vec<String>> {
 async fn may_fill(proxy: &Proxy, name: &str) -> Result<bool> {
     let (resource, group) = name.split_once('.').unwrap_or((name, ""));
     for verb in ["list", "watch"] {
-        let access = Access {
+        let access = Attributes {
             verb,
             group,
             resource,
-            ..Access::default()
+            ..Attributes::default()
         };
         if !proxy.reviews.allows(proxy, &Caller::own(), &access).await? {
             return Ok(false);

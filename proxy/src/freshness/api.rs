@@ -9,12 +9,12 @@ use kubeveil_cache::{Change, Snapshot};
 use parking_lot::Mutex;
 use tokio::time::{sleep, sleep_until, timeout};
 
-use super::Patience;
+use super::WaitPolicy;
 use super::batch::Batch;
 use super::demand::{BRIEF, Demand};
 use crate::proxy::Proxy;
 use crate::read::Events;
-use crate::stores::{self, Cached, Verdict};
+use crate::stores::{self, CachedResource, Verdict};
 use crate::upstream::Credentials;
 
 const SHARED_PROOF_TIMEOUT: Duration = Duration::from_secs(8);
@@ -45,7 +45,7 @@ pub(super) struct State {
 
 impl State {
     /// Whether only a new event could make a probe succeed.
-    fn is_stuck(&self, cached: &Cached) -> bool {
+    fn is_stuck(&self, cached: &CachedResource) -> bool {
         self.behind_at.load(Relaxed) == cached.store.position()
     }
 }
@@ -53,8 +53,8 @@ impl State {
 /// The snapshot, with the name of the proof that gave it.
 pub(super) async fn prove(
     proxy: &Arc<Proxy>,
-    cached: &Arc<Cached>,
-    patience: Patience,
+    cached: &Arc<CachedResource>,
+    patience: WaitPolicy,
     arrived: Instant,
 ) -> Option<(&'static str, Arc<Snapshot>)> {
     let state = &cached.proofs.api;
@@ -62,7 +62,10 @@ pub(super) async fn prove(
     let demand = &state.demand;
     let herd = if is_small { HERD.0 } else { HERD.1 };
     let _waiting = demand.arrive(arrived, herd, patience);
-    if patience == Patience::Least && state.is_stuck(cached) && demand.is_waiting_futile() {
+    if patience == WaitPolicy::BriefUnlessFutile
+        && state.is_stuck(cached)
+        && demand.is_waiting_futile()
+    {
         return None;
     }
     let caught_up = async {
@@ -74,10 +77,10 @@ pub(super) async fn prove(
         Some(("probe", cached.store.snapshot()))
     };
     let shared = async {
-        if !(is_small && patience == Patience::Full) {
+        if !(is_small && patience == WaitPolicy::Full) {
             sleep_until((arrived + BRIEF).into()).await;
         }
-        if patience != Patience::Full && !demand.is_herd() {
+        if patience != WaitPolicy::Full && !demand.is_herd() {
             return None;
         }
         // A bookmark moves the store's position, and so completes `caught_up`.
@@ -97,7 +100,7 @@ pub(super) async fn prove(
 }
 
 /// The version of the resource's storage, read after this call began.
-async fn probe(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<u64> {
+async fn probe(proxy: &Arc<Proxy>, cached: &Arc<CachedResource>) -> Option<u64> {
     let ask = with(proxy, cached, |proxy, cached| async move {
         let state = &cached.proofs.api;
         if state.is_stuck(&cached) && state.demand.is_herd() {
@@ -121,7 +124,10 @@ async fn probe(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<u64> {
 }
 
 /// The state at a version read after this call began, from a list of all metadata.
-pub(super) async fn compare(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<Arc<Snapshot>> {
+pub(super) async fn compare(
+    proxy: &Arc<Proxy>,
+    cached: &Arc<CachedResource>,
+) -> Option<Arc<Snapshot>> {
     let ask = with(proxy, cached, |proxy, cached| async move {
         let state = &cached.proofs.api;
         let not_before = *state.next_comparison.lock();
@@ -139,7 +145,7 @@ pub(super) async fn compare(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<
 }
 
 /// Moves a quiet store's position by a bookmark from a second, short watch. `None` if none comes.
-async fn fetch_bookmark(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<()> {
+async fn fetch_bookmark(proxy: &Arc<Proxy>, cached: &Arc<CachedResource>) -> Option<()> {
     let ask = with(proxy, cached, |proxy, cached| async move {
         let paused = &cached.proofs.api.no_bookmarks_since;
         if paused
@@ -176,13 +182,13 @@ async fn fetch_bookmark(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Option<()> 
 /// A question for a [`Batch`], which outlives the read that asks it.
 fn with<T, F, A>(
     proxy: &Arc<Proxy>,
-    cached: &Arc<Cached>,
+    cached: &Arc<CachedResource>,
     ask: A,
 ) -> impl Fn() -> BoxFuture<'static, Option<T>> + use<T, F, A>
 where
     T: Send,
     F: Future<Output = Option<T>> + Send + 'static,
-    A: Fn(Arc<Proxy>, Arc<Cached>) -> F,
+    A: Fn(Arc<Proxy>, Arc<CachedResource>) -> F,
 {
     let (proxy, cached) = (proxy.clone(), cached.clone());
     move || {

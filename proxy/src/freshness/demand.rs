@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::Patience;
+use super::WaitPolicy;
 
 /// All that a lone read may lose against going direct, with room for forwarding it.
 pub(super) const BRIEF: Duration = Duration::from_millis(35);
@@ -48,14 +48,14 @@ pub(super) struct Waiting<'a>(&'a Demand);
 
 impl Demand {
     /// `herd` reads at once make a herd.
-    pub fn arrive(&self, now: Instant, herd: usize, patience: Patience) -> Waiting<'_> {
+    pub fn arrive(&self, now: Instant, herd: usize, patience: WaitPolicy) -> Waiting<'_> {
         let mut counts = self.0.lock();
         counts.waiting += 1;
         // If they are a herd, they will now meet.
-        if patience == Patience::Least && counts.hurried.crowd(now, herd, BRIEF) {
+        if patience == WaitPolicy::BriefUnlessFutile && counts.hurried.crowd(now, herd, BRIEF) {
             counts.waits_in_vain = 0;
         }
-        let is_crowd = patience == Patience::Brief && counts.dear.crowd(now, herd, SLOW_HERD);
+        let is_crowd = patience == WaitPolicy::Brief && counts.dear.crowd(now, herd, SLOW_HERD);
         counts.is_herd |= is_crowd || counts.waiting >= herd;
         Waiting(self)
     }
@@ -106,10 +106,10 @@ mod tests {
     fn a_herd_lasts_until_its_last_member_is_served() {
         let (demand, now) = (Demand::default(), Instant::now());
         let mut members: Vec<_> = (1..HERD)
-            .map(|_| demand.arrive(now, HERD, Patience::Least))
+            .map(|_| demand.arrive(now, HERD, WaitPolicy::BriefUnlessFutile))
             .collect();
         assert!(!demand.is_herd());
-        members.push(demand.arrive(now, HERD, Patience::Least));
+        members.push(demand.arrive(now, HERD, WaitPolicy::BriefUnlessFutile));
         members.truncate(1);
         assert!(demand.is_herd());
         members.clear();
@@ -120,7 +120,11 @@ mod tests {
     fn lone_reads_stop_waiting_until_a_proof_succeeds() {
         let (demand, start) = (after_futile_waits(), Instant::now());
         for read in 0..10 {
-            let _waiting = demand.arrive(start + BRIEF * read / 2, HERD, Patience::Least);
+            let _waiting = demand.arrive(
+                start + BRIEF * read / 2,
+                HERD,
+                WaitPolicy::BriefUnlessFutile,
+            );
             assert!(demand.is_waiting_futile());
         }
         demand.note_outcome(true);
@@ -131,9 +135,9 @@ mod tests {
     fn reads_that_come_thick_and_fast_wait_again() {
         let (demand, now) = (after_futile_waits(), Instant::now());
         for _ in 1..HERD {
-            drop(demand.arrive(now, HERD, Patience::Least));
+            drop(demand.arrive(now, HERD, WaitPolicy::BriefUnlessFutile));
         }
-        let _waiting = demand.arrive(now, HERD, Patience::Least);
+        let _waiting = demand.arrive(now, HERD, WaitPolicy::BriefUnlessFutile);
         assert!(!demand.is_herd() && !demand.is_waiting_futile());
     }
 
@@ -141,7 +145,7 @@ mod tests {
     fn reads_that_are_dear_to_forward_make_a_herd_without_meeting() {
         for (apart, expected) in [(SLOW_HERD / 4, true), (SLOW_HERD / 2, false)] {
             let (demand, start) = (Demand::default(), Instant::now());
-            let arrive = |read| demand.arrive(start + apart * read, HERD, Patience::Brief);
+            let arrive = |read| demand.arrive(start + apart * read, HERD, WaitPolicy::Brief);
             (1..HERD as u32).map(arrive).for_each(drop);
             let _waiting = arrive(HERD as u32);
             assert_eq!(demand.is_herd(), expected);

@@ -22,15 +22,15 @@ pub use etcd::Etcd;
 pub use etcd_args::EtcdArgs;
 
 use crate::proxy::Proxy;
-use crate::stores::Cached;
+use crate::stores::CachedResource;
 
 /// What a read does without a proof decides how long it waits for one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Patience {
+pub enum WaitPolicy {
     /// Forwarding it costs no more than a probe would, so only etcd is asked.
     EtcdOnly,
     /// As `Brief`, but it is cheap to forward, so it does not wait where that has been futile.
-    Least,
+    BriefUnlessFutile,
     /// Alone it waits a moment; in a herd, for the proof that all share.
     Brief,
     /// Forwarding it would cost a list of everything.
@@ -47,8 +47,8 @@ pub struct Proofs {
 /// A snapshot with every write that finished before this call, if that can be shown in time.
 pub async fn prove(
     proxy: &Arc<Proxy>,
-    cached: &Arc<Cached>,
-    patience: Patience,
+    cached: &Arc<CachedResource>,
+    patience: WaitPolicy,
 ) -> Option<Arc<Snapshot>> {
     if !cached.is_live() {
         return None;
@@ -59,7 +59,7 @@ pub async fn prove(
         && let Some(snapshot) = etcd.prove(proxy, cached).await
     {
         outcome = Some(("etcd", snapshot));
-    } else if patience != Patience::EtcdOnly {
+    } else if patience != WaitPolicy::EtcdOnly {
         outcome = Box::pin(api::prove(proxy, cached, patience, started)).await;
     }
     let outcome = outcome.filter(|_| cached.is_live());
@@ -70,7 +70,7 @@ pub async fn prove(
 
 /// Moves the position of a store that has no feed to the present, if etcd shows that its resource
 /// has not changed. Returns whether it moved.
-pub async fn skip_ahead(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> bool {
+pub async fn skip_ahead(proxy: &Arc<Proxy>, cached: &Arc<CachedResource>) -> bool {
     let position = cached.store.position();
     if let Some(etcd) = &proxy.etcd {
         etcd.prove(proxy, cached).await;

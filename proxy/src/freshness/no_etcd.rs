@@ -6,7 +6,7 @@ use kubeveil_cache::Snapshot;
 
 use super::EtcdArgs;
 use crate::proxy::Proxy;
-use crate::stores::Cached;
+use crate::stores::CachedResource;
 
 pub enum Etcd {}
 
@@ -25,18 +25,18 @@ impl Etcd {
         match *self {}
     }
 
-    pub fn note_lag(&self, _: &Cached) {
+    pub fn note_lag(&self, _: &CachedResource) {
         match *self {}
     }
 
-    pub async fn look_at(&self, _: &Arc<Proxy>, _: &Arc<Cached>) {
+    pub async fn look_at(&self, _: &Arc<Proxy>, _: &Arc<CachedResource>) {
         match *self {}
     }
 
     pub(super) async fn prove(
         &self,
         _: &Arc<Proxy>,
-        cached: &Arc<Cached>,
+        cached: &Arc<CachedResource>,
     ) -> Option<Arc<Snapshot>> {
         let Trust = cached.proofs.etcd;
         match *self {}

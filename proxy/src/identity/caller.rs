@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderValue};
 use ring::digest::{Context, SHA256};
 
 use super::impersonation;
-use crate::error::{Refusal, Result};
+use crate::error::{ApiError, Result};
 use crate::proxy::Proxy;
 use crate::server::{ClientCertificate, Peer};
 use crate::upstream::{Credentials, is_impersonation};
@@ -95,11 +95,11 @@ impl Caller {
         if let ClientCertificate::Valid(user) = &certificate {
             let minor = proxy.upstream_minor.load(Ordering::Relaxed);
             credentials.is_own = true;
-            credentials.headers = user.impersonation(minor).ok_or(Refusal::Unauthenticated)?;
+            credentials.headers = user.impersonation(minor).ok_or(ApiError::Unauthenticated)?;
         } else if proxy.own_token.as_ref().is_some_and(|it| it.is_in(headers)) {
             credentials.is_own = true;
         } else if matches!(certificate, ClientCertificate::Invalid) && token.is_none() {
-            return Err(Refusal::Unauthenticated);
+            return Err(ApiError::Unauthenticated);
         } else if let Some(value) = headers.get(AUTHORIZATION) {
             let mut value = value.clone();
             value.set_sensitive(true);

@@ -3,8 +3,8 @@
 use http::{HeaderName, HeaderValue};
 use percent_encoding::percent_decode_str;
 
-use super::{Access, Caller};
-use crate::error::{Refusal, Result};
+use super::{Attributes, Caller};
+use crate::error::{ApiError, Result};
 use crate::proxy::Proxy;
 use crate::request::has_valid_escapes;
 
@@ -21,22 +21,24 @@ pub(super) async fn authorize(
         .next()
         .is_none_or(|(_, user)| user.as_bytes().trim_ascii().is_empty())
     {
-        return Err(Refusal::Unsupported("impersonate without Impersonate-User"));
+        return Err(ApiError::Unsupported(
+            "impersonate without Impersonate-User",
+        ));
     }
     for (header, value) in asked {
         let name = std::str::from_utf8(value.as_bytes()).ok();
-        let name = (name.filter(|name| name.trim() == *name)).ok_or(Refusal::Unsupported(
+        let name = (name.filter(|name| name.trim() == *name)).ok_or(ApiError::Unsupported(
             "impersonate a name that is not plain text",
         ))?;
         let extra = header.as_str().strip_prefix("impersonate-extra-");
         // The apiserver would keep a key with a bad escape as it is, and so see another key.
         let extra = Some(extra.unwrap_or("")).filter(|key| has_valid_escapes(key));
         let extra = (extra.and_then(|key| percent_decode_str(key).decode_utf8().ok()))
-            .ok_or(Refusal::Unsupported("read this Impersonate-Extra key"))?;
-        let mut access = Access {
+            .ok_or(ApiError::Unsupported("read this Impersonate-Extra key"))?;
+        let mut access = Attributes {
             verb: "impersonate",
             name,
-            ..Access::default()
+            ..Attributes::default()
         };
         let account = name.strip_prefix("system:serviceaccount:");
         let account = account.and_then(|rest| rest.split_once(':'));
@@ -52,7 +54,7 @@ pub(super) async fn authorize(
                 (access.group, access.resource) = (AUTHENTICATION, "userextras");
                 access.subresource = &extra;
             }
-            _ => return Err(Refusal::Unsupported("pass on this Impersonate-* header")),
+            _ => return Err(ApiError::Unsupported("pass on this Impersonate-* header")),
         }
         proxy.reviews.require(proxy, caller, &access).await?;
     }

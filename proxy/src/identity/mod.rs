@@ -9,4 +9,4 @@ mod reviews;
 pub use caller::{Caller, Fingerprint, OwnToken, fingerprint};
 pub use certificate::CertificateUser;
 pub use rbac::follow_rbac;
-pub use reviews::{Access, Reviews};
+pub use reviews::{Attributes, Reviews};

@@ -14,10 +14,10 @@ use tokio::sync::Semaphore;
 
 use super::caller::fingerprint;
 use super::{Caller, Fingerprint, rbac};
-use crate::error::{Refusal, Result};
+use crate::error::{ApiError, Result};
 use crate::proxy::Proxy;
-use crate::request::Target;
-use crate::upstream::{Ask, JSON, UpstreamError};
+use crate::request::RequestInfo;
+use crate::upstream::{JSON, UpstreamError, UpstreamRequest};
 
 /// Counted from when the question was sent, so any revocation takes hold within 10 s.
 const KEEP: Duration = Duration::from_secs(9);
@@ -31,7 +31,7 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What a caller wants to do. Empty means any.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct Access<'a> {
+pub struct Attributes<'a> {
     pub verb: &'a str,
     pub group: &'a str,
     pub version: &'a str,
@@ -45,7 +45,7 @@ pub struct Access<'a> {
     pub label_selector: &'a str,
 }
 
-impl<'a> Access<'a> {
+impl<'a> Attributes<'a> {
     pub const LIST_NAMESPACES: Self = Self {
         verb: "list",
         group: "",
@@ -59,7 +59,7 @@ impl<'a> Access<'a> {
     };
 
     /// What the apiserver authorizes for `target`, selectors aside.
-    pub fn to(target: &'a Target) -> Self {
+    pub fn to(target: &'a RequestInfo) -> Self {
         let resource = &target.resource;
         Self {
             verb: target.verb.name(),
@@ -143,7 +143,7 @@ impl Reviews {
         &self,
         proxy: &Proxy,
         caller: &Caller,
-        access: &Access<'_>,
+        access: &Attributes<'_>,
     ) -> Result<bool> {
         let epoch = self.epoch.load(Ordering::Acquire).to_le_bytes();
         let asked = [
@@ -177,7 +177,12 @@ impl Reviews {
     }
 
     /// As [`allows`](Self::allows), with a 403 for no.
-    pub async fn require(&self, proxy: &Proxy, caller: &Caller, access: &Access<'_>) -> Result<()> {
+    pub async fn require(
+        &self,
+        proxy: &Proxy,
+        caller: &Caller,
+        access: &Attributes<'_>,
+    ) -> Result<()> {
         if self.allows(proxy, caller, access).await? {
             return Ok(());
         }
@@ -196,7 +201,9 @@ impl Reviews {
         let look_up = async || {
             let path = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
             let (sent, mut status) = match self.ask(proxy, caller, path, json!({})).await {
-                Err(Refusal::Relayed(reply)) if reply.status == 404 => (Instant::now(), json!({})),
+                Err(ApiError::Response(reply)) if reply.status == 404 => {
+                    (Instant::now(), json!({}))
+                }
                 other => other?,
             };
             let answer = status.get_mut("userInfo").map(Value::take);
@@ -214,7 +221,7 @@ impl Reviews {
         path: &str,
         review: Value,
     ) -> Result<(Instant, Value)> {
-        let ask = Ask::new(Method::POST, path).body(JSON, review.to_string());
+        let ask = UpstreamRequest::new(Method::POST, path).body(JSON, review.to_string());
         let in_turn = async {
             let own_turns = (proxy.users).review_turns(&caller.sponsor.unwrap_or(caller.user));
             let _own_turn = match &own_turns {
@@ -255,6 +262,7 @@ where
         None => {}
     }
     let kept = Box::pin(cache.try_get_with(key, ask())).await;
-    let shared = |error: Arc<Refusal>| Arc::try_unwrap(error).unwrap_or_else(|e| e.status().into());
+    let shared =
+        |error: Arc<ApiError>| Arc::try_unwrap(error).unwrap_or_else(|e| e.status().into());
     kept.map(|kept| kept.answer).map_err(shared)
 }

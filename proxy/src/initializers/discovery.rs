@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::error::Result;
 use crate::request::Resource;
-use crate::upstream::{Ask, Upstream};
+use crate::upstream::{Upstream, UpstreamRequest};
 
 pub struct Watchable {
     pub resource: Resource,
@@ -17,7 +17,7 @@ fn elements(list: &Value) -> impl Iterator<Item = &Value> {
 
 async fn get(upstream: &Upstream, path: String) -> Result<Value> {
     Ok(upstream
-        .fetch_own(Ask::get(path))
+        .fetch_own(UpstreamRequest::get(path))
         .await?
         .success()?
         .json()?)

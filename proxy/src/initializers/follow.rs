@@ -11,18 +11,18 @@ use dashmap::DashSet;
 use jiff::Timestamp;
 use kubeveil_cache::wire::{EventType, Malformed};
 use kubeveil_filters::Rules;
-use kubeveil_filters::initializers::Waiting;
+use kubeveil_filters::initializers::PendingObject;
 use serde_json::Value;
 use tokio::time::{Instant, MissedTickBehavior};
 
-use super::{Place, hidden_only, list_hidden, settle, watchable};
+use super::{ObjectRef, hidden_only, list_hidden, settle, watchable};
 use crate::backoff::Backoff;
 use crate::error::Result;
 use crate::proxy::Proxy;
 use crate::read::Events;
 use crate::request::Resource;
 use crate::stores;
-use crate::upstream::{Ask, Credentials};
+use crate::upstream::{Credentials, UpstreamRequest};
 
 /// How often to look for resources that were not served before.
 const DISCOVERY: Duration = Duration::from_secs(30);
@@ -89,7 +89,7 @@ pub fn follow(proxy: &Arc<Proxy>, resource: &Resource) {
 }
 
 struct Hidden {
-    waiting: Waiting,
+    waiting: PendingObject,
     next_try: Instant,
 }
 
@@ -102,8 +102,12 @@ struct Follower {
     hidden: HashMap<Key, Hidden>,
 }
 
-fn entry(resource: &Resource, object: &Value, waiting: Option<Waiting>) -> (Key, Option<Hidden>) {
-    let place = Place::of(resource, object);
+fn entry(
+    resource: &Resource,
+    object: &Value,
+    waiting: Option<PendingObject>,
+) -> (Key, Option<Hidden>) {
+    let place = ObjectRef::of(resource, object);
     let next_try = Instant::now();
     (
         (place.namespace.to_owned(), place.name.to_owned()),
@@ -166,7 +170,7 @@ impl Follower {
             .with("watch", "true")
             .with("resourceVersion", &version))
         .with("timeoutSeconds", &WATCH.as_secs().to_string());
-        let ask = Ask::get(query.on(&self.resource.path("", ""))).accept(
+        let ask = UpstreamRequest::get(query.on(&self.resource.path("", ""))).accept(
             "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json",
         );
         let mut events = Events::of(proxy.upstream.open(Credentials::OWN, ask).await?).await?;
@@ -190,7 +194,7 @@ impl Follower {
 
     fn note(&mut self, kind: EventType, object: &[u8]) -> Result<()> {
         let object: Value = serde_json::from_slice(object).map_err(|_| Malformed("JSON"))?;
-        let waiting = Waiting::of(&object).filter(|_| kind != EventType::Deleted);
+        let waiting = PendingObject::of(&object).filter(|_| kind != EventType::Deleted);
         match entry(&self.resource, &object, waiting) {
             (key, Some(hidden)) => self.hidden.insert(key, hidden),
             (key, None) => self.hidden.remove(&key),
@@ -206,10 +210,13 @@ impl Follower {
         for ((namespace, name), hidden) in &mut self.hidden {
             if work.len() < AT_ONCE
                 && hidden.next_try <= instant
-                && (hidden.waiting.chore(rules.config(), resource.name(), now)).is_some()
+                && (hidden
+                    .waiting
+                    .next_action(rules.config(), resource.name(), now))
+                .is_some()
             {
                 hidden.next_try = instant + RETRY;
-                let place = Place {
+                let place = ObjectRef {
                     resource,
                     namespace,
                     name,

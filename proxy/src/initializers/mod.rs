@@ -9,17 +9,17 @@ mod metrics;
 
 use http::{Method, StatusCode};
 use jiff::Timestamp;
-use kubeveil_filters::initializers::{Chore, Marks, UNINITIALIZED, Waiting};
+use kubeveil_filters::initializers::{Marks, PendingObject, ReconcileAction, UNINITIALIZED};
 use serde_json::{Value, json};
 
 pub use discovery::{Watchable, watchable};
 pub use follow::{Followed, follow, keep_up};
 pub use metrics::Metrics;
 
-use crate::error::{Refusal, Result};
+use crate::error::{ApiError, Result};
 use crate::proxy::Proxy;
 use crate::request::{Query, Resource};
-use crate::upstream::{Ask, JSON, Upstream};
+use crate::upstream::{JSON, Upstream, UpstreamRequest};
 
 pub const MERGE_PATCH: &str = "application/merge-patch+json";
 /// No object has this version, and a PUT or an apply that creates ignores it. So a write that
@@ -31,14 +31,14 @@ const PAGE: &str = "500";
 
 /// Where an object is.
 #[derive(Clone, Copy)]
-pub struct Place<'a> {
+pub struct ObjectRef<'a> {
     pub resource: &'a Resource,
     /// Empty if it is cluster-scoped.
     pub namespace: &'a str,
     pub name: &'a str,
 }
 
-impl<'a> Place<'a> {
+impl<'a> ObjectRef<'a> {
     pub fn of(resource: &'a Resource, object: &'a Value) -> Self {
         let text = |key: &str| object["metadata"][key].as_str().unwrap_or("");
         Self {
@@ -53,17 +53,21 @@ impl<'a> Place<'a> {
     }
 
     /// The object, if it is there and hidden.
-    pub async fn read(self, upstream: &Upstream) -> Result<Option<(Value, Waiting)>> {
-        let Some(reply) = upstream.fetch_own(Ask::get(self.path())).await?.found()? else {
+    pub async fn read(self, upstream: &Upstream) -> Result<Option<(Value, PendingObject)>> {
+        let Some(reply) = upstream
+            .fetch_own(UpstreamRequest::get(self.path()))
+            .await?
+            .found()?
+        else {
             return Ok(None);
         };
         let object = reply.json()?;
-        Ok(Waiting::of(&object).map(|waiting| (object, waiting)))
+        Ok(PendingObject::of(&object).map(|waiting| (object, waiting)))
     }
 
     /// Whether `object` was still as it had been read, and so now has these marks.
     async fn mark(self, upstream: &Upstream, object: &Value, marks: &Marks) -> Result<bool> {
-        let ask = Ask::new(Method::PATCH, self.path() + "?fieldManager=kubeveil");
+        let ask = UpstreamRequest::new(Method::PATCH, self.path() + "?fieldManager=kubeveil");
         won(
             upstream,
             ask.body(MERGE_PATCH, marks.patch(object).to_string()),
@@ -78,16 +82,16 @@ impl<'a> Place<'a> {
 }
 
 /// A delete that fails if `object` has changed since it was read.
-pub fn delete_unchanged(path: &str, object: &Value) -> Ask {
+pub fn delete_unchanged(path: &str, object: &Value) -> UpstreamRequest {
     let metadata = &object["metadata"];
     let options = json!({
         "propagationPolicy": "Background",
         "preconditions": {"uid": metadata["uid"], "resourceVersion": metadata["resourceVersion"]},
     });
-    Ask::new(Method::DELETE, path).body(JSON, options.to_string())
+    UpstreamRequest::new(Method::DELETE, path).body(JSON, options.to_string())
 }
 
-async fn won(upstream: &Upstream, write: Ask) -> Result<bool> {
+async fn won(upstream: &Upstream, write: UpstreamRequest) -> Result<bool> {
     let reply = upstream.fetch_own(write).await?;
     match reply.status {
         StatusCode::CONFLICT | StatusCode::NOT_FOUND => Ok(false),
@@ -95,16 +99,16 @@ async fn won(upstream: &Upstream, write: Ask) -> Result<bool> {
     }
 }
 
-fn contended(place: Place<'_>) -> Refusal {
+fn contended(place: ObjectRef<'_>) -> ApiError {
     let (resource, name) = (place.resource.name(), place.name);
-    Refusal::Unavailable(format!("{resource} {name:?} keeps changing"))
+    ApiError::Unavailable(format!("{resource} {name:?} keeps changing"))
 }
 
 /// Gives a hidden object the marks that `change` makes of its own, and returns those. `None` if
 /// there is no such object, or if `change` leaves it alone.
 pub async fn amend(
     upstream: &Upstream,
-    place: Place<'_>,
+    place: ObjectRef<'_>,
     change: impl Fn(&Marks) -> Option<Marks>,
 ) -> Result<Option<Marks>> {
     for _ in 0..MAX_ROUNDS {
@@ -125,7 +129,7 @@ pub async fn amend(
 /// that remain, or `None` if the object is gone or does not wait for `initializer`.
 pub async fn complete(
     upstream: &Upstream,
-    place: Place<'_>,
+    place: ObjectRef<'_>,
     initializer: &str,
 ) -> Result<Option<Marks>> {
     amend(upstream, place, |marks| {
@@ -136,33 +140,33 @@ pub async fn complete(
 }
 
 /// Does all that is due for one object. A failure is only logged: the next round tries again.
-pub async fn settle(proxy: &Proxy, place: Place<'_>) {
-    if let Err(error) = do_chores(proxy, place).await {
+pub async fn settle(proxy: &Proxy, place: ObjectRef<'_>) {
+    if let Err(error) = reconcile_until_done(proxy, place).await {
         proxy.metrics.count_filter("initializers", "upkeep-failed");
         tracing::warn!("cannot keep up {}: {}", place.path(), error.status());
     }
 }
 
-async fn do_chores(proxy: &Proxy, place: Place<'_>) -> Result<()> {
+async fn reconcile_until_done(proxy: &Proxy, place: ObjectRef<'_>) -> Result<()> {
     let (upstream, resource) = (&proxy.upstream, place.resource.name());
     for _ in 0..MAX_ROUNDS {
         let Some((object, waiting)) = place.read(upstream).await? else {
             return Ok(());
         };
         let rules = proxy.rules();
-        match waiting.chore(rules.config(), resource, Timestamp::now()) {
+        match waiting.next_action(rules.config(), resource, Timestamp::now()) {
             None => return Ok(()),
-            Some(Chore::Unhide) => {
+            Some(ReconcileAction::Unhide) => {
                 if place.mark(upstream, &object, &Marks::default()).await? {
                     proxy.metrics.count_filter("initializers", "unhidden");
                 }
             }
-            Some(Chore::Delete) => {
+            Some(ReconcileAction::Delete) => {
                 if place.delete(upstream, &object).await? {
                     proxy.metrics.count_filter("initializers", "deleted");
                 }
             }
-            Some(Chore::TimeOut(name, marks)) => {
+            Some(ReconcileAction::TimeOut(name, marks)) => {
                 if place.mark(upstream, &object, &marks).await? {
                     tracing::warn!("the initializer {name} timed out on {}", place.path());
                     let metrics = &proxy.metrics.initializers;
@@ -185,17 +189,17 @@ pub async fn list_hidden(
     resource: &Resource,
     namespace: &str,
     is_fresh: bool,
-    mut visit: impl FnMut(&Value, Waiting),
+    mut visit: impl FnMut(&Value, PendingObject),
 ) -> Result<String> {
     let paged = hidden_only().with("limit", PAGE);
     let mut query = paged.with("resourceVersion", if is_fresh { "" } else { "0" });
     loop {
-        let ask = Ask::get(query.on(&resource.path(namespace, ""))).accept(
+        let ask = UpstreamRequest::get(query.on(&resource.path(namespace, ""))).accept(
             "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json",
         );
         let list: Value = upstream.fetch_own(ask).await?.success()?.json()?;
         for object in list["items"].as_array().into_iter().flatten() {
-            if let Some(waiting) = Waiting::of(object) {
+            if let Some(waiting) = PendingObject::of(object) {
                 visit(object, waiting);
             }
         }

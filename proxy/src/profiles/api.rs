@@ -5,16 +5,16 @@ use kubeveil_filters::profiles::Live;
 use kubeveil_filters::{Manifest, Payload, Status};
 use serde_json::Value;
 
-use crate::error::{Refusal, Result};
+use crate::error::{ApiError, Result};
 use crate::initializers::{MERGE_PATCH, delete_unchanged};
 use crate::request::{Query, Resource};
 use crate::stores::{self, StoreKey};
-use crate::upstream::{Ask, JSON, Upstream};
+use crate::upstream::{JSON, Upstream, UpstreamRequest};
 
 pub const FIELD_MANAGER: &str = "kubeveil";
 
 /// A fault that no request reported.
-pub fn fault(message: impl ToString) -> Refusal {
+pub fn fault(message: impl ToString) -> ApiError {
     Status::new(422, "Invalid", message.to_string()).into()
 }
 
@@ -23,7 +23,11 @@ pub struct Api<'a>(pub &'a Upstream);
 
 impl Api<'_> {
     pub async fn get(self, path: &str) -> Result<Option<Live>> {
-        let reply = self.0.fetch_own(Ask::get(path)).await?.found()?;
+        let reply = self
+            .0
+            .fetch_own(UpstreamRequest::get(path))
+            .await?
+            .found()?;
         Ok(reply.map(|reply| reply.json()).transpose()?)
     }
 
@@ -54,7 +58,7 @@ impl Api<'_> {
                     .or_insert((*page.api_version).into());
                 all.push(Live(item.into()));
             }
-            Ok::<_, Refusal>(())
+            Ok::<_, ApiError>(())
         });
         let version = version.await?;
         Ok((all, version))
@@ -66,17 +70,17 @@ impl Api<'_> {
         Ok(self.list(&key, &Query::default()).await?.0)
     }
 
-    async fn write(self, ask: Ask) -> Result<Live> {
+    async fn write(self, ask: UpstreamRequest) -> Result<Live> {
         Ok(self.0.fetch_own(ask).await?.success()?.json()?)
     }
 
     pub async fn create(self, collection: &str, object: &Value) -> Result<Live> {
-        self.write(Ask::new(Method::POST, collection).body(JSON, object.to_string()))
+        self.write(UpstreamRequest::new(Method::POST, collection).body(JSON, object.to_string()))
             .await
     }
 
     pub async fn put(self, path: &str, object: &Value) -> Result<Live> {
-        self.write(Ask::new(Method::PUT, path).body(JSON, object.to_string()))
+        self.write(UpstreamRequest::new(Method::PUT, path).body(JSON, object.to_string()))
             .await
     }
 
@@ -84,14 +88,14 @@ impl Api<'_> {
     pub async fn patch(self, path: &str, object: &Live, mut metadata: Value) -> Result<Live> {
         metadata["resourceVersion"] = object.meta("resourceVersion").into();
         let patch = serde_json::json!({"metadata": metadata}).to_string();
-        self.write(Ask::new(Method::PATCH, path).body(MERGE_PATCH, patch))
+        self.write(UpstreamRequest::new(Method::PATCH, path).body(MERGE_PATCH, patch))
             .await
     }
 
     pub async fn apply(self, path: &str, object: Value) -> Result<Live> {
         let (content_type, body) = Payload::Apply(Manifest::Json(object)).encode();
         let path = format!("{path}?fieldManager={FIELD_MANAGER}&force=true&fieldValidation=Strict");
-        self.write(Ask::new(Method::PATCH, path).body(content_type, body))
+        self.write(UpstreamRequest::new(Method::PATCH, path).body(content_type, body))
             .await
     }
 

@@ -1,17 +1,17 @@
 //! The token in `spec.finalizers`, and the clean-up that it holds a namespace for.
 
 use http::Method;
-use kubeveil_filters::profiles::{Live, TOKEN};
+use kubeveil_filters::profiles::{FINALIZER, Live};
 use serde_json::Value;
 
 use super::Controller;
 use super::api::{Api, fault};
+use super::namespace_state::NamespaceState;
 use super::reconcile::about;
-use super::sheet::Sheet;
-use crate::error::{Refusal, Result};
+use crate::error::{ApiError, Result};
 use crate::request::Resource;
 use crate::stores;
-use crate::upstream::{Ask, Upstream};
+use crate::upstream::{Upstream, UpstreamRequest};
 
 const MAX_ATTEMPTS: usize = 10;
 
@@ -20,16 +20,16 @@ fn tokens(namespace: &Live) -> &[Value] {
     tokens.map_or(&[], Vec::as_slice)
 }
 
-fn has_token(namespace: &Live) -> bool {
-    tokens(namespace).iter().any(|token| token == TOKEN)
+fn has_finalizer(namespace: &Live) -> bool {
+    tokens(namespace).iter().any(|token| token == FINALIZER)
 }
 
 impl Api<'_> {
     /// Adds or removes kubeveil's token, and no other.
-    pub async fn set_token(self, namespace: &mut Live, is_wanted: bool) -> Result<()> {
-        if has_token(namespace) != is_wanted {
-            let others = tokens(namespace).iter().filter(|token| *token != TOKEN);
-            let tokens = others.cloned().chain(is_wanted.then(|| TOKEN.into()));
+    pub async fn set_finalizer(self, namespace: &mut Live, is_wanted: bool) -> Result<()> {
+        if has_finalizer(namespace) != is_wanted {
+            let others = tokens(namespace).iter().filter(|token| *token != FINALIZER);
+            let tokens = others.cloned().chain(is_wanted.then(|| FINALIZER.into()));
             let mut changed = namespace.0.clone();
             changed["spec"]["finalizers"] = tokens.collect();
             let path = Resource::namespaces().path("", namespace.name()) + "/finalize";
@@ -42,37 +42,37 @@ impl Api<'_> {
 impl Controller<'_> {
     /// Goes by the books alone, so it works for a profile that has left the configuration too.
     pub(super) async fn finalize(&self, namespace: Live) -> Result<()> {
-        if !has_token(&namespace) {
+        if !has_finalizer(&namespace) {
             return Ok(());
         }
-        let mut sheet = Sheet::of(namespace)?;
-        if let Err((profile, error)) = self.clean_up(&sheet).await {
+        let mut current = NamespaceState::of(namespace)?;
+        if let Err((profile, error)) = self.clean_up(&current).await {
             let (entry, message) = (
-                sheet.books.entry(profile).or_default(),
+                current.statuses.entry(profile).or_default(),
                 error.status().message,
             );
             if error.status().code != 409 && entry.error != message {
                 entry.error.clone_from(&message);
-                sheet.save(self.api).await?;
-                self.api.report(&sheet.live, "Failed", &message, "").await;
+                current.save(self.api).await?;
+                self.api.report(&current.live, "Failed", &message, "").await;
             }
             return Err(error);
         }
-        self.api.set_token(&mut sheet.live, false).await
+        self.api.set_finalizer(&mut current.live, false).await
     }
 
     /// What is inside the namespace is left to the controller manager. Fails with the profile.
-    async fn clean_up(&self, sheet: &Sheet) -> Result<(), (String, Refusal)> {
-        for (profile, entry) in &sheet.books {
+    async fn clean_up(&self, current: &NamespaceState) -> Result<(), (String, ApiError)> {
+        for (profile, entry) in &current.statuses {
             for resource in &entry.purge {
-                let purged = self.purge(resource, sheet.name()).await;
+                let purged = self.purge(resource, current.name()).await;
                 purged.map_err(|error| (profile.clone(), error))?;
             }
         }
-        for (profile, entry) in &sheet.books {
-            for made in entry.outside(sheet.name()).rev() {
-                let removed = self.remove(made, profile, sheet.name()).await;
-                removed.map_err(|error| (profile.clone(), about(made, &error)))?;
+        for (profile, entry) in &current.statuses {
+            for managed in entry.outside(current.name()).rev() {
+                let removed = self.remove(managed, profile, current.name()).await;
+                removed.map_err(|error| (profile.clone(), about(managed, &error)))?;
             }
         }
         Ok(())
@@ -88,7 +88,7 @@ impl Controller<'_> {
         let path = resource.path(namespace, "");
         let mut left = self.items(&path).await?;
         if left.iter().any(|it| !it.is_deleting()) {
-            let delete = Ask::new(Method::DELETE, &path);
+            let delete = UpstreamRequest::new(Method::DELETE, &path);
             self.api.0.fetch_own(delete).await?.success()?;
             left = self.items(&path).await?;
         }
@@ -114,10 +114,10 @@ pub async fn release_all(
     let api = Api(upstream);
     let all = api.all(Resource::namespaces()).await?;
     let mut outcomes = Vec::new();
-    for namespace in all.into_iter().filter(has_token) {
+    for namespace in all.into_iter().filter(has_finalizer) {
         let name = namespace.name().to_owned();
-        let books = namespace.metadata().books().unwrap_or_default();
-        let outside = books.values().flat_map(|entry| entry.outside(&name));
+        let statuses = namespace.metadata().statuses().unwrap_or_default();
+        let outside = statuses.values().flat_map(|entry| entry.outside(&name));
         let outside = outside.map(ToString::to_string).collect();
         let outcome = match is_dry_run {
             true => Ok(()),
@@ -131,7 +131,7 @@ pub async fn release_all(
 async fn release(api: Api<'_>, name: &str) -> Result<()> {
     let mut attempt = 1;
     while let Some(mut namespace) = api.namespace(name).await? {
-        match api.set_token(&mut namespace, false).await {
+        match api.set_finalizer(&mut namespace, false).await {
             Err(error) if error.status().code == 409 && attempt < MAX_ATTEMPTS => attempt += 1,
             outcome => return outcome,
         }

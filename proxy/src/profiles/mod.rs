@@ -8,11 +8,11 @@ mod api;
 mod events;
 mod finalizer;
 mod lease;
+mod namespace_state;
 mod objects;
 mod queue;
 mod reconcile;
 mod requested;
-mod sheet;
 mod stamp;
 mod wake;
 

@@ -2,7 +2,7 @@
 
 use kubeveil_filters::config::{Name, ObjectTemplate, Profile};
 use kubeveil_filters::profiles::{
-    Bindings, Entry, Live, MADE_BY, MADE_FOR, Made, REQUESTED_BY, State,
+    Bindings, Live, MADE_BY, MADE_FOR, ManagedObject, ProfileStatus, REQUESTED_BY, State,
 };
 use ring::digest::SHA256;
 use serde_json::{Value, json};
@@ -35,9 +35,9 @@ fn fingerprint(wanted: &Live, live: &Live) -> String {
     ]))
 }
 
-fn path_of(made: &Made) -> String {
-    let (plural, group) = (made.resource.split_once('.')).unwrap_or((&made.resource, ""));
-    Resource::new(group, &made.version, plural).path(&made.namespace, &made.name)
+fn path_of(managed: &ManagedObject) -> String {
+    let (plural, group) = (managed.resource.split_once('.')).unwrap_or((&managed.resource, ""));
+    Resource::new(group, &managed.version, plural).path(&managed.namespace, &managed.name)
 }
 
 impl Controller<'_> {
@@ -58,9 +58,9 @@ impl Controller<'_> {
         template: &ObjectTemplate,
         bindings: &Bindings,
         profile: &Profile,
-        entry: &Entry,
+        entry: &ProfileStatus,
         namespace: &str,
-    ) -> Result<(Made, Live)> {
+    ) -> Result<(ManagedObject, Live)> {
         let object = bindings.object(template, profile, entry, namespace);
         let mut object = object.map_err(fault)?;
         let (resource, is_namespaced) = self.resource_of(template).await?;
@@ -69,24 +69,25 @@ impl Controller<'_> {
             "" => namespace,
             chosen => chosen,
         };
-        let made = entry.line(resource.name(), resource.version(), home, object.name());
+        let managed =
+            entry.managed_object(resource.name(), resource.version(), home, object.name());
         // The apiserver answers 400 for these, so their line could never be struck out.
-        if made.name.contains(['/', '%'])
-            || matches!(&*made.name, "." | "..")
+        if managed.name.contains(['/', '%'])
+            || matches!(&*managed.name, "." | "..")
             || (is_namespaced && !Name::is_legal(home))
         {
-            return Err(fault(format!("{made} is no legal name")));
+            return Err(fault(format!("{managed} is no legal name")));
         }
         if is_namespaced {
-            object.0["metadata"]["namespace"] = made.namespace.clone().into();
+            object.0["metadata"]["namespace"] = managed.namespace.clone().into();
         }
-        Ok((made, object))
+        Ok((managed, object))
     }
 
     /// Creates the object or brings it into line. Returns false if it exists but is not this
     /// profile's to change.
-    pub(super) async fn ensure(&self, made: &mut Made, wanted: &Live) -> Result<bool> {
-        let path = path_of(made);
+    pub(super) async fn ensure(&self, managed: &mut ManagedObject, wanted: &Live) -> Result<bool> {
+        let path = path_of(managed);
         let live = self.api.get(&path).await?;
         if let Some(live) = &live {
             let (profile, requester) = (wanted.label(MADE_BY), wanted.annotation(REQUESTED_BY));
@@ -99,7 +100,7 @@ impl Controller<'_> {
             if live.is_deleting() {
                 return Err(fault("it is being deleted, and will be made again"));
             }
-            if fingerprint(wanted, live) == made.applied {
+            if fingerprint(wanted, live) == managed.applied {
                 return Ok(true);
             }
         }
@@ -109,22 +110,27 @@ impl Controller<'_> {
             .as_ref()
             .map_or(CREATE_ONLY, |it| it.meta("resourceVersion"));
         object["metadata"]["resourceVersion"] = version.into();
-        made.applied = fingerprint(wanted, &self.api.apply(&path, object).await?);
+        managed.applied = fingerprint(wanted, &self.api.apply(&path, object).await?);
         self.proxy.metrics.count_filter("profiles", "applied");
         Ok(true)
     }
 
     /// Deletes the object if it still is this profile's, for this namespace. One that another
     /// namespace needs too is handed over instead.
-    pub(super) async fn remove(&self, made: &Made, profile: &str, namespace: &str) -> Result<()> {
+    pub(super) async fn remove(
+        &self,
+        managed: &ManagedObject,
+        profile: &str,
+        namespace: &str,
+    ) -> Result<()> {
         let _alone = self.removing.lock().await;
-        let path = path_of(made);
+        let path = path_of(managed);
         let live = self.api.get(&path).await?;
         let Some(live) = live.filter(|it| it.belongs_to(profile, namespace) && !it.is_deleting())
         else {
             return Ok(());
         };
-        match self.heir(made, profile, namespace).await? {
+        match self.heir(managed, profile, namespace).await? {
             Some(labels) => {
                 let metadata = json!({"labels": labels, "annotations": {REQUESTED_BY: null}});
                 self.api.patch(&path, &live, metadata).await?;
@@ -138,19 +144,24 @@ impl Controller<'_> {
     }
 
     /// The marks of another profile or namespace that lists the object.
-    async fn heir(&self, made: &Made, profile: &str, namespace: &str) -> Result<Option<Value>> {
+    async fn heir(
+        &self,
+        managed: &ManagedObject,
+        profile: &str,
+        namespace: &str,
+    ) -> Result<Option<Value>> {
         let mut query = Query::default();
         // Only an object outside its namespace is worth a list of them all.
-        if made.namespace == namespace {
+        if managed.namespace == namespace {
             query = query.with_field_term(&name_selector(namespace));
         }
         let key = StoreKey::metadata(Resource::namespaces());
         let (all, _) = self.api.list(&key, &query).await?;
         for other in all.iter().filter(|it| !it.is_deleting()) {
-            for (name, entry) in other.metadata().books().unwrap_or_default() {
+            for (name, entry) in other.metadata().statuses().unwrap_or_default() {
                 if (&*name, other.name()) != (profile, namespace)
                     && entry.state != State::Retiring
-                    && entry.objects.iter().any(|it| it.is(made))
+                    && entry.objects.iter().any(|it| it.is(managed))
                 {
                     return Ok(Some(json!({MADE_BY: name, MADE_FOR: other.name()})));
                 }

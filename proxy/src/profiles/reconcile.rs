@@ -2,21 +2,23 @@
 
 use kubeveil_filters::Status;
 use kubeveil_filters::config::Profile;
-use kubeveil_filters::profiles::{Bindings, Entry, INITIALIZER, Live, Made, State};
+use kubeveil_filters::profiles::{
+    Bindings, INITIALIZER, Live, ManagedObject, ProfileStatus, State,
+};
 
 use super::Controller;
 use super::api::fault;
-use super::sheet::Sheet;
+use super::namespace_state::NamespaceState;
 use super::stamp::stamp;
-use crate::error::{Refusal, Result};
-use crate::initializers::{Place, complete};
+use crate::error::{ApiError, Result};
+use crate::initializers::{ObjectRef, complete};
 use crate::request::Resource;
 
 /// The objects of a profile, each with its line in the books.
 struct Wanted {
-    objects: Vec<(Made, Live)>,
+    objects: Vec<(ManagedObject, Live)>,
     /// The first one that failed. That does not stop the rest, since it may be waiting for them.
-    failure: Option<Refusal>,
+    failure: Option<ApiError>,
 }
 
 impl Controller<'_> {
@@ -32,38 +34,50 @@ impl Controller<'_> {
         if live.is_deleting() {
             return self.finalize(live).await.map(|()| false);
         }
-        let (mut sheet, mut outcome) = (Sheet::of(live)?, Ok(()));
+        let (mut current, mut outcome) = (NamespaceState::of(live)?, Ok(()));
         for profile in self.config.profiles.iter() {
-            outcome = outcome.and(self.carry_out(profile, &mut sheet).await);
+            outcome = outcome.and(self.carry_out(profile, &mut current).await);
         }
         if outcome.is_ok() {
-            let needs_token = sheet.books.values().any(|entry| entry.needs_token(name));
-            self.api.set_token(&mut sheet.live, needs_token).await?;
+            let needs_finalizer = current
+                .statuses
+                .values()
+                .any(|entry| entry.needs_finalizer(name));
+            self.api
+                .set_finalizer(&mut current.live, needs_finalizer)
+                .await?;
         }
         // A profile that this replica does not know yet holds the namespace back too.
-        let is_unfinished = (sheet.books.values()).any(|it| it.state == State::Provisioning);
-        if sheet.live.is_held() && !is_unfinished {
+        let is_unfinished = (current.statuses.values()).any(|it| it.state == State::Provisioning);
+        if current.live.awaits_profiles() && !is_unfinished {
             let resource = Resource::namespaces();
-            complete(self.api.0, Place::of(&resource, &sheet.live.0), INITIALIZER).await?;
+            complete(
+                self.api.0,
+                ObjectRef::of(&resource, &current.live.0),
+                INITIALIZER,
+            )
+            .await?;
         }
-        outcome.map(|()| !sheet.books.is_empty())
+        outcome.map(|()| !current.statuses.is_empty())
     }
 
     /// Does what `profile` calls for, and records how that went.
-    async fn carry_out(&self, profile: &Profile, sheet: &mut Sheet) -> Result<()> {
-        if !profile.names.allow(sheet.name()) {
+    async fn carry_out(&self, profile: &Profile, current: &mut NamespaceState) -> Result<()> {
+        if !profile.names.allow(current.name()) {
             return Ok(());
         }
-        let before = sheet.books.get(&*profile.name).cloned();
+        let before = current.statuses.get(&*profile.name).cloned();
         let mut requester = None;
         let outcome = match &profile.requested_by {
-            Some(pointer) => (self.serve_requests((profile, pointer), sheet, &mut requester)).await,
-            None if before.is_some() || (profile.adopt && profile.selects(&sheet.metadata)) => {
-                self.provision(profile, sheet, None).await
+            Some(pointer) => {
+                (self.serve_requests((profile, pointer), current, &mut requester)).await
+            }
+            None if before.is_some() || (profile.adopt && profile.selects(&current.metadata)) => {
+                self.provision(profile, current, None).await
             }
             None => Ok(()),
         };
-        let Some(entry) = sheet.books.get_mut(&*profile.name) else {
+        let Some(entry) = current.statuses.get_mut(&*profile.name) else {
             return outcome;
         };
         entry.error = match &outcome {
@@ -73,14 +87,16 @@ impl Controller<'_> {
             Err(error) => error.status().message,
         };
         let entry = entry.clone();
-        sheet.save(self.api).await?;
+        current.save(self.api).await?;
         if before.is_none_or(|before| before.summary() != entry.summary()) {
             let (word, details) = entry.summary();
-            let (profile, name) = (&*profile.name, sheet.name());
+            let (profile, name) = (&*profile.name, current.name());
             let message = format!("profile {profile} in namespace {name}: {word}: {details}");
             let message = message.trim_end_matches([':', ' ']);
-            let occasion = sheet.live.meta("resourceVersion");
-            self.api.report(&sheet.live, &word, message, occasion).await;
+            let occasion = current.live.meta("resourceVersion");
+            self.api
+                .report(&current.live, &word, message, occasion)
+                .await;
             if let Some(requester) = &requester {
                 self.api.report(requester, &word, message, occasion).await;
             }
@@ -93,52 +109,55 @@ impl Controller<'_> {
     pub(super) async fn provision(
         &self,
         profile: &Profile,
-        sheet: &mut Sheet,
+        current: &mut NamespaceState,
         requester: Option<&Live>,
     ) -> Result<()> {
-        let name = sheet.name().to_owned();
-        let entry = sheet.books.entry(profile.name.to_string()).or_default();
+        let name = current.name().to_owned();
+        let entry = current
+            .statuses
+            .entry(profile.name.to_string())
+            .or_default();
         if entry.state != State::Ready {
             (entry.state, entry.note) = (State::Provisioning, String::new());
         }
-        let metadata = &mut sheet.metadata;
+        let metadata = &mut current.metadata;
         let bindings = stamp(self.api.0, profile, entry, metadata, requester, None).await?;
         let Wanted {
             objects: mut wanted,
             mut failure,
         } = self.wanted(profile, entry, &bindings, &name).await;
-        for (made, _) in &wanted {
-            if !entry.objects.iter().any(|it| it.is(made)) {
-                entry.objects.push(made.clone());
+        for (managed, _) in &wanted {
+            if !entry.objects.iter().any(|it| it.is(managed)) {
+                entry.objects.push(managed.clone());
                 entry.state = State::Provisioning;
             }
         }
         entry.purge = profile.purge.iter().map(|it| it.to_string()).collect();
-        let needs_token = entry.needs_token(&name);
-        sheet.save(self.api).await?;
-        if needs_token {
-            self.api.set_token(&mut sheet.live, true).await?;
+        let needs_finalizer = entry.needs_finalizer(&name);
+        current.save(self.api).await?;
+        if needs_finalizer {
+            self.api.set_finalizer(&mut current.live, true).await?;
         }
 
-        let (entry, mut foreign) = (sheet.entry(profile), Vec::new());
-        for (made, object) in &mut wanted {
-            match self.ensure(made, object).await {
+        let (entry, mut foreign) = (current.entry(profile), Vec::new());
+        for (managed, object) in &mut wanted {
+            match self.ensure(managed, object).await {
                 Ok(true) => {}
-                Ok(false) => foreign.push(made.to_string()),
-                Err(error) => failure = failure.or(Some(about(made, &error))),
+                Ok(false) => foreign.push(managed.to_string()),
+                Err(error) => failure = failure.or(Some(about(managed, &error))),
             }
-            for line in entry.objects.iter_mut().filter(|it| it.is(made)) {
-                line.clone_from(made);
+            for line in entry.objects.iter_mut().filter(|it| it.is(managed)) {
+                line.clone_from(managed);
             }
         }
         if let Some(failure) = failure {
             return Err(failure);
         }
         let wanted: Vec<_> = wanted.into_iter().map(|it| it.0).collect();
-        for made in &entry.objects {
-            if !wanted.iter().any(|it| it.is(made)) {
-                let removed = self.remove(made, &profile.name, &name).await;
-                removed.map_err(|error| about(made, &error))?;
+        for managed in &entry.objects {
+            if !wanted.iter().any(|it| it.is(managed)) {
+                let removed = self.remove(managed, &profile.name, &name).await;
+                removed.map_err(|error| about(managed, &error))?;
             }
         }
         (entry.state, entry.objects) = (State::Ready, wanted);
@@ -152,18 +171,18 @@ impl Controller<'_> {
     async fn wanted(
         &self,
         profile: &Profile,
-        entry: &Entry,
+        entry: &ProfileStatus,
         bindings: &Bindings,
         namespace: &str,
     ) -> Wanted {
-        let (mut objects, mut failure) = (Vec::<(Made, Live)>::new(), None);
+        let (mut objects, mut failure) = (Vec::<(ManagedObject, Live)>::new(), None);
         for template in &profile.objects {
             match self
                 .locate(template, bindings, profile, entry, namespace)
                 .await
             {
-                Ok((made, _)) if objects.iter().any(|it| it.0.is(&made)) => {
-                    failure = failure.or(Some(fault(format!("the profile has {made} twice"))));
+                Ok((managed, _)) if objects.iter().any(|it| it.0.is(&managed)) => {
+                    failure = failure.or(Some(fault(format!("the profile has {managed} twice"))));
                 }
                 Ok(located) => objects.push(located),
                 Err(error) => failure = failure.or(Some(error)),
@@ -173,7 +192,7 @@ impl Controller<'_> {
     }
 }
 
-pub(super) fn about(made: &Made, error: &Refusal) -> Refusal {
+pub(super) fn about(managed: &ManagedObject, error: &ApiError) -> ApiError {
     let status = error.status();
-    Status::new(status.code, &status.reason, format!("{made}: {status}")).into()
+    Status::new(status.code, &status.reason, format!("{managed}: {status}")).into()
 }

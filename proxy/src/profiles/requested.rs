@@ -2,12 +2,14 @@
 
 use kubeveil_filters::Manifest;
 use kubeveil_filters::config::{Name, Pointer, Profile};
-use kubeveil_filters::profiles::{Books, Entry, Live, Metadata, State, Verdict, judge};
+use kubeveil_filters::profiles::{
+    Live, Metadata, ProfileStatus, ProfileStatuses, State, Verdict, judge,
+};
 use serde_json::json;
 
 use super::Controller;
+use super::namespace_state::NamespaceState;
 use super::reconcile::about;
-use super::sheet::Sheet;
 use super::stamp::{stamp, stamp_new};
 use crate::error::Result;
 use crate::request::Resource;
@@ -54,7 +56,7 @@ impl Controller<'_> {
     async fn create(&self, requested: Requested<'_>, name: &str, requester: &Live) -> Result<Live> {
         let ((profile, pointer), upstream) = (requested, self.api.0);
         let mut metadata = Metadata::of(name, &Manifest::Json(json!({})));
-        let mut entry = Entry::created_for(pointer.identify(requester));
+        let mut entry = ProfileStatus::created_for(pointer.identify(requester));
         stamp(
             upstream,
             profile,
@@ -64,8 +66,15 @@ impl Controller<'_> {
             None,
         )
         .await?;
-        let books = Books::from([(profile.name.to_string(), entry)]);
-        stamp_new(upstream, &self.config.profiles, &mut metadata, books, None).await?;
+        let statuses = ProfileStatuses::from([(profile.name.to_string(), entry)]);
+        stamp_new(
+            upstream,
+            &self.config.profiles,
+            &mut metadata,
+            statuses,
+            None,
+        )
+        .await?;
         let (labels, annotations) = (metadata.labels, metadata.annotations);
         let object =
             json!({"metadata": {"name": name, "labels": labels, "annotations": annotations}});
@@ -77,7 +86,7 @@ impl Controller<'_> {
     pub(super) async fn serve_requests(
         &self,
         requested: Requested<'_>,
-        sheet: &mut Sheet,
+        current: &mut NamespaceState,
         concerned: &mut Option<Live>,
     ) -> Result<()> {
         let (profile, pointer) = requested;
@@ -85,8 +94,8 @@ impl Controller<'_> {
         let (verdict, refused) = judge(
             profile,
             pointer,
-            sheet.name(),
-            Some(&sheet.books),
+            current.name(),
+            Some(&current.statuses),
             &requesters,
         );
         for (requester, why) in &refused {
@@ -96,27 +105,27 @@ impl Controller<'_> {
             Verdict::Ignore => Ok(()),
             Verdict::Provision(requester) => {
                 *concerned = Some(requester.clone());
-                let (entry, id) = (sheet.entry(profile), pointer.identify(requester));
+                let (entry, id) = (current.entry(profile), pointer.identify(requester));
                 entry.created &= entry.requester == id;
                 entry.requester = id;
-                self.provision(profile, sheet, Some(requester)).await
+                self.provision(profile, current, Some(requester)).await
             }
             Verdict::Leave(_) => {
-                let owner = &sheet.entry(profile).requester;
+                let owner = &current.entry(profile).requester;
                 let owner = requesters.iter().find(|it| pointer.identify(it) == *owner);
                 *concerned = owner.cloned();
-                self.retire(requested, sheet).await
+                self.retire(requested, current).await
             }
         }
     }
 
     /// Removes the profile's objects, unless something still holds them. That is asked again
     /// before each step, since the field may move back at any time.
-    async fn retire(&self, requested: Requested<'_>, sheet: &mut Sheet) -> Result<()> {
-        let (profile, name) = (requested.0, sheet.name().to_owned());
+    async fn retire(&self, requested: Requested<'_>, current: &mut NamespaceState) -> Result<()> {
+        let (profile, name) = (requested.0, current.name().to_owned());
         loop {
-            let hold = self.hold_on(requested, sheet).await?;
-            let entry = sheet.entry(profile);
+            let hold = self.hold_on(requested, current).await?;
+            let entry = current.entry(profile);
             match (hold, entry.objects.last()) {
                 (Some(why), _) => {
                     (entry.state, entry.note) = (State::Kept, why);
@@ -125,11 +134,11 @@ impl Controller<'_> {
                 // In the books first, so that nothing takes this namespace to be ready.
                 (None, _) if entry.state != State::Retiring => {
                     (entry.state, entry.note) = (State::Retiring, String::new());
-                    sheet.save(self.api).await?;
+                    current.save(self.api).await?;
                 }
-                (None, Some(made)) => {
-                    let removed = self.remove(made, &profile.name, &name).await;
-                    removed.map_err(|error| about(made, &error))?;
+                (None, Some(managed)) => {
+                    let removed = self.remove(managed, &profile.name, &name).await;
+                    removed.map_err(|error| about(managed, &error))?;
                     entry.objects.pop();
                 }
                 (None, None) => {
@@ -141,8 +150,12 @@ impl Controller<'_> {
     }
 
     /// Why the namespace must keep its objects for now.
-    async fn hold_on(&self, requested: Requested<'_>, sheet: &Sheet) -> Result<Option<String>> {
-        let ((profile, pointer), name) = (requested, sheet.name());
+    async fn hold_on(
+        &self,
+        requested: Requested<'_>,
+        current: &NamespaceState,
+    ) -> Result<Option<String>> {
+        let ((profile, pointer), name) = (requested, current.name());
         if let Some(keep) = &profile.keep_while {
             let keepers = self.pointing(keep).await?;
             if let Some(keeper) = keepers.iter().find(|it| it.field(&keep.field) == name) {
@@ -150,7 +163,8 @@ impl Controller<'_> {
             }
         }
         let requesters = self.pointing(pointer).await?;
-        let successor = match judge(profile, pointer, name, Some(&sheet.books), &requesters).0 {
+        let successor = match judge(profile, pointer, name, Some(&current.statuses), &requesters).0
+        {
             Verdict::Leave(successor) if successor.is_empty() => return Ok(None),
             Verdict::Leave(successor) => successor,
             _ => return Ok(Some("it is requested again".to_owned())),
@@ -162,8 +176,8 @@ impl Controller<'_> {
         let Some(next) = self.api.namespace(&successor).await? else {
             return Ok(waiting);
         };
-        let next = Sheet::of(next)?;
-        let entries = [sheet, &next].map(|it| it.books.get(&*profile.name));
+        let next = NamespaceState::of(next)?;
+        let entries = [current, &next].map(|it| it.statuses.get(&*profile.name));
         let is_ready = matches!(entries, [Some(old), Some(new)]
             if new.requester == old.requester && new.state == State::Ready && new.error.is_empty());
         Ok(waiting.filter(|_| !is_ready || next.live.is_deleting()))

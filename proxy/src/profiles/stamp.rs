@@ -3,13 +3,14 @@
 
 use kubeveil_filters::config::{Lookup, Profile};
 use kubeveil_filters::profiles::{
-    Bindings, Books, Entry, Live, Metadata, Pin, State, Unmet, choose, is_settled,
+    Bindings, Live, LookupResult, Metadata, ProfileStatus, ProfileStatuses, State, Unmet, choose,
+    is_settled,
 };
 
 use super::api::Api;
-use crate::call::Call;
-use crate::error::{Refusal, Result};
-use crate::identity::Access;
+use crate::call::RequestContext;
+use crate::error::{ApiError, Result};
+use crate::identity::Attributes;
 use crate::upstream::Upstream;
 
 /// Changes `namespace` and `entry` only if it succeeds. A lookup is authorized for `caller`; with
@@ -17,13 +18,13 @@ use crate::upstream::Upstream;
 pub async fn stamp(
     upstream: &Upstream,
     profile: &Profile,
-    entry: &mut Entry,
+    entry: &mut ProfileStatus,
     namespace: &mut Metadata,
     requester: Option<&Live>,
-    caller: Option<&Call>,
+    caller: Option<&RequestContext>,
 ) -> Result<Bindings> {
     let name = namespace.name.clone();
-    let refuse = |unmet: Unmet| Refusal::from(unmet.status(profile, &name));
+    let refuse = |unmet: Unmet| ApiError::from(unmet.status(profile, &name));
     let mut bindings = Bindings::new(namespace, requester);
     let mut pins = std::collections::BTreeMap::new();
     for (variable, lookup) in &profile.lookups {
@@ -39,7 +40,7 @@ pub async fn stamp(
         let standing = pin.filter(|pin| pin.found == found).cloned();
         pins.insert(
             variable.clone(),
-            standing.unwrap_or_else(|| Pin::new(equals, found)),
+            standing.unwrap_or_else(|| LookupResult::new(equals, found)),
         );
     }
     bindings.stamp(profile, namespace).map_err(refuse)?;
@@ -52,8 +53,8 @@ async fn find(
     profile: &Profile,
     lookup: &Lookup,
     equals: &str,
-    pin: Option<&Pin>,
-    caller: Option<&Call>,
+    pin: Option<&LookupResult>,
+    caller: Option<&RequestContext>,
 ) -> Result<Result<Live, Unmet>> {
     let resource = api.resource(&lookup.resource).await?;
     if let Some(pin) = pin {
@@ -62,12 +63,12 @@ async fn find(
             return Ok(Ok(found));
         }
     }
-    let list = Access {
+    let list = Attributes {
         verb: "list",
         group: resource.group(),
         version: resource.version(),
         resource: resource.plural(),
-        ..Access::default()
+        ..Attributes::default()
     };
     let may_list = match (caller, &lookup.require_verb) {
         (Some(caller), _) => caller.may(&list).await?,
@@ -83,7 +84,7 @@ async fn find(
     };
     let found = choose(lookup, equals, api.all(resource.clone()).await?, may_list);
     if let (Ok(found), Some(caller), Some(verb)) = (&found, caller, &lookup.require_verb) {
-        let access = Access {
+        let access = Attributes {
             verb,
             namespace: found.meta("namespace"),
             name: found.name(),
@@ -95,18 +96,18 @@ async fn find(
 }
 
 /// Applies the profiles that select a namespace which is about to be created, and records them
-/// beside `books`. Returns whether the controller has more to do for it.
+/// beside `statuses`. Returns whether the controller has more to do for it.
 pub async fn stamp_new(
     upstream: &Upstream,
     profiles: &[Profile],
     namespace: &mut Metadata,
-    mut books: Books,
-    caller: Option<&Call>,
+    mut statuses: ProfileStatuses,
+    caller: Option<&RequestContext>,
 ) -> Result<bool> {
     let mut applied = Vec::new();
     for profile in profiles {
         if profile.selects(namespace) {
-            let mut entry = Entry::default();
+            let mut entry = ProfileStatus::default();
             stamp(upstream, profile, &mut entry, namespace, None, caller).await?;
             if !profile.needs_controller() {
                 entry.state = State::Ready;
@@ -116,8 +117,8 @@ pub async fn stamp_new(
     }
     for (profile, entry) in applied {
         is_settled(profile, &entry, namespace).map_err(|it| it.status(profile, &namespace.name))?;
-        books.insert(profile.name.to_string(), entry);
+        statuses.insert(profile.name.to_string(), entry);
     }
-    namespace.set_books(&books);
-    Ok(books.values().any(|entry| entry.state != State::Ready))
+    namespace.set_statuses(&statuses);
+    Ok(statuses.values().any(|entry| entry.state != State::Ready))
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use kubeveil_cache::wire::EventType;
 use kubeveil_filters::config::{Name, ObjectTemplate, Pointer};
-use kubeveil_filters::profiles::{BOOKS, Live, MADE_BY, MADE_FOR};
+use kubeveil_filters::profiles::{Live, MADE_BY, MADE_FOR, STATUSES};
 
 use super::Controller;
 use super::api::fault;
@@ -17,7 +17,7 @@ use crate::error::Result;
 use crate::read::Events;
 use crate::request::{Query, Resource};
 use crate::stores::StoreKey;
-use crate::upstream::Ask;
+use crate::upstream::UpstreamRequest;
 
 #[derive(Clone, Copy)]
 enum Subject<'a> {
@@ -94,7 +94,8 @@ impl Controller<'_> {
         let (all, version) = self.api.list(&key, &query).await?;
         // Before anything is woken, so that a watch that is refused wakes nothing over and over.
         let query = (query.with("watch", "1")).with("resourceVersion", &version.to_string());
-        let ask = Ask::get(query.on(&key.resource.path("", ""))).accept(&key.accept(false));
+        let ask =
+            UpstreamRequest::get(query.on(&key.resource.path("", ""))).accept(&key.accept(false));
         let mut events = Events::of(self.api.0.open_feed(ask).await?).await?;
         for (_, missed) in concerns.drain() {
             self.wake(&missed, false);
@@ -129,7 +130,7 @@ impl Controller<'_> {
         let old = concerns.remove(&object.key());
         // A keeper matters only by where it points, and its status may change all the time.
         if !(matches!(subject, Subject::Keepers(_)) && exists && old == new) {
-            let is_urgent = matches!(subject, Subject::Namespaces) && object.is_held();
+            let is_urgent = matches!(subject, Subject::Namespaces) && object.awaits_profiles();
             for concern in new.iter().chain(&old) {
                 self.wake(concern, is_urgent);
             }
@@ -177,11 +178,11 @@ impl Controller<'_> {
         let namespace = match subject {
             Subject::Namespaces => {
                 let is_named = profiles.iter().any(|it| it.names.allow(object.name()));
-                if !is_named && object.annotation(BOOKS).is_empty() && !object.is_deleting() {
+                if !is_named && object.annotation(STATUSES).is_empty() && !object.is_deleting() {
                     return None;
                 }
-                let books = object.metadata().books().unwrap_or_default();
-                requesters.extend(books.into_values().map(|entry| entry.requester));
+                let statuses = object.metadata().statuses().unwrap_or_default();
+                requesters.extend(statuses.into_values().map(|entry| entry.requester));
                 requesters.retain(|id| !id.is_empty());
                 object.name().to_owned()
             }

@@ -7,12 +7,12 @@ use http::{HeaderMap, HeaderValue, Response};
 use hyper::body::Body as _;
 
 use crate::body::{self, Body};
-use crate::call::Call;
+use crate::call::RequestContext;
 
 /// The apiserver compresses what is larger than this.
 const MAX_PLAIN: u64 = 128 << 10;
 
-pub(super) fn compress(call: &Call, response: Response<Body>) -> Response<Body> {
+pub(super) fn compress(call: &RequestContext, response: Response<Body>) -> Response<Body> {
     compress_for(call.peer.address.ip(), &call.head.headers, response)
 }
 

@@ -21,20 +21,20 @@ pub use namespaces::Namespaces;
 pub use render::Renderer;
 pub use source::{Bypass, Source};
 
-use self::namespaces::Guard;
+use self::namespaces::NamespaceWatch;
 use self::options::Version;
 use crate::body::{self, Body};
-use crate::call::Call;
-use crate::error::{Refusal, Result};
+use crate::call::RequestContext;
+use crate::error::{ApiError, Result};
 use crate::forward::forward;
-use crate::identity::Access;
+use crate::identity::Attributes;
 use crate::request::Verb;
 use compress::compress;
 
 /// Why the cached path gave no answer.
 enum Miss {
     Forward(Bypass),
-    Refuse(Refusal),
+    Refuse(ApiError),
 }
 
 impl From<Bypass> for Miss {
@@ -43,7 +43,7 @@ impl From<Bypass> for Miss {
     }
 }
 
-impl<E: Into<Refusal>> From<E> for Miss {
+impl<E: Into<ApiError>> From<E> for Miss {
     fn from(error: E) -> Self {
         Self::Refuse(error.into())
     }
@@ -51,18 +51,22 @@ impl<E: Into<Refusal>> From<E> for Miss {
 
 /// A read, and what it is to show.
 struct Read<'a> {
-    call: &'a Call,
+    call: &'a RequestContext,
     plan: Plan,
 }
 
 /// Answers a read, and says in `source` where from, also when it fails.
-pub async fn serve(call: &Call, body: Body, source: &mut Source) -> Result<Response<Body>> {
+pub async fn serve(
+    call: &RequestContext,
+    body: Body,
+    source: &mut Source,
+) -> Result<Response<Body>> {
     if !call.target.carries_object() {
         *source = Source::Forwarded(Bypass::Subresource);
         return Box::pin(forward(&call.proxy, &call.caller, &call.head, body)).await;
     }
     let mut plan = match plan(call).await {
-        Err(Refusal::Selector(BadSelector::Syntax(_))) => {
+        Err(ApiError::Selector(BadSelector::Syntax(_))) => {
             *source = Source::Forwarded(Bypass::Selector);
             return Box::pin(forwarded::with_invalid_selector(call, body)).await;
         }
@@ -79,7 +83,7 @@ pub async fn serve(call: &Call, body: Body, source: &mut Source) -> Result<Respo
     let read = Read { call, plan };
     match cached::serve(&read, source).await {
         Ok(response) => Ok(response),
-        Err(Miss::Refuse(refusal)) => Err(refusal),
+        Err(Miss::Refuse(error)) => Err(error),
         Err(Miss::Forward(reason)) => {
             *source = Source::Forwarded(reason);
             Box::pin(forwarded::serve(&read, body)).await
@@ -88,19 +92,19 @@ pub async fn serve(call: &Call, body: Body, source: &mut Source) -> Result<Respo
 }
 
 /// What the request's label selector asks for, uninitialized objects included.
-pub async fn plan(call: &Call) -> Result<Plan> {
+pub async fn plan(call: &RequestContext) -> Result<Plan> {
     let terms = match call.target.verb {
         Verb::Get => Vec::new(),
         _ => parse_labels(&call.query.text("labelSelector"))?,
     };
     let plan = Plan::new(call.resource_rules(), call.resource(), terms)?;
     if plan.names_namespace_labels() {
-        Box::pin(call.require(&Access::LIST_NAMESPACES)).await?;
+        Box::pin(call.require(&Attributes::LIST_NAMESPACES)).await?;
     }
     Ok(plan)
 }
 
-async fn sees_uninitialized(call: &Call) -> Result<bool> {
+async fn sees_uninitialized(call: &RequestContext) -> Result<bool> {
     if call.query.is_true("includeUninitialized") {
         return Ok(true);
     }
@@ -132,7 +136,7 @@ impl Read<'_> {
     /// An informer that lists in pages names its last version when it lists again, and so gets
     /// exactly that state. If a watch from there is refused it would loop, so it gets 410 now.
     async fn check_relist(&self) -> Result<()> {
-        let Call {
+        let RequestContext {
             proxy,
             target,
             query,
@@ -144,7 +148,13 @@ impl Read<'_> {
         {
             self.check_rules_since(version)?;
             let scope = self.plan.selector(&target.namespace, Vec::new()).namespaces;
-            Box::pin(Guard::start(proxy, &self.plan, scope.as_deref(), version)).await?;
+            Box::pin(NamespaceWatch::start(
+                proxy,
+                &self.plan,
+                scope.as_deref(),
+                version,
+            ))
+            .await?;
         }
         Ok(())
     }
@@ -159,9 +169,9 @@ impl Read<'_> {
     async fn require_in_each(&self, namespaces: &[String], name: &str) -> Result<()> {
         for namespace in namespaces {
             if !self.is_allowed_in(namespace, name).await? {
-                let access = Access::to(&self.call.target);
+                let access = Attributes::to(&self.call.target);
                 self.call
-                    .require(&Access {
+                    .require(&Attributes {
                         namespace,
                         ..access
                     })
@@ -176,7 +186,7 @@ impl Read<'_> {
     async fn is_allowed_in(&self, namespace: &str, name: &str) -> Result<bool> {
         let (call, labels) = (self.call, self.plan.stored_selector());
         let fields = call.query.text("fieldSelector");
-        let mut access = Access::to(&call.target);
+        let mut access = Attributes::to(&call.target);
         if !namespace.is_empty() {
             access.namespace = namespace;
         }
@@ -193,7 +203,7 @@ fn rules_changed() -> Status {
 
 /// The 200 of a watch that has nothing to say but `status`.
 fn failed_watch(encoding: Encoding, status: &Status) -> Response<Body> {
-    let chunk = Ok::<_, Refusal>(error_event(encoding, status));
+    let chunk = Ok::<_, ApiError>(error_event(encoding, status));
     let body = body::stream(futures::stream::iter([chunk]));
     body::ok(encoding.stream_media_type(), body)
 }

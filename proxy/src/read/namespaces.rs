@@ -12,12 +12,12 @@ use kubeveil_cache::wire::Encoding;
 use kubeveil_cache::{Ingest, Notice, Object, Snapshot, Watcher};
 use kubeveil_filters::{Plan, Status};
 
-use crate::error::{Refusal, Result};
-use crate::freshness::{self, Patience};
+use crate::error::{ApiError, Result};
+use crate::freshness::{self, WaitPolicy};
 use crate::proxy::Proxy;
 use crate::request::Resource;
-use crate::stores::{Cached, Slot, StoreKey};
-use crate::upstream::Ask;
+use crate::stores::{CachedResource, Slot, StoreKey};
+use crate::upstream::UpstreamRequest;
 
 /// The store of Namespaces that the filters read.
 pub fn slot(proxy: &Arc<Proxy>) -> Arc<Slot> {
@@ -32,7 +32,7 @@ pub fn slot(proxy: &Arc<Proxy>) -> Arc<Slot> {
 /// The namespace as the apiserver has it now, in JSON with its derived labels.
 pub async fn look_up(proxy: &Proxy, name: &str) -> Result<Option<Arc<Object>>> {
     let resource = Resource::namespaces();
-    let ask = Ask::get(resource.path("", name));
+    let ask = UpstreamRequest::get(resource.path("", name));
     let Some(reply) = proxy.upstream.fetch_own(ask).await?.found()? else {
         return Ok(None);
     };
@@ -41,13 +41,13 @@ pub async fn look_up(proxy: &Proxy, name: &str) -> Result<Option<Arc<Object>>> {
     Ok(Some(Arc::new(ingest.object(&reply.body)?)))
 }
 
-fn unavailable(why: &str) -> Refusal {
-    Refusal::Unavailable(format!(
+fn unavailable(why: &str) -> ApiError {
+    ApiError::Unavailable(format!(
         "labels are derived from namespaces, which it cannot follow ({why})"
     ))
 }
 
-async fn store(proxy: &Arc<Proxy>) -> Result<Arc<Cached>> {
+async fn store(proxy: &Arc<Proxy>) -> Result<Arc<CachedResource>> {
     let serving = slot(proxy).serving_within(Duration::from_secs(10)).await;
     serving.map_err(|reason| unavailable(reason.name()))
 }
@@ -81,7 +81,7 @@ impl Namespaces {
         }
         if let Ok(cached) = slot(proxy).serving() {
             let known = match is_fresh {
-                true => freshness::prove(proxy, &cached, Patience::EtcdOnly).await,
+                true => freshness::prove(proxy, &cached, WaitPolicy::EtcdOnly).await,
                 false => Some(cached.store.snapshot()),
             };
             if let Some(known) = known.filter(|it| it.get("", namespace).is_some()) {
@@ -107,7 +107,7 @@ impl Namespaces {
 
 async fn reach(
     proxy: &Arc<Proxy>,
-    cached: &Arc<Cached>,
+    cached: &Arc<CachedResource>,
     version: Option<u64>,
 ) -> Result<Arc<Snapshot>> {
     // A version above any of the namespaces' is from a resource in another etcd: then a proof of
@@ -115,19 +115,19 @@ async fn reach(
     let known = version.and_then(|version| cached.known_at(version));
     match known {
         Some(known) => Ok(known),
-        None => (Box::pin(freshness::prove(proxy, cached, Patience::Full)).await)
+        None => (Box::pin(freshness::prove(proxy, cached, WaitPolicy::Full)).await)
             .ok_or_else(|| unavailable("unproven")),
     }
 }
 
-fn relabelled() -> Refusal {
+fn relabelled() -> ApiError {
     Status::expired("a namespace was relabelled, which changed derived labels; list again").into()
 }
 
 /// Follows the namespaces for one watch, and fails with 410 when its objects change labels.
-pub struct Guard {
+pub struct NamespaceWatch {
     proxy: Arc<Proxy>,
-    cached: Arc<Cached>,
+    cached: Arc<CachedResource>,
     plan: Plan,
     watcher: Watcher,
     /// Deleted namespaces stay: the events of their objects may still be to come.
@@ -136,7 +136,7 @@ pub struct Guard {
     began_late: bool,
 }
 
-impl Guard {
+impl NamespaceWatch {
     /// For a client that has seen the objects in `scope` (`None` for all) up to `version`.
     pub async fn start(
         proxy: &Arc<Proxy>,
@@ -227,14 +227,14 @@ impl Guard {
     }
 
     /// Returns when the watch must end. Cancelling it loses nothing.
-    pub async fn broken(guard: Option<&mut Self>) -> Refusal {
+    pub async fn broken(guard: Option<&mut Self>) -> ApiError {
         let Some(guard) = guard else {
             return std::future::pending().await;
         };
         loop {
             let next = guard.watcher.next().await.map_err(|_| relabelled());
-            if let Err(refusal) = next.and_then(|notice| guard.take(&notice)) {
-                return refusal;
+            if let Err(error) = next.and_then(|notice| guard.take(&notice)) {
+                return error;
             }
         }
     }

@@ -8,7 +8,7 @@ use kubeveil_cache::ContinueToken;
 use kubeveil_cache::selector::{NAME_FIELD, Term, parse_fields};
 
 use super::Bypass;
-use crate::request::{Query, Target, Verb};
+use crate::request::{Query, RequestInfo, Verb};
 
 const OF_GET: &[&str] = &[
     "resourceVersion",
@@ -98,7 +98,7 @@ impl Version {
 }
 
 impl Options {
-    pub fn parse(target: &Target, query: &Query) -> Result<Self, Bypass> {
+    pub fn parse(target: &RequestInfo, query: &Query) -> Result<Self, Bypass> {
         let require = |holds: bool| holds.then_some(()).ok_or(Bypass::Parameter);
         let is_get = target.verb == Verb::Get;
         require(query.has_only(if is_get { OF_GET } else { OF_COLLECTION }))?;

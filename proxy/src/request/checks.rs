@@ -3,7 +3,7 @@
 use http::header::ACCEPT;
 use http::{HeaderMap, HeaderValue, Method};
 
-use super::{Accept, Query, Target, name_selector};
+use super::{Accept, Query, RequestInfo, name_selector};
 
 pub fn request(text: &str) {
     let (path, raw) = text.split_once('?').unwrap_or((text, text));
@@ -16,7 +16,7 @@ pub fn request(text: &str) {
     assert_eq!(named[0].allowed().unwrap(), [text]);
 
     // What is cached must be what its path says, in the one spelling that the proxy would write.
-    if let Some(target) = Target::parse(&Method::GET, path, &query)
+    if let Some(target) = RequestInfo::parse(&Method::GET, path, &query)
         && target.is_canonical
         && !target.is_legacy_watch
         && target.subresource.is_empty()

@@ -6,7 +6,7 @@ mod target;
 
 pub use accept::{Accept, Format, Offer, View};
 pub use query::{Query, has_valid_escapes, name_selector};
-pub use target::{Resource, Target, Verb};
+pub use target::{RequestInfo, Resource, Verb};
 
 #[cfg(test)]
 mod checks;

@@ -141,7 +141,7 @@ fn escape(segment: &str) -> String {
 
 /// A request for a resource.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Target {
+pub struct RequestInfo {
     pub verb: Verb,
     pub resource: Resource,
     /// Empty across namespaces, and for cluster-scoped objects, Namespaces included.
@@ -154,7 +154,7 @@ pub struct Target {
     pub is_canonical: bool,
 }
 
-impl Target {
+impl RequestInfo {
     /// `None` for what is no resource request, or has a method that no rule concerns.
     pub fn parse(method: &Method, path: &str, query: &Query) -> Option<Self> {
         let decoded = percent_decode_str(path).decode_utf8_lossy();
@@ -228,7 +228,7 @@ mod tests {
 
     fn get(path: &str) -> Option<(Verb, String, bool)> {
         let (path, query) = path.split_once('?').unwrap_or((path, ""));
-        let it = Target::parse(&Method::GET, path, &Query::new(query))?;
+        let it = RequestInfo::parse(&Method::GET, path, &Query::new(query))?;
         let parts = [it.resource.name(), &it.namespace, &it.name, &it.subresource];
         Some((it.verb, parts.join("|"), it.is_canonical))
     }

@@ -16,9 +16,9 @@ use hyper_util::server::conn::auto;
 use tokio::net::TcpStream;
 
 use super::driver::{Driver, Executor};
-use super::gathered::Gathered;
-use super::{Admission, Peer, Tls, Tracked};
-use crate::error::Refusal;
+use super::gathered::BufferedSocket;
+use super::{Admission, Peer, Tls, TrackedBody};
+use crate::error::ApiError;
 use crate::proxy::Proxy;
 use crate::request::Accept;
 use crate::{body, route};
@@ -74,7 +74,7 @@ pub(super) async fn serve(
     };
     let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
     let peer = Arc::new(Peer::new(from, tls, chain.to_vec()));
-    let socket = Gathered::new(stream);
+    let socket = BufferedSocket::new(stream);
 
     let service = service_fn(|request: Request<Incoming>| {
         let (proxy, peer, over_limit) = (proxy.clone(), peer.clone(), over_limit.cloned());
@@ -82,9 +82,9 @@ pub(super) async fn serve(
         Box::pin(async move {
             Ok::<_, Infallible>(match over_limit {
                 None => route::handle(proxy, peer, request.map(body::boxed)).await,
-                Some(status) => Refusal::from(*status)
+                Some(status) => ApiError::from(*status)
                     .into_response(&Accept::of(request.headers()))
-                    .map(|body| Tracked::new(body, peer.begin_request(), None)),
+                    .map(|body| TrackedBody::new(body, peer.begin_request(), None)),
             })
         })
     });

@@ -35,13 +35,13 @@ impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Executo
 }
 
 /// Which parts are due for a poll.
-struct Agenda {
+struct DueFlags {
     due: AtomicU8,
     task: AtomicWaker,
 }
 
 struct Part {
-    agenda: Arc<Agenda>,
+    flags: Arc<DueFlags>,
     flag: u8,
 }
 
@@ -52,14 +52,14 @@ impl Wake for Part {
 
     /// With any flag set, the task is running and will look again, or has been woken already.
     fn wake_by_ref(self: &Arc<Self>) {
-        if self.agenda.due.fetch_or(self.flag, Ordering::AcqRel) == 0 {
-            self.agenda.task.wake();
+        if self.flags.due.fetch_or(self.flag, Ordering::AcqRel) == 0 {
+            self.flags.task.wake();
         }
     }
 }
 
 pub struct Driver {
-    agenda: Arc<Agenda>,
+    flags: Arc<DueFlags>,
     of_connection: Waker,
     of_streams: Waker,
     /// Bounded by the limit on concurrent streams.
@@ -69,17 +69,17 @@ pub struct Driver {
 
 impl Driver {
     pub fn new() -> (Self, Executor) {
-        let agenda = Arc::new(Agenda {
+        let flags = Arc::new(DueFlags {
             due: AtomicU8::new(CONNECTION),
             task: AtomicWaker::new(),
         });
         let [of_connection, of_streams] = [CONNECTION, STREAMS].map(|flag| {
-            let agenda = agenda.clone();
-            Waker::from(Arc::new(Part { agenda, flag }))
+            let flags = flags.clone();
+            Waker::from(Arc::new(Part { flags, flag }))
         });
         let (sender, started) = mpsc::unbounded_channel();
         let driver = Self {
-            agenda,
+            flags,
             of_connection,
             of_streams,
             started,
@@ -101,11 +101,11 @@ impl Driver {
         mut connection: Pin<&mut impl Future>,
         flush: impl FnOnce(&mut Context<'_>) -> bool,
     ) -> Poll<()> {
-        self.agenda.task.register(cx.waker());
+        self.flags.task.register(cx.waker());
         let connection_cx = &mut Context::from_waker(&self.of_connection);
         let streams_cx = &mut Context::from_waker(&self.of_streams);
         for _ in 0..MAX_TURNS {
-            let mut due = self.agenda.due.swap(POLLING, Ordering::AcqRel) & !POLLING;
+            let mut due = self.flags.due.swap(POLLING, Ordering::AcqRel) & !POLLING;
             if due & CONNECTION != 0 && connection.as_mut().poll(connection_cx).is_ready() {
                 return Poll::Ready(());
             }
@@ -123,7 +123,7 @@ impl Driver {
         if !flush(connection_cx) {
             return Poll::Ready(());
         }
-        if self.agenda.due.fetch_and(!POLLING, Ordering::AcqRel) != POLLING {
+        if self.flags.due.fetch_and(!POLLING, Ordering::AcqRel) != POLLING {
             cx.waker().wake_by_ref();
         }
         Poll::Pending

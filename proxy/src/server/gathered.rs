@@ -20,7 +20,7 @@ const MAX_UNSENT: usize = crate::body::CHUNK;
 /// through a clone. HTTP/1.1 flushes as usual: its writes are large already, and an upgrade takes
 /// the connection away to another task.
 #[derive(Clone)]
-pub struct Gathered {
+pub struct BufferedSocket {
     socket: Arc<Mutex<Socket>>,
     is_http2: bool,
 }
@@ -38,7 +38,7 @@ impl Socket {
     }
 }
 
-impl Gathered {
+impl BufferedSocket {
     pub fn new(mut tls: TlsStream<TcpStream>) -> Self {
         let session = tls.get_mut().1;
         let is_http2 = session.alpn_protocol() == Some(b"h2");
@@ -54,7 +54,7 @@ impl Gathered {
     }
 }
 
-impl AsyncRead for Gathered {
+impl AsyncRead for BufferedSocket {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -64,7 +64,7 @@ impl AsyncRead for Gathered {
     }
 }
 
-impl AsyncWrite for Gathered {
+impl AsyncWrite for BufferedSocket {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -17,11 +17,11 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::TaskTracker;
 
-pub use peer::{ClientCertificate, Peer, Tracked};
+pub use peer::{ClientCertificate, Peer, TrackedBody};
 pub use self_signed::write_private;
 pub use tls::{Tls, TlsArgs, crypto_provider};
 
-use crate::error::Refusal;
+use crate::error::ApiError;
 use crate::limits::{Kind, Seat};
 use crate::proxy::Proxy;
 
@@ -56,13 +56,13 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 /// Serves until the proxy drains and its requests have ended, or their grace period has.
 pub async fn serve(proxy: Arc<Proxy>, tls: Arc<Tls>, listener: TcpListener) {
     let connections = TaskTracker::new();
-    let refusals = Arc::new(Semaphore::new(REFUSED_CONNECTIONS));
+    let errors = Arc::new(Semaphore::new(REFUSED_CONNECTIONS));
     while let Some((stream, from)) = proxy.draining.run_until_cancelled(accept(&listener)).await {
         let admission = match admit(&proxy, from, connections.len()) {
             Ok(seat) => Admission::Seated { _seat: seat },
-            Err(refusal) => match refusals.clone().try_acquire_owned() {
+            Err(error) => match errors.clone().try_acquire_owned() {
                 Ok(_turn) => Admission::Refused {
-                    status: Box::new(refusal.status()),
+                    status: Box::new(error.status()),
                     _turn,
                 },
                 Err(_) => continue,
@@ -92,11 +92,11 @@ enum Admission {
     },
 }
 
-fn admit(proxy: &Arc<Proxy>, from: SocketAddr, open: usize) -> Result<Seat, Refusal> {
+fn admit(proxy: &Arc<Proxy>, from: SocketAddr, open: usize) -> Result<Seat, ApiError> {
     let rules = proxy.rules();
     let limits = &rules.config().limits;
     if open >= limits.connections.get() {
-        return Err(Refusal::Limit("connections", limits.connections.get()));
+        return Err(ApiError::Limit("connections", limits.connections.get()));
     }
     Seat::take(proxy, limits, peer::account_of(from), Kind::Connection, 0)
 }

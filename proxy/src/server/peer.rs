@@ -161,7 +161,7 @@ impl Drop for Activity {
 
 /// A reply's body. hyper asks it for more only while the client reads, which reveals a stall at
 /// the socket and one in HTTP/2 flow control alike.
-pub struct Tracked {
+pub struct TrackedBody {
     body: Body,
     /// What is left of a large frame.
     rest: Bytes,
@@ -186,7 +186,7 @@ impl AsRef<[u8]> for LastBytes {
     }
 }
 
-impl Tracked {
+impl TrackedBody {
     pub fn new(body: Body, activity: Activity, seat: Option<Seat>) -> Self {
         let open = Arc::new(Open {
             activity,
@@ -226,7 +226,7 @@ impl Tracked {
     }
 }
 
-impl hyper::body::Body for Tracked {
+impl hyper::body::Body for TrackedBody {
     type Data = Bytes;
     type Error = BoxError;
 

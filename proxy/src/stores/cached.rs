@@ -28,7 +28,7 @@ pub enum Health {
     Unverified(Instant),
 }
 
-pub struct Cached {
+pub struct CachedResource {
     pub key: StoreKey,
     pub store: Arc<Store>,
     pub shape: Arc<Shape>,
@@ -53,7 +53,7 @@ pub struct Cached {
     pub(super) should_reconnect: Notify,
 }
 
-impl Cached {
+impl CachedResource {
     pub fn health(&self) -> Health {
         *self.health.lock()
     }

@@ -15,7 +15,7 @@ use super::fill::FillError;
 use crate::error::Result;
 use crate::read::Events;
 use crate::request::{Query, Resource, name_selector};
-use crate::upstream::{Ask, Credentials, Upstream};
+use crate::upstream::{Credentials, Upstream, UpstreamRequest};
 
 /// A name, and a namespace, that reach one key of etcd at most.
 pub const PROBE_NAME: &str = "kubeveil-probe";
@@ -51,7 +51,9 @@ async fn discover_all(upstream: &Upstream, resource: &Resource) -> Result<Vec<Di
     struct Group {
         resources: Vec<Discovered>,
     }
-    let reply = upstream.fetch_own(Ask::get(resource.api_path())).await?;
+    let reply = upstream
+        .fetch_own(UpstreamRequest::get(resource.api_path()))
+        .await?;
     Ok(reply.success()?.json::<Group>()?.resources)
 }
 
@@ -90,7 +92,7 @@ pub async fn preferred(upstream: &Upstream, name: &str) -> Result<Resource> {
         return Ok(Resource::new("", "v1", name));
     };
     let reply = upstream
-        .fetch_own(Ask::get(format!("/apis/{group}")))
+        .fetch_own(UpstreamRequest::get(format!("/apis/{group}")))
         .await?;
     let found: Value = reply.success()?.json()?;
     let others = found["versions"].as_array().into_iter().flatten();
@@ -121,7 +123,7 @@ fn probe_query() -> Query {
 pub async fn probe(upstream: &Upstream, resource: &Resource, is_namespaced: bool) -> Result<u64> {
     let path = resource.path(if is_namespaced { PROBE_NAME } else { "" }, "");
     let reply = upstream
-        .fetch_own(Ask::get(probe_query().on(&path)))
+        .fetch_own(UpstreamRequest::get(probe_query().on(&path)))
         .await?;
     Ok(reply.success()?.list()?.meta.version)
 }
@@ -186,7 +188,7 @@ async fn selects_by(upstream: &Upstream, resource: &Resource, fields: &[&str]) -
     let path = query
         .with("resourceVersion", "0")
         .on(&resource.path("", ""));
-    let reply = upstream.fetch_own(Ask::get(path)).await?;
+    let reply = upstream.fetch_own(UpstreamRequest::get(path)).await?;
     match reply.status {
         StatusCode::BAD_REQUEST => Ok(false),
         _ => reply.success().map(|_| true),
@@ -198,9 +200,9 @@ async fn try_watch_list(upstream: &Upstream, key: &StoreKey) -> Result<(Option<B
     let path = probe_query().on(&key.resource.path("", ""))
         + "&watch=1&allowWatchBookmarks=1&sendInitialEvents=1&resourceVersion=0\
            &resourceVersionMatch=NotOlderThan&timeoutSeconds=5";
-    let ask = Ask::get(path).accept(&key.accept(false));
+    let ask = UpstreamRequest::get(path).accept(&key.accept(false));
     let mut events = match Events::of(upstream.open(Credentials::OWN, ask).await?).await {
-        Err(refusal) if matches!(refusal.status().code, 400 | 422) => return Ok((None, false)),
+        Err(error) if matches!(error.status().code, 400 | 422) => return Ok((None, false)),
         opened => opened?,
     };
     let first = tokio::time::timeout(Duration::from_millis(100), events.next()).await;
@@ -214,7 +216,7 @@ async fn read_definition(
     resource: &Resource,
     description: &mut Description,
 ) -> Result<(), FillError> {
-    let ask = Ask::get(definitions().path("", resource.name()));
+    let ask = UpstreamRequest::get(definitions().path("", resource.name()));
     let reply = upstream.fetch_own(ask).await?;
     if reply.status == StatusCode::FORBIDDEN {
         return Ok(());

@@ -15,13 +15,13 @@ use super::cached::Health;
 use super::describe::definitions;
 use super::fill::{FillError, fill};
 use super::verify::until_different;
-use super::{Cached, Slot, State, StoreKey};
+use super::{CachedResource, Slot, State, StoreKey};
 use crate::backoff::Backoff;
-use crate::error::{Refusal, Result};
+use crate::error::{ApiError, Result};
 use crate::freshness;
 use crate::proxy::Proxy;
 use crate::read::{Bypass, Events};
-use crate::upstream::{Ask, UpstreamError};
+use crate::upstream::{UpstreamError, UpstreamRequest};
 
 /// History and watchers are kept through an apiserver's restart, which takes a minute.
 const MAX_OUTAGE: Duration = Duration::from_secs(90);
@@ -71,7 +71,7 @@ impl Loss {
 pub(super) async fn run(proxy: Arc<Proxy>, slot: Arc<Slot>) {
     let key = &slot.key;
     let mut backoff = Backoff::up_to(Duration::from_secs(10));
-    let mut lost: Option<(Arc<Cached>, Ending)> = None;
+    let mut lost: Option<(Arc<CachedResource>, Ending)> = None;
     loop {
         let attempted = Instant::now();
         let filled = slot
@@ -127,7 +127,7 @@ pub(super) async fn run(proxy: Arc<Proxy>, slot: Arc<Slot>) {
     }
 }
 
-async fn serve(proxy: &Arc<Proxy>, slot: &Slot, cached: &Arc<Cached>) -> Loss {
+async fn serve(proxy: &Arc<Proxy>, slot: &Slot, cached: &Arc<CachedResource>) -> Loss {
     let name = cached.key.resource.name();
     let mut states = slot.state.subscribe();
     let over_memory = async {
@@ -176,7 +176,7 @@ enum End {
     Lost(Loss),
 }
 
-async fn follow(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Loss {
+async fn follow(proxy: &Arc<Proxy>, cached: &Arc<CachedResource>) -> Loss {
     let mut backoff = Backoff::up_to(Duration::from_secs(3));
     let mut was_expired = false;
     loop {
@@ -185,7 +185,7 @@ async fn follow(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Loss {
             end = watch_once(proxy, cached) => end,
             () = cached.should_reconnect.notified() => Err(UpstreamError::Timeout.into()),
         };
-        let refusal = match end {
+        let error = match end {
             Ok(End::TimedOut) => {
                 was_expired = false;
                 continue;
@@ -197,13 +197,13 @@ async fn follow(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Loss {
                 return Loss::DefinitionChanged;
             }
             Ok(End::Closed) => None,
-            Err(refusal) => Some(refusal),
+            Err(error) => Some(error),
         };
         proxy.metrics.feed_breaks.inc();
         if cached.mark_broken() > MAX_OUTAGE {
             return Loss::Outage;
         }
-        let code = refusal.as_ref().map(|refusal| refusal.status().code);
+        let code = error.as_ref().map(|error| error.status().code);
         let is_expired_again = std::mem::replace(&mut was_expired, code == Some(410));
         match code {
             // A restarted apiserver has no history, but etcd may show that none is needed.
@@ -217,25 +217,20 @@ async fn follow(proxy: &Arc<Proxy>, cached: &Arc<Cached>) -> Loss {
         if opened.elapsed() > Duration::from_secs(5) {
             backoff.reset();
         }
-        if let Some(refusal) = refusal {
-            tracing::debug!("the feed of {} broke: {refusal}", cached.key);
-            if let Refusal::Upstream(_) = refusal {
+        if let Some(error) = error {
+            tracing::debug!("the feed of {} broke: {error}", cached.key);
+            if let ApiError::Upstream(_) = error {
                 // What cut this connection may have left the idle ones open and dead.
                 proxy.upstream.drop_idle_connections();
             }
-            sleep(
-                retry_after(&refusal)
-                    .unwrap_or_default()
-                    .min(MAX_RETRY_AFTER),
-            )
-            .await;
+            sleep(retry_after(&error).unwrap_or_default().min(MAX_RETRY_AFTER)).await;
         }
         backoff.pause().await;
     }
 }
 
-fn retry_after(refusal: &Refusal) -> Option<Duration> {
-    let Refusal::Relayed(reply) = refusal else {
+fn retry_after(error: &ApiError) -> Option<Duration> {
+    let ApiError::Response(reply) = error else {
         return None;
     };
     let seconds = reply.headers.get(RETRY_AFTER)?.to_str().ok()?;
@@ -243,15 +238,15 @@ fn retry_after(refusal: &Refusal) -> Option<Duration> {
 }
 
 /// The request for the changes of a store after `version`.
-pub fn watch_from(key: &StoreKey, version: u64, seconds: u64) -> Ask {
+pub fn watch_from(key: &StoreKey, version: u64, seconds: u64) -> UpstreamRequest {
     let path = key.resource.path("", "");
     let path = format!(
         "{path}?watch=1&allowWatchBookmarks=1&resourceVersion={version}&timeoutSeconds={seconds}"
     );
-    Ask::get(path).accept(&key.accept(false))
+    UpstreamRequest::get(path).accept(&key.accept(false))
 }
 
-async fn watch_once(proxy: &Proxy, cached: &Cached) -> Result<End> {
+async fn watch_once(proxy: &Proxy, cached: &CachedResource) -> Result<End> {
     let length = Duration::from_secs(fastrand::u64(300..600));
     let opened = Instant::now();
     let ask = watch_from(&cached.key, cached.store.position(), length.as_secs());
@@ -274,7 +269,7 @@ async fn watch_once(proxy: &Proxy, cached: &Cached) -> Result<End> {
 }
 
 /// Until the watch ends. False if an event does not follow from the store.
-async fn apply_all(cached: &Cached, events: &mut Events) -> Result<bool> {
+async fn apply_all(cached: &CachedResource, events: &mut Events) -> Result<bool> {
     while let Some(first) = events.next().await? {
         *cached.last_heard.lock() = Instant::now();
         // All that has arrived is applied together, and published as one snapshot.
@@ -282,8 +277,8 @@ async fn apply_all(cached: &Cached, events: &mut Events) -> Result<bool> {
         for frame in std::iter::once(Ok(first)).chain(events.ready()) {
             match frame.and_then(|frame| cached.change(&frame)) {
                 Ok(change) => changes.push(change),
-                Err(refusal) => {
-                    failure = Some(refusal);
+                Err(error) => {
+                    failure = Some(error);
                     break;
                 }
             }
@@ -298,12 +293,12 @@ async fn apply_all(cached: &Cached, events: &mut Events) -> Result<bool> {
     Ok(true)
 }
 
-impl Cached {
+impl CachedResource {
     /// What an event of its feed means for the store. An ERROR event is an error.
     pub fn change(&self, frame: &Frame) -> Result<Change> {
         if frame.kind == EventType::Error {
             let status = kubeveil_filters::Status::from_body(self.key.encoding, &frame.object);
-            return Err(status.map_or(UpstreamError::Timeout.into(), Refusal::Rule));
+            return Err(status.map_or(UpstreamError::Timeout.into(), ApiError::Rule));
         }
         let object = self.ingest.object(&self.shape.item(&frame.object)?)?;
         Ok(match frame.kind {
@@ -315,7 +310,7 @@ impl Cached {
 }
 
 /// Returns when the store's CRD is changed or deleted; never, if it has none that can be watched.
-async fn definition_changed(proxy: &Arc<Proxy>, cached: &Cached) {
+async fn definition_changed(proxy: &Arc<Proxy>, cached: &CachedResource) {
     let Some((uid, generation)) = &cached.description.definition else {
         return std::future::pending().await;
     };

@@ -11,13 +11,13 @@ use tokio::sync::Notify;
 
 use super::cached::Health;
 use super::describe::{PROBE_NAME, describe};
-use super::{Cached, StoreKey};
-use crate::error::Refusal;
+use super::{CachedResource, StoreKey};
+use crate::error::ApiError;
 use crate::freshness::Proofs;
 use crate::proxy::Proxy;
 use crate::read::Bypass;
 use crate::request::Query;
-use crate::upstream::{Ask, Reply, Upstream, UpstreamError};
+use crate::upstream::{Reply, Upstream, UpstreamError, UpstreamRequest};
 
 const MIN_PAGE: usize = 200;
 /// Each page costs the apiserver a walk of all that is left, so a larger list gets no more pages
@@ -41,7 +41,7 @@ pub enum FillError {
     OverMemory,
     /// The probe's name would send the reader looking for an object.
     #[error("{}", .0.status().to_string().replace(&format!(" {PROBE_NAME:?}"), ""))]
-    Failed(#[from] Refusal),
+    Failed(#[from] ApiError),
 }
 
 impl FillError {
@@ -52,7 +52,7 @@ impl FillError {
         match self {
             Self::Uncacheable(_) => Bypass::Uncacheable,
             Self::OverMemory => Bypass::MaxMemory,
-            Self::Failed(refusal) => match refusal.status().code {
+            Self::Failed(error) => match error.status().code {
                 403 => Bypass::ProxyForbidden,
                 404 => Bypass::Uncacheable,
                 _ => Bypass::FeedDown,
@@ -74,7 +74,7 @@ impl From<Malformed> for FillError {
 }
 
 /// Lists `namespace` (empty for all) as the proxy, page by page, and returns the list's version.
-pub async fn list_pages<E: From<Refusal>>(
+pub async fn list_pages<E: From<ApiError>>(
     upstream: &Upstream,
     key: &StoreKey,
     namespace: &str,
@@ -85,18 +85,18 @@ pub async fn list_pages<E: From<Refusal>>(
     let (mut query, mut page_size, mut read) = (query.clone(), MIN_PAGE, 0);
     loop {
         query = query.with("limit", &page_size.to_string());
-        let ask = Ask::get(query.on(&path)).accept(&key.accept(true));
+        let ask = UpstreamRequest::get(query.on(&path)).accept(&key.accept(true));
         let reply = match upstream.fetch_own(ask).await {
             // These objects are far larger than those before them.
             Err(UpstreamError::TooLarge) if page_size > 1 => {
                 page_size = page_size.div_ceil(16);
                 continue;
             }
-            reply => reply.map_err(Refusal::from)?.success()?,
+            reply => reply.map_err(ApiError::from)?.success()?,
         };
-        let list = reply.list().map_err(Refusal::from)?;
+        let list = reply.list().map_err(ApiError::from)?;
         if reply.encoding() != Ok(key.encoding) || list.meta.version == 0 {
-            return Err(Refusal::from(Malformed("list")).into());
+            return Err(ApiError::from(Malformed("list")).into());
         }
         on_page(&reply, &list)?;
         if list.meta.next.is_empty() {
@@ -114,7 +114,7 @@ pub(super) async fn fill(
     proxy: &Proxy,
     key: &StoreKey,
     may_overflow: bool,
-) -> Result<Cached, FillError> {
+) -> Result<CachedResource, FillError> {
     let all_rules = proxy.rules();
     let rules = all_rules.of(key.resource.name()).clone();
     let (description, bookmark) = describe(&proxy.upstream, key).await?;
@@ -147,7 +147,7 @@ pub(super) async fn fill(
     if let Some(bookmark) = bookmark {
         shape.learn_bookmark(&bookmark)?;
     }
-    Ok(Cached {
+    Ok(CachedResource {
         key: key.clone(),
         store: Store::new(snapshot.at_version(version)),
         shape: Arc::new(shape),

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-pub use cached::{Cached, Health};
+pub use cached::{CachedResource, Health};
 pub use describe::{
     PROBE_NAME, current_version, definitions, is_absent, is_namespaced, of_kind, preferred, probe,
 };
@@ -86,7 +86,7 @@ impl std::fmt::Display for StoreKey {
 #[derive(Clone)]
 pub enum State {
     Filling,
-    Serving(Arc<Cached>),
+    Serving(Arc<CachedResource>),
     /// With the cause in words.
     Unavailable(Bypass, Arc<str>),
 }
@@ -106,7 +106,7 @@ impl Slot {
         self.state.borrow().clone()
     }
 
-    pub fn serving(&self) -> Result<Arc<Cached>, Bypass> {
+    pub fn serving(&self) -> Result<Arc<CachedResource>, Bypass> {
         match &*self.state.borrow() {
             State::Serving(cached) => Ok(cached.clone()),
             State::Filling => Err(Bypass::Filling),
@@ -115,7 +115,7 @@ impl Slot {
     }
 
     /// As [`serving`](Self::serving), but gives a fill up to `patience` to finish.
-    pub async fn serving_within(&self, patience: Duration) -> Result<Arc<Cached>, Bypass> {
+    pub async fn serving_within(&self, patience: Duration) -> Result<Arc<CachedResource>, Bypass> {
         match self.serving() {
             Err(Bypass::Filling) if !patience.is_zero() => {
                 let mut states = self.state.subscribe();
@@ -128,7 +128,7 @@ impl Slot {
     }
 
     /// Waits until it serves, however long that takes.
-    pub async fn filled(&self) -> Arc<Cached> {
+    pub async fn filled(&self) -> Arc<CachedResource> {
         let mut states = self.state.subscribe();
         loop {
             if let Ok(cached) = self.serving() {
@@ -208,12 +208,15 @@ impl Stores {
     }
 
     /// A store that is filled already. Asking starts nothing, and is no use of it.
-    pub fn serving(&self, key: &StoreKey) -> Option<Arc<Cached>> {
+    pub fn serving(&self, key: &StoreKey) -> Option<Arc<CachedResource>> {
         self.slots.get(key)?.serving().ok()
     }
 
     /// Every filled representation of `resource`.
-    pub fn representations(&self, resource: &Resource) -> impl Iterator<Item = Arc<Cached>> {
+    pub fn representations(
+        &self,
+        resource: &Resource,
+    ) -> impl Iterator<Item = Arc<CachedResource>> {
         let forms = [Encoding::Protobuf, Encoding::Json].map(|it| [(it, false), (it, true)]);
         (forms.into_iter().flatten()).filter_map(|(encoding, is_metadata_only)| {
             self.serving(&StoreKey {

@@ -9,8 +9,8 @@ use kubeveil_cache::{Ingest, Snapshot};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::cached::Health;
-use super::{Cached, StoreKey, list_pages};
-use crate::error::Refusal;
+use super::{CachedResource, StoreKey, list_pages};
+use crate::error::ApiError;
 use crate::proxy::Proxy;
 use crate::request::Query;
 use crate::upstream::Upstream;
@@ -30,7 +30,7 @@ pub enum Verdict {
     Unknown,
 }
 
-pub async fn verify(upstream: &Upstream, cached: &Cached) -> Verdict {
+pub async fn verify(upstream: &Upstream, cached: &CachedResource) -> Verdict {
     let store = &cached.store;
     let position_before = store.position();
     let key = StoreKey {
@@ -45,7 +45,7 @@ pub async fn verify(upstream: &Upstream, cached: &Cached) -> Verdict {
             let object = ingest.object(item)?;
             listed.insert(object.key().clone(), object.version());
         }
-        Ok::<_, Refusal>(())
+        Ok::<_, ApiError>(())
     };
     let Ok(version) = list_pages(upstream, &key, "", &Query::default(), on_page).await else {
         return Verdict::Unknown;
@@ -89,7 +89,7 @@ pub async fn verify(upstream: &Upstream, cached: &Cached) -> Verdict {
 
 /// Compares the store with the apiserver now and then, and whenever it is in doubt. Returns when
 /// they differ.
-pub(super) async fn until_different(proxy: &Proxy, cached: &Cached) {
+pub(super) async fn until_different(proxy: &Proxy, cached: &CachedResource) {
     let mut stuck = 0;
     loop {
         let interval = *proxy.rules().config().cache.verify_interval;

@@ -75,7 +75,7 @@ pub fn is_impersonation(name: &HeaderName) -> bool {
 
 /// A request that the proxy makes up itself.
 #[derive(Clone)]
-pub struct Ask {
+pub struct UpstreamRequest {
     pub method: Method,
     /// With its query.
     pub path: String,
@@ -83,7 +83,7 @@ pub struct Ask {
     pub body: Bytes,
 }
 
-impl Ask {
+impl UpstreamRequest {
     /// Asks for JSON.
     pub fn new(method: Method, path: impl Into<String>) -> Self {
         let headers = [(ACCEPT, JSON), (USER_AGENT, AGENT)]
@@ -256,25 +256,29 @@ impl Upstream {
     pub async fn open(
         &self,
         credentials: &Credentials,
-        ask: Ask,
+        ask: UpstreamRequest,
     ) -> Result<Response<Body>, UpstreamError> {
         let head = (ask.method, ask.path.as_str(), ask.headers);
         in_time(self.send(credentials, head, body::full(ask.body))).await
     }
 
     /// Sends `ask`, and reads the whole reply.
-    pub async fn fetch(&self, credentials: &Credentials, ask: Ask) -> Result<Reply, UpstreamError> {
+    pub async fn fetch(
+        &self,
+        credentials: &Credentials,
+        ask: UpstreamRequest,
+    ) -> Result<Reply, UpstreamError> {
         let response = self.open(credentials, ask).await?;
         in_time(Reply::collect(response)).await
     }
 
     /// As [`fetch`](Self::fetch), with the proxy's own identity.
-    pub async fn fetch_own(&self, ask: Ask) -> Result<Reply, UpstreamError> {
+    pub async fn fetch_own(&self, ask: UpstreamRequest) -> Result<Reply, UpstreamError> {
         self.fetch(Credentials::OWN, ask).await
     }
 
     /// Opens a watch of the proxy's own, on a connection that notices a silent peer.
-    pub async fn open_feed(&self, ask: Ask) -> Result<Response<Body>, UpstreamError> {
+    pub async fn open_feed(&self, ask: UpstreamRequest) -> Result<Response<Body>, UpstreamError> {
         let transport = self.transport.load_full();
         let own = Credentials::OWN;
         let request = address(&transport, own, ask.method, &ask.path, ask.headers).await?;

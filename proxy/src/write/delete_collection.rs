@@ -10,12 +10,12 @@ use kubeveil_cache::selector::BadSelector;
 use kubeveil_cache::wire::{Encoding, ListMeta};
 
 use crate::body::Body;
-use crate::call::Call;
-use crate::error::{Refusal, Result};
-use crate::identity::Access;
+use crate::call::RequestContext;
+use crate::error::{ApiError, Result};
+use crate::identity::Attributes;
 use crate::read::{self, Filter, Namespaces, Negotiated, POSITION};
 use crate::request::{Query, name_selector};
-use crate::upstream::{Ask, Reply};
+use crate::upstream::{Reply, UpstreamRequest};
 
 /// No object can have it: a name may not hold a percent sign.
 const NO_NAME: &str = "%";
@@ -29,16 +29,19 @@ const OF_LIST: [&str; 5] = [
 ];
 
 /// `None` if the apiserver can do it alone.
-pub(super) async fn by_derived_terms(call: &Call, body: &Bytes) -> Result<Option<Response<Body>>> {
+pub(super) async fn by_derived_terms(
+    call: &RequestContext,
+    body: &Bytes,
+) -> Result<Option<Response<Body>>> {
     let plan = match read::plan(call).await {
         Ok(plan) if !plan.has_derived_terms() => return Ok(None),
         // What kubeveil cannot read may go upstream only if no derived key can be in it.
-        Err(Refusal::Selector(BadSelector::Syntax(_))) if !may_name_derived_key(call) => {
+        Err(ApiError::Selector(BadSelector::Syntax(_))) if !may_name_derived_key(call) => {
             return Ok(None);
         }
         plan => plan?,
     };
-    call.require(&Access::to(&call.target)).await?;
+    call.require(&Attributes::to(&call.target)).await?;
     let filter = Filter::new(&plan, Negotiated::new(call, &plan)?);
     let stored = plan.stored_selector();
 
@@ -48,7 +51,7 @@ pub(super) async fn by_derived_terms(call: &Call, body: &Bytes) -> Result<Option
     let query = given.fold(Query::default(), |query, (key, value)| {
         query.with(key, &value)
     });
-    let ask = Ask::get(
+    let ask = UpstreamRequest::get(
         query
             .with("labelSelector", &stored)
             .on(call.head.uri.path()),
@@ -87,7 +90,7 @@ pub(super) async fn by_derived_terms(call: &Call, body: &Bytes) -> Result<Option
         .map(Some)
 }
 
-fn may_name_derived_key(call: &Call) -> bool {
+fn may_name_derived_key(call: &RequestContext) -> bool {
     let selector = call.query.text("labelSelector");
     let mut keys = call
         .resource_rules()

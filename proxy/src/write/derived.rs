@@ -8,18 +8,18 @@ use kubeveil_cache::{Ingest, Object};
 use kubeveil_filters::derived::{DerivedKeys, Labels, PodTemplate};
 use kubeveil_filters::{Cause, Manifest, Payload, Plan, Status};
 
-use super::Draft;
-use super::refusals::invalid;
-use crate::call::Call;
+use super::WriteRequest;
+use super::errors::invalid;
+use crate::call::RequestContext;
 use crate::error::Result;
-use crate::identity::Access;
+use crate::identity::Attributes;
 use crate::read::{Namespaces, Renderer};
 use crate::request::Verb;
 
 const FILTER: &str = "derived-labels";
 const MAX_WARNINGS: usize = 16;
 
-pub(super) async fn keep_out(draft: &mut Draft<'_>) -> Result<()> {
+pub(super) async fn keep_out(draft: &mut WriteRequest<'_>) -> Result<()> {
     let call = draft.call;
     if !matches!(call.target.verb, Verb::Create | Verb::Update | Verb::Patch)
         || !call.target.carries_object()
@@ -40,7 +40,7 @@ pub(super) async fn keep_out(draft: &mut Draft<'_>) -> Result<()> {
     }
 }
 
-async fn strip(draft: &mut Draft<'_>, keys: DerivedKeys<'_>) -> Result<()> {
+async fn strip(draft: &mut WriteRequest<'_>, keys: DerivedKeys<'_>) -> Result<()> {
     let call = draft.call;
     let payload = draft.payload()?;
     if !keys.are_touched_by(payload) {
@@ -92,16 +92,20 @@ async fn strip(draft: &mut Draft<'_>, keys: DerivedKeys<'_>) -> Result<()> {
 }
 
 /// The built-in labels among `set` whose value may be compared with the one that derives.
-async fn comparable_built_ins(call: &Call, set: &Labels, current: &Object) -> Result<Labels> {
+async fn comparable_built_ins(
+    call: &RequestContext,
+    set: &Labels,
+    current: &Object,
+) -> Result<Labels> {
     let keys = DerivedKeys(call.resource_rules());
     let mut labels = set.clone();
     // What is stored under a built-in key is shown as it is, and may be written back.
     labels
         .retain(|key, value| !keys.is_configured(key) && current.stored_label(key) != Some(value));
     // Otherwise the warning would confirm a guess at any field, to someone who may only write.
-    let get = Access {
+    let get = Attributes {
         verb: "get",
-        ..Access::to(&call.target)
+        ..Attributes::to(&call.target)
     };
     if !labels.is_empty() && !call.may(&get).await? {
         labels.clear();
@@ -109,7 +113,7 @@ async fn comparable_built_ins(call: &Call, set: &Labels, current: &Object) -> Re
     Ok(labels)
 }
 
-fn warn_of_changes(draft: &mut Draft<'_>, set: &Labels, shown: Option<&Labels>) {
+fn warn_of_changes(draft: &mut WriteRequest<'_>, set: &Labels, shown: Option<&Labels>) {
     let is_new =
         |(key, value): &(&String, &String)| shown.is_none_or(|it| it.get(*key) != Some(value));
     for (key, _) in set.iter().filter(is_new).take(MAX_WARNINGS) {
@@ -121,7 +125,7 @@ fn warn_of_changes(draft: &mut Draft<'_>, set: &Labels, shown: Option<&Labels>) 
 }
 
 /// The object at the very version that a PUT replaces, if a store has it. That spares a read.
-fn cached_version(call: &Call, payload: &Payload) -> Option<Arc<Object>> {
+fn cached_version(call: &RequestContext, payload: &Payload) -> Option<Arc<Object>> {
     let Payload::Object(manifest) = payload else {
         return None;
     };
@@ -143,7 +147,7 @@ fn cached_version(call: &Call, payload: &Payload) -> Option<Arc<Object>> {
         })
 }
 
-fn ingest(call: &Call, json: &[u8]) -> Result<Arc<Object>> {
+fn ingest(call: &RequestContext, json: &[u8]) -> Result<Arc<Object>> {
     let ingest = Ingest::new(
         Encoding::Json,
         Vec::new(),
@@ -153,7 +157,7 @@ fn ingest(call: &Call, json: &[u8]) -> Result<Arc<Object>> {
 }
 
 /// `object` as a read that names the keys of `named` would show it, and its labels there.
-async fn show(call: &Call, object: &Object, named: &Labels) -> Result<(Vec<u8>, Labels)> {
+async fn show(call: &RequestContext, object: &Object, named: &Labels) -> Result<(Vec<u8>, Labels)> {
     let term = |key: &String| Term {
         key: key.clone(),
         operator: Operator::Exists,
@@ -164,10 +168,11 @@ async fn show(call: &Call, object: &Object, named: &Labels) -> Result<(Vec<u8>, 
         named.keys().map(term).collect(),
     )?;
     // Otherwise a refusal or a warning would confirm a guess at a namespace's label.
-    let plan = match plan.names_namespace_labels() && !call.may(&Access::LIST_NAMESPACES).await? {
-        true => Plan::unselective(call.resource_rules()),
-        false => plan,
-    };
+    let plan =
+        match plan.names_namespace_labels() && !call.may(&Attributes::LIST_NAMESPACES).await? {
+            true => Plan::unselective(call.resource_rules()),
+            false => plan,
+        };
     let namespaces = Namespaces::one(&call.proxy, &plan, &call.target.namespace, true).await?;
     let shown = Renderer::new(&plan, false).to_vec(object, &namespaces)?;
     let labels = Document::new(object.document().encoding, &shown).labels()?;
@@ -179,7 +184,11 @@ async fn show(call: &Call, object: &Object, named: &Labels) -> Result<(Vec<u8>, 
 }
 
 /// A controller that made an object with one value, and then read another, would make it again.
-async fn strip_create(draft: &mut Draft<'_>, keys: DerivedKeys<'_>, set: Labels) -> Result<()> {
+async fn strip_create(
+    draft: &mut WriteRequest<'_>,
+    keys: DerivedKeys<'_>,
+    set: Labels,
+) -> Result<()> {
     if set.is_empty() {
         return Ok(());
     }
@@ -200,7 +209,7 @@ async fn strip_create(draft: &mut Draft<'_>, keys: DerivedKeys<'_>, set: Labels)
 }
 
 async fn check_template(
-    draft: &mut Draft<'_>,
+    draft: &mut WriteRequest<'_>,
     template: PodTemplate,
     pod_keys: DerivedKeys<'_>,
 ) -> Result<()> {
@@ -231,7 +240,7 @@ async fn check_template(
     let Some(label) = labels.pop() else {
         return Ok(());
     };
-    call.require(&Access::to(&call.target)).await?;
+    call.require(&Attributes::to(&call.target)).await?;
     let why = format!(
         "the label {} is derived for pods by kubeveil, so a template may not set it",
         label.key

@@ -10,11 +10,11 @@ use http::HeaderValue;
 use http::header::CONTENT_TYPE;
 use kubeveil_filters::{BadManifest, Manifest, Payload};
 
-use crate::call::Call;
+use crate::call::RequestContext;
 use crate::error::Result;
 use crate::read::Negotiated;
 use crate::request::{Query, Verb};
-use crate::upstream::{Ask, JSON, Reply};
+use crate::upstream::{JSON, Reply, UpstreamRequest};
 
 /// The object as it is stored.
 pub struct Stored {
@@ -22,8 +22,8 @@ pub struct Stored {
     pub manifest: Manifest,
 }
 
-pub struct Draft<'a> {
-    pub call: &'a Call,
+pub struct WriteRequest<'a> {
+    pub call: &'a RequestContext,
     /// A filter made the write depend on the version that it read, so a conflict is the proxy's
     /// to resolve, by starting over.
     pub added_precondition: bool,
@@ -39,8 +39,8 @@ pub struct Draft<'a> {
     warnings: Vec<String>,
 }
 
-impl<'a> Draft<'a> {
-    pub fn new(call: &'a Call, body: Bytes, negotiated: Option<&'a Negotiated>) -> Self {
+impl<'a> WriteRequest<'a> {
+    pub fn new(call: &'a RequestContext, body: Bytes, negotiated: Option<&'a Negotiated>) -> Self {
         Self {
             call,
             added_precondition: false,
@@ -114,7 +114,7 @@ impl<'a> Draft<'a> {
     /// The object that the write names, as it is now.
     pub async fn read(&self) -> Result<Option<Stored>> {
         let target = &self.call.target;
-        let ask = Ask::get(target.resource.path(&target.namespace, &target.name));
+        let ask = UpstreamRequest::get(target.resource.path(&target.namespace, &target.name));
         let Some(reply) = self.call.look_up(ask).await?.found()? else {
             return Ok(None);
         };
@@ -152,7 +152,7 @@ impl<'a> Draft<'a> {
     }
 
     /// The caller's request with `query` and no body, for a reply that can be shown to them.
-    pub fn ask(&self, query: &Query) -> Ask {
+    pub fn ask(&self, query: &Query) -> UpstreamRequest {
         match self.negotiated {
             Some(negotiated) => negotiated.ask(self.call, query),
             None => self.call.ask(query),
@@ -160,7 +160,7 @@ impl<'a> Draft<'a> {
     }
 
     /// `ask` with the body as it now stands.
-    pub fn with_body(&self, mut ask: Ask) -> Ask {
+    pub fn with_body(&self, mut ask: UpstreamRequest) -> UpstreamRequest {
         match self.payload.as_ref().filter(|_| self.is_edited) {
             Some(payload) => carrying(ask, payload),
             None => {
@@ -198,11 +198,11 @@ impl<'a> Draft<'a> {
     }
 }
 
-fn carrying(ask: Ask, payload: &Payload) -> Ask {
+fn carrying(ask: UpstreamRequest, payload: &Payload) -> UpstreamRequest {
     let (content_type, body) = payload.encode();
     ask.body(content_type, body)
 }
 
-pub fn is_dry_run(call: &Call) -> bool {
+pub fn is_dry_run(call: &RequestContext) -> bool {
     call.query.get("dryRun").is_some()
 }

@@ -13,12 +13,12 @@ use kubeveil_filters::lifecycle::{
 use kubeveil_filters::{Manifest, Payload, Status, is_housekeeping};
 use moka::future::Cache;
 
-use super::refusals::conflict;
-use super::{Draft, provision};
-use crate::call::Call;
+use super::errors::conflict;
+use super::{WriteRequest, provision};
+use crate::call::RequestContext;
 use crate::error::Result;
-use crate::freshness::{self, Patience};
-use crate::identity::Access;
+use crate::freshness::{self, WaitPolicy};
+use crate::identity::Attributes;
 use crate::read::namespaces;
 use crate::request::Verb;
 use crate::stores::{self, StoreKey};
@@ -38,7 +38,7 @@ impl RecentDeletes {
 }
 
 /// Returns whether the write is an update that [`freeze`] must judge.
-pub(super) async fn admit(draft: &mut Draft<'_>) -> Result<bool> {
+pub(super) async fn admit(draft: &mut WriteRequest<'_>) -> Result<bool> {
     let (call, target) = (draft.call, &draft.call.target);
     if target.verb == Verb::Delete && call.resource() == "namespaces" {
         return admit_delete(call).await.map(|()| false);
@@ -60,11 +60,11 @@ pub(super) async fn admit(draft: &mut Draft<'_>) -> Result<bool> {
     }
 }
 
-fn may_create(draft: &Draft<'_>) -> bool {
+fn may_create(draft: &WriteRequest<'_>) -> bool {
     draft.call.target.verb != Verb::Patch || draft.is_apply()
 }
 
-async fn admit_delete(call: &Call) -> Result<()> {
+async fn admit_delete(call: &RequestContext) -> Result<()> {
     let (target, deleted) = (&call.target, &call.proxy.deleted_namespaces.0);
     // Anyone can get this far, with a name as long as a URL.
     if Name::is_legal(&target.name) {
@@ -76,7 +76,7 @@ async fn admit_delete(call: &Call) -> Result<()> {
     }
 }
 
-async fn admit_to_closed(draft: &mut Draft<'_>, phase: Phase) -> Result<bool> {
+async fn admit_to_closed(draft: &mut WriteRequest<'_>, phase: Phase) -> Result<bool> {
     let (call, target) = (draft.call, &draft.call.target);
     let freezes =
         call.rules.config().namespaces.freeze_terminating && target.subresource != "status";
@@ -106,23 +106,23 @@ async fn admit_to_closed(draft: &mut Draft<'_>, phase: Phase) -> Result<bool> {
     let names = (manifest.iter()).flat_map(|it| [it.name(), it.generate_name()]);
     let mut names = std::iter::once(target.name.as_str()).chain(names);
     let name = names.find(|name| !name.is_empty()).unwrap_or("Unknown");
-    let refusal = refuse_create(phase, &target.namespace, call.resource(), name);
+    let error = refuse_create(phase, &target.namespace, call.resource(), name);
     if phase == Phase::Missing && is_served.is_ok() && provision::make_namespace(call).await? {
         return Ok(false);
     }
-    refusal.map_or(Ok(false), |status| refuse(call, status))
+    error.map_or(Ok(false), |status| refuse(call, status))
 }
 
 /// Refuses an update in a terminating namespace, unless cleaning up needs it.
-pub(super) async fn freeze(draft: &mut Draft<'_>) -> Result<()> {
+pub(super) async fn freeze(draft: &mut WriteRequest<'_>) -> Result<()> {
     let (call, target) = (draft.call, &draft.call.target);
     let stored = draft.stored().await?;
     let Some(manifest @ Manifest::Json(stored)) = stored.as_ref().map(|it| &it.manifest) else {
         return Ok(());
     };
-    let refusal = refuse_update(&target.namespace, call.resource(), &target.name);
+    let error = refuse_update(&target.namespace, call.resource(), &target.name);
     if !target.carries_object() {
-        return refuse(call, refusal);
+        return refuse(call, error);
     }
     draft.spell_out().await?;
     // Sent on as it was read here, whatever keys it repeats.
@@ -153,24 +153,24 @@ pub(super) async fn freeze(draft: &mut Draft<'_>) -> Result<()> {
     if is_clean_up {
         Ok(())
     } else {
-        refuse(call, refusal)
+        refuse(call, error)
     }
 }
 
 /// Someone who may not even ask, such as an anonymous caller, is a stranger like any other.
-async fn is_authorized(call: &Call) -> Result<bool> {
-    match call.may(&Access::to(&call.target)).await {
-        Err(refusal) if matches!(refusal.status().code, 401 | 403) => Ok(false),
+async fn is_authorized(call: &RequestContext) -> Result<bool> {
+    match call.may(&Attributes::to(&call.target)).await {
+        Err(error) if matches!(error.status().code, 401 | 403) => Ok(false),
         answer => answer,
     }
 }
 
-fn refuse<T>(call: &Call, status: Status) -> Result<T> {
+fn refuse<T>(call: &RequestContext, status: Status) -> Result<T> {
     call.proxy.metrics.count_filter("lifecycle", "refused");
     Err(status.into())
 }
 
-async fn may_be_aggregated(call: &Call, patience: Duration) -> bool {
+async fn may_be_aggregated(call: &RequestContext, patience: Duration) -> bool {
     if call.target.resource.is_built_in() {
         return false;
     }
@@ -180,19 +180,22 @@ async fn may_be_aggregated(call: &Call, patience: Duration) -> bool {
     !definitions.is_ok_and(|it| it.store.snapshot().get("", call.resource()).is_some())
 }
 
-async fn put_creates(call: &Call) -> bool {
+async fn put_creates(call: &RequestContext) -> bool {
     is_created_by_put(call.resource()) || may_be_aggregated(call, PATIENCE).await
 }
 
 /// The store is believed only when it says yes, so that a new namespace works at once.
-async fn namespace(call: &Call, minds_deletion: bool) -> Result<(Phase, Option<Arc<Object>>)> {
+async fn namespace(
+    call: &RequestContext,
+    minds_deletion: bool,
+) -> Result<(Phase, Option<Arc<Object>>)> {
     let (proxy, name) = (&call.proxy, &call.target.namespace);
     if let Ok(cached) = namespaces::slot(proxy).serving()
         && cached.is_live()
         && !proxy.deleted_namespaces.0.contains_key(name)
     {
         let proven = match minds_deletion {
-            true => freshness::prove(proxy, &cached, Patience::EtcdOnly).await,
+            true => freshness::prove(proxy, &cached, WaitPolicy::EtcdOnly).await,
             false => Some(cached.store.snapshot()),
         };
         let known = match proven {
@@ -211,7 +214,7 @@ async fn namespace(call: &Call, minds_deletion: bool) -> Result<(Phase, Option<A
         Ok(Some(namespace)) => Ok((Phase::of(namespace.document())?, Some(namespace))),
         Ok(None) => Ok((Phase::Missing, None)),
         // A proxy that may not read namespaces leaves this to the apiserver's own admission.
-        Err(refusal) if matches!(refusal.status().code, 400 | 403) => Ok((Phase::Active, None)),
-        Err(refusal) => Err(refusal),
+        Err(error) if matches!(error.status().code, 400 | 403) => Ok((Phase::Active, None)),
+        Err(error) => Err(error),
     }
 }

@@ -3,11 +3,11 @@
 mod delete_collection;
 mod derived;
 mod draft;
+mod errors;
 mod initializers;
 mod lifecycle;
 mod profiles;
 mod provision;
-mod refusals;
 
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, WARNING};
@@ -18,20 +18,20 @@ use kubeveil_filters::{BadManifest, Plan};
 pub use lifecycle::RecentDeletes;
 
 use crate::body::{self, Body};
-use crate::call::Call;
-use crate::error::{Refusal, Result};
+use crate::call::RequestContext;
+use crate::error::{ApiError, Result};
 use crate::forward::forward;
 use crate::read::{Filter, Namespaces, Negotiated};
 use crate::request::Verb;
 use crate::upstream::Reply;
-use draft::Draft;
+use draft::WriteRequest;
 
 /// The apiserver's own limit.
 pub const MAX_BODY: usize = 3 << 20;
 /// How often a write may lose to others before its client is told of a conflict.
 const MAX_ATTEMPTS: usize = 64;
 
-pub async fn serve(call: &Call, body: Body) -> Result<Response<Body>> {
+pub async fn serve(call: &RequestContext, body: Body) -> Result<Response<Body>> {
     // These connect to something, and carry no object.
     let is_upgrade = call.is_upgrade() && hyper::body::Body::is_end_stream(&body);
     if call.target.is_long_running() || (is_upgrade && !call.target.carries_object()) {
@@ -74,15 +74,19 @@ pub async fn serve(call: &Call, body: Body) -> Result<Response<Body>> {
 
 /// Starts over when a write that a filter tied to one version loses to another write. A conflict
 /// that comes again at the same version is the client's own.
-async fn carry_out(call: &Call, body: Bytes, negotiated: Option<&Negotiated>) -> Result<Reply> {
+async fn carry_out(
+    call: &RequestContext,
+    body: Bytes,
+    negotiated: Option<&Negotiated>,
+) -> Result<Reply> {
     let (mut attempts, mut lost_at) = (0, None);
     loop {
-        let mut draft = Draft::new(call, body.clone(), negotiated);
+        let mut draft = WriteRequest::new(call, body.clone(), negotiated);
         let outcome = attempt(&mut draft).await;
         attempts += 1;
         let is_conflict = match &outcome {
             Ok(reply) => reply.status == StatusCode::CONFLICT,
-            Err(refusal) => refusal.status().code == 409,
+            Err(error) => error.status().code == 409,
         };
         if is_conflict && draft.added_precondition && attempts < MAX_ATTEMPTS {
             let version = draft.version_read();
@@ -97,7 +101,7 @@ async fn carry_out(call: &Call, body: Bytes, negotiated: Option<&Negotiated>) ->
                 }
                 Ok(reply)
             }
-            Err(Refusal::Manifest(error @ BadManifest::Syntax(_))) => {
+            Err(ApiError::Manifest(error @ BadManifest::Syntax(_))) => {
                 Err(explain(call, body, error).await)
             }
             refused => refused,
@@ -106,7 +110,7 @@ async fn carry_out(call: &Call, body: Bytes, negotiated: Option<&Negotiated>) ->
 }
 
 /// The filters in order, and then the write itself.
-async fn attempt(draft: &mut Draft<'_>) -> Result<Reply> {
+async fn attempt(draft: &mut WriteRequest<'_>) -> Result<Reply> {
     let is_frozen = lifecycle::admit(draft).await?;
     derived::keep_out(draft).await?;
     if is_frozen {
@@ -116,7 +120,7 @@ async fn attempt(draft: &mut Draft<'_>) -> Result<Reply> {
     initializers::send(draft).await
 }
 
-async fn read_body(call: &Call, body: Body) -> Result<Bytes> {
+async fn read_body(call: &RequestContext, body: Body) -> Result<Bytes> {
     // A body that is only somewhat too long is read, so that its sender gets to see the refusal.
     let stated = call
         .head
@@ -127,20 +131,20 @@ async fn read_body(call: &Call, body: Body) -> Result<Bytes> {
         .and_then(|it| it.parse::<usize>().ok())
         .is_some_and(|it| it > 4 * MAX_BODY)
     {
-        return Err(Refusal::TooLarge(MAX_BODY));
+        return Err(ApiError::TooLarge(MAX_BODY));
     }
     let patience = *call.rules.config().limits.client_timeout;
     match tokio::time::timeout(patience, body::collect(body, MAX_BODY)).await {
         Ok(Ok(body)) => Ok(body),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(Refusal::TooLarge(MAX_BODY)),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(ApiError::TooLarge(MAX_BODY)),
         Ok(Err(error)) => Err(BadManifest::Syntax(error.to_string()).into()),
-        Err(_) => Err(Refusal::SlowBody),
+        Err(_) => Err(ApiError::SlowBody),
     }
 }
 
 /// A body that a filter cannot read is never written. If a dry run shows that the apiserver
 /// refuses it too, the client gets the apiserver's words.
-async fn explain(call: &Call, body: Bytes, error: BadManifest) -> Refusal {
+async fn explain(call: &RequestContext, body: Bytes, error: BadManifest) -> ApiError {
     let mut ask = call.ask(&call.query.with("dryRun", "All"));
     ask.body = body;
     match call.fetch(ask).await {

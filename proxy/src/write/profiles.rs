@@ -2,19 +2,21 @@
 //! can drop or forge them, or move the namespace to what its caller has no right to.
 
 use kubeveil_filters::config::Profile;
-use kubeveil_filters::profiles::{Bindings, Books, Entry, INITIALIZER, Metadata, is_settled};
+use kubeveil_filters::profiles::{
+    Bindings, INITIALIZER, Metadata, ProfileStatus, ProfileStatuses, is_settled,
+};
 use kubeveil_filters::{Manifest, Payload};
 use serde_json::{Value, json};
 
-use super::Draft;
-use super::refusals::conflict;
-use crate::call::Call;
-use crate::error::{Refusal, Result};
-use crate::identity::Access;
+use super::WriteRequest;
+use super::errors::conflict;
+use crate::call::RequestContext;
+use crate::error::{ApiError, Result};
+use crate::identity::Attributes;
 use crate::profiles::{stamp, stamp_new};
 use crate::request::Verb;
 
-pub(super) async fn admit(draft: &mut Draft<'_>) -> Result<()> {
+pub(super) async fn admit(draft: &mut WriteRequest<'_>) -> Result<()> {
     let (call, target) = (draft.call, &draft.call.target);
     if call.resource() != "namespaces"
         || call.rules.config().namespaces.profiles.is_empty()
@@ -27,13 +29,13 @@ pub(super) async fn admit(draft: &mut Draft<'_>) -> Result<()> {
     if !draft.creates().await? {
         return Box::pin(admit_change(draft)).await;
     }
-    let create = Access {
+    let create = Attributes {
         verb: "create",
-        ..Access::to(target)
+        ..Attributes::to(target)
     };
     // A PUT does not create a Namespace.
     if target.verb != Verb::Update {
-        call.require(&Access::to(target)).await?;
+        call.require(&Attributes::to(target)).await?;
         call.require(&create).await?;
         Box::pin(admit_new(draft, call)).await?;
     }
@@ -41,7 +43,7 @@ pub(super) async fn admit(draft: &mut Draft<'_>) -> Result<()> {
 }
 
 /// Stamps the Namespace that `draft` creates, with lookups authorized for `caller`.
-pub(super) async fn admit_new(draft: &mut Draft<'_>, caller: &Call) -> Result<()> {
+pub(super) async fn admit_new(draft: &mut WriteRequest<'_>, caller: &RequestContext) -> Result<()> {
     let (call, profiles) = (draft.call, &draft.call.rules.config().namespaces.profiles);
     let payload = draft.payload_mut()?;
     let Some(manifest) = payload.manifest_mut() else {
@@ -57,9 +59,15 @@ pub(super) async fn admit_new(draft: &mut Draft<'_>, caller: &Call) -> Result<()
     let sent = Metadata::of(manifest.name(), manifest);
     let mut stamped = sent.clone();
     let upstream = &call.proxy.upstream;
-    let needs_controller =
-        stamp_new(upstream, profiles, &mut stamped, Books::new(), Some(caller)).await;
-    let needs_controller = needs_controller.map_err(|refusal| counted(call, refusal))?;
+    let needs_controller = stamp_new(
+        upstream,
+        profiles,
+        &mut stamped,
+        ProfileStatuses::new(),
+        Some(caller),
+    )
+    .await;
+    let needs_controller = needs_controller.map_err(|error| counted(call, error))?;
     stamped.write_into(payload, &Metadata::default(), &sent)?;
     warn(draft, stamped.overruled(&Metadata::default(), &sent));
     draft.built_in_initializer = needs_controller.then_some(INITIALIZER);
@@ -73,7 +81,7 @@ fn generate_name(prefix: &str) -> String {
     prefix.chars().take(58).chain(suffix).collect()
 }
 
-async fn admit_change(draft: &mut Draft<'_>) -> Result<()> {
+async fn admit_change(draft: &mut WriteRequest<'_>) -> Result<()> {
     let (call, name) = (draft.call, &draft.call.target.name);
     let stored = draft.stored().await?;
     let Some(manifest @ Manifest::Json(object)) = stored.as_ref().map(|it| &it.manifest) else {
@@ -87,14 +95,14 @@ async fn admit_change(draft: &mut Draft<'_>) -> Result<()> {
         .map_or("", Manifest::resource_version);
     draft.added_precondition |= own_version.is_empty();
     if !["", version].contains(&outcome.resource_version()) {
-        call.require(&Access::to(&call.target)).await?;
+        call.require(&Attributes::to(&call.target)).await?;
         return Err(conflict(call).into());
     }
     let sent = Metadata::of(name, &outcome);
     if sent != old {
-        call.require(&Access::to(&call.target)).await?;
+        call.require(&Attributes::to(&call.target)).await?;
         let revised = revise(call, &old, sent.clone(), manifest.is_being_deleted()).await;
-        let revised = revised.map_err(|refusal| counted(call, refusal))?;
+        let revised = revised.map_err(|error| counted(call, error))?;
         if revised != sent {
             revised.write_into(draft.payload_mut()?, &old, &sent)?;
             warn(draft, revised.overruled(&old, &sent));
@@ -116,7 +124,7 @@ async fn admit_change(draft: &mut Draft<'_>) -> Result<()> {
 }
 
 /// What the write makes of `stored`.
-async fn outcome(draft: &mut Draft<'_>, stored: &Value) -> Result<Manifest> {
+async fn outcome(draft: &mut WriteRequest<'_>, stored: &Value) -> Result<Manifest> {
     draft.spell_out().await?;
     let payload = draft.payload()?;
     if let Payload::Object(object) = payload {
@@ -130,23 +138,23 @@ async fn outcome(draft: &mut Draft<'_>, stored: &Value) -> Result<Manifest> {
 
 /// `new` as the profiles would have it.
 async fn revise(
-    call: &Call,
+    call: &RequestContext,
     old: &Metadata,
     mut new: Metadata,
     is_deleting: bool,
 ) -> Result<Metadata> {
     let profiles = &call.rules.config().namespaces.profiles;
-    let Ok(mut books) = old.books() else {
+    let Ok(mut statuses) = old.statuses() else {
         // They can be mended only round the proxy. Until then any profile may be among them.
         for profile in profiles.iter().filter(|it| it.names.allow(&old.name)) {
             new.restore(profile, old);
         }
-        new.restore_books(old);
+        new.restore_statuses(old);
         return Ok(new);
     };
-    let (books_before, mut stamped) = (books.clone(), Vec::new());
+    let (statuses_before, mut stamped) = (statuses.clone(), Vec::new());
     for profile in profiles.iter() {
-        let is_member = profile.governs(&old.name, &books);
+        let is_member = profile.governs(&old.name, &statuses);
         let is_adoptable = profile.adopt && profile.selects(&new);
         let asks_anew = questions(profile, old) != questions(profile, &new)
             || (!is_member && !profile.selects(old));
@@ -155,14 +163,15 @@ async fn revise(
                 new.restore(profile, old);
             }
         } else if is_member || (is_adoptable && asks_anew) {
-            let mut entry: Entry = books.get(&*profile.name).cloned().unwrap_or_default();
+            let mut entry: ProfileStatus =
+                statuses.get(&*profile.name).cloned().unwrap_or_default();
             let upstream = &call.proxy.upstream;
             match stamp(upstream, profile, &mut entry, &mut new, None, Some(call)).await {
                 Ok(_) => {
-                    books.insert(profile.name.to_string(), entry.clone());
+                    statuses.insert(profile.name.to_string(), entry.clone());
                     stamped.push((profile, entry));
                 }
-                Err(refusal) if asks_anew => return Err(refusal),
+                Err(error) if asks_anew => return Err(error),
                 // A project that has gone must not keep every other label from being changed.
                 Err(_) => new.restore(profile, old),
             }
@@ -171,9 +180,9 @@ async fn revise(
     for (profile, entry) in &stamped {
         is_settled(profile, entry, &new).map_err(|unmet| unmet.status(profile, &new.name))?;
     }
-    match books == books_before {
-        true => new.restore_books(old),
-        false => new.set_books(&books),
+    match statuses == statuses_before {
+        true => new.restore_statuses(old),
+        false => new.set_statuses(&statuses),
     }
     Ok(new)
 }
@@ -185,7 +194,7 @@ fn questions(profile: &Profile, namespace: &Metadata) -> Vec<Option<String>> {
     lookups.map(|it| bindings.render(&it.equals).ok()).collect()
 }
 
-fn warn(draft: &mut Draft<'_>, overruled: Vec<&str>) {
+fn warn(draft: &mut WriteRequest<'_>, overruled: Vec<&str>) {
     for key in overruled {
         draft.warn(format!(
             "{key} is set by a kubeveil profile, so its value was not stored"
@@ -193,7 +202,7 @@ fn warn(draft: &mut Draft<'_>, overruled: Vec<&str>) {
     }
 }
 
-fn counted(call: &Call, refusal: Refusal) -> Refusal {
+fn counted(call: &RequestContext, error: ApiError) -> ApiError {
     call.proxy.metrics.count_filter("profiles", "refused");
-    refusal
+    error
 }

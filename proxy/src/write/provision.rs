@@ -9,29 +9,29 @@ use kubeveil_filters::initializers::UNINITIALIZED;
 use kubeveil_filters::profiles::{Live, STATUS};
 use serde_json::json;
 
-use super::draft::{Draft, is_dry_run};
+use super::draft::{WriteRequest, is_dry_run};
 use super::{initializers, profiles};
 use crate::backoff::Backoff;
-use crate::call::Call;
-use crate::error::{Refusal, Result};
-use crate::identity::{Access, Caller};
-use crate::request::{Accept, Query, Resource, Target, Verb};
-use crate::upstream::{Ask, JSON};
+use crate::call::RequestContext;
+use crate::error::{ApiError, Result};
+use crate::identity::{Attributes, Caller};
+use crate::request::{Accept, Query, RequestInfo, Resource, Verb};
+use crate::upstream::{JSON, UpstreamRequest};
 
 /// Long enough for another replica to take over the Lease, and shorter than a client's own limit.
 const PATIENCE: Duration = Duration::from_secs(25);
 
-fn is_automatic(call: &Call) -> bool {
+fn is_automatic(call: &RequestContext) -> bool {
     let names = &call.rules.config().namespaces.auto_provision;
     names.allow(&call.target.namespace) && call.target.subresource.is_empty()
 }
 
 /// Returns whether the namespace now exists. `call` is a create that its caller may send.
-pub(super) async fn make_namespace(call: &Call) -> Result<bool> {
+pub(super) async fn make_namespace(call: &RequestContext) -> Result<bool> {
     // A PUT or an apply that creates needs this verb besides its own.
-    let create = Access {
+    let create = Attributes {
         verb: "create",
-        ..Access::to(&call.target)
+        ..Attributes::to(&call.target)
     };
     if !is_automatic(call) || is_dry_run(call) || !call.may(&create).await? {
         return Ok(false);
@@ -39,7 +39,7 @@ pub(super) async fn make_namespace(call: &Call) -> Result<bool> {
     let name = &call.target.namespace;
     let own = own_create(call)?;
     let object = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
-    let mut draft = Draft::new(&own, object.to_string().into(), None);
+    let mut draft = WriteRequest::new(&own, object.to_string().into(), None);
     profiles::admit_new(&mut draft, call).await?;
     let reply = initializers::send(&mut draft).await?;
     match reply.status {
@@ -50,7 +50,7 @@ pub(super) async fn make_namespace(call: &Call) -> Result<bool> {
         }
         _ => {
             let why = format!("it may not make the namespace {name}: {}", reply.failure());
-            return Err(Refusal::Unavailable(why));
+            return Err(ApiError::Unavailable(why));
         }
     }
     match unfinished(call).await? {
@@ -63,24 +63,24 @@ pub(super) async fn make_namespace(call: &Call) -> Result<bool> {
 }
 
 /// The proxy's own create of a Namespace, which does not block.
-fn own_create(call: &Call) -> Result<Call> {
+fn own_create(call: &RequestContext) -> Result<RequestContext> {
     let (resource, query) = (
         Resource::namespaces(),
         Query::new("includeUninitialized=true"),
     );
-    let ask = Ask::new(Method::POST, query.on(&resource.path("", ""))).body(JSON, "");
+    let ask = UpstreamRequest::new(Method::POST, query.on(&resource.path("", ""))).body(JSON, "");
     let request = http::Request::post(&ask.path).body(());
     let (mut head, ()) =
         (request.map_err(|error| Status::bad_request(error.to_string()))?).into_parts();
     head.headers = ask.headers;
-    let target = Target {
+    let target = RequestInfo {
         verb: Verb::Create,
         resource,
         namespace: String::new(),
         name: String::new(),
         ..call.target.clone()
     };
-    Ok(Call {
+    Ok(RequestContext {
         caller: Caller::own(),
         accept: Accept::of(&head.headers),
         head,
@@ -92,10 +92,13 @@ fn own_create(call: &Call) -> Result<Call> {
 
 /// Lets a create that comes just after the one that made its namespace wait for the profile's
 /// objects too. It is never refused for that, since those objects may be waiting for it.
-pub(super) async fn await_objects(call: &Call, namespace: &Object) {
+pub(super) async fn await_objects(call: &RequestContext, namespace: &Object) {
     if namespace.labels().get(UNINITIALIZED).is_some()
         && is_automatic(call)
-        && call.may(&Access::to(&call.target)).await.unwrap_or(false)
+        && call
+            .may(&Attributes::to(&call.target))
+            .await
+            .unwrap_or(false)
     {
         let _ = Box::pin(unfinished(call)).await;
     }
@@ -103,7 +106,7 @@ pub(super) async fn await_objects(call: &Call, namespace: &Object) {
 
 /// Waits until the profiles have finished the namespace. Returns their status if they fail or
 /// take too long.
-async fn unfinished(call: &Call) -> Result<Option<String>> {
+async fn unfinished(call: &RequestContext) -> Result<Option<String>> {
     let path = Resource::namespaces().path("", &call.target.namespace);
     let patience = call.query.timeout().map_or(PATIENCE, |it| it.min(PATIENCE));
     let (started, mut backoff) = (
@@ -111,13 +114,17 @@ async fn unfinished(call: &Call) -> Result<Option<String>> {
         Backoff::up_to(Duration::from_secs(1)),
     );
     loop {
-        let reply = call.proxy.upstream.fetch_own(Ask::get(&path)).await?;
+        let reply = call
+            .proxy
+            .upstream
+            .fetch_own(UpstreamRequest::get(&path))
+            .await?;
         let namespace: Live = reply.success()?.json()?;
-        if !namespace.is_held() || !namespace.is_pending() {
+        if !namespace.awaits_profiles() || !namespace.is_pending() {
             return Ok(None);
         }
-        let books = namespace.metadata().books().unwrap_or_default();
-        if books.values().any(|it| !it.error.is_empty()) || started.elapsed() > patience {
+        let statuses = namespace.metadata().statuses().unwrap_or_default();
+        if statuses.values().any(|it| !it.error.is_empty()) || started.elapsed() > patience {
             return Ok(Some(namespace.annotation(STATUS).to_owned()));
         }
         backoff.pause().await;

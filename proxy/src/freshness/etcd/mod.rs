@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use super::EtcdArgs;
 use super::batch::Batch;
 use crate::proxy::Proxy;
-use crate::stores::Cached;
+use crate::stores::CachedResource;
 use revisions::{Revisions, TIMEOUT};
 pub(super) use trust::Trust;
 
@@ -55,7 +55,7 @@ impl Etcd {
     pub(super) async fn prove(
         self: &Arc<Self>,
         proxy: &Arc<Proxy>,
-        cached: &Arc<Cached>,
+        cached: &Arc<CachedResource>,
     ) -> Option<Arc<Snapshot>> {
         let shown = self.trust(proxy, cached).await?;
         let store = &cached.store;
@@ -103,7 +103,7 @@ impl Etcd {
     }
 
     /// Tells a store of the last change that etcd has shown for it, to measure its lag by.
-    pub fn note_lag(&self, cached: &Cached) {
+    pub fn note_lag(&self, cached: &CachedResource) {
         let epoch = self.revisions.borrow().epoch;
         let last = cached
             .proofs

@@ -15,8 +15,8 @@ use crate::freshness::api;
 use crate::freshness::batch::Batch;
 use crate::proxy::Proxy;
 use crate::request::Resource;
-use crate::stores::{Cached, StoreKey};
-use crate::upstream::Ask;
+use crate::stores::{CachedResource, StoreKey};
+use crate::upstream::UpstreamRequest;
 
 /// A look that came to no verdict is repeated after this long.
 const RECHECK: Duration = Duration::from_secs(2);
@@ -117,7 +117,7 @@ impl Etcd {
     pub(super) async fn trust(
         self: &Arc<Self>,
         proxy: &Arc<Proxy>,
-        cached: &Arc<Cached>,
+        cached: &Arc<CachedResource>,
     ) -> Option<Shown> {
         let trust = &cached.proofs.etcd;
         let epoch = {
@@ -131,7 +131,7 @@ impl Etcd {
     }
 
     /// Tries to show that the store's resource lives in this etcd, unless that is settled.
-    pub async fn look_at(self: &Arc<Self>, proxy: &Arc<Proxy>, cached: &Arc<Cached>) {
+    pub async fn look_at(self: &Arc<Self>, proxy: &Arc<Proxy>, cached: &Arc<CachedResource>) {
         let shared = (self.clone(), proxy.clone(), cached.clone());
         let ask = move || {
             let (etcd, proxy, cached) = shared.clone();
@@ -166,7 +166,7 @@ impl Etcd {
         &self,
         client: &Client,
         proxy: &Arc<Proxy>,
-        cached: &Arc<Cached>,
+        cached: &Arc<CachedResource>,
     ) -> anyhow::Result<u64> {
         let start = self.revisions.borrow().start;
         // Any folder of any etcd may be empty, so a namespace then vouches for cluster and prefix.
@@ -193,7 +193,7 @@ impl Etcd {
         resource: &Resource,
     ) -> anyhow::Result<bool> {
         let accept = StoreKey::metadata(resource.clone()).accept(true);
-        let ask = Ask::get(resource.path("", "") + "?limit=1").accept(&accept);
+        let ask = UpstreamRequest::get(resource.path("", "") + "?limit=1").accept(&accept);
         let before = revisions::current(client).await?;
         let listed: Listed = proxy.upstream.fetch_own(ask).await?.success()?.json()?;
         let after = revisions::current(client).await?;

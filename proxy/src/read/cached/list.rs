@@ -13,7 +13,7 @@ use kubeveil_cache::{ContinueToken, Object, Page, Snapshot};
 
 use super::{Hit, Output};
 use crate::body::{self, Body, CHUNK};
-use crate::read::namespaces::Guard;
+use crate::read::namespaces::NamespaceWatch;
 use crate::read::options::Version;
 use crate::read::render::Scratch;
 use crate::read::{Bypass, Miss, Namespaces, Renderer};
@@ -64,10 +64,11 @@ impl Hit<'_> {
             Version::AtLeast(_) => {}
         }
         // If a watch from this version would be refused, the client would list and watch for ever.
-        match Guard::start(proxy, plan, self.selector.namespaces.as_deref(), version).await {
+        match NamespaceWatch::start(proxy, plan, self.selector.namespaces.as_deref(), version).await
+        {
             Ok(guard) => Ok(guard.map(|it| it.namespaces().clone()).unwrap_or_default()),
-            Err(refusal) if refusal.status().code == 410 => Err(Bypass::Relabelled.into()),
-            Err(refusal) => Err(refusal.into()),
+            Err(error) if error.status().code == 410 => Err(Bypass::Relabelled.into()),
+            Err(error) => Err(error.into()),
         }
     }
 

@@ -18,11 +18,11 @@ use kubeveil_filters::{BadTerm, Status};
 use super::options::{Options, Version};
 use super::{Bypass, Miss, Namespaces, Read, Renderer, Source, compress};
 use crate::body::{self, Body};
-use crate::call::Call;
-use crate::error::Refusal;
-use crate::freshness::{self, Patience};
+use crate::call::RequestContext;
+use crate::error::ApiError;
+use crate::freshness::{self, WaitPolicy};
 use crate::request::{Format, Verb, View};
-use crate::stores::{Cached, StoreKey};
+use crate::stores::{CachedResource, StoreKey};
 
 /// A watch that is forwarded stays with the apiserver for minutes, so it is worth a short wait.
 const WATCH_WAITS_FOR_FILL: Duration = Duration::from_secs(1);
@@ -44,7 +44,7 @@ struct Hit<'a> {
     read: &'a Read<'a>,
     options: Options,
     selector: Selector,
-    cached: Arc<Cached>,
+    cached: Arc<CachedResource>,
     output: Output,
     /// The caller may read the namespaces that the selector lists, but not the whole cluster.
     is_per_namespace: bool,
@@ -60,7 +60,7 @@ pub(super) async fn serve(read: &Read<'_>, source: &mut Source) -> Result<Respon
     let mut answer = answer(&hit, source).await;
     match &mut answer {
         Ok(response) => record.served(response),
-        Err(Miss::Refuse(refusal)) => record.refused(refusal),
+        Err(Miss::Refuse(error)) => record.refused(error),
         Err(Miss::Forward(_)) => {}
     }
     answer
@@ -190,8 +190,8 @@ impl<'a> Hit<'a> {
         })
     }
 
-    fn patience(&self) -> Patience {
-        let Call { target, query, .. } = self.read.call;
+    fn patience(&self) -> WaitPolicy {
+        let RequestContext { target, query, .. } = self.read.call;
         let narrows = |key| !query.text(key).is_empty();
         let is_narrow = || {
             !target.namespace.is_empty()
@@ -200,10 +200,12 @@ impl<'a> Hit<'a> {
                     .any(narrows)
         };
         match target.verb {
-            Verb::Get => Patience::EtcdOnly,
-            _ if self.read.plan.has_derived_terms() => Patience::Full,
-            Verb::List if self.options.version == Version::Fresh && is_narrow() => Patience::Least,
-            _ => Patience::Brief,
+            Verb::Get => WaitPolicy::EtcdOnly,
+            _ if self.read.plan.has_derived_terms() => WaitPolicy::Full,
+            Verb::List if self.options.version == Version::Fresh && is_narrow() => {
+                WaitPolicy::BriefUnlessFutile
+            }
+            _ => WaitPolicy::Brief,
         }
     }
 
@@ -287,7 +289,7 @@ async fn authorize(read: &Read<'_>, selector: &Selector) -> Result<bool, Miss> {
     match read.is_allowed_in("", name).await {
         Ok(true) => return Ok(false),
         Ok(false) => {}
-        Err(refusal @ Refusal::Upstream(_)) => return Err(refusal.into()),
+        Err(error @ ApiError::Upstream(_)) => return Err(error.into()),
         Err(_) => return Err(Bypass::Unauthorized.into()),
     }
     let chosen = read.chosen_namespaces().ok_or(Bypass::Unauthorized)?;
@@ -296,7 +298,7 @@ async fn authorize(read: &Read<'_>, selector: &Selector) -> Result<bool, Miss> {
 }
 
 /// Indexes the selector's computed labels on their first use.
-async fn index(cached: &Cached, selector: &Selector) -> Result<(), Refusal> {
+async fn index(cached: &CachedResource, selector: &Selector) -> Result<(), ApiError> {
     for (label, _) in &selector.computed {
         if !cached.store.uses_index(label.key()) {
             // One at a time: a herd then builds its index once, and takes one core at most.

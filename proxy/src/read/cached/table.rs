@@ -11,7 +11,7 @@ use kubeveil_cache::{Object, Snapshot};
 
 use super::Hit;
 use crate::body::Body;
-use crate::error::Refusal;
+use crate::error::ApiError;
 use crate::read::forwarded::{Negotiated, Part, gather};
 use crate::read::{Bypass, Filter, Miss, Namespaces};
 use crate::stores::PROBE_NAME;
@@ -64,7 +64,7 @@ impl Hit<'_> {
         let negotiated = Negotiated::new(call, plan)?;
         let replies = match gather(call, plan, &negotiated, parts, Some(meta.version)).await {
             // The store can reach further back than etcd does.
-            Err(Refusal::Relayed(_)) => return Err(Bypass::Table.into()),
+            Err(ApiError::Response(_)) => return Err(Bypass::Table.into()),
             replies => replies?,
         };
         let wanted: HashSet<&str> = objects.iter().map(|it| &**it.key()).collect();

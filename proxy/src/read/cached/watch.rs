@@ -10,9 +10,9 @@ use kubeveil_filters::Status;
 use super::watch_stream::{Sink, Start, WatchStream};
 use super::{Hit, Output};
 use crate::body::{self, Body};
-use crate::error::Refusal;
+use crate::error::ApiError;
 use crate::read::forwarded::Rows;
-use crate::read::namespaces::Guard;
+use crate::read::namespaces::NamespaceWatch;
 use crate::read::options::Version;
 use crate::read::{Bypass, Miss, Source, failed_watch};
 use crate::request::Query;
@@ -29,7 +29,7 @@ impl Hit<'_> {
                 encoding.stream_media_type(),
                 stream.into_body(encoding),
             )),
-            Err(Miss::Refuse(Refusal::Rule(status))) if status.code == 410 => {
+            Err(Miss::Refuse(ApiError::Rule(status))) if status.code == 410 => {
                 Ok(failed_watch(encoding, &status))
             }
             Err(miss) => Err(miss),
@@ -44,7 +44,7 @@ impl Hit<'_> {
             (
                 version,
                 None,
-                Guard::start(&call.proxy, plan, scope, version).await?,
+                NamespaceWatch::start(&call.proxy, plan, scope, version).await?,
             )
         } else {
             let (snapshot, guard) = self.initial_state(source).await?;
@@ -88,26 +88,28 @@ impl Hit<'_> {
     async fn initial_state(
         &self,
         source: &mut Source,
-    ) -> Result<(Arc<Snapshot>, Option<Box<Guard>>), Miss> {
+    ) -> Result<(Arc<Snapshot>, Option<Box<NamespaceWatch>>), Miss> {
         let (proxy, plan) = (&self.read.call.proxy, &self.read.plan);
         let scope = self.selector.namespaces.as_deref();
         match self.snapshot().await {
-            Ok(snapshot) => match Guard::start(proxy, plan, scope, snapshot.version()).await {
-                Ok(guard) => return Ok((snapshot, guard)),
-                Err(refusal) if refusal.status().code == 410 => {}
-                Err(refusal) => return Err(refusal.into()),
-            },
+            Ok(snapshot) => {
+                match NamespaceWatch::start(proxy, plan, scope, snapshot.version()).await {
+                    Ok(guard) => return Ok((snapshot, guard)),
+                    Err(error) if error.status().code == 410 => {}
+                    Err(error) => return Err(error.into()),
+                }
+            }
             Err(Bypass::Unproven) if self.options.version == Version::Fresh => {}
             Err(reason) => return Err(reason.into()),
         }
         *source = Source::Forwarded(Bypass::InitialState);
         let snapshot = self.list_upstream().await.map_err(|_| Bypass::Unproven)?;
-        let guard = Guard::start(proxy, plan, scope, snapshot.version()).await?;
+        let guard = NamespaceWatch::start(proxy, plan, scope, snapshot.version()).await?;
         Ok((Arc::new(snapshot), guard))
     }
 
     /// What the watch selects, from a consistent list. The store takes over after its version.
-    async fn list_upstream(&self) -> Result<Snapshot, Refusal> {
+    async fn list_upstream(&self) -> Result<Snapshot, ApiError> {
         let (call, cached) = (self.read.call, &self.cached);
         let mut query = Query::default()
             .with("labelSelector", &self.read.plan.stored_selector())
@@ -123,7 +125,7 @@ impl Hit<'_> {
                     snapshot.insert(Arc::new(object));
                 }
             }
-            Ok::<_, Refusal>(())
+            Ok::<_, ApiError>(())
         };
         let (upstream, namespace) = (&call.proxy.upstream, &call.target.namespace);
         let version = list_pages(upstream, &cached.key, namespace, &query, on_page).await?;

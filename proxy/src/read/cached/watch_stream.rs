@@ -12,10 +12,10 @@ use tokio::time::{Instant, Sleep, sleep, sleep_until};
 use tokio_util::sync::WaitForCancellationFutureOwned;
 
 use crate::body::{self, Body, CHUNK};
-use crate::error::{Refusal, Result};
+use crate::error::{ApiError, Result};
 use crate::proxy::Proxy;
 use crate::read::forwarded::Rows;
-use crate::read::namespaces::Guard;
+use crate::read::namespaces::NamespaceWatch;
 use crate::read::options::Options;
 use crate::read::render::Scratch;
 use crate::read::{Namespaces, Renderer, error_event};
@@ -42,7 +42,7 @@ pub(super) struct Start {
 pub(super) struct WatchStream {
     proxy: Arc<Proxy>,
     watcher: Watcher,
-    guard: Option<Box<Guard>>,
+    guard: Option<Box<NamespaceWatch>>,
     sink: Sink,
     initial: std::vec::IntoIter<Arc<Object>>,
     closes_initial: bool,
@@ -58,7 +58,7 @@ enum Wake {
     Event(Result<Notice, Ending>),
     Timer,
     Draining,
-    Relabelled(Refusal),
+    Relabelled(ApiError),
 }
 
 impl WatchStream {
@@ -67,7 +67,7 @@ impl WatchStream {
         options: &Options,
         start: Start,
         watcher: Watcher,
-        guard: Option<Box<Guard>>,
+        guard: Option<Box<NamespaceWatch>>,
         sink: Sink,
     ) -> Self {
         let by_default = || Duration::from_secs(fastrand::u64(1800..3600));
@@ -95,11 +95,11 @@ impl WatchStream {
             let mut stream = stream?;
             let mut out = Vec::new();
             let outcome = stream.fill(&mut out).await;
-            if let Err(refusal) = &outcome {
-                out.extend(error_event(encoding, &refusal.status()));
+            if let Err(error) = &outcome {
+                out.extend(error_event(encoding, &error.status()));
             }
             let rest = matches!(outcome, Ok(true)).then_some(stream);
-            (!out.is_empty()).then(|| (Ok::<_, Refusal>(Bytes::from(out)), rest))
+            (!out.is_empty()).then(|| (Ok::<_, ApiError>(Bytes::from(out)), rest))
         };
         body::stream(futures::stream::unfold(Some(Box::new(self)), step))
     }
@@ -133,7 +133,7 @@ impl WatchStream {
                 () = &mut self.timer => Wake::Timer,
                 () = draining => Wake::Draining,
                 event = self.watcher.next() => Wake::Event(event),
-                refusal = Guard::broken(self.guard.as_deref_mut()) => Wake::Relabelled(refusal),
+                error = NamespaceWatch::broken(self.guard.as_deref_mut()) => Wake::Relabelled(error),
             };
             match wake {
                 Wake::Event(Ok(notice)) => self.write_queued(out, notice).await?,
@@ -151,7 +151,7 @@ impl WatchStream {
                     let message = format!("too old resource version: {}", self.sent);
                     return Err(Status::expired(message).into());
                 }
-                Wake::Relabelled(refusal) => return Err(refusal),
+                Wake::Relabelled(error) => return Err(error),
                 Wake::Draining => {
                     self.draining = None;
                     self.deadline = self.deadline.min(Instant::now() + self.proxy.drain_delay());

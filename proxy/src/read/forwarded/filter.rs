@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::negotiate::{Negotiated, RowObject};
 use crate::body::{self, Body};
-use crate::error::{Refusal, Result};
+use crate::error::{ApiError, Result};
 use crate::read::{Namespaces, Renderer};
 use crate::request::Format;
 use crate::upstream::Reply;
@@ -119,7 +119,7 @@ impl Filter {
     pub(super) fn object_of_row(&self, row: &[u8]) -> Result<Option<Object>> {
         match json::member(row, "object")? {
             Some(object @ [b'{', ..]) => Ok(Some(self.json.object(object)?)),
-            _ if self.plan.has_derived_terms() => Err(Refusal::Unsupported(
+            _ if self.plan.has_derived_terms() => Err(ApiError::Unsupported(
                 "select rows of a Table that carries no objects",
             )),
             _ => Ok(None),

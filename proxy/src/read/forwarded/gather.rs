@@ -6,7 +6,7 @@ use kubeveil_cache::wire::{Encoding, EventType, Frame, ListMeta, json};
 use kubeveil_filters::Plan;
 
 use super::{Filter, Negotiated};
-use crate::call::Call;
+use crate::call::RequestContext;
 use crate::error::Result;
 use crate::read::Namespaces;
 use crate::request::name_selector;
@@ -61,7 +61,7 @@ impl Part {
 
 /// Lists each part as the caller, at `version` or else at that of the first.
 pub async fn gather(
-    call: &Call,
+    call: &RequestContext,
     plan: &Plan,
     negotiated: &Negotiated,
     parts: Vec<Part>,
@@ -93,13 +93,13 @@ pub async fn gather(
 
 /// Renders the events of a store as rows, for a Table watch that the apiserver cannot serve.
 pub struct Rows {
-    call: Call,
+    call: RequestContext,
     filter: Filter,
     has_sent_columns: bool,
 }
 
 impl Rows {
-    pub fn new(call: &Call, plan: &Plan) -> Result<Self> {
+    pub fn new(call: &RequestContext, plan: &Plan) -> Result<Self> {
         Ok(Self {
             call: call.clone(),
             filter: Filter::new(plan, Negotiated::new(call, plan)?),

@@ -18,14 +18,17 @@ pub use negotiate::Negotiated;
 use super::options::Version;
 use super::{Namespaces, Read, compress};
 use crate::body::Body;
-use crate::call::Call;
-use crate::error::{Refusal, Result};
+use crate::call::RequestContext;
+use crate::error::{ApiError, Result};
 use crate::forward::forward;
 use crate::request::{Format, Query, Verb};
 
 /// Lets the apiserver word the error. Should it accept what kubeveil could not read, the filters
 /// would be passed over, so then the request is refused after all.
-pub(super) async fn with_invalid_selector(call: &Call, body: Body) -> Result<Response<Body>> {
+pub(super) async fn with_invalid_selector(
+    call: &RequestContext,
+    body: Body,
+) -> Result<Response<Body>> {
     let response = forward(&call.proxy, &call.caller, &call.head, body).await?;
     let selector = call.query.text("labelSelector");
     let has_rules = **call.resource_rules() != Default::default();
@@ -55,7 +58,7 @@ async fn answer(read: &Read<'_>, body: Body) -> Result<Response<Body>> {
         call.target.resource.is_built_in() && call.accept.certain().next().is_some_and(is_protobuf);
     let shows_initializers = plan.rules().has_initializers() && !plan.is_hiding() && !gets_protobuf;
     if call.is_upgrade() && plan.derives() {
-        return Err(Refusal::Unsupported(
+        return Err(ApiError::Unsupported(
             "derive labels over a WebSocket; watch over HTTP",
         ));
     }
@@ -69,7 +72,7 @@ async fn answer(read: &Read<'_>, body: Body) -> Result<Response<Body>> {
         _ => list(read, &filter, query).await,
     };
     match filtered {
-        Err(Refusal::Relayed(reply)) => Ok(filter.refusal(*reply)),
+        Err(ApiError::Response(reply)) => Ok(filter.refusal(*reply)),
         filtered => Ok(compress(call, filtered?)),
     }
 }
@@ -134,7 +137,7 @@ async fn list_each(
         "" => None,
         token => Some(
             ContinueToken::decode(token, "")
-                .ok_or(Refusal::Unsupported("read this continue token"))?,
+                .ok_or(ApiError::Unsupported("read this continue token"))?,
         ),
     };
     let exact = match Version::of_first_page(query) {

@@ -3,10 +3,10 @@
 use http::header::ACCEPT;
 use kubeveil_filters::Plan;
 
-use crate::call::Call;
-use crate::error::{Refusal, Result};
+use crate::call::RequestContext;
+use crate::error::{ApiError, Result};
 use crate::request::{Format, Offer, Query, Verb, View};
-use crate::upstream::Ask;
+use crate::upstream::UpstreamRequest;
 
 /// How much of its object a row of a Table carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,7 +31,7 @@ pub struct Negotiated {
 }
 
 impl Negotiated {
-    pub fn new(call: &Call, plan: &Plan) -> Result<Self> {
+    pub fn new(call: &RequestContext, plan: &Plan) -> Result<Self> {
         let needs_whole = plan.needs_whole_object();
         let is_usable = |offer: &Offer| match offer.format {
             Format::Yaml => call.target.verb != Verb::Watch,
@@ -44,7 +44,7 @@ impl Negotiated {
             }
         };
         let offers: Vec<_> = call.accept.understood().filter(is_usable).collect();
-        let first = *offers.first().ok_or(Refusal::NotAcceptable)?;
+        let first = *offers.first().ok_or(ApiError::NotAcceptable)?;
         let cuts = first.is_metadata() && needs_whole;
         let upstream = offers.iter().filter_map(|offer| {
             let is_cut = offer.is_metadata() && needs_whole;
@@ -79,7 +79,7 @@ impl Negotiated {
     }
 
     /// The caller's request with `query`, asking for what the filter can read.
-    pub fn ask(&self, call: &Call, query: &Query) -> Ask {
+    pub fn ask(&self, call: &RequestContext, query: &Query) -> UpstreamRequest {
         let mut query = query.with("pretty", "false");
         match self.needed_row_object {
             Some(RowObject::Whole) => query = query.with("includeObject", "Object"),

@@ -14,12 +14,12 @@ use kubeveil_filters::Status;
 use super::filter::Single;
 use super::{Filter, POSITION};
 use crate::body::{self, Body};
-use crate::error::{Refusal, Result};
-use crate::read::namespaces::Guard;
+use crate::error::{ApiError, Result};
+use crate::read::namespaces::NamespaceWatch;
 use crate::read::{Events, Namespaces, Read, error_event, failed_watch, rules_changed};
 use crate::request::{Query, name_selector};
 use crate::stores::StoreKey;
-use crate::upstream::{Ask, encoding_of};
+use crate::upstream::{UpstreamRequest, encoding_of};
 
 /// An object that leaves the selector is sent as it last matched, while all such forms take less
 /// than this. Beyond it, it is sent as it is now.
@@ -51,10 +51,10 @@ fn resumes_from(query: &Query) -> Option<u64> {
 
 /// The 410 for a watch that resumes from before a change of the rules.
 pub(super) fn refuse_resume(read: &Read<'_>, reply: &HeaderMap) -> Option<Response<Body>> {
-    let refusal = read
+    let error = read
         .check_rules_since(resumes_from(&read.call.query)?)
         .err()?;
-    Some(failed_watch(encoding_of(reply).ok()?, &refusal.status()))
+    Some(failed_watch(encoding_of(reply).ok()?, &error.status()))
 }
 
 pub(super) async fn serve(
@@ -67,7 +67,7 @@ pub(super) async fn serve(
         && query.flag("sendInitialEvents") == Some(false)
         && resumes_from(query).is_none()
     {
-        return Err(Refusal::Unsupported(
+        return Err(ApiError::Unsupported(
             "watch a derived selector from no known state",
         ));
     }
@@ -76,7 +76,7 @@ pub(super) async fn serve(
         read.require_in_each(chosen, "").await?;
         // Events of separate watches have no common order, so no version to resume from is safe.
         let why = "one watch over chosen namespaces needs the resource in its cache";
-        return Err(Refusal::Unavailable(why.to_owned()));
+        return Err(ApiError::Unavailable(why.to_owned()));
     }
     let events = Events::of(response).await?;
     let (mut head, encoding) = (events.head.clone(), events.encoding);
@@ -91,8 +91,8 @@ pub(super) async fn serve(
         columns: None,
     };
     match stream.start(read, query).await {
-        Err(refusal) if refusal.status().code == 410 => {
-            return Ok(failed_watch(encoding, &refusal.status()));
+        Err(error) if error.status().code == 410 => {
+            return Ok(failed_watch(encoding, &error.status()));
         }
         started => started?,
     }
@@ -100,8 +100,8 @@ pub(super) async fn serve(
         let mut stream = stream?;
         match stream.next().await {
             Ok(event) => Some((Ok(event?), Some(stream))),
-            Err(Refusal::Upstream(cut)) => Some((Err(cut), None)),
-            Err(refusal) => Some((Ok(error_event(encoding, &refusal.status())), None)),
+            Err(ApiError::Upstream(cut)) => Some((Err(cut), None)),
+            Err(error) => Some((Ok(error_event(encoding, &error.status())), None)),
         }
     };
     Ok(Response::from_parts(
@@ -113,7 +113,7 @@ pub(super) async fn serve(
 struct Stream {
     filter: Filter,
     events: Events,
-    guard: Option<Box<Guard>>,
+    guard: Option<Box<NamespaceWatch>>,
     interrupted: Pin<Box<dyn Future<Output = Option<Status>> + Send>>,
     /// The objects that the client holds, where derived terms decide that.
     matching: HashMap<Arc<str>, Option<Arc<Object>>>,
@@ -133,7 +133,7 @@ impl Stream {
                 .await?
                 .version(),
         };
-        self.guard = Guard::start(&call.proxy, plan, scope.as_deref(), version).await?;
+        self.guard = NamespaceWatch::start(&call.proxy, plan, scope.as_deref(), version).await?;
         if resumed.is_none() || !plan.has_derived_terms() {
             return Ok(());
         }
@@ -178,7 +178,8 @@ impl Stream {
         if !call.target.name.is_empty() {
             query = query.with_field_term(&name_selector(&call.target.name));
         }
-        let ask = Ask::get(query.on(&resource.path(namespace, ""))).accept(&key.accept(true));
+        let ask =
+            UpstreamRequest::get(query.on(&resource.path(namespace, ""))).accept(&key.accept(true));
         let reply = call.look_up(ask).await?.success()?;
         let list = reply.list()?;
         let objects = list
@@ -207,7 +208,7 @@ impl Stream {
             let frame = tokio::select! {
                 biased;
                 status = &mut self.interrupted => return status.map_or(Ok(None), |it| Err(it.into())),
-                refusal = Guard::broken(self.guard.as_deref_mut()) => return Err(refusal),
+                error = NamespaceWatch::broken(self.guard.as_deref_mut()) => return Err(error),
                 frame = self.events.next() => frame?,
             };
             let Some(frame) = frame else {

@@ -5,14 +5,14 @@ use std::sync::atomic::Ordering;
 use http::StatusCode;
 use kubeveil_filters::Manifest;
 use kubeveil_filters::initializers::{
-    Newcomer, carries_marks, mark_new, own_list, selects_namespaces,
+    NewObject, carries_marks, mark_new, own_list, selects_namespaces,
 };
 use tokio::time::Instant;
 
-use super::{Draft, denied, is_dry_run, may_initialize, refuse, wait};
-use crate::call::Call;
+use super::{WriteRequest, denied, is_dry_run, may_initialize, refuse, wait};
+use crate::call::RequestContext;
 use crate::error::Result;
-use crate::identity::Access;
+use crate::identity::Attributes;
 use crate::initializers::{CREATE_ONLY, follow};
 use crate::read::namespaces;
 use crate::request::{Verb, View};
@@ -21,7 +21,7 @@ use crate::upstream::{JSON, Reply};
 /// The first minor version in which scheduling gates are on.
 const GATES_FROM: u32 = 27;
 
-pub(super) async fn send(draft: &mut Draft<'_>) -> Result<Reply> {
+pub(super) async fn send(draft: &mut WriteRequest<'_>) -> Result<Reply> {
     let (call, built_in, started) = (draft.call, draft.built_in_initializer, Instant::now());
     let is_pinned = call.target.verb != Verb::Create && !is_dry_run(call);
     draft.added_precondition |= is_pinned;
@@ -73,9 +73,9 @@ pub(super) async fn send(draft: &mut Draft<'_>) -> Result<Reply> {
     Ok(reply)
 }
 
-async fn initializers_of(call: &Call, object: &Manifest) -> Result<Vec<String>> {
+async fn initializers_of(call: &RequestContext, object: &Manifest) -> Result<Vec<String>> {
     if carries_marks(object) {
-        call.require(&Access::to(&call.target)).await?;
+        call.require(&Attributes::to(&call.target)).await?;
         if !may_initialize(call, object.name()).await? {
             return Err(denied(call, "", "create with initializers"));
         }
@@ -90,7 +90,7 @@ async fn initializers_of(call: &Call, object: &Manifest) -> Result<Vec<String>> 
         true => namespaces::look_up(&call.proxy, name).await?,
         false => None,
     };
-    let newcomer = Newcomer {
+    let newcomer = NewObject {
         resource,
         namespace: name,
         namespace_labels: namespace.as_ref().map(|it| it.labels()),

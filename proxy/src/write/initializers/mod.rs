@@ -13,17 +13,17 @@ use kubeveil_cache::wire::Encoding;
 use kubeveil_filters::initializers::{Fault, UNINITIALIZED, carries_marks};
 use kubeveil_filters::{Cause, Manifest, Status};
 
-use super::draft::{Draft, is_dry_run};
-use super::refusals::{conflict, invalid};
-use crate::call::Call;
-use crate::error::{Refusal, Result};
-use crate::identity::Access;
-use crate::initializers::{Place, list_hidden, settle};
+use super::draft::{WriteRequest, is_dry_run};
+use super::errors::{conflict, invalid};
+use crate::call::RequestContext;
+use crate::error::{ApiError, Result};
+use crate::identity::Attributes;
+use crate::initializers::{ObjectRef, list_hidden, settle};
 use crate::request::Verb;
 use crate::upstream::{JSON, Reply};
 
 /// Sends the write. The reply to a create may wait until its object is released.
-pub(super) async fn send(draft: &mut Draft<'_>) -> Result<Reply> {
+pub(super) async fn send(draft: &mut WriteRequest<'_>) -> Result<Reply> {
     let (call, target) = (draft.call, &draft.call.target);
     if is_binding(call) && call.rules.of("pods").has_initializers() {
         return send_binding(draft).await;
@@ -47,7 +47,7 @@ pub(super) async fn send(draft: &mut Draft<'_>) -> Result<Reply> {
     }
 }
 
-fn is_binding(call: &Call) -> bool {
+fn is_binding(call: &RequestContext) -> bool {
     call.target.verb == Verb::Create
         && matches!(
             (call.resource(), call.target.subresource.as_str()),
@@ -56,11 +56,11 @@ fn is_binding(call: &Call) -> bool {
 }
 
 /// The apiserver copies a Binding's annotations, and in some versions its labels, to the pod.
-async fn send_binding(draft: &mut Draft<'_>) -> Result<Reply> {
+async fn send_binding(draft: &mut WriteRequest<'_>) -> Result<Reply> {
     let call = draft.call;
     if let Some(binding) = draft.payload_mut()?.manifest_mut() {
         if carries_marks(binding) {
-            call.require(&Access::to(&call.target)).await?;
+            call.require(&Attributes::to(&call.target)).await?;
             let why = "a Binding may not carry the marks of initializers";
             let cause = Cause::invalid_value("metadata", "kubeveil.io/", why);
             return Err(refuse(call, binding, cause.into()));
@@ -72,7 +72,7 @@ async fn send_binding(draft: &mut Draft<'_>) -> Result<Reply> {
 
 /// Upkeep would get to it in a moment. But whoever deletes and then lists, as the namespace
 /// controller does, would take an object that a finalizer holds for gone.
-async fn unhide_deleted(call: &Call, reply: &Reply) {
+async fn unhide_deleted(call: &RequestContext, reply: &Reply) {
     let (proxy, target) = (&call.proxy, &call.target);
     if !reply.status.is_success()
         || is_dry_run(call)
@@ -103,12 +103,12 @@ async fn unhide_deleted(call: &Call, reply: &Reply) {
         );
     }
     for object in &remaining {
-        settle(proxy, Place::of(&target.resource, object)).await;
+        settle(proxy, ObjectRef::of(&target.resource, object)).await;
     }
 }
 
-fn place(call: &Call) -> Place<'_> {
-    Place {
+fn place(call: &RequestContext) -> ObjectRef<'_> {
+    ObjectRef {
         resource: &call.target.resource,
         namespace: &call.target.namespace,
         name: &call.target.name,
@@ -116,24 +116,24 @@ fn place(call: &Call) -> Place<'_> {
 }
 
 /// Whether the caller holds the verb `initialize` on the object `name`.
-async fn may_initialize(call: &Call, name: &str) -> Result<bool> {
-    let access = Access {
+async fn may_initialize(call: &RequestContext, name: &str) -> Result<bool> {
+    let access = Attributes {
         verb: "initialize",
         subresource: "",
         name,
-        ..Access::to(&call.target)
+        ..Attributes::to(&call.target)
     };
     call.may(&access).await
 }
 
-fn denied(call: &Call, name: &str, what: &str) -> Refusal {
+fn denied(call: &RequestContext, name: &str, what: &str) -> ApiError {
     call.proxy.metrics.count_filter("initializers", "refused");
     let why = format!("{what} denied: it needs the verb \"initialize\"");
     Status::forbidden(call.resource(), name, &why).into()
 }
 
 /// The object is no longer the one that was judged, so the write starts over.
-fn start_over(draft: &mut Draft<'_>) -> Reply {
+fn start_over(draft: &mut WriteRequest<'_>) -> Reply {
     draft.added_precondition = true;
     Reply {
         status: http::StatusCode::CONFLICT,
@@ -144,7 +144,7 @@ fn start_over(draft: &mut Draft<'_>) -> Reply {
     }
 }
 
-fn refuse(call: &Call, object: &Manifest, fault: Fault) -> Refusal {
+fn refuse(call: &RequestContext, object: &Manifest, fault: Fault) -> ApiError {
     match fault {
         Fault::Invalid(cause) => invalid(call, "initializers", object, cause).into(),
         Fault::Stale => conflict(call).into(),

@@ -6,14 +6,14 @@ use kubeveil_filters::initializers::{Fault, Marks, PENDING, keep_released, revis
 use kubeveil_filters::{Manifest, is_housekeeping};
 use serde_json::Value;
 
-use super::{Draft, denied, is_dry_run, may_initialize, place, refuse, start_over};
-use crate::call::Call;
-use crate::error::{Refusal, Result};
-use crate::identity::Access;
+use super::{WriteRequest, denied, is_dry_run, may_initialize, place, refuse, start_over};
+use crate::call::RequestContext;
+use crate::error::{ApiError, Result};
+use crate::identity::Attributes;
 use crate::initializers::{MERGE_PATCH, settle};
 use crate::upstream::{JSON, Reply};
 
-pub(super) async fn send(draft: &mut Draft<'_>) -> Result<Reply> {
+pub(super) async fn send(draft: &mut WriteRequest<'_>) -> Result<Reply> {
     let call = draft.call;
     let stored = draft.stored().await?;
     let Some(manifest @ Manifest::Json(object)) = stored.as_ref().map(|it| &it.manifest) else {
@@ -32,13 +32,17 @@ pub(super) async fn send(draft: &mut Draft<'_>) -> Result<Reply> {
     }
 }
 
-async fn to_released(draft: &mut Draft<'_>, stored: &Manifest, object: &Value) -> Result<Reply> {
+async fn to_released(
+    draft: &mut WriteRequest<'_>,
+    stored: &Manifest,
+    object: &Value,
+) -> Result<Reply> {
     let call = draft.call;
     let has_own_uid = (draft.payload()?.manifest()).is_some_and(|it| !it.uid().is_empty());
     match keep_released(draft.payload_mut()?, object) {
         Ok(is_pinned) => draft.added_precondition |= is_pinned,
         Err(fault) => {
-            call.require(&Access::to(&call.target)).await?;
+            call.require(&Attributes::to(&call.target)).await?;
             return Err(refuse(call, stored, fault));
         }
     }
@@ -60,13 +64,13 @@ async fn to_released(draft: &mut Draft<'_>, stored: &Manifest, object: &Value) -
 }
 
 async fn to_pending(
-    draft: &mut Draft<'_>,
+    draft: &mut WriteRequest<'_>,
     stored: &Manifest,
     object: &Value,
     old: &Marks,
 ) -> Result<Reply> {
     let (call, target) = (draft.call, &draft.call.target);
-    call.require(&Access::to(target)).await?;
+    call.require(&Attributes::to(target)).await?;
     let is_initializer = may_initialize(call, &target.name).await?;
     if !target.carries_object() {
         return match is_initializer {
@@ -126,13 +130,13 @@ async fn to_pending(
     Ok(reply)
 }
 
-fn not_an_initializer(call: &Call) -> Refusal {
+fn not_an_initializer(call: &RequestContext) -> ApiError {
     denied(call, &call.target.name, "update to uninitialized resource")
 }
 
 /// An apply can neither remove a field that another manager owns nor change it without force. So
 /// the marks follow in a patch of their own, after the content that they vouch for.
-async fn apply_then_mark(draft: &Draft<'_>, marks: &Marks) -> Result<Reply> {
+async fn apply_then_mark(draft: &WriteRequest<'_>, marks: &Marks) -> Result<Reply> {
     let call = draft.call;
     let applied = call
         .fetch(draft.with_body(call.ask(&call.query).accept(JSON)))

@@ -13,13 +13,13 @@ use kubeveil_filters::initializers::Marks;
 use kubeveil_filters::{Manifest, Status};
 use tokio::time::Instant;
 
-use super::Draft;
+use super::WriteRequest;
 use crate::backoff::Backoff;
-use crate::call::Call;
+use crate::call::RequestContext;
 use crate::error::Result;
 use crate::read::Events;
 use crate::request::{Query, name_selector};
-use crate::upstream::{Ask, Credentials, Reply};
+use crate::upstream::{Credentials, Reply, UpstreamRequest};
 
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 /// The apiserver's limit on any request.
@@ -37,7 +37,7 @@ enum End {
 }
 
 struct Wait<'a> {
-    call: &'a Call,
+    call: &'a RequestContext,
     /// Those of the create, so that the object comes in the same form.
     headers: &'a HeaderMap,
     name: String,
@@ -52,7 +52,7 @@ fn open(encoding: Encoding, object: &[u8]) -> Result<Manifest, Malformed> {
 
 /// `created` is the apiserver's reply to a create that had `headers` and began at `started`.
 pub(super) async fn until_released(
-    draft: &mut Draft<'_>,
+    draft: &mut WriteRequest<'_>,
     mut created: Reply,
     headers: &HeaderMap,
     started: Instant,
@@ -82,7 +82,7 @@ pub(super) async fn until_released(
         () = shutdown => None,
     };
     let (outcome, result) = match (end, wait.marks.refusal()) {
-        (_, Some(refusal)) => ("failed", Err(refusal)),
+        (_, Some(error)) => ("failed", Err(error)),
         (Some(Ok(End::Released(body))), _) => ("released", Ok(Reply { body, ..created })),
         (Some(Ok(End::Deleted)), _) => {
             let message = "Internal error occurred: object deleted while waiting for creation";
@@ -119,8 +119,8 @@ impl Wait<'_> {
         }
     }
 
-    fn ask(&self, path: String) -> Ask {
-        let mut ask = Ask::get(path);
+    fn ask(&self, path: String) -> UpstreamRequest {
+        let mut ask = UpstreamRequest::get(path);
         if let Some(accept) = self.headers.get(ACCEPT) {
             ask.headers.insert(ACCEPT, accept.clone());
         }

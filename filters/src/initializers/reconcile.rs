@@ -16,7 +16,7 @@ use crate::{Manifest, Status};
 
 /// As much of a hidden object as its upkeep needs.
 #[derive(Clone, Debug)]
-pub struct Waiting {
+pub struct PendingObject {
     /// Its marks.
     pub marks: Marks,
     /// When the first initializer of its list got its turn.
@@ -26,7 +26,7 @@ pub struct Waiting {
 
 /// One step of upkeep.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Chore {
+pub enum ReconcileAction {
     /// It is being deleted, so those who hold its finalizers must see it. Or its last initializer
     /// finished round the proxy, and left the label.
     Unhide,
@@ -36,7 +36,7 @@ pub enum Chore {
     TimeOut(String, Marks),
 }
 
-impl Waiting {
+impl PendingObject {
     /// `None` unless `object` is hidden. Its metadata is enough.
     pub fn of(object: &Value) -> Option<Self> {
         let metadata = &object["metadata"];
@@ -50,12 +50,17 @@ impl Waiting {
     }
 
     /// What is due at `now`, for an object of `resource`.
-    pub fn chore(&self, config: &Config, resource: &str, now: Timestamp) -> Option<Chore> {
+    pub fn next_action(
+        &self,
+        config: &Config,
+        resource: &str,
+        now: Timestamp,
+    ) -> Option<ReconcileAction> {
         if self.is_deleting || !self.marks.hide() {
-            return Some(Chore::Unhide);
+            return Some(ReconcileAction::Unhide);
         }
         if self.marks.failure.is_some() {
-            return Some(Chore::Delete);
+            return Some(ReconcileAction::Delete);
         }
         let name = self.marks.pending.first().filter(|it| !is_built_in(it))?;
         // Nothing is deleted unless a rule says so.
@@ -72,7 +77,7 @@ impl Waiting {
             OnTimeout::Ignore => self.marks.without(name, now),
             OnTimeout::Fail => self.marks.failed(too_slow(name, timeout)),
         };
-        Some(Chore::TimeOut(name.clone(), marks))
+        Some(ReconcileAction::TimeOut(name.clone(), marks))
     }
 }
 
@@ -109,8 +114,8 @@ mod tests {
           - {name: a.example.com, resources: [pods], timeout: 10s, onTimeout: Ignore}
           - {name: b.example.com, resources: [pods], timeout: 20s}";
         let config = Config::parse(config.as_bytes()).unwrap();
-        match Waiting::of(object)?.chore(&config, "pods", after(seconds))? {
-            Chore::TimeOut(_, marks) => Some(marks),
+        match PendingObject::of(object)?.next_action(&config, "pods", after(seconds))? {
+            ReconcileAction::TimeOut(_, marks) => Some(marks),
             other => panic!("{other:?}"),
         }
     }

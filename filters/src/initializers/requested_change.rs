@@ -23,7 +23,7 @@ pub(super) enum Form {
 
 /// `None` where the body has no wish.
 #[derive(Debug)]
-pub(super) struct Wish {
+pub(super) struct RequestedChange {
     pub pending: Option<Vec<String>>,
     pub failure: Option<String>,
 }
@@ -54,7 +54,7 @@ fn invalid(field: impl Into<String>, value: &Value, why: &str) -> Cause {
     Cause::invalid_value(field, &text, why)
 }
 
-impl Wish {
+impl RequestedChange {
     /// `old` is what the object has now.
     pub fn of(body: &Manifest, form: Form, old: Option<&Marks>) -> Result<Self, Cause> {
         for key in [PENDING, FAILURE] {

@@ -3,49 +3,34 @@
 //! Watchers are sharded by namespace, and within it by the values that one of their terms lists.
 
 use std::collections::{BTreeMap, HashMap};
+use std::mem::discriminant;
 use std::sync::Arc;
 
 use itertools::Itertools;
 
 use super::Event;
 use super::watcher::Subscriber;
+use crate::Object;
 use crate::object::MAX_WATCHED;
-use crate::selector::{NAME_FIELD, Selector, Term, field_value};
-use crate::{Computed, Object};
+use crate::selector::{NAME_FIELD, Selector, Subject, Term};
 
 type Bucket = BTreeMap<u64, Arc<Subscriber>>;
-
-#[derive(Clone, Debug)]
-enum Source {
-    Field(String),
-    Label(String),
-    Computed(Arc<dyn Computed>),
-}
-
-impl PartialEq for Source {
-    fn eq(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Field(a), Self::Field(b)) | (Self::Label(a), Self::Label(b)) => a == b,
-            (Self::Computed(a), Self::Computed(b)) => a.key() == b.key(),
-            _ => false,
-        }
-    }
-}
 
 /// The watchers that route on one label or field.
 #[derive(Debug)]
 struct Route {
-    source: Source,
+    subject: Subject,
+    key: String,
     by_value: HashMap<String, Bucket>,
 }
 
 impl Route {
     fn bucket(&self, object: &Object) -> Option<&Bucket> {
-        match &self.source {
-            Source::Field(field) => self.by_value.get(field_value(object, field)?),
-            Source::Label(key) => self.by_value.get(object.labels().get(key)?),
-            Source::Computed(label) => self.by_value.get(object.computed(&**label).label()?),
-        }
+        (self.subject).with_value(object, &self.key, |value| self.by_value.get(value?))
+    }
+
+    fn is_on(&self, subject: &Subject, term: &Term) -> bool {
+        discriminant(&self.subject) == discriminant(subject) && self.key == term.key
     }
 }
 
@@ -58,7 +43,7 @@ struct Shard {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Audience {
+pub(super) struct WatcherIndex {
     /// By namespace; those who watch several are at ``.
     shards: HashMap<String, Shard>,
     pub everyone: Bucket,
@@ -72,20 +57,14 @@ fn shard_name(selector: &Selector) -> &str {
 }
 
 /// The term to route on, with its values. A name is the most selective there is.
-fn routing(selector: &Selector) -> Option<(Source, &[String])> {
-    fn field(term: &Term) -> Option<(Source, &[String])> {
-        Some((Source::Field(term.key.clone()), term.allowed()?))
-    }
-    let named = selector.fields.iter().filter(|term| term.key == NAME_FIELD);
-    let fields = named.chain(&selector.fields).filter_map(field);
-    let labels = (selector.labels.iter())
-        .filter_map(|term| Some((Source::Label(term.key.clone()), term.allowed()?)));
-    let computed = (selector.computed.iter())
-        .filter_map(|(label, term)| Some((Source::Computed(label.clone()), term.allowed()?)));
-    fields.chain(labels).chain(computed).next()
+fn routing(selector: &Selector) -> Option<(Subject, &Term, &[String])> {
+    let listing = (selector.terms()).filter_map(|(subject, it)| Some((subject, it, it.allowed()?)));
+    listing.min_by_key(|(subject, term, _)| {
+        !(matches!(subject, Subject::Field) && term.key == NAME_FIELD)
+    })
 }
 
-impl Audience {
+impl WatcherIndex {
     pub fn has_room_for(&self, selector: &Selector) -> bool {
         let known = self.shards.get(shard_name(selector)).into_iter();
         let wanted = selector.computed.iter().map(|(label, _)| label.key());
@@ -105,13 +84,20 @@ impl Audience {
         for (label, _) in &subscriber.selector.computed {
             *shard.computed.entry(label.key().clone()).or_default() += 1;
         }
-        let Some((source, values)) = routing(&subscriber.selector) else {
+        let Some((subject, term, values)) = routing(&subscriber.selector) else {
             return join(&mut shard.unrouted);
         };
-        let known = shard.routes.iter().position(|route| route.source == source);
+        let known = shard
+            .routes
+            .iter()
+            .position(|route| route.is_on(&subject, term));
         let position = known.unwrap_or_else(|| {
-            let by_value = HashMap::new();
-            shard.routes.push(Route { source, by_value });
+            let (key, by_value) = (term.key.clone(), HashMap::new());
+            shard.routes.push(Route {
+                subject,
+                key,
+                by_value,
+            });
             shard.routes.len() - 1
         });
         let by_value = &mut shard.routes[position].by_value;
@@ -133,8 +119,8 @@ impl Audience {
         }
         shard.computed.retain(|_, terms| *terms > 0);
         shard.unrouted.remove(&subscriber.id);
-        if let Some((source, values)) = routing(&subscriber.selector)
-            && let Some(route) = shard.routes.iter_mut().find(|r| r.source == source)
+        if let Some((subject, term, values)) = routing(&subscriber.selector)
+            && let Some(route) = shard.routes.iter_mut().find(|r| r.is_on(&subject, term))
         {
             for value in values {
                 if let Some(bucket) = route.by_value.get_mut(value) {

@@ -1,27 +1,27 @@
 //! A namespace and its books, while the controller works on them.
 
 use kubeveil_filters::config::Profile;
-use kubeveil_filters::profiles::{Books, Entry, Live, Metadata};
+use kubeveil_filters::profiles::{Live, Metadata, ProfileStatus, ProfileStatuses};
 
 use super::api::{Api, fault};
 use crate::error::Result;
 use crate::request::Resource;
 
-pub struct Sheet {
+pub struct NamespaceState {
     /// As last read or written. Every write fails if it has changed since.
     pub live: Live,
     pub metadata: Metadata,
-    pub books: Books,
+    pub statuses: ProfileStatuses,
 }
 
-impl Sheet {
+impl NamespaceState {
     pub fn of(live: Live) -> Result<Self> {
         let metadata = live.metadata();
-        let books = metadata.books().map_err(fault)?;
+        let statuses = metadata.statuses().map_err(fault)?;
         Ok(Self {
             live,
             metadata,
-            books,
+            statuses,
         })
     }
 
@@ -29,8 +29,8 @@ impl Sheet {
         &self.metadata.name
     }
 
-    pub fn entry(&mut self, profile: &Profile) -> &mut Entry {
-        self.books.entry(profile.name.to_string()).or_default()
+    pub fn entry(&mut self, profile: &Profile) -> &mut ProfileStatus {
+        self.statuses.entry(profile.name.to_string()).or_default()
     }
 
     /// Writes what has changed, if anything has. If that fails, the labels and annotations are
@@ -38,7 +38,7 @@ impl Sheet {
     pub async fn save(&mut self, api: Api<'_>) -> Result<()> {
         let stored = self.live.metadata();
         let mut wanted = std::mem::replace(&mut self.metadata, stored.clone());
-        wanted.set_books(&self.books);
+        wanted.set_statuses(&self.statuses);
         if wanted != stored {
             let path = Resource::namespaces().path("", self.name());
             self.live = (api.patch(&path, &self.live, wanted.patch_of(&stored))).await?;

@@ -12,12 +12,12 @@ use serde_json::{Map, Value};
 type Unknown = Map<String, Value>;
 
 /// By the name of the profile.
-pub type Books = BTreeMap<String, Entry>;
+pub type ProfileStatuses = BTreeMap<String, ProfileStatus>;
 
 /// How one profile stands with one namespace.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Entry {
+pub struct ProfileStatus {
     /// How far it has come.
     pub state: State,
     /// What is wrong, if the last attempt failed.
@@ -34,10 +34,10 @@ pub struct Entry {
     pub created: bool,
     /// What each lookup found.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub lookups: BTreeMap<String, Pin>,
+    pub lookups: BTreeMap<String, LookupResult>,
     /// The objects that the profile may have made.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub objects: Vec<Made>,
+    pub objects: Vec<ManagedObject>,
     /// The profile's `purge`, which must outlast the profile.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub purge: Vec<String>,
@@ -65,7 +65,7 @@ pub enum State {
 /// The match of a lookup. It stands until the namespace asks for another, so that neither a
 /// rename nor a later namesake moves the namespace.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Pin {
+pub struct LookupResult {
     /// What was looked for.
     pub equals: String,
     /// What was found, as `[namespace/]name`.
@@ -74,7 +74,7 @@ pub struct Pin {
     unknown: Unknown,
 }
 
-impl Pin {
+impl LookupResult {
     /// A search for `equals` gave `found`.
     pub fn new(equals: String, found: String) -> Self {
         Self {
@@ -88,7 +88,7 @@ impl Pin {
 /// An object of a profile.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Made {
+pub struct ManagedObject {
     /// `plural` or `plural.group`.
     pub resource: String,
     /// The version of that group.
@@ -105,7 +105,7 @@ pub struct Made {
     unknown: Unknown,
 }
 
-impl Made {
+impl ManagedObject {
     /// Whether both are one object.
     pub fn is(&self, other: &Self) -> bool {
         (&self.resource, &self.namespace, &self.name)
@@ -113,7 +113,7 @@ impl Made {
     }
 }
 
-impl std::fmt::Display for Made {
+impl std::fmt::Display for ManagedObject {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let slash = if self.namespace.is_empty() { "" } else { "/" };
         let (resource, namespace, name) = (&self.resource, &self.namespace, &self.name);
@@ -121,7 +121,7 @@ impl std::fmt::Display for Made {
     }
 }
 
-impl Entry {
+impl ProfileStatus {
     /// The entry of a namespace that is being created for `requester`.
     pub fn created_for(requester: String) -> Self {
         Self {
@@ -132,29 +132,38 @@ impl Entry {
     }
 
     /// The line of an object: the one that it has here, or else a new one.
-    pub fn line(&self, resource: &str, version: &str, namespace: &str, name: &str) -> Made {
-        let new = Made {
+    pub fn managed_object(
+        &self,
+        resource: &str,
+        version: &str,
+        namespace: &str,
+        name: &str,
+    ) -> ManagedObject {
+        let new = ManagedObject {
             resource: resource.to_owned(),
             namespace: namespace.to_owned(),
             name: name.to_owned(),
-            ..Made::default()
+            ..ManagedObject::default()
         };
         let known = self.objects.iter().find(|it| it.is(&new));
-        Made {
+        ManagedObject {
             version: version.to_owned(),
             ..known.cloned().unwrap_or(new)
         }
     }
 
     /// The objects that do not go with `namespace` when it is deleted.
-    pub fn outside<'a>(&'a self, namespace: &'a str) -> impl DoubleEndedIterator<Item = &'a Made> {
+    pub fn outside<'a>(
+        &'a self,
+        namespace: &'a str,
+    ) -> impl DoubleEndedIterator<Item = &'a ManagedObject> {
         self.objects
             .iter()
             .filter(move |it| it.namespace != namespace)
     }
 
     /// Whether deleting `namespace` leaves something for the controller to do.
-    pub fn needs_token(&self, namespace: &str) -> bool {
+    pub fn needs_finalizer(&self, namespace: &str) -> bool {
         !self.purge.is_empty() || self.outside(namespace).next().is_some()
     }
 
