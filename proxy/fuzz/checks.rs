@@ -3,9 +3,9 @@
 
 #[path = "../../filters/tests/properties/checks.rs"]
 mod checks;
-#[path = "../src/request/mod.rs"]
+#[path = "../src/base/request/mod.rs"]
 pub mod request;
-#[path = "../src/request/checks.rs"]
+#[path = "../src/base/request/checks.rs"]
 mod request_checks;
 
 pub use checks::{configuration, object, reply, text, write};

@@ -1,28 +1,26 @@
 //! A caching, filtering proxy between Kubernetes clients and kube-apiserver.
 //!
-//! The interface is the command line. `docs/architecture.md` follows a request through the modules.
+//! The interface is the command line. Each module is a layer, and uses only those that are listed
+//! after it here. `docs/architecture.md` follows a read and a write through them.
+
+mod app;
 
 mod admin;
-mod audit;
-mod backoff;
-mod body;
-mod call;
-mod cli;
-mod error;
-mod forward;
-mod freshness;
-mod identity;
-mod initializers;
-mod limits;
-mod profiles;
-mod proxy;
-mod read;
-mod reload;
-mod request;
-mod route;
-mod server;
-mod stores;
-mod upstream;
-mod write;
 
-pub use cli::run;
+mod server;
+
+mod handlers;
+
+mod controllers;
+
+mod render;
+
+mod auth;
+
+mod cacher;
+
+mod client;
+
+mod base;
+
+pub use app::run;

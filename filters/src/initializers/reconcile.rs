@@ -62,22 +62,40 @@ impl PendingObject {
         if self.marks.failure.is_some() {
             return Some(ReconcileAction::Delete);
         }
-        let name = self.marks.pending.first().filter(|it| !is_built_in(it))?;
-        // Nothing is deleted unless a rule says so.
-        let (timeout, on_timeout) = rules_of(config, resource)
-            .find(|rule| rule.name.0 == *name)
-            .map_or((Initializer::DEFAULT_TIMEOUT, OnTimeout::Ignore), |rule| {
-                (*rule.timeout, rule.on_timeout)
-            });
-        // A creationTimestamp is rounded down to the second.
-        let rounding = SignedDuration::from_secs(self.marks.since.is_none().into());
-        let waited = Duration::try_from(now.duration_since(self.since) - rounding).ok()?;
+        let (name, timeout, on_timeout) = self.current_limit(config, resource)?;
         let marks = match on_timeout {
-            _ if waited < timeout => return None,
+            _ if !self.time_left(config, resource, now)?.is_zero() => return None,
             OnTimeout::Ignore => self.marks.without(name, now),
             OnTimeout::Fail => self.marks.failed(too_slow(name, timeout)),
         };
-        Some(ReconcileAction::TimeOut(name.clone(), marks))
+        Some(ReconcileAction::TimeOut(name.to_owned(), marks))
+    }
+
+    /// How long after `now` the initializer whose turn it is times out; `None` if it never does.
+    pub fn time_left(&self, config: &Config, resource: &str, now: Timestamp) -> Option<Duration> {
+        let (_, timeout, _) = self.current_limit(config, resource)?;
+        // A creationTimestamp is rounded down to the second.
+        let rounding = SignedDuration::from_secs(self.marks.since.is_none().into());
+        let waited = now.duration_since(self.since) - rounding;
+        let left = SignedDuration::try_from(timeout)
+            .ok()?
+            .saturating_sub(waited);
+        Some(left.try_into().unwrap_or(Duration::ZERO))
+    }
+
+    fn current_limit(
+        &self,
+        config: &Config,
+        resource: &str,
+    ) -> Option<(&str, Duration, OnTimeout)> {
+        let name = self.marks.pending.first().filter(|it| !is_built_in(it))?;
+        Some(
+            match rules_of(config, resource).find(|rule| rule.name.0 == *name) {
+                Some(rule) => (name, *rule.timeout, rule.on_timeout),
+                // Nothing is deleted unless a rule says so.
+                None => (name, Initializer::DEFAULT_TIMEOUT, OnTimeout::Ignore),
+            },
+        )
     }
 }
 

@@ -1,15 +1,16 @@
 //! The metrics that are read off the proxy at each scrape, and so cost requests nothing.
 
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use prometheus_client::encoding::text;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use tokio::runtime::Handle;
 
-use super::reads::is_plain;
+use super::Admin;
 use super::report::StoreReport;
-use crate::proxy::Proxy;
+use crate::base::metrics::is_plain;
 
 type Labels = Vec<(&'static str, String)>;
 type Measure = fn(&StoreReport) -> f64;
@@ -32,7 +33,7 @@ const OF_STORES: [(&str, &str, Measure); 4] = [
 ];
 
 /// A new registry each time, so that the series of an evicted store go with it.
-pub(super) fn now(proxy: &Proxy) -> Registry {
+pub(super) fn scrape(admin: &Admin) -> String {
     let mut registry = Registry::with_prefix("kubeveil");
     // A gauge, since scrapers of Prometheus' older text format refuse the type `info`.
     let build = Family::<Labels, Gauge>::default();
@@ -43,32 +44,32 @@ pub(super) fn now(proxy: &Proxy) -> Registry {
     registry.register("tasks", "Asynchronous tasks that are alive", tasks);
 
     let mut gauge = |name, help, value: f64| registry.register(name, help, ConstGauge::new(value));
-    let is_ready = super::unready(proxy).is_none();
+    let is_ready = super::unready(admin).is_none();
     gauge("ready", "Whether /readyz succeeds", is_ready.into());
-    let watches = proxy.users.open_watches();
+    let watches = admin.shutdown.open_watches.load(Ordering::Relaxed);
     gauge(
         "open_watches",
         "Watches and other long-running requests, cached or not",
         watches.into(),
     );
-    let max_memory = *proxy.rules().config().cache.max_memory;
+    let max_memory = *admin.rules.get().config().cache.max_memory;
     gauge(
         "cache_limit_bytes",
         "The value of cache.maxMemory",
         max_memory as f64,
     );
-    if let Some(etcd) = &proxy.etcd {
+    if let Some(is_up) = admin.cacher.is_etcd_connected() {
         gauge(
             "etcd_connected",
             "Whether the watch of etcd is up",
-            etcd.is_connected().into(),
+            is_up.into(),
         );
     }
 
-    let slots = proxy.stores.slots();
+    let entries = admin.cacher.entries();
     // A client can ask for any name, so only a resource that is known to exist gets a series.
-    let stores: Vec<_> = (slots.iter().map(|slot| StoreReport::of(slot)))
-        .filter(|it| it.bytes > 0 || it.state == "live" || proxy.metrics.reads.knows(&it.resource))
+    let stores: Vec<_> = (entries.iter().map(|entry| StoreReport::of(entry)))
+        .filter(|it| it.bytes > 0 || it.state == "live" || admin.metrics.reads.knows(&it.resource))
         .filter(|it| is_plain(&it.resource) && is_plain(&it.version))
         .collect();
     let states = Family::<Labels, Gauge>::default();
@@ -84,7 +85,10 @@ pub(super) fn now(proxy: &Proxy) -> Registry {
         }
         registry.register(name, help, family);
     }
-    registry
+    let mut out = admin.metrics.encode();
+    // Writing to a String cannot fail.
+    let _ = text::encode(&mut out, &registry);
+    out
 }
 
 fn labels(store: &StoreReport) -> Labels {

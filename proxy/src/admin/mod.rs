@@ -1,9 +1,7 @@
 //! The plain HTTP port for probes, metrics and the status report.
 
-mod callers;
 mod gauges;
-mod metrics;
-mod reads;
+
 mod report;
 
 use std::collections::VecDeque;
@@ -20,13 +18,16 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
-pub use metrics::Metrics;
 pub use report::Report;
 
-use crate::body::{self, Body};
-use crate::proxy::Proxy;
-use crate::upstream::JSON;
-use crate::{server, stores};
+use crate::base::body::{self, Body};
+use crate::base::metrics::Metrics;
+use crate::base::rules::CurrentRules;
+use crate::base::shutdown::Shutdown;
+use crate::base::tasks::Tasks;
+use crate::cacher::Cacher;
+use crate::client::JSON;
+use crate::server::{self, Callers};
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:8444";
 const MAX_CONNECTIONS: usize = 64;
@@ -34,8 +35,19 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 const TEXT: &str = "text/plain; charset=utf-8";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
+/// What the admin port reports on.
+pub struct Admin {
+    pub upstream_url: String,
+    pub cacher: Arc<Cacher>,
+    pub callers: Arc<Callers>,
+    pub rules: Arc<CurrentRules>,
+    pub metrics: Arc<Metrics>,
+    pub shutdown: Arc<Shutdown>,
+    pub tasks: Tasks,
+}
+
 /// Runs for ever.
-pub async fn serve(proxy: Arc<Proxy>, listener: TcpListener) {
+pub async fn serve(admin: Arc<Admin>, listener: Arc<TcpListener>) {
     let mut connections = VecDeque::<AbortOnDropHandle<_>>::new();
     loop {
         let (stream, from) = server::accept(&listener).await;
@@ -44,9 +56,9 @@ pub async fn serve(proxy: Arc<Proxy>, listener: TcpListener) {
         if connections.len() >= MAX_CONNECTIONS {
             connections.pop_front();
         }
-        let proxy = proxy.clone();
+        let admin = admin.clone();
         let service = service_fn(move |request: Request<_>| {
-            let response = answer(&proxy, request.uri().path(), from.ip());
+            let response = answer(&admin, request.uri().path(), from.ip());
             std::future::ready(Ok::<_, Infallible>(response))
         });
         let connection = (http1::Builder::new().timer(TokioTimer::new()))
@@ -56,22 +68,34 @@ pub async fn serve(proxy: Arc<Proxy>, listener: TcpListener) {
     }
 }
 
-fn unready(proxy: &Proxy) -> Option<String> {
-    match proxy.stopping.is_cancelled() {
-        true => Some("shutting down".to_owned()),
-        false => stores::unready(proxy),
+fn unready(admin: &Admin) -> Option<String> {
+    let stopping = || {
+        admin
+            .shutdown
+            .stopping
+            .is_cancelled()
+            .then(|| "shutting down".to_owned())
+    };
+    (dead_task(&admin.tasks).or_else(stopping)).or_else(|| admin.cacher.unready())
+}
+
+fn dead_task(tasks: &Tasks) -> Option<String> {
+    tasks.dead().map(|name| format!("the task {name} has died"))
+}
+
+fn probe(failure: Option<String>) -> Response<Body> {
+    match failure {
+        Some(why) => text(StatusCode::SERVICE_UNAVAILABLE, &why),
+        None => text(StatusCode::OK, "ok"),
     }
 }
 
-fn answer(proxy: &Proxy, path: &str, from: IpAddr) -> Response<Body> {
+fn answer(admin: &Admin, path: &str, from: IpAddr) -> Response<Body> {
     match path {
-        "/livez" => text(StatusCode::OK, "ok"),
-        "/readyz" => match unready(proxy) {
-            Some(why) => text(StatusCode::SERVICE_UNAVAILABLE, &why),
-            None => text(StatusCode::OK, "ok"),
-        },
-        "/metrics" => body::ok(OPEN_METRICS, body::full(proxy.metrics.encode(proxy))),
-        "/status" => status(from, || json!(Report::of(proxy))),
+        "/livez" => probe(dead_task(&admin.tasks)),
+        "/readyz" => probe(unready(admin)),
+        "/metrics" => body::ok(OPEN_METRICS, body::full(gauges::scrape(admin))),
+        "/status" => status(from, || json!(Report::of(admin))),
         _ => text(
             StatusCode::NOT_FOUND,
             "try /livez, /readyz, /metrics or /status",
@@ -101,6 +125,16 @@ mod tests {
     use http_body_util::BodyExt;
 
     use super::*;
+
+    #[tokio::test]
+    async fn the_death_of_a_vital_task_fails_the_probe() {
+        let tasks = Tasks::new(Metrics::new());
+        tasks.run_vital("done", async { true }).await.unwrap();
+        assert_eq!(probe(dead_task(&tasks)).status(), 200);
+        let panics = async { panic!("on purpose") };
+        tasks.run_vital("server", panics).await.unwrap();
+        assert_eq!(probe(dead_task(&tasks)).status(), 503);
+    }
 
     #[tokio::test]
     async fn only_loopback_gets_the_report() {

@@ -1,12 +1,13 @@
 //! What `/status` says of a running proxy, and `kubeveil status` shows.
 
 use std::cmp::Reverse;
-use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::proxy::Proxy;
-use crate::stores::{Health, Slot, State};
+use super::Admin;
+use crate::base::metrics::{Reason, Totals};
+use crate::cacher::{Health, State, StoreEntry};
+use crate::server::CallerReads;
 
 /// Rows of reasons, and of callers.
 const TOP: usize = 100;
@@ -29,15 +30,6 @@ pub struct Report {
     pub callers: Vec<CallerReads>,
 }
 
-/// Gets, lists and watches since the proxy started.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Totals {
-    pub hits: u64,
-    pub forwarded: u64,
-    pub hit_rate: Option<f64>,
-}
-
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct StoreReport {
@@ -54,45 +46,24 @@ pub struct StoreReport {
     pub lag_seconds: f64,
 }
 
-#[derive(Serialize, Deserialize)]
-pub struct Reason {
-    pub resource: String,
-    pub reason: String,
-    pub reads: u64,
-    pub meaning: String,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct CallerReads {
-    /// `None` until the apiserver has been asked.
-    pub user: Option<String>,
-    /// The first word of `User-Agent`.
-    pub agent: String,
-    /// Where its last read came from.
-    pub address: Option<IpAddr>,
-    pub resource: String,
-    pub reason: String,
-    pub reads: u64,
-}
-
 impl Report {
-    pub(super) fn of(proxy: &Proxy) -> Self {
-        let (reads, mut reasons) = proxy.metrics.reads.summary();
-        let mut callers = proxy.metrics.callers.summary();
+    pub(super) fn of(admin: &Admin) -> Self {
+        let (reads, mut reasons) = admin.metrics.reads.summary();
+        let mut callers = admin.callers.summary();
         reasons.sort_by_key(|row| Reverse(row.reads));
         reasons.truncate(TOP);
         callers.sort_by_key(|row| Reverse(row.reads));
         callers.truncate(TOP);
-        let (slots, unready_cause) = (proxy.stores.slots(), super::unready(proxy));
+        let (entries, unready_cause) = (admin.cacher.entries(), super::unready(admin));
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            upstream: proxy.upstream.server(),
+            upstream: admin.upstream_url.clone(),
             ready: unready_cause.is_none(),
             unready_cause,
-            etcd_connected: proxy.etcd.as_ref().map(|etcd| etcd.is_connected()),
-            max_memory_bytes: *proxy.rules().config().cache.max_memory,
+            etcd_connected: admin.cacher.is_etcd_connected(),
+            max_memory_bytes: *admin.rules.get().config().cache.max_memory,
             reads,
-            stores: slots.iter().map(|slot| StoreReport::of(slot)).collect(),
+            stores: entries.iter().map(|entry| StoreReport::of(entry)).collect(),
             reasons,
             callers,
         }
@@ -100,8 +71,8 @@ impl Report {
 }
 
 impl StoreReport {
-    pub(super) fn of(slot: &Slot) -> Self {
-        let (state, cause, cached) = match slot.state() {
+    pub(super) fn of(entry: &StoreEntry) -> Self {
+        let (state, cause, cached) = match entry.state() {
             State::Filling => ("filling", None, None),
             State::Unavailable(reason, cause) => (reason.name(), Some(cause.to_string()), None),
             State::Serving(cached) => match cached.health() {
@@ -113,9 +84,9 @@ impl StoreReport {
         let stats = cached.as_ref().map(|it| it.store.stats());
         let stats = stats.unwrap_or_default();
         Self {
-            resource: slot.key.resource.name().to_owned(),
-            version: slot.key.resource.version().to_owned(),
-            representation: slot.key.representation().to_owned(),
+            resource: entry.key.resource.name().to_owned(),
+            version: entry.key.resource.version().to_owned(),
+            representation: entry.key.representation().to_owned(),
             state: state.to_owned(),
             cause,
             objects: stats.objects,

@@ -14,14 +14,14 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use tokio::net::TcpStream;
+use tokio_util::sync::CancellationToken;
 
+use super::buffered::BufferedSocket;
 use super::driver::{Driver, Executor};
-use super::gathered::BufferedSocket;
-use super::{Admission, Peer, Tls, TrackedBody};
-use crate::error::ApiError;
-use crate::proxy::Proxy;
-use crate::request::Accept;
-use crate::{body, route};
+use super::{Admission, Peer, Router, Tls, TrackedBody, route};
+use crate::base::body;
+use crate::base::request::Accept;
+use crate::handlers::ApiError;
 
 /// hyper reads somewhat past the limits on a request's head, so that a Status can name them.
 const READ_HEAD_BYTES: u32 = route::MAX_HEAD_BYTES as u32 + (256 << 10);
@@ -50,7 +50,8 @@ fn http(executor: Executor) -> auto::Builder<Executor> {
 }
 
 pub(super) async fn serve(
-    proxy: Arc<Proxy>,
+    router: Arc<Router>,
+    draining: CancellationToken,
     tls: Arc<Tls>,
     stream: TcpStream,
     from: SocketAddr,
@@ -60,14 +61,14 @@ pub(super) async fn serve(
         Admission::Seated { .. } => None,
         Admission::Refused { status, .. } => Some(status),
     };
-    let patience = *proxy.rules().config().limits.client_timeout;
+    let time_limit = *router.rules.get().config().limits.client_timeout;
     // Without it, small events would wait for the acknowledgement of earlier ones.
     let _ = stream.set_nodelay(true);
     let handshake = Box::pin(tokio::time::timeout(
-        patience,
+        time_limit,
         tls.acceptor().accept(stream),
     ));
-    let stream = match proxy.draining.run_until_cancelled(handshake).await {
+    let stream = match draining.run_until_cancelled(handshake).await {
         Some(Ok(Ok(stream))) => stream,
         Some(Ok(Err(error))) => return tracing::debug!(%from, "TLS handshake failed: {error}"),
         _ => return,
@@ -77,11 +78,11 @@ pub(super) async fn serve(
     let socket = BufferedSocket::new(stream);
 
     let service = service_fn(|request: Request<Incoming>| {
-        let (proxy, peer, over_limit) = (proxy.clone(), peer.clone(), over_limit.cloned());
+        let (router, peer, over_limit) = (router.clone(), peer.clone(), over_limit.cloned());
         // Boxed, so that a watch keeps none of the memory that starting it took.
         Box::pin(async move {
             Ok::<_, Infallible>(match over_limit {
-                None => route::handle(proxy, peer, request.map(body::boxed)).await,
+                None => router.handle(peer, request.map(body::boxed)).await,
                 Some(status) => ApiError::from(*status)
                     .into_response(&Accept::of(request.headers()))
                     .map(|body| TrackedBody::new(body, peer.begin_request(), None)),
@@ -95,12 +96,12 @@ pub(super) async fn serve(
 
     let finished = async {
         tokio::select! {
-            () = proxy.draining.cancelled() => End::Polite,
-            () = peer.idle(patience), if over_limit.is_none() => End::Polite,
-            () = peer.has_asked(), if over_limit.is_some() => End::Polite,
+            () = draining.cancelled() => End::Polite,
+            () = peer.idle(time_limit), if over_limit.is_none() => End::Polite,
+            () = peer.has_sent_request(), if over_limit.is_some() => End::Polite,
         }
     };
-    let stalled = peer.stalled(patience).map(|()| End::Stalled);
+    let stalled = peer.stalled(time_limit).map(|()| End::Stalled);
     // In such a set they are polled when they are due, and not for each reply and event.
     let mut ends = FuturesUnordered::from_iter([finished.boxed(), stalled.boxed()]);
     loop {
@@ -113,7 +114,7 @@ pub(super) async fn serve(
                     driver.wake_connection();
                 }
                 End::Stalled => {
-                    proxy.metrics.dropped_clients.inc();
+                    router.metrics.dropped_clients.inc();
                     return tracing::debug!(%from, "dropping a client that has stalled");
                 }
             },

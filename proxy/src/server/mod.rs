@@ -1,9 +1,12 @@
 //! Accepting clients, within the limits on connections.
 
+mod buffered;
+mod callers;
 mod connection;
 mod driver;
-mod gathered;
+mod limits;
 mod peer;
+mod route;
 mod self_signed;
 mod tls;
 
@@ -17,18 +20,21 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::TaskTracker;
 
-pub use peer::{ClientCertificate, Peer, TrackedBody};
+pub use callers::{CallerReads, Callers};
+pub use limits::Limiter;
+pub use route::Router;
 pub use self_signed::write_private;
 pub use tls::{Tls, TlsArgs, crypto_provider};
 
-use crate::error::ApiError;
-use crate::limits::{Kind, Seat};
-use crate::proxy::Proxy;
+use crate::base::shutdown::Shutdown;
+use crate::handlers::ApiError;
+use limits::{Kind, Seat};
+use peer::{Peer, TrackedBody};
 
 /// Past the limit on connections, this many more are accepted just to be told so.
 const REFUSED_CONNECTIONS: usize = 64;
 
-/// Listens with a backlog that takes a herd.
+/// Listens with a backlog that takes a burst.
 pub fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
     let listen = || {
         let socket = match address {
@@ -54,26 +60,42 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 }
 
 /// Serves until the proxy drains and its requests have ended, or their grace period has.
-pub async fn serve(proxy: Arc<Proxy>, tls: Arc<Tls>, listener: TcpListener) {
+pub async fn serve(
+    router: Arc<Router>,
+    shutdown: Arc<Shutdown>,
+    tls: Arc<Tls>,
+    listener: TcpListener,
+) {
     let connections = TaskTracker::new();
     let errors = Arc::new(Semaphore::new(REFUSED_CONNECTIONS));
-    while let Some((stream, from)) = proxy.draining.run_until_cancelled(accept(&listener)).await {
-        let admission = match admit(&proxy, from, connections.len()) {
+    while let Some((stream, from)) = shutdown
+        .draining
+        .run_until_cancelled(accept(&listener))
+        .await
+    {
+        let admission = match admit(&router, from, connections.len()) {
             Ok(seat) => Admission::Seated { _seat: seat },
             Err(error) => match errors.clone().try_acquire_owned() {
-                Ok(_turn) => Admission::Refused {
+                Ok(_permit) => Admission::Refused {
                     status: Box::new(error.status()),
-                    _turn,
+                    _permit,
                 },
                 Err(_) => continue,
             },
         };
-        let served = connection::serve(proxy.clone(), tls.clone(), stream, from, admission);
-        connections.spawn(served);
+        let served = connection::serve(
+            router.clone(),
+            shutdown.draining.clone(),
+            tls.clone(),
+            stream,
+            from,
+            admission,
+        );
+        connections.spawn(router.tasks.guard("connection", served));
     }
     drop(listener);
     connections.close();
-    if (tokio::time::timeout(proxy.grace, connections.wait()).await).is_err() {
+    if (tokio::time::timeout(shutdown.grace, connections.wait()).await).is_err() {
         tracing::warn!(
             "cutting {} connections after the grace period",
             connections.len()
@@ -88,15 +110,17 @@ enum Admission {
     /// The connection's first request gets `status`, and then it is closed.
     Refused {
         status: Box<Status>,
-        _turn: OwnedSemaphorePermit,
+        _permit: OwnedSemaphorePermit,
     },
 }
 
-fn admit(proxy: &Arc<Proxy>, from: SocketAddr, open: usize) -> Result<Seat, ApiError> {
-    let rules = proxy.rules();
+fn admit(router: &Router, from: SocketAddr, open: usize) -> Result<Seat, ApiError> {
+    let rules = router.rules.get();
     let limits = &rules.config().limits;
     if open >= limits.connections.get() {
         return Err(ApiError::Limit("connections", limits.connections.get()));
     }
-    Seat::take(proxy, limits, peer::account_of(from), Kind::Connection, 0)
+    router
+        .limiter
+        .take(limits, peer::account_of(from), Kind::Connection, 0)
 }

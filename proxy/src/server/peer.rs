@@ -15,9 +15,9 @@ use rustls::pki_types::CertificateDer;
 use tokio::time::{Instant, sleep};
 
 use super::Tls;
-use crate::body::{Body, BoxError, CHUNK};
-use crate::identity::{CertificateUser, Fingerprint, fingerprint};
-use crate::limits::Seat;
+use crate::auth::{ClientCertificate, Fingerprint, fingerprint};
+use crate::base::body::{Body, BoxError, CHUNK};
+use crate::server::limits::Seat;
 
 /// A connection outlives certificates and CAs, so its chain is verified again this often.
 const REVERIFY: Duration = Duration::from_secs(1);
@@ -27,13 +27,6 @@ const IDLE_TIMEOUTS: u32 = 4;
 /// The most of a reply that hyper gets at once, and so the least that a client must read in one
 /// client time-out.
 const MAX_PIECE: usize = 4 * CHUNK;
-
-#[derive(Clone)]
-pub enum ClientCertificate {
-    Absent,
-    Invalid,
-    Valid(Arc<CertificateUser>),
-}
 
 struct Progress {
     requests_begun: u64,
@@ -113,27 +106,27 @@ impl Peer {
         }
     }
 
-    pub(super) async fn has_asked(&self) {
+    pub(super) async fn has_sent_request(&self) {
         (self.until(Duration::from_millis(50), |it| it.requests_begun > 0)).await;
     }
 
     /// Returns once the connection should be closed politely for lack of use.
-    pub(super) async fn idle(&self, patience: Duration) {
-        (self.until(patience, |it| it.is_idle_for(patience * IDLE_TIMEOUTS))).await;
+    pub(super) async fn idle(&self, time_limit: Duration) {
+        (self.until(time_limit, |it| it.is_idle_for(time_limit * IDLE_TIMEOUTS))).await;
     }
 
     /// Returns once the client has spent too long sending a request's head or not reading a reply.
-    pub(super) async fn stalled(&self, patience: Duration) {
+    pub(super) async fn stalled(&self, time_limit: Duration) {
         let has_stalled = |it: &Progress| {
             let allowed = if it.requests_begun == 0 {
                 1
             } else {
                 IDLE_TIMEOUTS + 2
             };
-            it.is_idle_for(patience * allowed)
-                || (it.unread_since.values()).any(|since| since.elapsed() > patience)
+            it.is_idle_for(time_limit * allowed)
+                || (it.unread_since.values()).any(|since| since.elapsed() > time_limit)
         };
-        self.until(patience / 4, has_stalled).await;
+        self.until(time_limit / 4, has_stalled).await;
     }
 }
 

@@ -19,9 +19,9 @@ use rustls::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::{ClientCertificate, self_signed};
-use crate::identity::CertificateUser;
-use crate::reload::FileWatch;
+use super::self_signed;
+use crate::auth::{CertificateUser, ClientCertificate};
+use crate::base::files::FileWatch;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct TlsArgs {

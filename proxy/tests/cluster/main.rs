@@ -14,6 +14,7 @@ mod harness;
 mod identity;
 mod initializers;
 mod kubeconfigs;
+mod layers;
 mod limits;
 mod namespaces;
 mod operate;

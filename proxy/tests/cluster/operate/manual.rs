@@ -119,7 +119,10 @@ async fn the_configuration_page_has_every_command_flag_and_key() {
 
 #[test]
 fn the_operations_page_has_every_reason_to_forward() {
-    let (page, source) = (read("docs/operations.md"), read("proxy/src/read/source.rs"));
+    let (page, source) = (
+        read("docs/operations.md"),
+        read("proxy/src/base/cache_status.rs"),
+    );
     let reasons = source
         .lines()
         .filter_map(|line| line.strip_suffix("\",")?.split_once(" = \""));

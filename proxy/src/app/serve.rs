@@ -1,0 +1,275 @@
+//! `kubeveil serve`: builds each layer from those below it, starts their tasks, and shuts down.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::ensure;
+use futures::FutureExt;
+use kubeveil_filters::Rules;
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinHandle;
+
+use super::logging::LogArgs;
+use super::reload::{Reloader, read_config};
+use super::{kubeconfig, welcome};
+use crate::admin::{self, Admin};
+use crate::auth::{Authenticator, Reviews};
+use crate::base::files::FileWatch;
+use crate::base::metrics::Metrics;
+use crate::base::rules::CurrentRules;
+use crate::base::shutdown::Shutdown;
+use crate::base::tasks::Tasks;
+use crate::cacher::{Cacher, Etcd, EtcdArgs};
+use crate::client::{KubeconfigArgs, Upstream};
+use crate::controllers::initializers::InitializerController;
+use crate::controllers::profiles;
+use crate::handlers::{Audit, AuditArgs, ReadHandler, RecentDeletes, WriteHandler};
+use crate::server::{self, Callers, Limiter, Router, Tls, TlsArgs};
+
+const FIRST_CONTACT: Duration = Duration::from_secs(3);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    upstream: KubeconfigArgs,
+    /// The rules, in YAML or JSON; a change takes effect without a restart
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where clients connect, with TLS
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8443")]
+    listen: SocketAddr,
+    /// Where /livez, /readyz, /metrics and /status are served, without TLS
+    #[arg(long, value_name = "ADDR", default_value = admin::DEFAULT_ADDRESS)]
+    admin_listen: SocketAddr,
+    /// Write a kubeconfig that points here, with a token that acts as the proxy's own identity
+    #[arg(long, value_name = "FILE")]
+    write_kubeconfig: Option<PathBuf>,
+    #[command(flatten)]
+    tls: TlsArgs,
+    #[command(flatten)]
+    etcd: EtcdArgs,
+    #[command(flatten)]
+    audit: AuditArgs,
+    /// After SIGTERM, go on serving this long with /readyz failing, for balancers to notice
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = duration)]
+    shutdown_delay_duration: Duration,
+    /// Then give open requests this long, and end watches during its first half
+    #[arg(long, value_name = "TIME", default_value = "20s", value_parser = duration)]
+    shutdown_grace_period: Duration,
+    #[command(flatten)]
+    pub logs: LogArgs,
+}
+
+fn duration(text: &str) -> anyhow::Result<Duration> {
+    match text {
+        // The one duration that Kubernetes' flags take without a unit.
+        "0" => Ok(Duration::ZERO),
+        _ => Ok(text.parse::<jiff::SignedDuration>()?.try_into()?),
+    }
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    raise_open_files_limit();
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut signalled = async || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+
+    let delay = args.shutdown_delay_duration;
+    // An exec plugin can hold up the start for as long as it likes.
+    let running = tokio::select! {
+        running = Running::start(args) => running?,
+        () = signalled() => return Ok(()),
+    };
+    signalled().await;
+    tokio::select! {
+        stopped = running.stop(delay) => stopped,
+        () = signalled() => Ok(()),
+    }
+}
+
+/// What has work to finish when the proxy stops.
+struct Running {
+    shutdown: Arc<Shutdown>,
+    audit: Option<Arc<Audit>>,
+    server: JoinHandle<()>,
+    controller: JoinHandle<()>,
+}
+
+impl Running {
+    async fn start(args: Args) -> anyhow::Result<Self> {
+        // Before the files are read, so that no change falls in between.
+        let config_watch = FileWatch::new(args.config.iter().cloned().collect()).await;
+        let tls_watch = FileWatch::new(args.tls.files()).await;
+
+        let config = args.config.as_deref().map(read_config).transpose()?;
+        let rules = CurrentRules::new(Rules::new(Arc::new(config.unwrap_or_default()), false));
+        let (metrics, grace) = (Metrics::new(), args.shutdown_grace_period);
+        let shutdown = Arc::new(Shutdown {
+            grace,
+            ..Shutdown::default()
+        });
+        let (tasks, has_etcd) = (
+            Tasks::new(metrics.clone()),
+            !args.etcd.etcd_servers.is_empty(),
+        );
+        let etcd = has_etcd
+            .then(|| Etcd::start(args.etcd, &tasks))
+            .transpose()?;
+        let audit = Audit::open(args.audit, &tasks)?.map(Arc::new);
+        let upstream = Arc::new(Upstream::new(&args.upstream).await?);
+        let tls = Arc::new(Tls::new(args.tls, args.listen.ip())?);
+        let listener = server::bind(args.listen)?;
+        let admin_listener = server::bind(args.admin_listen)?;
+        let url = format!("https://{}", reachable(listener.local_addr()?));
+        let admin_address = reachable(admin_listener.local_addr()?);
+        ensure!(
+            upstream.server() != url,
+            "the kubeconfig points at this proxy, {url}; pass the cluster's with --kubeconfig"
+        );
+        let write = |path| kubeconfig::write(path, &url, &tls, &upstream);
+        let own_token = args.write_kubeconfig.as_deref().map(write).transpose()?;
+
+        let cacher = Cacher::new(
+            upstream.clone(),
+            etcd,
+            rules.clone(),
+            metrics.clone(),
+            tasks.clone(),
+        );
+        let reviews = Arc::new(Reviews::new(
+            upstream.clone(),
+            cacher.clone(),
+            metrics.clone(),
+        ));
+        let initializers = Arc::new(InitializerController {
+            upstream: upstream.clone(),
+            rules: rules.clone(),
+            metrics: metrics.clone(),
+            tasks: tasks.clone(),
+            watched: Default::default(),
+        });
+        let router = Router {
+            authenticator: Authenticator::new(upstream.clone(), own_token),
+            limiter: Limiter::new(shutdown.clone()),
+            reads: Arc::new(ReadHandler {
+                cacher: cacher.clone(),
+                audit: audit.clone(),
+                rules: rules.clone(),
+                metrics: metrics.clone(),
+                shutdown: shutdown.clone(),
+            }),
+            writes: WriteHandler {
+                cacher: cacher.clone(),
+                initializers: initializers.clone(),
+                deleted_namespaces: RecentDeletes::default(),
+                metrics: metrics.clone(),
+                shutdown: shutdown.clone(),
+            },
+            upstream: upstream.clone(),
+            reviews: reviews.clone(),
+            rules: rules.clone(),
+            metrics: metrics.clone(),
+            callers: Arc::new(Callers::new(tasks.clone())),
+            tasks: tasks.clone(),
+        };
+        let admin = Arc::new(Admin {
+            upstream_url: upstream.server(),
+            cacher: cacher.clone(),
+            callers: router.callers.clone(),
+            rules: rules.clone(),
+            metrics: metrics.clone(),
+            shutdown: shutdown.clone(),
+            tasks: tasks.clone(),
+        });
+        let reloader = Reloader {
+            upstream: upstream.clone(),
+            rules: rules.clone(),
+            metrics: metrics.clone(),
+            tasks: tasks.clone(),
+        };
+
+        tasks.keep_running("tls", (tls.clone(), tls_watch), |(tls, watch)| {
+            tls.follow_rotation(watch)
+        });
+        tasks.keep_running("credentials", upstream.clone(), Upstream::follow_rotation);
+        make_first_contact(&reloader).await;
+        let admin = (admin, Arc::new(admin_listener));
+        tasks.keep_running("admin", admin, |it| admin::serve(it.0, it.1));
+        tasks.keep_running("version", reloader.clone(), Reloader::follow_version);
+        tasks.keep_running("rbac", reviews.clone(), Reviews::watch_rbac);
+        tasks.keep_running("stores", cacher, Cacher::maintain);
+        tasks.keep_running("initializers", initializers, InitializerController::run);
+        if let Some(path) = args.config {
+            let parts = (reloader, path, config_watch);
+            tasks.keep_running("config", parts, |it| it.0.follow_config(it.1, it.2));
+        }
+        tracing::info!("serving {url} in front of {}", upstream.server());
+        if let Some(path) = args.write_kubeconfig.filter(|_| !args.logs.is_json()) {
+            let welcome = welcome::print(rules.get(), reviews, has_etcd, path, admin_address);
+            tokio::spawn(tasks.guard("welcome", welcome));
+        }
+        let parts = (upstream, rules, metrics, shutdown.clone());
+        let controller = tasks.run_to_end("profiles", parts, |it| {
+            profiles::run(it.0, it.1, it.2, it.3)
+        });
+        let server = server::serve(Arc::new(router), shutdown.clone(), tls, listener);
+        let server = tasks.run_vital("server", server.map(|()| true));
+        Ok(Self {
+            shutdown,
+            audit,
+            server,
+            controller,
+        })
+    }
+
+    /// Serves on for `delay`, and then drains.
+    async fn stop(self, delay: Duration) -> anyhow::Result<()> {
+        tracing::info!("shutting down");
+        self.shutdown.stopping.cancel();
+        tokio::time::sleep(delay).await;
+        self.shutdown.draining.cancel();
+        let served = self.server.await;
+        if let Some(audit) = &self.audit {
+            audit.flush().await;
+        }
+        Ok(self.controller.await.and(served)?)
+    }
+}
+
+/// Waits a little for the apiserver's version, on which the rules depend.
+async fn make_first_contact(reloader: &Reloader) {
+    // In a task of its own, so that giving up on it leaves no change of the rules half made.
+    let answered = tokio::spawn(reloader.clone().refresh_version());
+    let cause = match tokio::time::timeout(FIRST_CONTACT, answered).await {
+        Ok(Ok(Ok(()))) => return,
+        Ok(Ok(Err(error))) => format!("{error:#}"),
+        _ => "no answer yet".to_owned(),
+    };
+    let server = reloader.upstream.server();
+    tracing::warn!("cannot get the version of {server}, and will keep trying: {cause}");
+}
+
+/// Every watch over HTTP/1.1 takes a descriptor, and the usual soft limit is 1,024.
+fn raise_open_files_limit() {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, limit) {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
+}
+
+/// Where a client on this machine finds a listener.
+fn reachable(mut address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    address
+}

@@ -1,0 +1,109 @@
+//! What someone who runs the proxy for themselves is told: how to use it, and what it caches.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use futures::future::try_join_all;
+use kubeveil_filters::Rules;
+
+use crate::admin;
+use crate::auth::{Attributes, Caller, Reviews};
+use crate::client::Result;
+
+/// What is asked about when the proxy may not read everything.
+const COMMON: [&str; 6] = [
+    "pods",
+    "services",
+    "configmaps",
+    "nodes",
+    "namespaces",
+    "deployments.apps",
+];
+
+pub async fn print(
+    rules: Arc<Rules>,
+    reviews: Arc<Reviews>,
+    has_etcd: bool,
+    kubeconfig: PathBuf,
+    admin: SocketAddr,
+) {
+    let path = std::path::absolute(&kubeconfig).unwrap_or(kubeconfig);
+    let path = path.to_string_lossy();
+    let path = shlex::try_quote(&path).unwrap_or(path.clone());
+    // The proxy serves on even if nobody reads this.
+    let _ = super::print(format!(
+        "To use it, in another terminal:\n\n  export KUBECONFIG={path}\n\n"
+    ));
+
+    let cache = &rules.config().cache;
+    let mut lines = match rights(&rules, &reviews).await {
+        Ok(lines) => lines,
+        Err(error) => vec![format!(
+            "Cached:\twhat you may list and watch in all namespaces, which is not known yet: {error}"
+        )],
+    };
+    let never: Vec<_> = cache.never.iter().map(|it| it.as_str()).collect();
+    if !never.is_empty() {
+        lines.push(format!("Never cached:\t{}", never.join(", ")));
+    }
+    lines.push(
+        "Forwarded:\twrites, subresources, aggregated APIs, and tables such as plain `kubectl get`"
+            .into(),
+    );
+    if !has_etcd {
+        lines.push("\tgets with no resourceVersion, and such lists when no proof of freshness comes in time".into());
+    }
+    lines.push(match admin.to_string() {
+        address if address == admin::DEFAULT_ADDRESS => "See why:\tkubeveil status".into(),
+        address => format!("See why:\tkubeveil status --admin-listen {address}"),
+    });
+    if let Ok(table) = super::table(lines) {
+        let _ = super::print(table);
+    }
+}
+
+/// The lines that say what the proxy's own identity lets it cache.
+async fn rights(rules: &Rules, reviews: &Reviews) -> Result<Vec<String>> {
+    if may_fill(reviews, "*.*").await? {
+        return Ok(vec![
+            "Cached:\tgets, lists and watches of any resource, from its first use".into(),
+        ]);
+    }
+    let preload = rules.config().cache.preload.iter().map(|it| it.as_str());
+    let mut names: Vec<_> = preload
+        .chain(COMMON)
+        .filter(|it| rules.may_cache(it))
+        .collect();
+    names.sort_unstable();
+    names.dedup();
+    let answers = try_join_all(names.iter().map(|name| may_fill(reviews, name))).await?;
+    let with = |answer: bool, rest| {
+        let chosen = names.iter().zip(&answers).filter(|(_, it)| **it == answer);
+        let names: Vec<_> = chosen.map(|(name, _)| *name).chain([rest]).collect();
+        names.join(", ")
+    };
+    Ok(vec![
+        format!(
+            "Cached:\t{}",
+            with(true, "whatever you may list and watch in all namespaces")
+        ),
+        format!("Not cached:\t{}", with(false, "whatever you may not")),
+    ])
+}
+
+async fn may_fill(reviews: &Reviews, name: &str) -> Result<bool> {
+    let (resource, group) = name.split_once('.').unwrap_or((name, ""));
+    for verb in ["list", "watch"] {
+        let attributes = Attributes {
+            verb,
+            group,
+            resource,
+            ..Attributes::default()
+        };
+        if !reviews.allows(&Caller::own(), &attributes).await? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}

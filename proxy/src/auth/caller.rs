@@ -1,0 +1,213 @@
+//! The credentials that a request came with, as they are passed on.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use http::header::AUTHORIZATION;
+use http::{HeaderMap, HeaderValue};
+use moka::future::Cache;
+use ring::digest::{Context, SHA256};
+use tokio::sync::Semaphore;
+
+use super::{AuthError, ClientCertificate, Result, Reviews, impersonation};
+use crate::client::{Credentials, Upstream, is_impersonation};
+
+const MAX_ACCEPTED: u64 = 200_000;
+const ACCEPTED_FOR: Duration = Duration::from_secs(2 * 3600);
+
+/// Stands for a credential or a question, so that no token is kept.
+pub type Fingerprint = [u8; 32];
+
+pub fn fingerprint<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Fingerprint {
+    let mut hash = Context::new(&SHA256);
+    for part in parts {
+        hash.update(&(part.len() as u32).to_le_bytes());
+        hash.update(part);
+    }
+    let mut fingerprint = Fingerprint::default();
+    fingerprint.copy_from_slice(hash.finish().as_ref());
+    fingerprint
+}
+
+/// Recognises the token of `--write-kubeconfig`.
+pub struct OwnToken(Fingerprint);
+
+impl OwnToken {
+    /// A new random token, and what recognises it.
+    pub fn generate() -> anyhow::Result<(String, Self)> {
+        let random = ring::rand::generate::<[u8; 32]>(&ring::rand::SystemRandom::new());
+        let random = random.map_err(|_| anyhow::anyhow!("the system gives no random numbers"))?;
+        let token = format!("kubeveil-{}", URL_SAFE_NO_PAD.encode(random.expose()));
+        let known = Self(fingerprint([token.as_bytes()]));
+        Ok((token, known))
+    }
+
+    /// Compares digests, so the time that it takes tells nothing about the token.
+    fn is_in(&self, headers: &HeaderMap) -> bool {
+        bearer_token(headers)
+            .is_some_and(|token| token.starts_with(b"kubeveil-") && fingerprint([token]) == self.0)
+    }
+}
+
+/// The token as the apiserver finds it, which allows many spellings of the header.
+fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
+    let header = headers.get(AUTHORIZATION)?.to_str().ok()?;
+    let mut words = header.trim().split(' ');
+    let (scheme, token) = (words.next()?, words.next()?);
+    (scheme.eq_ignore_ascii_case("bearer") && !token.is_empty()).then_some(token.as_bytes())
+}
+
+#[derive(Clone)]
+pub struct Caller {
+    pub credentials: Credentials,
+    /// The account that limits count by: the credential, whoever it impersonates, or for want of
+    /// one the client's address.
+    pub account: Fingerprint,
+    /// Whether the apiserver has yet to accept its token. Anyone can make up tokens, so until then
+    /// its requests count against the client's address too.
+    pub is_unverified: bool,
+    /// Bounds the reviews of one account that are with the apiserver at once.
+    pub review_permits: Option<Arc<Semaphore>>,
+    /// Who it is without its `Impersonate-*` headers, if it sent any.
+    pub impersonator: Option<Box<Caller>>,
+    /// The credential and whom it impersonates. Decisions are kept by it.
+    pub identity: Fingerprint,
+}
+
+fn identity_of(credentials: &Credentials) -> Fingerprint {
+    let is_own = [u8::from(credentials.is_own)];
+    let headers = credentials.headers.iter();
+    let parts = headers.flat_map(|(name, value)| [name.as_ref(), value.as_bytes()]);
+    fingerprint(std::iter::once(&is_own[..]).chain(parts))
+}
+
+pub struct Authenticator {
+    upstream: Arc<Upstream>,
+    own_token: Option<OwnToken>,
+    /// The tokens that the apiserver has lately accepted. That grants no right.
+    accepted: Cache<Fingerprint, ()>,
+}
+
+impl Authenticator {
+    pub fn new(upstream: Arc<Upstream>, own_token: Option<OwnToken>) -> Self {
+        let accepted = Cache::builder().max_capacity(MAX_ACCEPTED);
+        let accepted = accepted.time_to_live(ACCEPTED_FOR).build();
+        Self {
+            upstream,
+            own_token,
+            accepted,
+        }
+    }
+
+    /// Who a request is from, before any impersonation. A token is not judged here: it goes to
+    /// the apiserver with every question about it. `address` is the account of the client's IP.
+    pub fn authenticate(
+        &self,
+        certificate: &ClientCertificate,
+        address: Fingerprint,
+        headers: &HeaderMap,
+    ) -> Result<Caller> {
+        let (token, mut credentials) = (bearer_token(headers), Credentials::default());
+        if let ClientCertificate::Valid(user) = certificate {
+            let headers = user.impersonation(self.upstream.minor_version());
+            credentials.is_own = true;
+            credentials.headers = headers.ok_or(AuthError::Unauthenticated)?;
+        } else if self.own_token.as_ref().is_some_and(|it| it.is_in(headers)) {
+            credentials.is_own = true;
+        } else if matches!(certificate, ClientCertificate::Invalid) && token.is_none() {
+            return Err(AuthError::Unauthenticated);
+        } else if let Some(value) = headers.get(AUTHORIZATION) {
+            let mut value = value.clone();
+            value.set_sensitive(true);
+            credentials.headers.push((AUTHORIZATION, value));
+        }
+        let Some(token) = token.filter(|_| !credentials.is_own) else {
+            let identity = identity_of(&credentials);
+            let account = if credentials.is_own {
+                identity
+            } else {
+                address
+            };
+            return Ok(Caller::new(credentials, account, identity));
+        };
+        let account = fingerprint([b"token", token]);
+        // A token is long, so it is hashed once where the header holds nothing else.
+        let spelled = headers.get(AUTHORIZATION).map(HeaderValue::as_bytes);
+        let is_bare = spelled.and_then(|it| it.strip_prefix(b"Bearer ")) == Some(token);
+        let identity = if is_bare {
+            account
+        } else {
+            identity_of(&credentials)
+        };
+        Ok(Caller {
+            is_unverified: !self.accepted.contains_key(&account),
+            ..Caller::new(credentials, account, identity)
+        })
+    }
+
+    /// Records that a request with the token of `account` succeeded.
+    pub async fn accept(&self, account: Fingerprint) {
+        self.accepted.insert(account, ()).await;
+    }
+}
+
+impl Caller {
+    fn new(credentials: Credentials, account: Fingerprint, identity: Fingerprint) -> Self {
+        Self {
+            credentials,
+            account,
+            is_unverified: false,
+            review_permits: None,
+            impersonator: None,
+            identity,
+        }
+    }
+
+    /// The proxy itself.
+    pub fn own() -> Self {
+        let identity = identity_of(Credentials::OWN);
+        Self::new(Credentials::OWN.clone(), identity, identity)
+    }
+
+    /// Takes on the request's `Impersonate-*` headers.
+    pub async fn impersonate(mut self, reviews: &Reviews, headers: &HeaderMap) -> Result<Self> {
+        let asked = headers.iter().filter(|(name, _)| is_impersonation(name));
+        let asked: Vec<_> = asked.map(|(name, v)| (name.clone(), v.clone())).collect();
+        if asked.is_empty() {
+            return Ok(self);
+        }
+        let impersonator = Box::new(self.clone());
+        if self.credentials.is_own {
+            // The apiserver would judge these by the proxy's rights, so they are judged here.
+            Box::pin(impersonation::authorize(reviews, &self, &asked)).await?;
+            self.credentials.headers.clear();
+        }
+        self.credentials.headers.extend(asked);
+        (self.identity, self.impersonator) = (identity_of(&self.credentials), Some(impersonator));
+        Ok(self)
+    }
+
+    /// The ServiceAccount that the caller's token says it is for, unless they impersonate.
+    pub fn claimed_service_account(&self) -> Option<String> {
+        #[derive(serde::Deserialize)]
+        struct Claims {
+            sub: String,
+        }
+        let (false, [(name, value)]) = (self.credentials.is_own, &self.credentials.headers[..])
+        else {
+            return None;
+        };
+        let payload = value.as_bytes().split(|byte| *byte == b'.').nth(1);
+        let payload = URL_SAFE_NO_PAD
+            .decode(payload.filter(|_| name == AUTHORIZATION)?)
+            .ok()?;
+        let claims: Claims = serde_json::from_slice(&payload).ok()?;
+        Some(claims.sub).filter(|name| name.starts_with("system:serviceaccount:"))
+    }
+
+    pub fn is_anonymous(&self) -> bool {
+        !self.credentials.is_own && self.credentials.headers.is_empty()
+    }
+}

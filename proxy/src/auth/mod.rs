@@ -1,0 +1,34 @@
+//! Who is calling, and what they may do. The apiserver decides both.
+
+mod attributes;
+mod caller;
+mod certificate;
+mod impersonation;
+mod rbac;
+mod reviews;
+
+pub use attributes::Attributes;
+pub use caller::{Authenticator, Caller, Fingerprint, OwnToken, fingerprint};
+pub use certificate::{CertificateUser, ClientCertificate};
+pub use reviews::Reviews;
+
+use crate::client::ClientError;
+
+type Result<T, E = AuthError> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum AuthError {
+    #[error("Unauthorized")]
+    Unauthenticated,
+    #[error("{why}")]
+    Forbidden {
+        resource: String,
+        name: String,
+        why: String,
+    },
+    #[error("kubeveil cannot {0}")]
+    BadImpersonation(&'static str),
+    /// The apiserver would not say.
+    #[error(transparent)]
+    Review(#[from] ClientError),
+}

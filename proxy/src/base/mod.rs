@@ -1,0 +1,11 @@
+//! What every layer may use. It knows nothing of the others.
+
+pub mod backoff;
+pub mod body;
+pub mod cache_status;
+pub mod files;
+pub mod metrics;
+pub mod request;
+pub mod rules;
+pub mod shutdown;
+pub mod tasks;

@@ -1,0 +1,147 @@
+//! What the apiserver says about a resource: its scope, its fields, and its current version.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::StatusCode;
+use kubeveil_cache::selector::{NAMESPACE_FIELD, SelectableField};
+use kubeveil_cache::wire::{EventType, FieldPath};
+use serde_json::Value;
+
+use super::StoreKey;
+use super::fill::FillError;
+use crate::base::request::{Query, Resource, name_selector};
+use crate::client::{Credentials, Events, Result, Upstream, UpstreamRequest};
+
+/// A name, and a namespace, that reach one key of etcd at most.
+pub const PROBE_NAME: &str = "kubeveil-probe";
+
+#[derive(Clone, Debug, Default)]
+pub struct Description {
+    pub kind: String,
+    pub is_namespaced: bool,
+    /// The fields that this store can be selected by, as this apiserver can.
+    pub fields: Vec<SelectableField>,
+    pub selects_namespace: bool,
+    /// Whether the apiserver takes `sendInitialEvents`.
+    pub has_watch_list: bool,
+    /// The uid and generation of its CRD, if it has one that the proxy may read.
+    pub definition: Option<(String, String)>,
+}
+
+pub fn definitions() -> Resource {
+    Resource::new("apiextensions.k8s.io", "v1", "customresourcedefinitions")
+}
+
+fn probe_query() -> Query {
+    Query::default().with_field_term(&name_selector(PROBE_NAME))
+}
+
+/// The version of the resource's storage now, from a consistent list of one key.
+pub async fn probe(upstream: &Upstream, resource: &Resource, is_namespaced: bool) -> Result<u64> {
+    let path = resource.path(if is_namespaced { PROBE_NAME } else { "" }, "");
+    let reply = upstream
+        .fetch_own(UpstreamRequest::get(probe_query().on(&path)))
+        .await?;
+    Ok(reply.success()?.list()?.meta.version)
+}
+
+/// Also returns a bookmark in the store's representation, if the apiserver gives one at once.
+pub(super) async fn describe(
+    upstream: &Upstream,
+    key: &StoreKey,
+) -> Result<(Description, Option<Bytes>), FillError> {
+    let resource = &key.resource;
+    let discovered = upstream.discover(resource).await?;
+    if !discovered.is_watchable {
+        return Err(FillError::Uncacheable("it cannot be listed and watched"));
+    }
+    let (bookmark, has_watch_list) = try_watch_list(upstream, key).await?;
+    let mut description = Description {
+        kind: discovered.kind,
+        is_namespaced: discovered.is_namespaced,
+        fields: SelectableField::built_in(resource.name()),
+        selects_namespace: discovered.is_namespaced,
+        has_watch_list,
+        definition: None,
+    };
+    if !resource.is_built_in() {
+        read_definition(upstream, resource, &mut description).await?;
+    }
+    if key.is_metadata_only {
+        description.fields.clear();
+    }
+    // Which fields there are depends on the apiserver's version and gates, so ask it.
+    let names: Vec<_> = description
+        .fields
+        .iter()
+        .map(SelectableField::name)
+        .collect();
+    if !names.is_empty() && !selects_by(upstream, resource, &names).await? {
+        for field in std::mem::take(&mut description.fields) {
+            if selects_by(upstream, resource, &[field.name()]).await? {
+                description.fields.push(field);
+            }
+        }
+    }
+    if !description.is_namespaced && !key.is_metadata_only {
+        description.selects_namespace = selects_by(upstream, resource, &[NAMESPACE_FIELD]).await?;
+    }
+    Ok((description, bookmark))
+}
+
+async fn selects_by(upstream: &Upstream, resource: &Resource, fields: &[&str]) -> Result<bool> {
+    let terms = fields.iter().map(|field| format!("{field}=x"));
+    let query = terms.fold(probe_query(), |query, term| query.with_field_term(&term));
+    let path = query
+        .with("resourceVersion", "0")
+        .on(&resource.path("", ""));
+    let reply = upstream.fetch_own(UpstreamRequest::get(path)).await?;
+    match reply.status {
+        StatusCode::BAD_REQUEST => Ok(false),
+        _ => reply.success().map(|_| true),
+    }
+}
+
+/// It also shows, before any list is made, whether the proxy may watch.
+async fn try_watch_list(upstream: &Upstream, key: &StoreKey) -> Result<(Option<Bytes>, bool)> {
+    let path = probe_query().on(&key.resource.path("", ""))
+        + "&watch=1&allowWatchBookmarks=1&sendInitialEvents=1&resourceVersion=0\
+           &resourceVersionMatch=NotOlderThan&timeoutSeconds=5";
+    let outgoing = UpstreamRequest::get(path).accept(&key.accept(false));
+    let mut events = match Events::of(upstream.open(Credentials::OWN, outgoing).await?).await {
+        Err(error) if matches!(error.code(), Some(400 | 422)) => return Ok((None, false)),
+        opened => opened?,
+    };
+    let first = tokio::time::timeout(Duration::from_millis(100), events.next()).await;
+    let first = first.ok().and_then(|event| event.ok().flatten());
+    let bookmark = first.filter(|frame| frame.kind == EventType::Bookmark);
+    Ok((bookmark.map(|frame| frame.object), true))
+}
+
+async fn read_definition(
+    upstream: &Upstream,
+    resource: &Resource,
+    description: &mut Description,
+) -> Result<(), FillError> {
+    let outgoing = UpstreamRequest::get(definitions().path("", resource.name()));
+    let reply = upstream.fetch_own(outgoing).await?;
+    if reply.status == StatusCode::FORBIDDEN {
+        return Ok(());
+    }
+    let definition: Value = reply.found()?.ok_or(FillError::AGGREGATED)?.json()?;
+    let metadata = &definition["metadata"];
+    let uid = metadata["uid"].as_str().unwrap_or("").to_owned();
+    description.definition = Some((uid, metadata["generation"].to_string()));
+    let versions = definition["spec"]["versions"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    description.fields = versions
+        .filter(|version| version["name"] == resource.version())
+        .flat_map(|version| version["selectableFields"].as_array().into_iter().flatten())
+        .filter_map(|field| FieldPath::parse(field["jsonPath"].as_str()?).ok())
+        .map(SelectableField::custom)
+        .collect();
+    Ok(())
+}

@@ -1,0 +1,138 @@
+//! Preloading stores, and evicting those that are idle or do not fit.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kubeveil_cache::wire::Encoding;
+use kubeveil_filters::Rules;
+use kubeveil_filters::config::PreloadEncoding;
+use parking_lot::Mutex;
+
+use super::fill::FillError;
+use super::{Cacher, State, StoreKey};
+use crate::base::request::Resource;
+
+/// What the names in `cache.preload` stand for, and whether they have ever all been filled.
+#[derive(Default)]
+pub(super) struct Preload {
+    resolved: Mutex<HashMap<String, Result<Resource, String>>>,
+    is_done: std::sync::OnceLock<()>,
+}
+
+fn preload_keys(rules: &Rules, resource: &Resource) -> Vec<StoreKey> {
+    let key = |encoding: &PreloadEncoding| StoreKey {
+        encoding: match encoding {
+            PreloadEncoding::Protobuf if resource.is_built_in() => Encoding::Protobuf,
+            _ => Encoding::Json,
+        },
+        ..StoreKey::json(resource.clone())
+    };
+    rules
+        .config()
+        .cache
+        .preload_encodings
+        .iter()
+        .map(key)
+        .collect()
+}
+
+fn preloaded(rules: &Rules) -> impl Iterator<Item = &str> {
+    let names = rules.config().cache.preload.iter().map(|it| it.as_str());
+    names.filter(|name| rules.may_cache(name))
+}
+
+impl Cacher {
+    /// Why the proxy is not ready yet. Once ready it stays so: it forwards what it cannot serve.
+    pub fn unready(&self) -> Option<String> {
+        let preload = &self.preload;
+        if preload.is_done.get().is_some() {
+            return None;
+        }
+        let rules = self.rules.get();
+        for name in preloaded(&rules) {
+            let resource = match preload.resolved.lock().get(name).cloned() {
+                Some(Ok(resource)) => resource,
+                Some(Err(cause)) => return Some(format!("cannot preload {name}: {cause}")),
+                None => return Some(format!("preloading {name}")),
+            };
+            for key in preload_keys(&rules, &resource) {
+                match self.entries.get(&key).map(|entry| entry.state()) {
+                    Some(State::Serving(_)) => {}
+                    Some(State::Unavailable(_, cause)) => {
+                        return Some(format!("cannot preload {name}: {cause}"));
+                    }
+                    _ => return Some(format!("preloading {name}")),
+                }
+            }
+        }
+        let _ = preload.is_done.set(());
+        None
+    }
+
+    /// Runs for ever.
+    pub async fn maintain(self: Arc<Self>) {
+        loop {
+            let rules = self.rules.get();
+            self.preload(&rules).await;
+            self.evict(&rules);
+            if let Some(etcd) = &self.etcd {
+                let filled = self.entries().into_iter().flat_map(|it| it.serving());
+                filled.for_each(|cached| etcd.note_lag(&cached));
+            }
+            // The allocator gives memory back only as it is used, so an idle proxy would keep its peak.
+            mimalloc::collect(true);
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    async fn preload(self: &Arc<Self>, rules: &Rules) {
+        let resolved = &self.preload.resolved;
+        for name in preloaded(rules) {
+            let known = resolved.lock().get(name).cloned();
+            let resource = match known {
+                Some(Ok(resource)) => Ok(resource),
+                _ => (self.upstream.preferred(name).await).map_err(|it| it.to_string()),
+            };
+            for key in resource.iter().flat_map(|it| preload_keys(rules, it)) {
+                // Opening it counts as a use, so it never goes idle. Refusals show in `unready`.
+                let _ = self.open(&key);
+            }
+            resolved.lock().insert(name.to_owned(), resource);
+        }
+    }
+
+    fn evict(&self, rules: &Rules) {
+        let cache = &rules.config().cache;
+        let mut candidates = Vec::new();
+        for entry in self
+            .entries()
+            .into_iter()
+            .filter(|entry| !entry.is_pinned())
+        {
+            let stats = entry
+                .serving()
+                .map(|it| it.store.stats())
+                .unwrap_or_default();
+            if stats.watchers > 0 {
+                entry.touch();
+            }
+            let idle = match rules.may_cache(entry.key.resource.name()) {
+                true => *cache.idle_timeout,
+                false => Duration::ZERO,
+            };
+            if !self.evict_if_idle(&entry, idle) && stats.bytes > 0 {
+                candidates.push((entry, stats.bytes));
+            }
+        }
+        // The largest goes first: that costs the fewest resources their cache.
+        candidates.sort_by_key(|(_, bytes)| *bytes);
+        while self.bytes() > *cache.max_memory
+            && let Some((entry, _)) = candidates.pop()
+        {
+            let error = FillError::OverMemory;
+            (entry.state)
+                .send_replace(State::Unavailable(error.reason(), error.to_string().into()));
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! The registry of stores, the feeds that keep them current, and the proofs that they are.
+
+mod describe;
+mod feed;
+mod fill;
+mod freshness;
+mod key;
+mod maintenance;
+mod namespaces;
+mod resource;
+mod verify;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use dashmap::DashMap;
+use kubeveil_cache::wire::Encoding;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+pub use describe::{PROBE_NAME, definitions, probe};
+pub use fill::list_pages;
+pub use freshness::{Etcd, EtcdArgs, WaitPolicy};
+pub use key::StoreKey;
+pub use namespaces::{NamespaceWatch, Namespaces, NamespacesError};
+pub use resource::{CachedResource, Health};
+
+use crate::base::cache_status::Bypass;
+use crate::base::metrics::Metrics;
+use crate::base::request::Resource;
+use crate::base::rules::CurrentRules;
+use crate::base::tasks::Tasks;
+use crate::client::Upstream;
+
+#[derive(Clone)]
+pub enum State {
+    Filling,
+    Serving(Arc<CachedResource>),
+    /// With the cause in words.
+    Unavailable(Bypass, Arc<str>),
+}
+
+/// A store's place in the registry, through its fills and failures.
+pub struct StoreEntry {
+    pub key: StoreKey,
+    state: watch::Sender<State>,
+    last_used: Mutex<Instant>,
+    /// The proxy's own work reads it, so it is never evicted.
+    is_pinned: AtomicBool,
+    evicted: CancellationToken,
+}
+
+impl StoreEntry {
+    pub fn state(&self) -> State {
+        self.state.borrow().clone()
+    }
+
+    pub fn serving(&self) -> Result<Arc<CachedResource>, Bypass> {
+        match &*self.state.borrow() {
+            State::Serving(cached) => Ok(cached.clone()),
+            State::Filling => Err(Bypass::Filling),
+            State::Unavailable(reason, _) => Err(*reason),
+        }
+    }
+
+    /// As [`serving`](Self::serving), but gives a fill up to `time_limit` to finish.
+    pub async fn serving_within(
+        &self,
+        time_limit: Duration,
+    ) -> Result<Arc<CachedResource>, Bypass> {
+        match self.serving() {
+            Err(Bypass::Filling) if !time_limit.is_zero() => {
+                let mut states = self.state.subscribe();
+                let settled = states.wait_for(|state| !matches!(state, State::Filling));
+                drop(Box::pin(tokio::time::timeout(time_limit, settled)).await);
+                self.serving()
+            }
+            settled => settled,
+        }
+    }
+
+    /// Waits until it serves, however long that takes.
+    pub async fn filled(&self) -> Arc<CachedResource> {
+        let mut states = self.state.subscribe();
+        loop {
+            if let Ok(cached) = self.serving() {
+                return cached;
+            }
+            // The sender is `self`'s, so waiting cannot fail.
+            let _ = states.changed().await;
+        }
+    }
+
+    fn is_pinned(&self) -> bool {
+        self.is_pinned.load(Ordering::Relaxed)
+    }
+
+    fn idle_for(&self) -> Duration {
+        self.last_used.lock().elapsed()
+    }
+
+    fn touch(&self) {
+        *self.last_used.lock() = Instant::now();
+    }
+}
+
+pub struct Cacher {
+    upstream: Arc<Upstream>,
+    etcd: Option<Arc<Etcd>>,
+    rules: Arc<CurrentRules>,
+    metrics: Arc<Metrics>,
+    tasks: Tasks,
+    entries: DashMap<StoreKey, Arc<StoreEntry>>,
+    preload: maintenance::Preload,
+}
+
+impl Cacher {
+    pub fn new(
+        upstream: Arc<Upstream>,
+        etcd: Option<Arc<Etcd>>,
+        rules: Arc<CurrentRules>,
+        metrics: Arc<Metrics>,
+        tasks: Tasks,
+    ) -> Arc<Self> {
+        let (entries, preload) = Default::default();
+        Arc::new(Self {
+            upstream,
+            etcd,
+            rules,
+            metrics,
+            tasks,
+            entries,
+            preload,
+        })
+    }
+
+    /// `None` without `--etcd-servers`.
+    pub fn is_etcd_connected(&self) -> Option<bool> {
+        self.etcd.as_ref().map(|etcd| etcd.is_connected())
+    }
+
+    pub fn has_etcd(&self) -> bool {
+        self.etcd.is_some()
+    }
+
+    /// The entry of a store that a client wants, whose fill starts now if it has not.
+    pub fn open(self: &Arc<Self>, key: &StoreKey) -> Result<Arc<StoreEntry>, Bypass> {
+        if let Some(entry) = self.entries.get(key) {
+            entry.touch();
+            return Ok(entry.clone());
+        }
+        let limit = self.rules.get().config().cache.max_stores.get();
+        let is_full = self
+            .entries
+            .iter()
+            .filter(|entry| !entry.is_pinned())
+            .count()
+            >= limit;
+        match is_full && !self.evict_uncacheable() {
+            true => Err(Bypass::MaxStores),
+            false => Ok(self.start(key)),
+        }
+    }
+
+    /// RBAC allows any version of a resource, so a user can ask for many that do not exist. They
+    /// must not keep out one that does.
+    fn evict_uncacheable(&self) -> bool {
+        let mut entries = self.entries();
+        entries.retain(|entry| {
+            !entry.is_pinned() && matches!(entry.serving(), Err(Bypass::Uncacheable))
+        });
+        let idlest = entries.iter().max_by_key(|entry| entry.idle_for());
+        idlest.is_some_and(|entry| self.evict_if_idle(entry, Duration::ZERO))
+    }
+
+    /// The entry of a store that the proxy itself needs from now on, whatever `cache.never` says.
+    pub fn pin(self: &Arc<Self>, key: &StoreKey) -> Arc<StoreEntry> {
+        let entry = self.start(key);
+        entry.is_pinned.store(true, Ordering::Relaxed);
+        entry
+    }
+
+    fn start(self: &Arc<Self>, key: &StoreKey) -> Arc<StoreEntry> {
+        let entry = self.entries.entry(key.clone()).or_insert_with(|| {
+            let entry = Arc::new(StoreEntry {
+                key: key.clone(),
+                state: watch::Sender::new(State::Filling),
+                last_used: Mutex::new(Instant::now()),
+                is_pinned: AtomicBool::new(false),
+                evicted: CancellationToken::new(),
+            });
+            (self.tasks).run_to_end("feed", (self.clone(), entry.clone()), |it| {
+                feed::run(it.0, it.1)
+            });
+            entry
+        });
+        // Under the map's lock, so that `evict_if_idle` cannot take it before its new user has it.
+        entry.touch();
+        entry.clone()
+    }
+
+    /// A store that is filled already. Asking starts nothing, and is no use of it.
+    pub fn serving(&self, key: &StoreKey) -> Option<Arc<CachedResource>> {
+        self.entries.get(key)?.serving().ok()
+    }
+
+    /// Every filled representation of `resource`.
+    pub fn representations(
+        &self,
+        resource: &Resource,
+    ) -> impl Iterator<Item = Arc<CachedResource>> {
+        let forms = [Encoding::Protobuf, Encoding::Json].map(|it| [(it, false), (it, true)]);
+        (forms.into_iter().flatten()).filter_map(|(encoding, is_metadata_only)| {
+            self.serving(&StoreKey {
+                resource: resource.clone(),
+                encoding,
+                is_metadata_only,
+            })
+        })
+    }
+
+    /// Every entry, by key.
+    pub fn entries(&self) -> Vec<Arc<StoreEntry>> {
+        let mut entries: Vec<_> = self.entries.iter().map(|entry| entry.clone()).collect();
+        entries.sort_by(|a, b| a.key.cmp(&b.key));
+        entries
+    }
+
+    /// Removes `entry` and stops its feed, unless it was used within `idle` or is pinned.
+    fn evict_if_idle(&self, entry: &Arc<StoreEntry>, idle: Duration) -> bool {
+        let is_idle = |_: &_, it: &Arc<StoreEntry>| {
+            Arc::ptr_eq(it, entry) && !it.is_pinned() && it.idle_for() >= idle
+        };
+        let removed = self.entries.remove_if(&entry.key, is_idle);
+        removed.map(|(_, entry)| entry.evicted.cancel()).is_some()
+    }
+
+    fn bytes(&self) -> usize {
+        let serving = self
+            .entries()
+            .into_iter()
+            .filter_map(|it| it.serving().ok());
+        serving.map(|cached| cached.store.stats().bytes).sum()
+    }
+}

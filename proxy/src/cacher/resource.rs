@@ -1,0 +1,149 @@
+//! A filled store, with what is needed to answer from it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arc_swap::ArcSwapOption;
+use http::HeaderValue;
+use kubeveil_cache::wire::Shape;
+use kubeveil_cache::{Ingest, Snapshot, Store};
+use kubeveil_filters::ResourceRules;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::StoreKey;
+use super::describe::Description;
+use super::freshness::Proofs;
+use crate::base::tasks::Tasks;
+use crate::client::Upstream;
+
+/// For this long, a store without a feed still answers those who accept any age.
+const MAX_STALENESS: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    Live,
+    /// The feed has been down since then.
+    Broken(Instant),
+    /// The feed came back then. The cluster may have been restored from a backup meanwhile, so no
+    /// fresh read is served until the store has been compared with it.
+    Unverified(Instant),
+}
+
+pub struct CachedResource {
+    pub(super) upstream: Arc<Upstream>,
+    pub(super) tasks: Tasks,
+    pub key: StoreKey,
+    pub store: Arc<Store>,
+    pub shape: Arc<Shape>,
+    pub ingest: Ingest,
+    pub description: Description,
+    /// The rules that its objects were derived under.
+    pub rules: Arc<ResourceRules>,
+    /// What the apiserver says with every read of it, such as that the API is deprecated.
+    pub warnings: Vec<HeaderValue>,
+    pub(super) proofs: Proofs,
+    /// Held while an index is built.
+    pub indexing: tokio::sync::Mutex<()>,
+    pub(super) health: Mutex<Health>,
+    /// What the last comparison showed, while that is ahead of the store's position.
+    pub(super) compared: ArcSwapOption<Snapshot>,
+    /// When the feed last delivered anything.
+    pub(super) last_heard: Mutex<Instant>,
+    /// A version that the store is known to lack, and since when.
+    pub(super) missing: Mutex<Option<(u64, Instant)>>,
+    pub(super) feed_broke: Notify,
+    pub(super) should_verify: Notify,
+    pub(super) should_reconnect: Notify,
+}
+
+impl CachedResource {
+    pub fn health(&self) -> Health {
+        *self.health.lock()
+    }
+
+    /// Whether a proof of freshness can be built on it.
+    pub fn is_live(&self) -> bool {
+        self.health() == Health::Live
+    }
+
+    /// A state no older than `version`, if one is at hand without a new proof.
+    pub fn known_at(&self, version: u64) -> Option<Arc<Snapshot>> {
+        // In this order, since it is dropped once the position has passed it.
+        let compared = self.compared.load_full();
+        let mut states = std::iter::once(self.store.snapshot()).chain(compared);
+        states.find(|state| state.version() >= version)
+    }
+
+    /// Frees the compared state once the feed has passed it: it keeps replaced objects alive.
+    pub(super) fn drop_compared_if_passed(&self) {
+        let position = self.store.position();
+        if (self.compared.load().as_ref()).is_some_and(|it| it.version() <= position) {
+            self.compared.store(None);
+        }
+    }
+
+    /// Whether it is too far behind even for `resourceVersion=0`.
+    pub fn is_stale(&self) -> bool {
+        matches!(self.health(), Health::Broken(since) if since.elapsed() > MAX_STALENESS)
+    }
+
+    /// Something suggests that the store is wrong: it serves no fresh read until it is compared.
+    pub fn mark_unverified(&self) {
+        let mut health = self.health.lock();
+        if *health == Health::Live {
+            *health = Health::Unverified(Instant::now());
+            self.should_verify.notify_one();
+        }
+    }
+
+    /// Notes that the resource changed at `version`. Until that arrives, it counts as lag.
+    pub fn expect_change(&self, version: u64) {
+        let (mut missing, position) = (self.missing.lock(), self.store.position());
+        if missing.is_none_or(|(earlier, _)| earlier <= position) {
+            *missing = (version > position).then(|| (version, Instant::now()));
+        }
+    }
+
+    /// How long it has been known to lack a change, or has been without a trusted feed.
+    pub fn lag(&self) -> Duration {
+        let missing = *self.missing.lock();
+        let missing = missing.filter(|(version, _)| *version > self.store.position());
+        let behind = missing.map_or(Duration::ZERO, |(_, since)| since.elapsed());
+        match self.health() {
+            Health::Live => behind,
+            Health::Broken(since) | Health::Unverified(since) => behind.max(since.elapsed()),
+        }
+    }
+
+    /// Gives `work` up when the feed breaks: its connection may be as dead, with nothing to say so.
+    pub async fn unless_feed_breaks<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            () = self.feed_broke.notified() => None,
+            done = work => Some(done),
+        }
+    }
+
+    /// Records that the feed is down, and returns for how long it has been.
+    pub(super) fn mark_broken(&self) -> Duration {
+        let mut health = self.health.lock();
+        let since = match *health {
+            Health::Broken(since) => since,
+            _ => Instant::now(),
+        };
+        *health = Health::Broken(since);
+        self.feed_broke.notify_waiters();
+        // What answers next may be a restored cluster, where that version means another state.
+        self.compared.store(None);
+        since.elapsed()
+    }
+
+    /// The feed is known to have missed a change for some time.
+    pub fn report_lag(&self) {
+        self.expect_change(self.store.position() + 1);
+        if self.last_heard.lock().elapsed() > Duration::from_secs(2) {
+            self.should_reconnect.notify_waiters();
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Why a request to the apiserver failed.
+
+use std::borrow::Cow;
+
+use kubeveil_cache::wire::Malformed;
+use kubeveil_filters::Status;
+
+use super::reply::{MAX_HELD, Reply};
+
+pub type Result<T, E = ClientError> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("kubeveil cannot reach the apiserver: {0}")]
+    Unreachable(Cow<'static, str>),
+    #[error("replies to be filtered exceed kubeveil's limit of {} MiB; list in pages", MAX_HELD >> 20)]
+    TooLarge,
+    #[error("kubeveil cannot read the apiserver's reply: {0}")]
+    Malformed(#[from] Malformed),
+    /// The apiserver's own refusal.
+    #[error("{}", .0.failure())]
+    Response(Box<Reply>),
+    /// The ERROR event of a watch.
+    #[error(transparent)]
+    Watch(Status),
+    #[error("the apiserver does not serve {0}")]
+    NotServed(String),
+}
+
+impl ClientError {
+    pub const TIMEOUT: Self = Self::Unreachable(Cow::Borrowed("no answer in time"));
+
+    pub fn unreachable(error: &(dyn std::error::Error + 'static)) -> Self {
+        let chain = std::iter::successors(Some(error), |error| error.source());
+        let causes: Vec<_> = chain.map(ToString::to_string).collect();
+        Self::Unreachable(causes.join(": ").into())
+    }
+
+    /// The HTTP status, if the apiserver answered with one.
+    pub fn code(&self) -> Option<u16> {
+        match self {
+            Self::Response(reply) => Some(reply.status.as_u16()),
+            Self::Watch(status) => status.code.try_into().ok(),
+            Self::NotServed(_) => Some(404),
+            Self::Unreachable(_) | Self::TooLarge | Self::Malformed(_) => None,
+        }
+    }
+}
+
+impl From<Reply> for ClientError {
+    fn from(reply: Reply) -> Self {
+        Self::Response(Box::new(reply))
+    }
+}

@@ -1,0 +1,192 @@
+//! The controller that keeps pending objects from being stranded: it enforces time-outs, deletes
+//! what was refused, and un-hides what is finished.
+//!
+//! Each resource with a rule has a kube-runtime controller on the metadata of its hidden objects.
+//! That may lag, since it only says which objects to read afresh.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use dashmap::DashSet;
+use futures::StreamExt;
+use jiff::Timestamp;
+use kube_client::api::DynamicObject;
+use kube_runtime::controller::{self, Action, Controller};
+use kube_runtime::watcher;
+use kubeveil_filters::Rules;
+use kubeveil_filters::initializers::{Marks, PendingObject, ReconcileAction, UNINITIALIZED};
+use serde_json::json;
+
+use super::{MAX_ROUNDS, ObjectRef, contended};
+use crate::base::backoff::Backoff;
+use crate::base::metrics::Metrics;
+use crate::base::request::Resource;
+use crate::base::rules::CurrentRules;
+use crate::base::tasks::Tasks;
+use crate::client::{Upstream, api_resource, refusal_code};
+use crate::controllers::Result;
+
+/// How often to look for resources that were not served before.
+const DISCOVERY: Duration = Duration::from_secs(30);
+const GAUGE_INTERVAL: Duration = Duration::from_millis(250);
+const RETRY: Duration = Duration::from_secs(5);
+const WORKERS: u16 = 16;
+
+pub struct InitializerController {
+    pub upstream: Arc<Upstream>,
+    pub rules: Arc<CurrentRules>,
+    pub metrics: Arc<Metrics>,
+    pub tasks: Tasks,
+    /// The names of the resources that are being watched.
+    pub watched: DashSet<String>,
+}
+
+impl InitializerController {
+    /// Watches every resource that has a rule. Runs for ever.
+    pub async fn run(self: Arc<Self>) {
+        let mut backoff = Backoff::up_to(DISCOVERY);
+        loop {
+            let rules = self.rules.get();
+            let is_complete = self.watch_all(&rules).await;
+            tokio::select! {
+                () = backoff.pause(), if !is_complete => {}
+                () = tokio::time::sleep(DISCOVERY) => {}
+                _ = self.rules.when(|now| !std::ptr::eq(now, &*rules)) => backoff.reset(),
+            }
+        }
+    }
+
+    /// Returns whether every resource with a rule was found.
+    async fn watch_all(self: &Arc<Self>, rules: &Rules) -> bool {
+        let mut is_complete = true;
+        for name in rules.initialized_resources() {
+            let found = match name {
+                "*" => (self.upstream.watchable().await)
+                    .map(|(found, _)| found.into_iter().map(|it| it.resource).collect()),
+                _ if self.watched.contains(name) => continue,
+                _ => self.upstream.preferred(name).await.map(|it| vec![it]),
+            };
+            match found {
+                Ok(found) => (found.iter())
+                    .filter(|it| rules.of(it.name()).has_initializers())
+                    .for_each(|it| self.watch(it)),
+                Err(error) => {
+                    is_complete = false;
+                    tracing::warn!("cannot find {name}, which has an initializer: {error}");
+                }
+            }
+        }
+        is_complete
+    }
+
+    /// Makes sure that `resource` is watched.
+    pub fn watch(self: &Arc<Self>, resource: &Resource) {
+        if self.watched.insert(resource.name().to_owned()) {
+            let parts = (self.clone(), resource.clone());
+            (self.tasks).run_to_end("pending-objects", parts, |it| it.0.control(it.1));
+        }
+    }
+
+    async fn control(self: Arc<Self>, resource: Resource) {
+        let name = resource.name();
+        let rule_changes = futures::stream::unfold(self.rules.clone(), async |rules| {
+            let old = rules.get();
+            rules.when(|now| !std::ptr::eq(now, &*old)).await;
+            Some(((), rules))
+        });
+        let api = self.upstream.kube_api(&resource, true);
+        let config = watcher::Config::default().labels(UNINITIALIZED);
+        let controller = Controller::new_with(api, config.any_semantic(), api_resource(&resource))
+            .with_config(controller::Config::default().concurrency(WORKERS))
+            .trigger_backoff(Backoff::up_to(DISCOVERY))
+            .reconcile_all_on(rule_changes);
+        let (hidden, context) = (controller.store(), (self.clone(), resource.clone()));
+        let mut outcomes =
+            (controller.run(reconcile, |_, error, _| match *error {}, context.into())).boxed();
+        // When a rule is removed, the objects that still wait are seen through to their end.
+        while !hidden.is_empty() || self.rules.get().of(name).has_initializers() {
+            let outcome = tokio::time::timeout(GAUGE_INTERVAL, outcomes.next()).await;
+            self.metrics
+                .initializers
+                .set_pending(name, Some(hidden.len()));
+            match outcome {
+                Ok(Some(Err(controller::Error::QueueError(error)))) => match refusal_code(&error) {
+                    // It is no longer served, in this version at least.
+                    Some(404 | 405) => break,
+                    Some(410) => {}
+                    _ => self.report(format!("cannot watch pending {name}: {error}")),
+                },
+                Ok(None) => break,
+                _ => {}
+            }
+        }
+        self.metrics.initializers.set_pending(name, None);
+        self.watched.remove(name);
+    }
+
+    fn report(&self, failure: String) {
+        self.metrics.count_filter("initializers", "upkeep-failed");
+        tracing::warn!("{failure}");
+    }
+
+    /// Does all that is due for one object. A failure is only logged: it is tried again later.
+    pub async fn settle(&self, object_ref: ObjectRef<'_>) {
+        if let Err(error) = self.act_until_done(object_ref).await {
+            self.report(format!("cannot reconcile {}: {error}", object_ref.path()));
+        }
+    }
+
+    async fn act_until_done(&self, object_ref: ObjectRef<'_>) -> Result<()> {
+        let (upstream, resource) = (&*self.upstream, object_ref.resource.name());
+        for _ in 0..MAX_ROUNDS {
+            let Some((object, pending)) = object_ref.read(upstream).await? else {
+                return Ok(());
+            };
+            let rules = self.rules.get();
+            match pending.next_action(rules.config(), resource, Timestamp::now()) {
+                None => return Ok(()),
+                Some(ReconcileAction::Unhide) => {
+                    if object_ref
+                        .mark(upstream, &object, &Marks::default())
+                        .await?
+                    {
+                        self.metrics.count_filter("initializers", "unhidden");
+                    }
+                }
+                Some(ReconcileAction::Delete) => {
+                    if object_ref.delete(upstream, &object).await? {
+                        self.metrics.count_filter("initializers", "deleted");
+                    }
+                }
+                Some(ReconcileAction::TimeOut(name, marks)) => {
+                    if object_ref.mark(upstream, &object, &marks).await? {
+                        tracing::warn!("the initializer {name} timed out on {}", object_ref.path());
+                        let is_fatal = marks.failure.is_some();
+                        (self.metrics.initializers).count_timeout(&rules, &name, is_fatal);
+                    }
+                }
+            }
+        }
+        Err(contended(object_ref))
+    }
+}
+
+async fn reconcile(
+    object: Arc<DynamicObject>,
+    context: Arc<(Arc<InitializerController>, Resource)>,
+) -> Result<Action, std::convert::Infallible> {
+    let ((controller, resource), object) = (&*context, json!({"metadata": object.metadata}));
+    let Some(pending) = PendingObject::of(&object) else {
+        return Ok(Action::await_change());
+    };
+    let (rules, name, now) = (controller.rules.get(), resource.name(), Timestamp::now());
+    if pending.next_action(rules.config(), name, now).is_some() {
+        controller.settle(ObjectRef::of(resource, &object)).await;
+        return Ok(Action::requeue(RETRY));
+    }
+    // Capped, since the deadline is by the wall clock, which may jump.
+    let left = pending.time_left(rules.config(), name, now);
+    Ok(left.map_or(Action::await_change(), |it| {
+        Action::requeue(it.min(DISCOVERY))
+    }))
+}

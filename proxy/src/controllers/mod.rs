@@ -1,0 +1,57 @@
+//! The controllers, which act with the proxy's own identity.
+
+pub mod initializers;
+pub mod profiles;
+
+use kubeveil_cache::wire::Malformed;
+use kubeveil_filters::Status;
+
+use crate::auth::AuthError;
+use crate::client::ClientError;
+
+type Result<T, E = ControllerError> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ControllerError {
+    #[error(transparent)]
+    Client(#[from] ClientError),
+    /// The caller may not have what a lookup found.
+    #[error(transparent)]
+    Auth(#[from] AuthError),
+    /// A profile's own verdict.
+    #[error(transparent)]
+    Unmet(Status),
+    /// A fault that no request reported.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("kubeveil cannot answer now: {0} keeps changing")]
+    Contended(String),
+    /// A failure with one object of a profile.
+    #[error("{0}: {1}")]
+    Object(String, Box<Self>),
+}
+
+impl ControllerError {
+    fn invalid(message: impl ToString) -> Self {
+        Self::Invalid(message.to_string())
+    }
+
+    fn about(self, object: impl ToString) -> Self {
+        Self::Object(object.to_string(), Box::new(self))
+    }
+
+    /// Whether someone else wrote in between, which is no fault.
+    fn is_conflict(&self) -> bool {
+        match self {
+            Self::Client(error) => error.code() == Some(409),
+            Self::Object(_, error) => error.is_conflict(),
+            _ => false,
+        }
+    }
+}
+
+impl From<Malformed> for ControllerError {
+    fn from(error: Malformed) -> Self {
+        Self::Client(error.into())
+    }
+}

@@ -1,0 +1,92 @@
+//! Live reads and writes, with the proxy's own identity.
+
+use http::Method;
+use kubeveil_filters::profiles::Live;
+use kubeveil_filters::{Manifest, Payload};
+use serde_json::Value;
+
+use crate::base::request::{Query, Resource};
+use crate::cacher::{self, StoreKey};
+use crate::client::{JSON, MERGE_PATCH, Upstream, UpstreamRequest};
+use crate::controllers::initializers::delete_unchanged;
+use crate::controllers::{ControllerError, Result};
+
+pub const FIELD_MANAGER: &str = "kubeveil";
+
+#[derive(Clone, Copy)]
+pub struct Api<'a>(pub &'a Upstream);
+
+impl Api<'_> {
+    pub async fn get(self, path: &str) -> Result<Option<Live>> {
+        let reply = self
+            .0
+            .fetch_own(UpstreamRequest::get(path))
+            .await?
+            .found()?;
+        Ok(reply.map(|reply| reply.json()).transpose()?)
+    }
+
+    pub async fn namespace(self, name: &str) -> Result<Option<Live>> {
+        self.get(&Resource::namespaces().path("", name)).await
+    }
+
+    /// Every object, each with its kind.
+    pub async fn list(self, key: &StoreKey, query: &Query) -> Result<Vec<Live>> {
+        let mut all = Vec::new();
+        let listed = cacher::list_pages(self.0, key, "", query, |_, page| {
+            for item in &page.items {
+                let mut item: serde_json::Map<_, _> =
+                    serde_json::from_slice(item).map_err(ControllerError::invalid)?;
+                let kind = page.kind.strip_suffix("List").unwrap_or(&page.kind);
+                item.entry("kind").or_insert(kind.into());
+                item.entry("apiVersion")
+                    .or_insert((*page.api_version).into());
+                all.push(Live(item.into()));
+            }
+            Ok::<_, ControllerError>(())
+        });
+        listed.await?;
+        Ok(all)
+    }
+
+    /// Every object of `resource`, in all namespaces.
+    pub async fn all(self, resource: Resource) -> Result<Vec<Live>> {
+        self.list(&StoreKey::json(resource), &Query::default())
+            .await
+    }
+
+    async fn write(self, outgoing: UpstreamRequest) -> Result<Live> {
+        Ok(self.0.fetch_own(outgoing).await?.success()?.json()?)
+    }
+
+    pub async fn create(self, collection: &str, object: &Value) -> Result<Live> {
+        self.write(UpstreamRequest::new(Method::POST, collection).body(JSON, object.to_string()))
+            .await
+    }
+
+    pub async fn put(self, path: &str, object: &Value) -> Result<Live> {
+        self.write(UpstreamRequest::new(Method::PUT, path).body(JSON, object.to_string()))
+            .await
+    }
+
+    /// Merges `metadata` into `object`, unless that has changed since it was read.
+    pub async fn patch(self, path: &str, object: &Live, mut metadata: Value) -> Result<Live> {
+        metadata["resourceVersion"] = object.meta("resourceVersion").into();
+        let patch = serde_json::json!({"metadata": metadata}).to_string();
+        self.write(UpstreamRequest::new(Method::PATCH, path).body(MERGE_PATCH, patch))
+            .await
+    }
+
+    pub async fn apply(self, path: &str, object: Value) -> Result<Live> {
+        let (content_type, body) = Payload::Apply(Manifest::Json(object)).encode();
+        let path = format!("{path}?fieldManager={FIELD_MANAGER}&force=true&fieldValidation=Strict");
+        self.write(UpstreamRequest::new(Method::PATCH, path).body(content_type, body))
+            .await
+    }
+
+    /// Deletes `object`, unless it has changed since it was read.
+    pub async fn delete(self, path: &str, object: &Live) -> Result<()> {
+        let outgoing = delete_unchanged(path, &object.0);
+        Ok(self.0.fetch_own(outgoing).await?.found().map(drop)?)
+    }
+}

@@ -1,0 +1,122 @@
+//! One request for a resource, with all that is known about it.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH, UPGRADE};
+use http::request::Parts;
+use http::{Response, StatusCode};
+use kubeveil_filters::{Plan, ResourceRules, Rules};
+
+use crate::auth::{Attributes, Caller, Reviews};
+use crate::base::body::Body;
+use crate::base::request::{Accept, Query, RequestInfo};
+use crate::client::{Reply, Upstream, UpstreamRequest};
+use crate::handlers::error::Result;
+use crate::render::Negotiated;
+
+#[derive(Clone)]
+pub struct RequestContext {
+    /// With `reviews`, what it takes to act as the caller.
+    pub upstream: Arc<Upstream>,
+    pub reviews: Arc<Reviews>,
+    pub client_ip: IpAddr,
+    pub rules: Arc<Rules>,
+    pub caller: Caller,
+    pub head: Parts,
+    pub info: RequestInfo,
+    pub query: Query,
+    pub accept: Accept,
+}
+
+impl RequestContext {
+    /// The resource as `plural` or `plural.group`.
+    pub fn resource(&self) -> &str {
+        self.info.resource.name()
+    }
+
+    pub fn resource_rules(&self) -> &Arc<ResourceRules> {
+        self.rules.of(self.resource())
+    }
+
+    pub fn is_upgrade(&self) -> bool {
+        self.head.headers.contains_key(UPGRADE)
+    }
+
+    pub async fn may(&self, attributes: &Attributes<'_>) -> Result<bool> {
+        Ok(self.reviews.allows(&self.caller, attributes).await?)
+    }
+
+    /// Fails with the apiserver's 403 unless the caller may.
+    pub async fn require(&self, attributes: &Attributes<'_>) -> Result<()> {
+        Ok(self.reviews.require(&self.caller, attributes).await?)
+    }
+
+    /// Fails with the apiserver's 403 unless the caller may make this very request.
+    pub async fn authorize(&self) -> Result<()> {
+        self.require(&Attributes::to(&self.info)).await
+    }
+
+    pub fn negotiate(&self, plan: &Plan) -> Result<Negotiated> {
+        Ok(Negotiated::new(
+            &self.info,
+            &self.query,
+            &self.accept,
+            plan,
+        )?)
+    }
+
+    /// Passes the request on as it came, and its reply back.
+    pub async fn forward(&self, body: Body) -> Result<Response<Body>> {
+        super::forward(&self.upstream, &self.caller, &self.head, None, body).await
+    }
+
+    /// The caller's request with another query and no body, for a reply that is not compressed.
+    pub fn to_upstream(&self, query: &Query) -> UpstreamRequest {
+        let mut outgoing =
+            UpstreamRequest::new(self.head.method.clone(), query.on(self.head.uri.path()));
+        outgoing.headers = self.head.headers.clone();
+        outgoing.headers.remove(ACCEPT_ENCODING);
+        outgoing.headers.remove(CONTENT_LENGTH);
+        outgoing
+    }
+
+    /// As [`outgoing`](Self::ask), for a reply that a filter can read.
+    pub fn negotiated(&self, negotiated: &Negotiated, query: &Query) -> UpstreamRequest {
+        self.to_upstream(&negotiated.query(query))
+            .accept(&negotiated.accept)
+    }
+
+    /// Sends `outgoing` as the caller.
+    pub async fn open(&self, outgoing: UpstreamRequest) -> Result<Response<Body>> {
+        Ok(self
+            .upstream
+            .open(&self.caller.credentials, outgoing)
+            .await?)
+    }
+
+    /// Sends `outgoing` as the caller, and reads the whole reply.
+    pub async fn fetch(&self, outgoing: UpstreamRequest) -> Result<Reply> {
+        Ok(self
+            .upstream
+            .fetch(&self.caller.credentials, outgoing)
+            .await?)
+    }
+
+    /// Reads what a filter must know to carry out this request, which its caller is not shown.
+    /// Someone who may patch need not be allowed to get, so once the request itself is
+    /// authorized, the proxy's own right to read stands in.
+    pub async fn look_up(&self, outgoing: UpstreamRequest) -> Result<Reply> {
+        let reply = self.fetch(outgoing.clone()).await?;
+        if reply.status != StatusCode::FORBIDDEN {
+            return Ok(reply);
+        }
+        self.authorize().await?;
+        let own = self.upstream.fetch_own(outgoing).await?;
+        Ok(if own.status == reply.status {
+            reply
+        } else {
+            own
+        })
+    }
+}

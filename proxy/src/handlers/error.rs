@@ -1,0 +1,149 @@
+//! Why a request fails, and the one place where any layer's error becomes a Kubernetes Status.
+//!
+//! It is here and not in `server`, because a watch that fails midway sends its Status as an event.
+
+use http::header::RETRY_AFTER;
+use http::{Response, StatusCode};
+use kubeveil_cache::selector::BadSelector;
+use kubeveil_cache::wire::Malformed;
+use kubeveil_filters::{BadManifest, BadTerm, Status};
+
+use crate::auth::AuthError;
+use crate::base::body::{self, Body};
+use crate::base::request::Accept;
+use crate::cacher::NamespacesError;
+use crate::client::ClientError;
+use crate::controllers::ControllerError;
+use crate::render::RenderError;
+
+pub type Result<T, E = ApiError> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ApiError {
+    /// An answer in the apiserver's own words.
+    #[error(transparent)]
+    Status(#[from] Status),
+    /// The named filter refuses a write. Only a caller who may make that write is told.
+    #[error("{1}")]
+    Denied(&'static str, Status),
+    #[error(transparent)]
+    Client(#[from] ClientError),
+    #[error(transparent)]
+    Auth(#[from] AuthError),
+    #[error(transparent)]
+    Namespaces(#[from] NamespacesError),
+    #[error(transparent)]
+    Render(#[from] RenderError),
+    #[error(transparent)]
+    Controller(#[from] ControllerError),
+    #[error(transparent)]
+    Selector(#[from] BadSelector),
+    #[error(transparent)]
+    Term(#[from] BadTerm),
+    #[error(transparent)]
+    Manifest(#[from] BadManifest),
+    /// The filters cannot be applied to this form of request.
+    #[error("kubeveil cannot {0}")]
+    Unsupported(&'static str),
+    #[error("kubeveil cannot answer now: {0}")]
+    Unavailable(String),
+    #[error("too many requests: kubeveil's limit {0} is {1}")]
+    Limit(&'static str, usize),
+    #[error("Request entity too large: limit is {0}")]
+    TooLarge(usize),
+    #[error("the request is over kubeveil's limit of {headers} headers in {bytes} bytes")]
+    LargeHead { headers: usize, bytes: usize },
+    #[error("the request body did not arrive within kubeveil's limit clientTimeout")]
+    SlowBody,
+}
+
+impl From<Malformed> for ApiError {
+    fn from(error: Malformed) -> Self {
+        Self::Client(error.into())
+    }
+}
+
+impl ApiError {
+    /// The failed request to the apiserver that is behind it, if any is.
+    pub fn upstream(&self) -> Option<&ClientError> {
+        use ControllerError::{Auth, Client};
+        match self {
+            Self::Client(error) | Self::Auth(AuthError::Review(error)) => Some(error),
+            Self::Controller(Client(error) | Auth(AuthError::Review(error))) => Some(error),
+            _ => None,
+        }
+    }
+
+    pub fn status(&self) -> Status {
+        use ControllerError::{Auth, Client, Contended, Invalid, Object, Unmet};
+        match self.upstream() {
+            Some(ClientError::Response(reply)) => return reply.failure(),
+            Some(ClientError::Watch(status)) => return status.clone(),
+            _ => {}
+        }
+        let (code, reason) = match self {
+            Self::Status(it) | Self::Denied(_, it) | Self::Controller(Unmet(it)) => {
+                return it.clone();
+            }
+            Self::Auth(error) | Self::Controller(Auth(error)) => match error {
+                AuthError::Forbidden {
+                    resource,
+                    name,
+                    why,
+                } => return Status::forbidden(resource, name, why),
+                AuthError::Unauthenticated => (401, "Unauthorized"),
+                AuthError::BadImpersonation(_) => (400, "BadRequest"),
+                AuthError::Review(error) => of_upstream(error),
+            },
+            Self::Client(error) | Self::Controller(Client(error)) => of_upstream(error),
+            Self::Manifest(BadManifest::MediaType(_)) => (415, "UnsupportedMediaType"),
+            Self::Manifest(BadManifest::Patch(_)) | Self::Controller(Invalid(_) | Object(..)) => {
+                (422, "Invalid")
+            }
+            Self::Render(RenderError::NotAcceptable) => (406, "NotAcceptable"),
+            Self::Render(RenderError::Malformed(_)) => (502, "InternalError"),
+            Self::Selector(_) | Self::Term(_) | Self::Manifest(_) => (400, "BadRequest"),
+            Self::Render(_) | Self::Unsupported(_) => (400, "BadRequest"),
+            Self::Namespaces(NamespacesError::Relabelled) => (410, "Expired"),
+            Self::Namespaces(_) | Self::Controller(Contended(_)) | Self::Unavailable(_) => {
+                UNAVAILABLE
+            }
+            Self::SlowBody => (408, "Timeout"),
+            Self::TooLarge(_) => (413, "RequestEntityTooLarge"),
+            Self::LargeHead { .. } => (431, "RequestEntityTooLarge"),
+            Self::Limit(..) => {
+                return Status::new(429, "TooManyRequests", self.to_string()).retry_after(1);
+            }
+        };
+        Status::new(code, reason, self.to_string())
+    }
+
+    pub fn into_response(self, accept: &Accept) -> Response<Body> {
+        if let Some(ClientError::Response(reply)) = self.upstream() {
+            return reply.clone().into_response();
+        }
+        let status = self.status();
+        let format = accept.format_of_errors();
+        let bytes = format.finish(status.to_body(format.encoding()));
+        let mut response = body::ok(format.media_type(), body::full(bytes));
+        let code = u16::try_from(status.code).ok().filter(|code| *code >= 400);
+        *response.status_mut() = code
+            .and_then(|code| StatusCode::from_u16(code).ok())
+            .unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        if let Some(seconds) = status.details.and_then(|it| it.retry_after_seconds) {
+            response.headers_mut().insert(RETRY_AFTER, seconds.into());
+        }
+        response
+    }
+}
+
+/// With no Retry-After: client-go would then repeat a write that may have happened.
+const UNAVAILABLE: (i32, &str) = (503, "ServiceUnavailable");
+
+fn of_upstream(error: &ClientError) -> (i32, &'static str) {
+    match error {
+        ClientError::Malformed(_) => (502, "InternalError"),
+        ClientError::NotServed(_) => (422, "Invalid"),
+        _ => UNAVAILABLE,
+    }
+}

@@ -1,0 +1,15 @@
+//! Answering requests: reads, writes, and what passes through untouched.
+
+mod audit;
+mod context;
+mod error;
+mod forward;
+mod read;
+mod write;
+
+pub use audit::{Audit, AuditArgs};
+pub use context::RequestContext;
+pub use error::ApiError;
+pub use forward::{Tunnel, forward};
+pub use read::ReadHandler;
+pub use write::{MAX_BODY, RecentDeletes, WriteHandler};

@@ -1,0 +1,97 @@
+//! Selecting the objects of a reply from a snapshot, and paging them as a list.
+
+use std::sync::Arc;
+
+use http::Response;
+use kubeveil_cache::selector::{NAME_FIELD, NAMESPACE_FIELD, Selector};
+use kubeveil_cache::wire::ListMeta;
+use kubeveil_cache::{ContinueToken, Page, Snapshot};
+
+use super::{CachedRead, Output, State};
+use crate::base::body::{self, Body};
+use crate::base::cache_status::Bypass;
+use crate::base::request::Verb;
+use crate::handlers::read::Miss;
+use crate::render::ListBody;
+
+impl CachedRead<'_> {
+    pub(super) async fn list(&self, state: State, page: Page) -> Result<Response<Body>, Miss> {
+        let meta = self.paging(&state.snapshot, &page);
+        // The apiserver narrows the first page of such a list to that namespace, and its token with
+        // it, but not the later pages. Only it can give the same pages.
+        let is_narrowed = self.read.request.info.namespace.is_empty()
+            && self.selector.required_field(NAMESPACE_FIELD).is_some();
+        if is_narrowed && (self.position.after.is_some() || !meta.next.is_empty()) {
+            return Err(Bypass::Parameter.into());
+        }
+        if self.output == Output::Table {
+            return Box::pin(self.table(&state, &page.objects, meta)).await;
+        }
+        let (shape, renderer) = (self.shape(), self.renderer());
+        let body = ListBody::new(shape, renderer, state.namespaces, page.objects, &meta)?;
+        Ok(body::ok(self.cached.key.encoding.media_type(), body))
+    }
+
+    pub(super) fn select(&self, state: &State, after: Option<&str>, limit: Option<usize>) -> Page {
+        let (plan, info) = (&self.read.plan, &self.read.request.info);
+        let (snapshot, namespaces) = (&state.snapshot, &state.namespaces);
+        if info.verb == Verb::Get {
+            let mut page = Page::default();
+            page.objects
+                .extend(snapshot.get(&info.namespace, &info.name).cloned());
+            return page;
+        }
+        if !plan.selects_namespaces() {
+            return snapshot.select(&self.selector, after, limit);
+        }
+        // Terms on the namespace's labels pick shards.
+        let mut selector = self.selector.clone();
+        let is_admitted = |name: &&str| plan.admits(namespaces.named(name));
+        let mut admitted: Vec<_> = match &self.selector.namespaces {
+            Some(scope) => scope
+                .iter()
+                .map(String::as_str)
+                .filter(is_admitted)
+                .collect(),
+            None => snapshot
+                .namespaces()
+                .chain([""])
+                .filter(is_admitted)
+                .collect(),
+        };
+        admitted.sort_unstable();
+        selector.namespaces = Some(admitted.into_iter().map(str::to_owned).collect());
+        snapshot.select(&selector, after, limit)
+    }
+
+    fn paging(&self, snapshot: &Arc<Snapshot>, page: &Page) -> ListMeta {
+        let (selector, namespace) = (&self.selector, &self.read.request.info.namespace);
+        let mut meta = ListMeta {
+            version: snapshot.version(),
+            ..ListMeta::default()
+        };
+        let is_full = Some(page.objects.len()) == self.position.limit;
+        let Some(last) = page.objects.last().filter(|_| is_full).map(|it| it.key()) else {
+            return meta;
+        };
+        let is_derived = self.read.plan.has_derived_terms();
+        // The apiserver offers another page while any object follows, matching or not.
+        let any_follows = || {
+            let scope = Selector {
+                namespaces: selector.namespaces.clone(),
+                ..Selector::default()
+            };
+            snapshot.select(&scope, Some(last), Some(0)).more
+        };
+        let is_named = selector.required_field(NAME_FIELD).is_some();
+        if page.more || (!is_derived && !is_named && any_follows()) {
+            self.cached.store.hold(snapshot);
+            let (version, after) = (meta.version, last.to_string());
+            meta.next = ContinueToken { version, after }.encode(namespace);
+            if !is_derived && selector.labels.is_empty() && selector.fields.is_empty() {
+                meta.remaining = Some(snapshot.count_after(namespace, last) as u64);
+            }
+        }
+        meta
+    }
+}

@@ -1,0 +1,119 @@
+//! A read that a store answers. [`serve`] shows its steps in order.
+
+mod authorize;
+mod choose;
+mod list;
+mod state;
+mod table;
+mod watch;
+mod watch_stream;
+
+use std::sync::Arc;
+
+use http::Response;
+use http::header::WARNING;
+use kubeveil_cache::Page;
+use kubeveil_cache::selector::Selector;
+use kubeveil_cache::wire::Shape;
+use kubeveil_filters::Status;
+
+use super::options::{Options, Position};
+use super::{Miss, Read};
+use crate::base::body::{self, Body};
+use crate::base::cache_status::{Bypass, Source};
+use crate::base::request::Verb;
+use crate::cacher::CachedResource;
+use crate::render::{Renderer, Scratch};
+use state::State;
+
+/// How the objects of a store become the reply.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Output {
+    AsStored,
+    /// Their metadata alone.
+    Cut,
+    /// The apiserver renders the rows of the objects that the store selects.
+    Table,
+}
+
+/// An authorized read, and the store that will answer it.
+struct CachedRead<'a> {
+    read: &'a Read<'a>,
+    position: &'a Position,
+    options: Options,
+    selector: Selector,
+    cached: Arc<CachedResource>,
+    output: Output,
+    /// The caller may read the namespaces that the selector lists, but not the whole cluster.
+    is_per_namespace: bool,
+}
+
+/// The server has authenticated the caller. Any step may find that the read must be forwarded.
+pub(super) async fn serve(read: &Read<'_>, source: &mut Source) -> Result<Response<Body>, Miss> {
+    let parsed = choose::parse(read)?;
+    // Before any store is opened, so that an unauthorized caller cannot make the proxy fill one.
+    let is_per_namespace = authorize::authorize(read, &parsed.selector).await?;
+    let cached_read = choose::store(read, parsed, is_per_namespace).await?;
+    // What cannot be recorded here goes to the apiserver, and so to its audit log.
+    let record = match &read.handler.audit {
+        Some(audit) => Some((Box::pin(audit.begin(read.request)).await).ok_or(Bypass::Audit)?),
+        None => None,
+    };
+    *source = match cached_read.output {
+        Output::Table => Source::Forwarded(Bypass::Table),
+        _ => Source::Hit,
+    };
+    let mut answer = match cached_read.prove_fresh(source).await {
+        Ok(state) => {
+            let page = cached_read.select(
+                &state,
+                cached_read.position.after.as_deref(),
+                cached_read.position.limit,
+            );
+            cached_read.render(state, page).await
+        }
+        Err(miss) => cached_read.refuse_watch(miss),
+    };
+    match (record, &mut answer) {
+        (Some(record), Ok(response)) => record.served(response),
+        (Some(record), Err(Miss::Refuse(error))) => record.refused(error),
+        _ => {}
+    }
+    answer
+}
+
+impl CachedRead<'_> {
+    async fn render(&self, state: State, page: Page) -> Result<Response<Body>, Miss> {
+        let mut response = match self.read.request.info.verb {
+            Verb::Get => self.read.compress(self.get(&state, &page)?),
+            Verb::Watch => (self.watch(state, page)).or_else(|miss| self.refuse_watch(miss))?,
+            _ => self.read.compress(self.list(state, page).await?),
+        };
+        let warnings = self.cached.warnings.iter();
+        for warning in warnings.filter(|_| self.output != Output::Table) {
+            response.headers_mut().append(WARNING, warning.clone());
+        }
+        Ok(response)
+    }
+
+    fn get(&self, state: &State, page: &Page) -> Result<Response<Body>, Miss> {
+        let (request, mut scratch) = (self.read.request, Scratch::default());
+        let object = page.objects.first();
+        let object =
+            object.ok_or_else(|| Status::not_found(request.resource(), &request.info.name))?;
+        let item = (self.renderer()).item(object, &state.namespaces, &mut scratch)?;
+        let body = body::full(self.shape().object(item));
+        Ok(body::ok(self.cached.key.encoding.media_type(), body))
+    }
+
+    fn renderer(&self) -> Renderer {
+        Renderer::new(&self.read.plan, self.output == Output::Cut)
+    }
+
+    fn shape(&self) -> Arc<Shape> {
+        match self.output {
+            Output::Cut => Arc::new(Shape::metadata_only(self.cached.key.encoding)),
+            _ => self.cached.shape.clone(),
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! The body of a cached watch. hyper polls it, so it has no task and no buffer of its own.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use kubeveil_cache::wire::{Encoding, EventType, Shape};
+use kubeveil_cache::{Ending, Notice, Object, Watcher};
+use kubeveil_filters::Status;
+use tokio::time::{Instant, Sleep, sleep, sleep_until};
+use tokio_util::sync::WaitForCancellationFutureOwned;
+
+use crate::base::body::{self, Body, CHUNK};
+use crate::cacher::NamespaceWatch;
+use crate::cacher::{Namespaces, NamespacesError};
+use crate::handlers::ReadHandler;
+use crate::handlers::error::{ApiError, Result};
+use crate::handlers::read::forwarded::Rows;
+use crate::handlers::read::options::Options;
+use crate::render::Scratch;
+use crate::render::{Renderer, error_event};
+
+const BOOKMARK_INTERVAL: Duration = Duration::from_secs(60);
+/// As the apiserver does, a last bookmark is sent this long before the watch ends.
+const LAST_BOOKMARK: Duration = Duration::from_secs(2);
+/// Watchers that must list again are told so over up to this long, not all at once.
+const MAX_EXPIRY_SPREAD: Duration = Duration::from_secs(5);
+
+pub(super) enum Sink {
+    Objects(Arc<Shape>, Renderer),
+    Rows(Box<Rows>),
+}
+
+/// What a watch begins with.
+pub(super) struct Start {
+    pub version: u64,
+    pub initial: Vec<Arc<Object>>,
+    /// Whether a bookmark marks the end of `initial`.
+    pub closes_initial: bool,
+}
+
+pub(super) struct WatchStream {
+    handler: Arc<ReadHandler>,
+    watcher: Watcher,
+    namespace_watch: Option<Box<NamespaceWatch>>,
+    sink: Sink,
+    initial: std::vec::IntoIter<Arc<Object>>,
+    closes_initial: bool,
+    wants_bookmarks: bool,
+    /// The newest version that the client knows.
+    sent: u64,
+    deadline: Instant,
+    timer: Pin<Box<Sleep>>,
+    draining: Option<Pin<Box<WaitForCancellationFutureOwned>>>,
+}
+
+enum Wake {
+    Event(Result<Notice, Ending>),
+    Timer,
+    Draining,
+    Relabelled(NamespacesError),
+}
+
+impl WatchStream {
+    pub fn new(
+        handler: &Arc<ReadHandler>,
+        options: &Options,
+        start: Start,
+        watcher: Watcher,
+        namespace_watch: Option<Box<NamespaceWatch>>,
+        sink: Sink,
+    ) -> Self {
+        let by_default = || Duration::from_secs(fastrand::u64(1800..3600));
+        let length = options.timeout.unwrap_or_else(by_default);
+        let deadline = Instant::now() + length.min(Duration::from_secs(u32::MAX.into()));
+        let mut stream = Self {
+            handler: handler.clone(),
+            watcher,
+            namespace_watch,
+            sink,
+            initial: start.initial.into_iter(),
+            closes_initial: start.closes_initial,
+            wants_bookmarks: options.wants_bookmarks,
+            sent: start.version,
+            deadline,
+            timer: Box::pin(sleep_until(deadline)),
+            draining: Some(Box::pin(
+                handler.shutdown.draining.clone().cancelled_owned(),
+            )),
+        };
+        stream.set_timer();
+        stream
+    }
+
+    pub fn into_body(self, encoding: Encoding) -> Body {
+        let step = move |stream: Option<Box<Self>>| async move {
+            let mut stream = stream?;
+            let mut out = Vec::new();
+            let outcome = stream.fill(&mut out).await;
+            if let Err(error) = &outcome {
+                out.extend(error_event(encoding, &error.status()));
+            }
+            let rest = matches!(outcome, Ok(true)).then_some(stream);
+            (!out.is_empty()).then(|| (Ok::<_, ApiError>(Bytes::from(out)), rest))
+        };
+        body::stream(futures::stream::unfold(Some(Box::new(self)), step))
+    }
+
+    fn set_timer(&mut self) {
+        let now = Instant::now();
+        let last_bookmark = self.deadline - LAST_BOOKMARK;
+        let next = match self.wants_bookmarks && now < last_bookmark {
+            true => last_bookmark.min(now + BOOKMARK_INTERVAL),
+            false => self.deadline,
+        };
+        self.timer.as_mut().reset(next);
+    }
+
+    /// Waits for something to send, and returns whether the watch goes on after it.
+    async fn fill(&mut self, out: &mut Vec<u8>) -> Result<bool> {
+        // The initial state is always finished: a client that resumed from part of it would never
+        // see the rest.
+        if self.initial.len() > 0 || self.closes_initial {
+            Box::pin(self.write_initial(out)).await?;
+        }
+        while out.is_empty() {
+            let draining = async {
+                match &mut self.draining {
+                    Some(draining) => draining.await,
+                    None => std::future::pending().await,
+                }
+            };
+            let wake = tokio::select! {
+                biased;
+                () = &mut self.timer => Wake::Timer,
+                () = draining => Wake::Draining,
+                event = self.watcher.next() => Wake::Event(event),
+                error = NamespaceWatch::broken(self.namespace_watch.as_deref_mut()) => Wake::Relabelled(error),
+            };
+            match wake {
+                Wake::Event(Ok(notice)) => self.write_queued(out, notice).await?,
+                Wake::Event(Err(Ending::Overflowed)) => {
+                    self.handler.metrics.slow_watchers.inc();
+                    return Ok(false);
+                }
+                Wake::Event(Err(Ending::Retired)) => return Ok(false),
+                Wake::Event(Err(Ending::Expired)) => {
+                    let shutdown = &self.handler.shutdown;
+                    let delay = shutdown.spread(Duration::from_millis(5), MAX_EXPIRY_SPREAD);
+                    Box::pin(sleep(delay)).await;
+                    let message = format!("too old resource version: {}", self.sent);
+                    return Err(Status::expired(message).into());
+                }
+                Wake::Relabelled(error) => return Err(error.into()),
+                Wake::Draining => {
+                    self.draining = None;
+                    self.deadline = self
+                        .deadline
+                        .min(Instant::now() + self.handler.shutdown.drain_delay());
+                    self.timer.as_mut().reset(self.deadline);
+                }
+                Wake::Timer => {
+                    let is_over = Instant::now() >= self.deadline;
+                    if !is_over || self.draining.is_none() {
+                        Box::pin(self.write_bookmark(out)).await?;
+                    }
+                    if is_over {
+                        return Ok(false);
+                    }
+                    self.set_timer();
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    async fn write_initial(&mut self, out: &mut Vec<u8>) -> Result<()> {
+        if self.initial.len() > 16 {
+            out.reserve(CHUNK + CHUNK / 4);
+        }
+        while out.len() < CHUNK
+            && let Some(object) = self.initial.next()
+        {
+            self.write(out, EventType::Added, &object, self.sent)
+                .await?;
+        }
+        if self.initial.len() == 0 {
+            self.initial = Vec::new().into_iter();
+            if let (true, Sink::Objects(shape, _)) =
+                (std::mem::take(&mut self.closes_initial), &self.sink)
+            {
+                shape.write_bookmark(out, self.sent, true)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes `first` and the events queued behind it, so that a burst takes few writes.
+    async fn write_queued(&mut self, out: &mut Vec<u8>, first: Notice) -> Result<()> {
+        let mut next = Some(first);
+        while let Some(notice) = next {
+            let (object, version) = (notice.object()?, notice.event.version);
+            let mut is_shown = true;
+            if let Some(namespace_watch) = &mut self.namespace_watch {
+                Box::pin(namespace_watch.reach(version)).await?;
+                is_shown = namespace_watch.admits(object)?;
+            }
+            if is_shown {
+                self.write(out, notice.kind, object, version).await?;
+                self.sent = version;
+            }
+            next = (out.len() < CHUNK)
+                .then(|| self.watcher.try_next())
+                .flatten();
+        }
+        Ok(())
+    }
+
+    async fn write(
+        &mut self,
+        out: &mut Vec<u8>,
+        kind: EventType,
+        object: &Object,
+        version: u64,
+    ) -> Result<()> {
+        static NONE: std::sync::LazyLock<Namespaces> =
+            std::sync::LazyLock::new(Namespaces::default);
+        let namespaces = self
+            .namespace_watch
+            .as_ref()
+            .map_or(&*NONE, |namespace_watch| namespace_watch.namespaces());
+        match &mut self.sink {
+            Sink::Objects(shape, renderer) => {
+                let mut scratch = Scratch::default();
+                shape.write_event(out, kind, renderer.item(object, namespaces, &mut scratch)?);
+                Ok(())
+            }
+            Sink::Rows(rows) => {
+                Box::pin(rows.write_event(out, kind, object, version, namespaces)).await
+            }
+        }
+    }
+
+    async fn write_bookmark(&mut self, out: &mut Vec<u8>) -> Result<()> {
+        let reached = self.watcher.caught_up().filter(|it| *it > self.sent);
+        if let (true, Some(version), Sink::Objects(shape, _)) =
+            (self.wants_bookmarks, reached, &self.sink)
+        {
+            if let Some(namespace_watch) = &mut self.namespace_watch {
+                namespace_watch.reach(version).await?;
+            }
+            shape.write_bookmark(out, version, false)?;
+            self.sent = version;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,160 @@
+//! The forwarded path: rewrite the query, ask the apiserver as the caller, filter its reply.
+
+mod gather;
+
+mod untouched;
+mod watch;
+
+use http::{Response, StatusCode};
+use kubeveil_cache::Object;
+use kubeveil_cache::selector::parse_labels;
+use kubeveil_cache::wire::ListMeta;
+
+pub use gather::{POSITION, Part, Rows, gather};
+
+use super::Read;
+use super::options::{Position, Version};
+use crate::base::body::Body;
+use crate::base::request::{Format, Query, Verb};
+use crate::cacher::Namespaces;
+use crate::client::ClientError;
+use crate::handlers::context::RequestContext;
+use crate::handlers::error::{ApiError, Result};
+use crate::render::Filter;
+
+/// Lets the apiserver word the error. Should it accept what kubeveil could not read, the filters
+/// would be passed over, so then the request is refused after all.
+pub(super) async fn with_invalid_selector(
+    request: &RequestContext,
+    body: Body,
+) -> Result<Response<Body>> {
+    let response = request.forward(body).await?;
+    let selector = request.query.text("labelSelector");
+    let has_rules = **request.resource_rules() != Default::default();
+    if response.status().as_u16() < 400 && (has_rules || selector.contains(".kubeveil.io/")) {
+        parse_labels(&selector)?;
+    }
+    Ok(response)
+}
+
+pub(super) async fn serve(read: &Read<'_>, body: Body) -> Result<Response<Body>> {
+    let response = answer(read, body).await?;
+    // Only now, so that an unauthorized caller learns nothing about namespaces.
+    if response.status().is_success() {
+        read.check_relist().await?;
+    }
+    Ok(response)
+}
+
+async fn answer(read: &Read<'_>, body: Body) -> Result<Response<Body>> {
+    let (request, plan) = (read.request, &read.plan);
+    let mut query = past_relabels(read, request.query.clone());
+    if plan.is_hiding() || plan.has_derived_terms() {
+        query = query.with("labelSelector", &plan.stored_selector());
+    }
+    let is_protobuf = |offer: crate::base::request::Offer| offer.format == Format::Protobuf;
+    let gets_protobuf = request.info.resource.is_built_in()
+        && request.accept.certain().next().is_some_and(is_protobuf);
+    let shows_initializers = plan.rules().has_initializers() && !plan.is_hiding() && !gets_protobuf;
+    if request.is_upgrade() && plan.derives() {
+        return Err(ApiError::Unsupported(
+            "derive labels over a WebSocket; watch over HTTP",
+        ));
+    }
+    if request.is_upgrade() || !(plan.derives() || shows_initializers) {
+        return untouched::serve(read, &query, body).await;
+    }
+    let filter = Filter::new(plan, request.negotiate(plan)?);
+    let filtered = match request.info.verb {
+        Verb::Watch => return watch::serve(read, filter, &query).await,
+        Verb::Get => get(read, &filter).await,
+        _ => list(read, &filter, query).await,
+    };
+    match filtered {
+        Err(ApiError::Client(ClientError::Response(reply))) => Ok(filter.refusal(*reply)),
+        filtered => Ok(read.compress(filtered?)),
+    }
+}
+
+async fn get(read: &Read<'_>, filter: &Filter) -> Result<Response<Body>> {
+    let request = read.request;
+    let reply = request
+        .fetch(request.negotiated(filter.negotiated(), &request.query))
+        .await?
+        .success()?;
+    let is_fresh = read.version() != Some(Version::AtLeast(0));
+    let namespaces = Namespaces::one(read.cacher(), &read.plan, &request.info.namespace, is_fresh);
+    Ok(filter.object(&reply, &namespaces.await?)?)
+}
+
+/// The query for the newest state, if a list asks for any recent one. The watch that follows it
+/// would get 410 from a version before the last change of a namespace or of the rules, or from one
+/// so old that who matched then can no longer be listed.
+fn past_relabels(read: &Read<'_>, query: Query) -> Query {
+    let plan = &read.plan;
+    let needs_recent = plan.has_derived_terms()
+        || plan.overlay().reads_namespaces()
+        || read.check_rules_since(0).is_err();
+    if !needs_recent || read.request.info.verb != Verb::List {
+        return query;
+    }
+    match read.version() {
+        // At version 0 the apiserver ignores the limit.
+        Some(Version::AtLeast(0)) => {
+            query.without(&["resourceVersion", "resourceVersionMatch", "limit"])
+        }
+        Some(Version::AtLeast(_)) => query.without(&["resourceVersion", "resourceVersionMatch"]),
+        _ => query,
+    }
+}
+
+async fn list(read: &Read<'_>, filter: &Filter, query: Query) -> Result<Response<Body>> {
+    let (request, plan) = (read.request, &read.plan);
+    let reply = request
+        .fetch(request.negotiated(filter.negotiated(), &query))
+        .await?;
+    if let (StatusCode::FORBIDDEN, Some(chosen)) = (reply.status, read.chosen_namespaces()) {
+        return list_each(read, filter, chosen).await;
+    }
+    let reply = reply.success()?;
+    let mut namespaces = Namespaces::default();
+    if plan.overlay().reads_namespaces() {
+        let version = reply.list()?.meta.version;
+        namespaces = Namespaces::reaching(read.cacher(), plan, Some(version)).await?;
+    }
+    Ok(filter.list(&[reply], &namespaces, None, |_| true)?)
+}
+
+/// For a caller who may list some namespaces but not the cluster. All that is left comes in one
+/// page, as the API allows.
+async fn list_each(read: &Read<'_>, filter: &Filter, chosen: &[String]) -> Result<Response<Body>> {
+    let (request, plan) = (read.request, &read.plan);
+    let (version, after) = match &read.position {
+        Some(Position {
+            version: Version::Exactly(version),
+            after,
+            ..
+        }) => (Some(*version), after.as_deref()),
+        None if !request.query.text("continue").is_empty() => {
+            return Err(ApiError::Unsupported("read this continue token"));
+        }
+        _ => (None, None),
+    };
+    let mut names = chosen.to_vec();
+    names.sort_by_cached_key(|name| format!("{name}/"));
+    let parts = names.iter().map(|name| Part::namespace(name)).collect();
+
+    let replies = gather(request, plan, filter.negotiated(), parts, version).await?;
+    let version = replies
+        .first()
+        .map(|it| it.list())
+        .transpose()?
+        .map_or(0, |it| it.meta.version);
+    let namespaces = Namespaces::reaching(read.cacher(), plan, Some(version)).await?;
+    let meta = ListMeta {
+        version,
+        ..ListMeta::default()
+    };
+    let is_left = |object: &Object| after.is_none_or(|after| **object.key() > *after);
+    Ok(filter.list(&replies, &namespaces, Some(meta), is_left)?)
+}

@@ -1,0 +1,323 @@
+//! A forwarded watch whose events get derived labels, and are selected by them.
+
+use std::collections::HashMap;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::header::CONTENT_LENGTH;
+use http::{HeaderMap, Response, StatusCode};
+use kubeveil_cache::Object;
+use kubeveil_cache::wire::{Encoding, EventType, Frame, List, json};
+use kubeveil_filters::Status;
+
+use super::POSITION;
+use crate::base::body::{self, Body};
+use crate::base::request::{Query, name_selector};
+use crate::cacher::NamespaceWatch;
+use crate::cacher::{Namespaces, StoreKey};
+use crate::client::{ClientError, Events, UpstreamRequest, encoding_of};
+use crate::handlers::error::{ApiError, Result};
+use crate::handlers::read::options::Version;
+use crate::handlers::read::{Read, rules_changed};
+use crate::render::{Filter, Single, error_event, failed_watch};
+
+/// An object that leaves the selector is sent as it last matched, while all such forms take less
+/// than this. Beyond it, it is sent as it is now.
+const MAX_REMEMBERED_BYTES: usize = 8 << 20;
+
+/// Returns when a forwarded watch must end: with a 410 to send, or else cleanly.
+pub(super) fn interrupted(read: &Read<'_>) -> impl Future<Output = Option<Status>> + Send + use<> {
+    let (handler, rules) = (read.handler.clone(), read.plan.rules().clone());
+    let resource = read.request.resource().to_owned();
+    async move {
+        let drained = async {
+            handler.shutdown.draining.cancelled().await;
+            tokio::time::sleep(handler.shutdown.drain_delay()).await;
+        };
+        tokio::select! {
+            new = handler.rules.when(|new| *new.of(&resource) != rules) => {
+                (!new.of(&resource).derives_as(&rules)).then(rules_changed)
+            }
+            () = drained => None,
+        }
+    }
+}
+
+/// The version after which the watch resumes, unless it begins with the state.
+fn resumes_from(read: &Read<'_>) -> Option<u64> {
+    match read.version()? {
+        Version::Exactly(version) => Some(version),
+        _ => None,
+    }
+}
+
+/// The 410 for a watch that resumes from before a change of the rules.
+pub(super) fn refuse_resume(read: &Read<'_>, reply: &HeaderMap) -> Option<Response<Body>> {
+    let error = read.check_rules_since(resumes_from(read)?).err()?;
+    Some(failed_watch(encoding_of(reply).ok()?, &error.status()))
+}
+
+pub(super) async fn serve(
+    read: &Read<'_>,
+    filter: Filter,
+    query: &Query,
+) -> Result<Response<Body>> {
+    let request = read.request;
+    if read.plan.has_derived_terms()
+        && query.flag("sendInitialEvents") == Some(false)
+        && resumes_from(read).is_none()
+    {
+        return Err(ApiError::Unsupported(
+            "watch a derived selector from no known state",
+        ));
+    }
+    let response = request
+        .open(request.negotiated(filter.negotiated(), query))
+        .await?;
+    if let (StatusCode::FORBIDDEN, Some(chosen)) = (response.status(), read.chosen_namespaces()) {
+        read.require_in_each(chosen, "").await?;
+        // Events of separate watches have no common order, so no version to resume from is safe.
+        let why = "one watch over chosen namespaces needs the resource in its cache";
+        return Err(ApiError::Unavailable(why.to_owned()));
+    }
+    let events = Events::of(response).await?;
+    let (mut head, encoding) = (events.head.clone(), events.encoding);
+    head.headers.remove(CONTENT_LENGTH);
+    let mut stream = Stream {
+        filter,
+        events,
+        namespace_watch: None,
+        interrupted: Box::pin(interrupted(read)),
+        matching: HashMap::new(),
+        remembered_bytes: 0,
+        columns: None,
+    };
+    match stream.start(read, query).await {
+        Err(error) if error.status().code == 410 => {
+            return Ok(failed_watch(encoding, &error.status()));
+        }
+        started => started?,
+    }
+    let step = move |stream: Option<Stream>| async move {
+        let mut stream = stream?;
+        match stream.next().await {
+            Ok(event) => Some((Ok(event?), Some(stream))),
+            Err(ApiError::Client(cut @ ClientError::Unreachable(_))) => Some((Err(cut), None)),
+            Err(error) => Some((Ok(error_event(encoding, &error.status())), None)),
+        }
+    };
+    Ok(Response::from_parts(
+        head,
+        body::stream(futures::stream::unfold(Some(stream), step)),
+    ))
+}
+
+struct Stream {
+    filter: Filter,
+    events: Events,
+    namespace_watch: Option<Box<NamespaceWatch>>,
+    interrupted: Pin<Box<dyn Future<Output = Option<Status>> + Send>>,
+    /// The objects that the client holds, where derived terms decide that.
+    matching: HashMap<Arc<str>, Option<Arc<Object>>>,
+    remembered_bytes: usize,
+    /// A Table's columns come once, so they wait here while its first events are dropped.
+    columns: Option<Vec<u8>>,
+}
+
+impl Stream {
+    async fn start(&mut self, read: &Read<'_>, query: &Query) -> Result<()> {
+        let (request, plan) = (read.request, &read.plan);
+        let resumed = resumes_from(read);
+        let scope = plan
+            .selector(&request.info.namespace, Vec::new())
+            .namespaces;
+        let version = match resumed {
+            Some(version) => read.check_rules_since(version).map(|()| version)?,
+            None => Namespaces::reaching(read.cacher(), plan, None)
+                .await?
+                .version(),
+        };
+        self.namespace_watch = read.watch_namespaces(scope.as_deref(), version).await?;
+        if resumed.is_none() || !plan.has_derived_terms() {
+            return Ok(());
+        }
+        let namespaces = self.namespaces();
+        for object in self.state_at(read, query, version).await? {
+            if self.filter.keeps(&object, &namespaces)? {
+                self.remember(object);
+            }
+        }
+        Ok(())
+    }
+
+    /// At least the objects that the watch's stored terms selected at `version`.
+    async fn state_at(
+        &mut self,
+        read: &Read<'_>,
+        query: &Query,
+        version: u64,
+    ) -> Result<Vec<Arc<Object>>> {
+        let (request, plan, encoding) = (read.request, &read.plan, self.events.encoding);
+        let (resource, namespace) = (&request.info.resource, &request.info.namespace);
+        let key = StoreKey {
+            resource: resource.clone(),
+            encoding,
+            is_metadata_only: self.filter.negotiated().is_metadata_only,
+        };
+        let cached = read
+            .cacher()
+            .serving(&key)
+            .filter(|it| it.rules == *plan.rules());
+        let from_store = cached.and_then(|cached| cached.store.snapshot_at(version));
+        if let Some(snapshot) = from_store {
+            return Ok(snapshot
+                .select(&plan.selector(namespace, Vec::new()), None, None)
+                .objects);
+        }
+        let mut query = query
+            .without(POSITION)
+            .without(&["includeObject"])
+            .at_exactly(version);
+        if !request.info.name.is_empty() {
+            query = query.with_field_term(&name_selector(&request.info.name));
+        }
+        let outgoing =
+            UpstreamRequest::get(query.on(&resource.path(namespace, ""))).accept(&key.accept(true));
+        let reply = request.look_up(outgoing).await?.success()?;
+        let list = reply.list()?;
+        let objects = list
+            .items
+            .iter()
+            .map(|item| self.filter.ingest(encoding, item));
+        Ok(objects
+            .map(|it| it.map(Arc::new))
+            .collect::<Result<_, _>>()?)
+    }
+
+    fn namespaces(&self) -> Namespaces {
+        (self.namespace_watch.as_ref()).map_or_else(Namespaces::default, |namespace_watch| {
+            namespace_watch.namespaces().clone()
+        })
+    }
+
+    fn remember(&mut self, object: Arc<Object>) {
+        let size = object.document().bytes.len();
+        let fits = self.remembered_bytes + size <= MAX_REMEMBERED_BYTES;
+        self.remembered_bytes += if fits { size } else { 0 };
+        self.matching
+            .insert(object.key().clone(), fits.then_some(object));
+    }
+
+    async fn next(&mut self) -> Result<Option<Bytes>> {
+        loop {
+            let frame = tokio::select! {
+                            biased;
+                            status = &mut self.interrupted => return status.map_or(Ok(None), |it| Err(it.into())),
+                            error = NamespaceWatch::broken(self.namespace_watch.as_deref_mut()) => return Err(error.into()),
+            frame = self.events.next() => frame?,
+                        };
+            let Some(frame) = frame else {
+                return Ok(None);
+            };
+            if let Some(frame) = self.translate(&frame).await? {
+                let mut out = Vec::new();
+                frame.write(&mut out, self.events.encoding);
+                return Ok(Some(out.into()));
+            }
+        }
+    }
+
+    async fn translate(&mut self, frame: &Frame) -> Result<Option<Frame>> {
+        let (object, envelope) = match self.filter.open(self.events.encoding, &frame.object)? {
+            Single::Status => return Ok(Some(frame.clone())),
+            Single::Table(table) => return self.translate_table(frame, &table).await,
+            Single::Object(object, envelope) => (Arc::new(object), envelope),
+        };
+        self.reach(object.version()).await?;
+        if frame.kind == EventType::Bookmark {
+            let object = self.filter.bookmark(self.events.encoding, &frame.object)?;
+            return Ok(Some(Frame { object, ..*frame }));
+        }
+        let Some((kind, before)) = self.judge(frame.kind, &object)? else {
+            return Ok(None);
+        };
+        let departed = before.map(|it| as_departed(&it, &object)).transpose()?;
+        let shown = departed.as_ref().unwrap_or(&object);
+        let object = self
+            .filter
+            .close(shown, envelope, &self.namespaces())?
+            .into();
+        Ok(Some(Frame { kind, object }))
+    }
+
+    async fn translate_table(&mut self, frame: &Frame, table: &List<'_>) -> Result<Option<Frame>> {
+        if let Some(columns @ [b'[', ..]) = json::member(&frame.object, "columnDefinitions")? {
+            self.columns = Some(columns.to_vec());
+        }
+        self.reach(table.meta.version).await?;
+        let (mut kind, mut rows) = (frame.kind, Vec::new());
+        for row in &table.items {
+            match self.filter.object_of_row(row)?.map(Arc::new) {
+                Some(object) if frame.kind != EventType::Bookmark => {
+                    let Some(judged) = self.judge(frame.kind, &object)? else {
+                        return Ok(None);
+                    };
+                    kind = judged.0;
+                    rows.push(self.filter.row(row, &object, &self.namespaces())?);
+                }
+                _ => rows.push(row.to_vec()),
+            }
+        }
+        let mut object = table.rebuild(&table.meta, &rows)?;
+        if let Some(columns) = self.columns.take() {
+            object = json::with_member(&object, "columnDefinitions", Some(&columns))?;
+        }
+        let object = object.into();
+        Ok(Some(Frame { kind, object }))
+    }
+
+    async fn reach(&mut self, version: u64) -> Result<()> {
+        match &mut self.namespace_watch {
+            Some(namespace_watch) => Ok(namespace_watch.reach(version).await?),
+            None => Ok(()),
+        }
+    }
+
+    /// The event that the client gets, if any. For an object that leaves the selector by a change,
+    /// also how it last matched.
+    fn judge(
+        &mut self,
+        kind: EventType,
+        object: &Arc<Object>,
+    ) -> Result<Option<(EventType, Option<Arc<Object>>)>> {
+        if !self.filter.plan.has_derived_terms() {
+            return Ok(Some((kind, None)));
+        }
+        let before = self.matching.remove(object.key());
+        let last_form = before.clone().flatten();
+        self.remembered_bytes -= last_form.as_ref().map_or(0, |it| it.document().bytes.len());
+        let matches =
+            kind != EventType::Deleted && self.filter.keeps(object, &self.namespaces())?;
+        if matches {
+            self.remember(object.clone());
+        }
+        let matched = before.is_some() && kind != EventType::Added;
+        let left = last_form.filter(|_| kind == EventType::Modified && !matches);
+        Ok(EventType::of_transition(matched, matches).map(|kind| (kind, left)))
+    }
+}
+
+/// `before` at the version of `now`, and with its type, which an item of a list leaves out.
+fn as_departed(before: &Object, now: &Object) -> Result<Object> {
+    let departed = before.at_version(now.version())?;
+    let (mut bytes, typed) = (departed.document().bytes.to_vec(), now.document());
+    if typed.encoding == Encoding::Protobuf {
+        return Ok(departed);
+    }
+    for key in ["apiVersion", "kind"] {
+        bytes = json::with_member(&bytes, key, json::member(typed.bytes, key)?)?;
+    }
+    // Its labels are derived already.
+    Ok(kubeveil_cache::Ingest::new(Encoding::Json, Vec::new(), None).object(&bytes)?)
+}

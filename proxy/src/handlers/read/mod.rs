@@ -1,0 +1,234 @@
+//! Gets, lists and watches: from a store where that is sure to be right, else from the apiserver.
+
+mod cached;
+mod forwarded;
+mod options;
+
+use std::sync::Arc;
+
+use http::Response;
+use kubeveil_cache::selector::{BadSelector, parse_labels};
+use kubeveil_filters::{Plan, Status};
+
+pub(super) use forwarded::POSITION;
+
+use self::options::{Position, Version};
+use super::error::{ApiError, Result};
+use super::{Audit, RequestContext};
+use crate::auth::Attributes;
+use crate::base::body::Body;
+use crate::base::cache_status::{Bypass, Source};
+use crate::base::metrics::Metrics;
+use crate::base::request::Verb;
+use crate::base::rules::CurrentRules;
+use crate::base::shutdown::Shutdown;
+use crate::cacher::{Cacher, NamespaceWatch};
+use crate::render::compress;
+
+pub struct ReadHandler {
+    pub cacher: Arc<Cacher>,
+    pub audit: Option<Arc<Audit>>,
+    pub rules: Arc<CurrentRules>,
+    pub metrics: Arc<Metrics>,
+    pub shutdown: Arc<Shutdown>,
+}
+
+/// Why the cached path gave no answer.
+enum Miss {
+    Forward(Bypass),
+    Refuse(ApiError),
+}
+
+impl From<Bypass> for Miss {
+    fn from(reason: Bypass) -> Self {
+        Self::Forward(reason)
+    }
+}
+
+impl<E: Into<ApiError>> From<E> for Miss {
+    fn from(error: E) -> Self {
+        Self::Refuse(error.into())
+    }
+}
+
+/// A read, and what it is to show.
+struct Read<'a> {
+    handler: &'a Arc<ReadHandler>,
+    request: &'a RequestContext,
+    plan: Plan,
+    /// `None` if the apiserver would refuse it.
+    position: Option<Position>,
+}
+
+impl ReadHandler {
+    /// Answers a read, and says in `source` where from, also when it fails.
+    pub async fn serve(
+        self: &Arc<Self>,
+        request: &RequestContext,
+        body: Body,
+        source: &mut Source,
+    ) -> Result<Response<Body>> {
+        if !request.info.carries_object() {
+            *source = Source::Forwarded(Bypass::Subresource);
+            return Box::pin(request.forward(body)).await;
+        }
+        let mut plan = match plan(request).await {
+            Err(ApiError::Selector(BadSelector::Syntax(_))) => {
+                *source = Source::Forwarded(Bypass::Selector);
+                return Box::pin(forwarded::with_invalid_selector(request, body)).await;
+            }
+            planned => planned?,
+        };
+        if request.info.verb != Verb::Get && plan.can_hide() && !sees_uninitialized(request).await?
+        {
+            plan.hide();
+        }
+        if plan.has_derived_terms() {
+            self.metrics.count_filter("derived-labels", "selected");
+        }
+        let position = Position::parse(&request.info, &request.query);
+        let read = Read {
+            handler: self,
+            request,
+            plan,
+            position,
+        };
+        match cached::serve(&read, source).await {
+            Ok(response) => Ok(response),
+            Err(Miss::Refuse(error)) => Err(error),
+            Err(Miss::Forward(reason)) => {
+                *source = Source::Forwarded(reason);
+                Box::pin(forwarded::serve(&read, body)).await
+            }
+        }
+    }
+}
+
+/// What the request's label selector asks for, uninitialized objects included.
+pub async fn plan(request: &RequestContext) -> Result<Plan> {
+    let terms = match request.info.verb {
+        Verb::Get => Vec::new(),
+        _ => parse_labels(&request.query.text("labelSelector"))?,
+    };
+    let plan = Plan::new(request.resource_rules(), request.resource(), terms)?;
+    if plan.names_namespace_labels() {
+        Box::pin(request.require(&Attributes::LIST_NAMESPACES)).await?;
+    }
+    Ok(plan)
+}
+
+async fn sees_uninitialized(request: &RequestContext) -> Result<bool> {
+    if request.query.is_true("includeUninitialized") {
+        return Ok(true);
+    }
+    if request.rules.viewers(request.resource()).next().is_none() {
+        return Ok(false);
+    }
+    // This halves what a burst of new agents costs the apiserver. The claim is not verified here, and
+    // need not be: all that it can get its bearer is to be shown less.
+    if let Some(account) = request.caller.claimed_service_account()
+        && (request.rules.viewers(request.resource()))
+            .all(|it| it.starts_with("system:") && it != account)
+    {
+        return Ok(false);
+    }
+    // Guessing wrong would hide pods from the controller manager, so a failure fails the read.
+    let user = request.reviews.user(&request.caller).await?;
+    Ok((request.rules.viewers(request.resource())).any(|viewer| user["username"] == viewer))
+}
+
+impl Read<'_> {
+    /// A watch that resumes from before a change of the rules has seen other labels.
+    fn check_rules_since(&self, version: u64) -> Result<()> {
+        match self
+            .handler
+            .rules
+            .relabelled_at
+            .get(self.request.resource())
+        {
+            Some(changed) if version < *changed => Err(rules_changed().into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// An informer that lists in pages names its last version when it lists again, and so gets
+    /// exactly that state. If a watch from there is refused it would loop, so it gets 410 now.
+    async fn check_relist(&self) -> Result<()> {
+        if let Some(Position {
+            version: Version::Exactly(version),
+            is_relist: true,
+            ..
+        }) = self.position
+        {
+            self.check_rules_since(version)?;
+            let scope = (self.plan.selector(&self.request.info.namespace, Vec::new())).namespaces;
+            Box::pin(self.watch_namespaces(scope.as_deref(), version)).await?;
+        }
+        Ok(())
+    }
+
+    fn version(&self) -> Option<Version> {
+        self.position.as_ref().map(|it| it.version)
+    }
+
+    fn cacher(&self) -> &Arc<Cacher> {
+        &self.handler.cacher
+    }
+
+    async fn watch_namespaces(
+        &self,
+        scope: Option<&[String]>,
+        version: u64,
+    ) -> Result<Option<Box<NamespaceWatch>>> {
+        Ok(NamespaceWatch::start(self.cacher(), &self.plan, scope, version).await?)
+    }
+
+    fn compress(&self, response: Response<Body>) -> Response<Body> {
+        compress(self.request.client_ip, &self.request.head.headers, response)
+    }
+
+    /// The namespaces that a cluster-wide selector lists, if it does.
+    fn chosen_namespaces(&self) -> Option<&[String]> {
+        let chosen = self.plan.chosen_namespaces();
+        chosen.filter(|names| self.request.info.namespace.is_empty() && !names.is_empty())
+    }
+
+    /// Fails with the 403 of the first namespace in which the caller may not make this read.
+    async fn require_in_each(&self, namespaces: &[String], name: &str) -> Result<()> {
+        for namespace in namespaces {
+            if !self.is_allowed_in(namespace, name).await? {
+                let attributes = Attributes::to(&self.request.info);
+                self.request
+                    .require(&Attributes {
+                        namespace,
+                        ..attributes
+                    })
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the caller may make this read, in `namespace` if that is not empty. The review
+    /// has the selectors that the apiserver would see, and the `name` that they require.
+    async fn is_allowed_in(&self, namespace: &str, name: &str) -> Result<bool> {
+        let (request, labels) = (self.request, self.plan.stored_selector());
+        let fields = request.query.text("fieldSelector");
+        let mut attributes = Attributes::to(&request.info);
+        if !namespace.is_empty() {
+            attributes.namespace = namespace;
+        }
+        if request.info.verb != Verb::Get && !request.info.is_legacy_watch {
+            (
+                attributes.name,
+                attributes.field_selector,
+                attributes.label_selector,
+            ) = (name, &fields, &labels);
+        }
+        request.may(&attributes).await
+    }
+}
+
+fn rules_changed() -> Status {
+    Status::expired("the rules for derived labels have changed; list again")
+}

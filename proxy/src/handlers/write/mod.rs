@@ -1,0 +1,181 @@
+//! Writes: each filter may refuse or edit one, and then it goes to the apiserver as its caller's.
+//! [`attempt`] shows the steps in order.
+
+mod authorize;
+mod delete_collection;
+mod derived;
+mod errors;
+mod initializers;
+mod lifecycle;
+mod profiles;
+mod provision;
+mod request;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, WARNING};
+use http::{Response, StatusCode};
+use http_body_util::LengthLimitError;
+use kubeveil_filters::{BadManifest, Plan};
+
+pub use lifecycle::RecentDeletes;
+
+use super::RequestContext;
+use super::error::{ApiError, Result};
+use crate::base::body::{self, Body};
+use crate::base::metrics::Metrics;
+use crate::base::request::Verb;
+use crate::base::shutdown::Shutdown;
+use crate::cacher::{Cacher, Namespaces};
+use crate::client::{ClientError, Reply};
+use crate::controllers::initializers::InitializerController;
+use crate::render::{Filter, Negotiated};
+use request::WriteRequest;
+
+/// The apiserver's own limit.
+pub const MAX_BODY: usize = 3 << 20;
+/// How often a write may lose to others before its client is told of a conflict.
+const MAX_ATTEMPTS: usize = 64;
+
+pub struct WriteHandler {
+    pub cacher: Arc<Cacher>,
+    pub initializers: Arc<InitializerController>,
+    pub deleted_namespaces: RecentDeletes,
+    pub metrics: Arc<Metrics>,
+    pub shutdown: Arc<Shutdown>,
+}
+
+/// The server has authenticated the caller.
+async fn attempt(write: &mut WriteRequest<'_>) -> Result<Reply> {
+    authorize::before_filters(write).await?;
+    let filtered = async {
+        let is_frozen = lifecycle::admit(write).await?;
+        derived::admit(write).await?;
+        if is_frozen {
+            Box::pin(lifecycle::freeze(write)).await?;
+        }
+        profiles::admit(write).await?;
+        initializers::admit(write).await
+    };
+    let follow_up = match filtered.await {
+        Ok(follow_up) => follow_up,
+        Err(error) => return Err(authorize::before_refusing(write, error).await),
+    };
+    let reply = write.send().await?;
+    initializers::await_release(write, follow_up, reply).await
+}
+
+impl WriteHandler {
+    pub async fn serve(&self, request: &RequestContext, body: Body) -> Result<Response<Body>> {
+        // These connect to something, and carry no object.
+        let is_upgrade = request.is_upgrade() && hyper::body::Body::is_end_stream(&body);
+        if request.info.is_long_running() || (is_upgrade && !request.info.carries_object()) {
+            return request.forward(body).await;
+        }
+        let body = read_body(request, body).await?;
+        if request.info.verb == Verb::DeleteCollection
+            && let Some(response) =
+                delete_collection::by_derived_terms(&self.cacher, request, &body).await?
+        {
+            return Ok(response);
+        }
+        let plan = Plan::unselective(request.resource_rules());
+        let shows_rules =
+            request.info.carries_object() && (plan.derives() || plan.rules().has_initializers());
+        // Before the write: once that has happened, nothing may keep its reply from the client.
+        let negotiated = shows_rules.then(|| request.negotiate(&plan)).transpose()?;
+        let read_namespace = || Namespaces::one(&self.cacher, &plan, &request.info.namespace, true);
+        let mut namespaces = read_namespace().await?;
+
+        let reply = self
+            .retry_on_conflict(request, body, negotiated.as_ref())
+            .await?;
+        let Some(filter) = negotiated.map(|it| Filter::new(&plan, it)) else {
+            return Ok(reply.into_response());
+        };
+        // Auto-provision may have made the namespace since.
+        if reply.status.is_success() && namespaces.named(&request.info.namespace).is_none() {
+            namespaces = read_namespace().await.unwrap_or(namespaces);
+        }
+        let shown = match request.info.verb {
+            _ if !reply.status.is_success() => return Ok(filter.refusal(reply)),
+            Verb::DeleteCollection => {
+                filter.list(std::slice::from_ref(&reply), &namespaces, None, |_| true)
+            }
+            _ => filter.object(&reply, &namespaces),
+        };
+        Ok(shown.unwrap_or_else(|_| reply.into_response()))
+    }
+
+    /// Starts over when a write that a filter tied to one version loses to another write. A
+    /// conflict that comes again at the same version is the client's own.
+    async fn retry_on_conflict(
+        &self,
+        request: &RequestContext,
+        body: Bytes,
+        negotiated: Option<&Negotiated>,
+    ) -> Result<Reply> {
+        let (mut attempts, mut lost_at) = (0, None);
+        loop {
+            let mut write = WriteRequest::new(self, request, body.clone(), negotiated);
+            let outcome = attempt(&mut write).await;
+            attempts += 1;
+            let is_conflict = match &outcome {
+                Ok(reply) => reply.status == StatusCode::CONFLICT,
+                Err(error) => error.status().code == 409,
+            };
+            if is_conflict && write.added_precondition && attempts < MAX_ATTEMPTS {
+                let version = write.version_read();
+                if lost_at.replace(version.clone()) != Some(version) {
+                    continue;
+                }
+            }
+            let mut reply = match outcome {
+                Err(ApiError::Manifest(error @ BadManifest::Syntax(_))) => {
+                    return Err(explain(request, body, error).await);
+                }
+                // What the apiserver said to a dry run, it would have said to the write.
+                Err(ApiError::Client(ClientError::Response(reply))) => *reply,
+                outcome => outcome?,
+            };
+            for warning in write.warnings() {
+                reply.headers.append(WARNING, warning);
+            }
+            return Ok(reply);
+        }
+    }
+}
+
+async fn read_body(request: &RequestContext, body: Body) -> Result<Bytes> {
+    // A body that is only somewhat too long is read, so that its sender gets to see the refusal.
+    let stated = request
+        .head
+        .headers
+        .get(CONTENT_LENGTH)
+        .and_then(|it| it.to_str().ok());
+    if stated
+        .and_then(|it| it.parse::<usize>().ok())
+        .is_some_and(|it| it > 4 * MAX_BODY)
+    {
+        return Err(ApiError::TooLarge(MAX_BODY));
+    }
+    let time_limit = *request.rules.config().limits.client_timeout;
+    match tokio::time::timeout(time_limit, body::collect(body, MAX_BODY)).await {
+        Ok(Ok(body)) => Ok(body),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(ApiError::TooLarge(MAX_BODY)),
+        Ok(Err(error)) => Err(BadManifest::Syntax(error.to_string()).into()),
+        Err(_) => Err(ApiError::SlowBody),
+    }
+}
+
+/// A body that a filter cannot read is never written. If a dry run shows that the apiserver
+/// refuses it too, the client gets the apiserver's words.
+async fn explain(request: &RequestContext, body: Bytes, error: BadManifest) -> ApiError {
+    let mut outgoing = request.to_upstream(&request.query.with("dryRun", "All"));
+    outgoing.body = body;
+    match request.fetch(outgoing).await {
+        Ok(reply) if reply.status.is_client_error() => ClientError::from(reply).into(),
+        _ => error.into(),
+    }
+}

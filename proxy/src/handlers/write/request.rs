@@ -1,0 +1,219 @@
+//! A write on its way through the filters.
+//!
+//! Its body is opened, and the stored object read, only when a filter asks. A body that no filter
+//! edits goes upstream byte for byte.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::HeaderValue;
+use http::header::CONTENT_TYPE;
+use kubeveil_filters::{BadManifest, Manifest, Payload};
+
+use super::WriteHandler;
+use crate::base::request::{Query, Verb};
+use crate::client::{JSON, Reply, UpstreamRequest};
+use crate::handlers::context::RequestContext;
+use crate::handlers::error::Result;
+use crate::render::Negotiated;
+
+/// The object as it is stored.
+pub struct Stored {
+    pub json: Bytes,
+    pub manifest: Manifest,
+}
+
+pub struct WriteRequest<'a> {
+    pub handler: &'a WriteHandler,
+    pub request: &'a RequestContext,
+    /// A filter made the write depend on the version that it read, so a conflict is the proxy's
+    /// to resolve, by starting over.
+    pub added_precondition: bool,
+    /// One of kubeveil's own initializers, which the new object waits for before all others.
+    pub built_in_initializer: Option<&'static str>,
+    /// The caller's, unless a filter changed it.
+    pub query: Query,
+    /// Whether a filter must read the reply as a JSON object, whatever the caller accepts.
+    pub needs_json_reply: bool,
+    negotiated: Option<&'a Negotiated>,
+    body: Bytes,
+    payload: Option<Payload>,
+    is_edited: bool,
+    stored: Option<Option<Arc<Stored>>>,
+    warnings: Vec<String>,
+}
+
+impl<'a> WriteRequest<'a> {
+    pub fn new(
+        handler: &'a WriteHandler,
+        request: &'a RequestContext,
+        body: Bytes,
+        negotiated: Option<&'a Negotiated>,
+    ) -> Self {
+        Self {
+            handler,
+            request,
+            added_precondition: false,
+            built_in_initializer: None,
+            query: request.query.clone(),
+            needs_json_reply: false,
+            negotiated,
+            body,
+            payload: None,
+            is_edited: false,
+            stored: None,
+            warnings: Vec::new(),
+        }
+    }
+
+    pub fn original_body(&self) -> &Bytes {
+        &self.body
+    }
+
+    fn content_type(&self) -> &'a str {
+        let header = self.request.head.headers.get(CONTENT_TYPE);
+        header.map_or("", |value| value.to_str().unwrap_or("?"))
+    }
+
+    /// Whether it is a server-side apply, in any encoding.
+    pub fn is_apply(&self) -> bool {
+        self.request.info.verb == Verb::Patch
+            && self.content_type().starts_with("application/apply-patch+")
+    }
+
+    fn open(&mut self) -> Result<&mut Payload> {
+        let payload = match self.payload.take() {
+            Some(payload) => payload,
+            None => Payload::parse(self.content_type(), &self.body)?,
+        };
+        // A patch sent by POST would be applied here for someone who may only create.
+        if matches!(payload, Payload::Object(_)) == (self.request.info.verb == Verb::Patch) {
+            return Err(BadManifest::MediaType(self.content_type().to_owned()).into());
+        }
+        Ok(self.payload.insert(payload))
+    }
+
+    pub fn payload(&mut self) -> Result<&Payload> {
+        Ok(self.open()?)
+    }
+
+    pub fn payload_mut(&mut self) -> Result<&mut Payload> {
+        self.is_edited = true;
+        self.open()
+    }
+
+    /// Comes before a filter judges the outcome of a patch; see [`Payload::spelled_out`].
+    pub async fn spell_out(&mut self) -> Result<()> {
+        let stored = self.stored().await?;
+        if let Some(Manifest::Json(stored)) = stored.as_ref().map(|it| &it.manifest)
+            && let Some(plain) = self.payload()?.spelled_out(stored)?
+        {
+            *self.payload_mut()? = plain;
+            self.added_precondition = true;
+        }
+        Ok(())
+    }
+
+    /// The object that the write names, as it was when first asked for. `None` if there is none.
+    pub async fn stored(&mut self) -> Result<Option<Arc<Stored>>> {
+        if self.stored.is_none() && !self.request.info.name.is_empty() {
+            self.stored = Some(self.read().await?.map(Arc::new));
+        }
+        Ok(self.stored.clone().flatten())
+    }
+
+    /// The object that the write names, as it is now.
+    pub async fn read(&self) -> Result<Option<Stored>> {
+        let info = &self.request.info;
+        let outgoing = UpstreamRequest::get(info.resource.path(&info.namespace, &info.name));
+        let Some(reply) = self.request.look_up(outgoing).await?.found()? else {
+            return Ok(None);
+        };
+        Ok(Some(Stored {
+            manifest: Manifest::Json(reply.json()?),
+            json: reply.body,
+        }))
+    }
+
+    /// The version of the object that the filters went by, if they read one.
+    pub fn version_read(&self) -> Option<String> {
+        let stored = self.stored.as_ref()?.as_ref()?;
+        Some(stored.manifest.resource_version().to_owned())
+    }
+
+    /// Whether it would make a new object: a POST, or a PUT or an apply of a name that is free.
+    pub async fn creates(&mut self) -> Result<bool> {
+        let info = &self.request.info;
+        Ok(match info.verb {
+            _ if !info.subresource.is_empty() => false,
+            Verb::Create => true,
+            Verb::Update => self.stored().await?.is_none(),
+            _ => self.is_apply() && self.stored().await?.is_none(),
+        })
+    }
+
+    /// Adds a `Warning` header to the reply.
+    pub fn warn(&mut self, text: String) {
+        self.warnings.push(text);
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = HeaderValue> {
+        let header = |text: &String| format!("299 - \"{}\"", text.escape_default());
+        (self.warnings.iter()).filter_map(move |text| header(text).try_into().ok())
+    }
+
+    /// The caller's request with `query` and no body, for a reply that can be shown to them.
+    pub fn to_upstream(&self, query: &Query) -> UpstreamRequest {
+        match self.negotiated {
+            Some(negotiated) => self.request.negotiated(negotiated, query),
+            None => self.request.to_upstream(query),
+        }
+    }
+
+    /// `outgoing` with the body as it now stands.
+    pub fn with_body(&self, mut outgoing: UpstreamRequest) -> UpstreamRequest {
+        match self.payload.as_ref().filter(|_| self.is_edited) {
+            Some(payload) => carrying(outgoing, payload),
+            None => {
+                outgoing.body = self.body.clone();
+                outgoing
+            }
+        }
+    }
+
+    /// What the apiserver would make of the write as it now stands, in JSON.
+    pub async fn dry_run(&self) -> Result<Reply> {
+        let outgoing = self.request.to_upstream(&self.query.with("dryRun", "All"));
+        let outgoing = outgoing.accept(JSON);
+        // Only the last filter turns this field into marks.
+        let has_rule = self.request.resource_rules().has_initializers();
+        let payload = self.payload.as_ref().filter(|_| has_rule);
+        let outgoing = match payload.and_then(Payload::without_initializers) {
+            Some(payload) => carrying(outgoing, &payload),
+            None => self.with_body(outgoing),
+        };
+        self.request.fetch(outgoing).await
+    }
+
+    /// The write as it now stands, without its body.
+    pub fn head(&self) -> UpstreamRequest {
+        match self.needs_json_reply {
+            true => self.to_upstream(&self.query).accept(JSON),
+            false => self.to_upstream(&self.query),
+        }
+    }
+
+    /// Sends the write, once.
+    pub async fn send(&self) -> Result<Reply> {
+        self.request.fetch(self.with_body(self.head())).await
+    }
+}
+
+fn carrying(outgoing: UpstreamRequest, payload: &Payload) -> UpstreamRequest {
+    let (content_type, body) = payload.encode();
+    outgoing.body(content_type, body)
+}
+
+pub fn is_dry_run(request: &RequestContext) -> bool {
+    request.query.get("dryRun").is_some()
+}

@@ -1,0 +1,88 @@
+//! gzip for large replies that the proxy wrote itself, where a network is in between.
+
+use std::net::IpAddr;
+
+use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, VARY};
+use http::{HeaderMap, HeaderValue, Response};
+use hyper::body::Body as _;
+
+use crate::base::body::{self, Body};
+
+/// The apiserver compresses what is larger than this.
+const MAX_PLAIN: u64 = 128 << 10;
+
+pub fn compress(peer: IpAddr, asked: &HeaderMap, mut response: Response<Body>) -> Response<Body> {
+    let offers_gzip = |header: &HeaderValue| {
+        (header.to_str()).is_ok_and(|it| it.split(',').any(|coding| coding.trim() == "gzip"))
+    };
+    let size = response.body().size_hint().exact();
+    if peer.is_loopback()
+        || size.is_some_and(|size| size <= MAX_PLAIN)
+        || !asked.get(ACCEPT_ENCODING).is_some_and(offers_gzip)
+    {
+        return response;
+    }
+    let headers = response.headers_mut();
+    headers.remove(CONTENT_LENGTH);
+    headers.insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
+    headers.append(VARY, ACCEPT_ENCODING.into());
+    response.map(body::gzip)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use bytes::Bytes;
+    use flate2::read::GzDecoder;
+
+    use super::*;
+
+    const REMOTE: &str = "192.0.2.1";
+
+    fn reply(peer: &str, offer: &str, body: Body) -> Response<Body> {
+        let asked = HeaderMap::from_iter([(ACCEPT_ENCODING, offer.parse().unwrap())]);
+        compress(peer.parse().unwrap(), &asked, Response::new(body))
+    }
+
+    #[test]
+    fn only_a_large_reply_to_a_remote_peer_that_offers_gzip_is_compressed() {
+        let large = MAX_PLAIN as usize + 1;
+        for (peer, offer, size, expected) in [
+            (REMOTE, "gzip", large, true),
+            ("2001:db8::1", "br, gzip", large, true),
+            (REMOTE, "gzip", large - 1, false),
+            (REMOTE, "gzip;q=0", large, false),
+            (REMOTE, "identity", large, false),
+            ("127.0.0.1", "gzip", large, false),
+            ("::1", "gzip", large, false),
+        ] {
+            let reply = reply(peer, offer, body::full(vec![b'x'; size]));
+            let says_gzip = reply.headers().contains_key(CONTENT_ENCODING);
+            assert_eq!(says_gzip, expected, "{peer} {offer} {size}");
+            assert_eq!(reply.body().size_hint().exact().is_none(), expected);
+        }
+    }
+
+    #[tokio::test]
+    async fn chunks_of_any_size_make_one_gzip_member() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let chunks = [1, 0, body::CHUNK, 3 * body::CHUNK + 1, 17]
+            .map(|size| Bytes::from_iter((0..size).map(|_| random.u8(b'a'..b'e'))));
+        let stream = futures::stream::iter(chunks.clone().map(Ok::<_, body::BoxError>));
+        let sent = reply(REMOTE, "gzip", body::stream(stream)).into_body();
+        let sent = body::collect(sent, usize::MAX).await.unwrap();
+
+        let mut received = Vec::new();
+        GzDecoder::new(&*sent).read_to_end(&mut received).unwrap();
+        assert!(received == chunks.concat());
+        assert!(sent.len() < received.len());
+    }
+
+    #[tokio::test]
+    async fn a_body_that_fails_is_not_closed_as_if_it_were_whole() {
+        let chunks = futures::stream::iter([Ok(Bytes::from("begun")), Err("broken")]);
+        let sent = reply(REMOTE, "gzip", body::stream(chunks)).into_body();
+        assert!(body::collect(sent, usize::MAX).await.is_err());
+    }
+}

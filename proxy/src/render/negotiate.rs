@@ -1,0 +1,87 @@
+//! What to ask the apiserver for, so that its reply can be filtered into what the client wants.
+
+use kubeveil_filters::Plan;
+
+use super::{RenderError, Result};
+use crate::base::request::{Accept, Format, Offer, Query, RequestInfo, Verb, View};
+
+/// How much of its object a row of a Table carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum RowObject {
+    None,
+    Metadata,
+    Whole,
+}
+
+#[derive(Clone, Debug)]
+pub struct Negotiated {
+    pub accept: String,
+    /// Whether whole objects are asked for, though the client wants metadata.
+    pub cuts: bool,
+    /// Whether the apiserver is asked for metadata alone.
+    pub is_metadata_only: bool,
+    pub is_yaml: bool,
+    pub is_pretty: bool,
+    /// What the client wants in rows, and what the filter needs there if it wants a Table.
+    pub row_object: RowObject,
+    needed_row_object: Option<RowObject>,
+}
+
+impl Negotiated {
+    pub fn new(info: &RequestInfo, query: &Query, accept: &Accept, plan: &Plan) -> Result<Self> {
+        let needs_whole = plan.needs_whole_object();
+        let is_usable = |offer: &Offer| match offer.format {
+            Format::Yaml => info.verb != Verb::Watch,
+            Format::Json => true,
+            Format::Protobuf => {
+                let is_whole = offer.view == View::Whole || needs_whole;
+                plan.works_in(offer.format.encoding())
+                    && offer.view != View::Table
+                    && (!is_whole || info.resource.is_built_in())
+            }
+        };
+        let offers: Vec<_> = accept.understood().filter(is_usable).collect();
+        let first = *offers.first().ok_or(RenderError::NotAcceptable)?;
+        let cuts = first.is_metadata() && needs_whole;
+        let upstream = offers.iter().filter_map(|offer| {
+            let is_cut = offer.is_metadata() && needs_whole;
+            let asked = Offer {
+                format: offer.format.encoding().into(),
+                view: if is_cut { View::Whole } else { offer.view },
+                ..*offer
+            };
+            (is_cut == cuts).then(|| asked.header())
+        });
+        let row_object = match &*query.text("includeObject") {
+            "None" => Some(RowObject::None),
+            "" | "Metadata" => Some(RowObject::Metadata),
+            "Object" => Some(RowObject::Whole),
+            _ => None,
+        };
+        let needed = |wanted: RowObject| match wanted {
+            RowObject::None if !plan.has_derived_terms() => wanted,
+            _ if needs_whole => RowObject::Whole,
+            _ => wanted.max(RowObject::Metadata),
+        };
+        let wants_table = offers.iter().any(|offer| offer.view == View::Table);
+        Ok(Self {
+            accept: upstream.collect::<Vec<_>>().join(","),
+            cuts,
+            is_metadata_only: first.is_metadata() && !cuts,
+            is_yaml: first.format == Format::Yaml,
+            is_pretty: first.is_pretty || query.is_true("pretty"),
+            row_object: row_object.unwrap_or(RowObject::Metadata),
+            needed_row_object: row_object.filter(|_| wants_table).map(needed),
+        })
+    }
+
+    /// `query` with the parameters that the filter needs.
+    pub fn query(&self, query: &Query) -> Query {
+        let query = query.with("pretty", "false");
+        match self.needed_row_object {
+            Some(RowObject::Whole) => query.with("includeObject", "Object"),
+            Some(RowObject::Metadata) => query.with("includeObject", "Metadata"),
+            Some(RowObject::None) | None => query,
+        }
+    }
+}

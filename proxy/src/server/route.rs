@@ -1,0 +1,204 @@
+//! The way of every request: parse it, authenticate and limit its caller, hand it to a handler,
+//! and count it.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use http::header::{CONNECTION, UPGRADE};
+use http::request::Parts;
+use http::{HeaderValue, Request, Response};
+use hyper::body::Body as _;
+use kubeveil_filters::Rules;
+
+use super::limits::{Kind, Limiter, Seat};
+use super::{Callers, Peer, TrackedBody};
+use crate::auth::{Authenticator, Caller, Reviews};
+use crate::base::body::Body;
+use crate::base::cache_status::{Bypass, Source};
+use crate::base::metrics::Metrics;
+use crate::base::request::{Accept, Query, RequestInfo};
+use crate::base::rules::CurrentRules;
+use crate::base::tasks::Tasks;
+use crate::client::Upstream;
+use crate::handlers::{
+    ApiError, MAX_BODY, ReadHandler, RequestContext, Tunnel, WriteHandler, forward,
+};
+
+/// What the apiserver allows for the request line and the headers together.
+pub const MAX_HEAD_BYTES: usize = (1 << 20) + 4096;
+pub const MAX_HEADERS: usize = 512;
+
+pub struct Router {
+    pub authenticator: Authenticator,
+    pub limiter: Arc<Limiter>,
+    pub reads: Arc<ReadHandler>,
+    pub writes: WriteHandler,
+    pub upstream: Arc<Upstream>,
+    pub reviews: Arc<Reviews>,
+    pub rules: Arc<CurrentRules>,
+    pub metrics: Arc<Metrics>,
+    pub callers: Arc<Callers>,
+    pub tasks: Tasks,
+}
+
+impl Router {
+    pub(super) async fn handle(
+        &self,
+        peer: Arc<Peer>,
+        request: Request<Body>,
+    ) -> Response<TrackedBody> {
+        let started = Instant::now();
+        let mut activity = peer.begin_request();
+        let (mut head, body) = request.into_parts();
+        tidy_headers(&mut head, &peer);
+        let query = Query::new(head.uri.query().unwrap_or(""));
+        let info = RequestInfo::parse(&head.method, head.uri.path(), &query);
+        let (accept, rules) = (Accept::of(&head.headers), self.rules.get());
+
+        let (mut seats, mut source) = (Seats::default(), Source::Forwarded(Bypass::Refused));
+        let claim = Claim::of(&head, info.as_ref(), &body);
+        let caller = self
+            .authenticate(&rules, &peer, &head, claim, &mut seats)
+            .await;
+        let unverified =
+            (caller.as_ref().ok()).and_then(|it| it.is_unverified.then_some(it.account));
+        let (request, unrouted);
+        let (result, request, accept, info) = match (caller, info) {
+            (Ok(caller), Some(info)) => {
+                request = RequestContext {
+                    upstream: self.upstream.clone(),
+                    reviews: self.reviews.clone(),
+                    client_ip: peer.address.ip(),
+                    rules,
+                    caller,
+                    head,
+                    info,
+                    query,
+                    accept,
+                };
+                let result = match request.info.verb.is_read() {
+                    true => self.reads.serve(&request, body, &mut source).await,
+                    false => Box::pin(self.writes.serve(&request, body)).await,
+                };
+                (result, Some(&request), &request.accept, Some(&request.info))
+            }
+            (Ok(caller), None) => {
+                let result = Box::pin(forward(&self.upstream, &caller, &head, None, body)).await;
+                (result, None, &accept, None)
+            }
+            (Err(error), info) => {
+                unrouted = info;
+                (Err(error), None, &accept, unrouted.as_ref())
+            }
+        };
+        let mut response = result.unwrap_or_else(|error| error.into_response(accept));
+
+        let read = info.filter(|info| info.verb.is_read());
+        if read.is_some() {
+            (response.headers_mut()).append("cache-status", source.header());
+        }
+        let (source, status) = (read.map(|_| source), response.status());
+        let resource = (self.metrics).count_request(info, source, status, started.elapsed());
+        if let (Some(request), Some(Source::Forwarded(reason))) = (request, source) {
+            let (path, code) = (request.head.uri.path(), status.as_u16());
+            tracing::debug!(path, code, reason = reason.name(), from = %peer.address, "forwarded a read");
+            Box::pin(self.callers.count(request, (resource, reason), status)).await;
+        }
+        // Someone who pages through a log may pause for as long as they like.
+        let is_stream = info.is_some_and(|it| it.is_long_running() && !it.carries_object());
+        activity.must_keep_reading = !(is_stream && status.is_success());
+        if let Some(account) = unverified.filter(|_| status.is_success()) {
+            Box::pin(self.authenticator.accept(account)).await;
+        }
+        let mut seat = seats.own;
+        if let Some(tunnel) = response.extensions_mut().remove::<Tunnel>() {
+            let seat = seat.take();
+            tokio::spawn(self.tasks.guard("tunnel", async {
+                tunnel.run().await;
+                drop(seat);
+            }));
+        }
+        response.map(|body| TrackedBody::new(body, activity, seat))
+    }
+
+    async fn authenticate(
+        &self,
+        rules: &Rules,
+        peer: &Peer,
+        head: &Parts,
+        claim: Claim,
+        seats: &mut Seats,
+    ) -> Result<Caller, ApiError> {
+        let (headers, bytes) = (MAX_HEADERS, MAX_HEAD_BYTES);
+        if claim.head_bytes > bytes || head.headers.len() > headers {
+            return Err(ApiError::LargeHead { headers, bytes });
+        }
+        let certificate = peer.certificate();
+        let mut caller =
+            (self.authenticator).authenticate(&certificate, peer.account, &head.headers)?;
+        let (limits, bytes) = (&rules.config().limits, claim.head_bytes + claim.body_bytes);
+        let take = |account, kind| self.limiter.take(limits, account, kind, bytes);
+        let mut charged = &*seats.own.insert(take(caller.account, claim.kind)?);
+        if caller.is_unverified {
+            charged = seats.of_address.insert(take(peer.account, Kind::Request)?);
+        }
+        caller.review_permits = Some(charged.review_permits.clone());
+        if self.upstream.could_leave_prefix(head.uri.path()) {
+            return Err(ApiError::Unsupported("pass on a path with . or .. in it"));
+        }
+        Ok(caller.impersonate(&self.reviews, &head.headers).await?)
+    }
+}
+
+/// What a request takes of its user's limits.
+struct Claim {
+    kind: Kind,
+    head_bytes: usize,
+    body_bytes: usize,
+}
+
+impl Claim {
+    fn of(head: &Parts, info: Option<&RequestInfo>, body: &Body) -> Self {
+        let headers = head.headers.iter();
+        let of_headers = headers.map(|(name, value)| name.as_str().len() + value.len());
+        let of_uri = head.uri.path_and_query().map_or(0, |it| it.as_str().len());
+        let stated = body.size_hint().upper().unwrap_or(u64::MAX);
+        let of_body = stated.min(MAX_BODY as u64) as usize;
+        Self {
+            kind: match info.is_some_and(RequestInfo::is_long_running) {
+                true => Kind::Watch,
+                false => Kind::Request,
+            },
+            head_bytes: of_uri + of_headers.sum::<usize>(),
+            body_bytes: of_body,
+        }
+    }
+}
+
+#[derive(Default)]
+struct Seats {
+    /// Held until the reply has been sent.
+    own: Option<Seat>,
+    /// Held until the reply begins.
+    of_address: Option<Seat>,
+}
+
+fn tidy_headers(head: &mut Parts, peer: &Peer) {
+    let headers = &mut head.headers;
+    // `Upgrade` means nothing unless `Connection` names it, and forwarding would add that.
+    let names_upgrade = |value: &HeaderValue| {
+        (value.to_str()).is_ok_and(|value| value.to_ascii_lowercase().contains("upgrade"))
+    };
+    if headers.contains_key(UPGRADE) && !headers.get_all(CONNECTION).iter().any(names_upgrade) {
+        headers.remove(UPGRADE);
+    }
+    // For the apiserver's audit log, which reads the first of these headers only.
+    let forwarded_for = match headers.get("x-forwarded-for") {
+        Some(earlier) => {
+            let both = [earlier.as_bytes(), b", ", peer.address_header.as_bytes()].concat();
+            HeaderValue::from_bytes(&both).unwrap_or_else(|_| peer.address_header.clone())
+        }
+        None => peer.address_header.clone(),
+    };
+    headers.insert("x-forwarded-for", forwarded_for);
+}
