@@ -64,14 +64,14 @@ fn zone() -> Arc<dyn Computed> {
 }
 
 #[derive(Clone, Debug)]
-struct Wish {
+struct Query {
     namespaces: Option<Vec<&'static str>>,
     name: Option<u8>,
     /// A source, an operator, and two values.
     terms: Vec<(usize, u8, &'static str, &'static str)>,
 }
 
-impl Wish {
+impl Query {
     fn holds(&self, key: &str, pod: &Pod) -> bool {
         let (namespace, name) = key.split_once('/').unwrap();
         self.namespaces
@@ -138,7 +138,7 @@ impl Wish {
     }
 }
 
-fn wishes() -> impl Strategy<Value = Vec<Wish>> {
+fn queries() -> impl Strategy<Value = Vec<Query>> {
     let term = (
         0..4_usize,
         0..8_u8,
@@ -146,9 +146,9 @@ fn wishes() -> impl Strategy<Value = Vec<Wish>> {
         select(&VALUES[..]),
     );
     let scope = option::weighted(0.4, subsequence(&NAMESPACES[..], 0..=3));
-    let wish = (scope, option::weighted(0.1, 0..15_u8), vec(term, 0..3));
+    let query = (scope, option::weighted(0.1, 0..15_u8), vec(term, 0..3));
     vec(
-        wish.prop_map(|(namespaces, name, terms)| Wish {
+        query.prop_map(|(namespaces, name, terms)| Query {
             namespaces,
             name,
             terms,
@@ -219,19 +219,19 @@ proptest! {
 
     #[test]
     fn pages_of_any_past_version_add_up_to_the_model(
-        steps in steps(), wishes in wishes(), limit in 1..6_usize, past: prop::sample::Index,
+        steps in steps(), queries in queries(), limit in 1..6_usize, past: prop::sample::Index,
     ) {
         let (store, models) = play(&steps, |_, _| {});
         for position in [past.index(models.len()), models.len() - 1] {
             let (version, model) = (position as u64 + 1, &models[position]);
             let snapshot = store.snapshot_at(version).unwrap();
             prop_assert_eq!(snapshot.len(), model.len());
-            for wish in &wishes {
-                let matching = model.iter().filter(|(key, pod)| wish.holds(key, pod));
+            for query in &queries {
+                let matching = model.iter().filter(|(key, pod)| query.holds(key, pod));
                 let expected: Vec<_> = matching.map(|(key, pod)| (key.clone(), pod.version)).collect();
                 let (mut listed, mut after) = (Vec::new(), None::<String>);
                 loop {
-                    let page = snapshot.select(&wish.selector(), after.as_deref(), Some(limit));
+                    let page = snapshot.select(&query.selector(), after.as_deref(), Some(limit));
                     listed.extend(page.objects.iter().map(|it| seen(it)));
                     prop_assert_eq!(page.more, listed.len() < expected.len());
                     let Some((last, _)) = listed.last().filter(|_| page.more) else { break };
@@ -247,19 +247,19 @@ proptest! {
 
     #[test]
     fn a_watch_from_the_past_or_the_future_gets_the_models_transitions(
-        steps in steps(), wishes in wishes(), opened: prop::sample::Index, from: prop::sample::Index,
+        steps in steps(), queries in queries(), opened: prop::sample::Index, from: prop::sample::Index,
     ) {
         let (opened, from) = (opened.index(steps.len()), from.index(steps.len()));
         let mut watchers = Vec::new();
         let (store, models) = play(&steps, |position, store| {
-            for wish in wishes.iter().filter(|_| position == opened) {
-                watchers.push(store.watch(wish.selector(), from as u64 + 1).unwrap());
+            for query in queries.iter().filter(|_| position == opened) {
+                watchers.push(store.watch(query.selector(), from as u64 + 1).unwrap());
             }
         });
-        for (wish, watcher) in wishes.iter().zip(&watchers) {
+        for (query, watcher) in queries.iter().zip(&watchers) {
             let expected = (from..steps.len()).filter_map(|position| {
                 let key = &steps[position].0;
-                let holds = |at: usize| models[at].get(key).is_some_and(|pod| wish.holds(key, pod));
+                let holds = |at: usize| models[at].get(key).is_some_and(|pod| query.holds(key, pod));
                 let kind = match (holds(position), holds(position + 1)) {
                     (false, true) => EventType::Added,
                     (true, true) => EventType::Modified,

@@ -34,7 +34,7 @@ rbac:
   # More rules for the ClusterRole.
   extraRules: []
 
-# Has the apiserver demand the verb `initialize` of clients that go round the proxy. Needs Kubernetes 1.30.
+# Has the apiserver demand the verb `initialize` of clients that bypass the proxy. Needs Kubernetes 1.30.
 admissionPolicy:
   enabled: false
   # Try it with [Warn, Audit] first.

@@ -54,7 +54,7 @@ tests:
       - {series: 'kubeveil_etcd_connected{instance="no-etcd"}', values: 0x30}
       - {series: 'kubeveil_config_rejected{instance="bad-file"}', values: 1x30}
       - {series: 'kubeveil_slow_watchers_total{instance="slow"}', values: 0+2x30}
-      - {series: 'kubeveil_filter_actions_total{instance="upkeep", action="upkeep-failed"}', values: 0+1x30}
+      - {series: 'kubeveil_filter_actions_total{instance="reconcile", action="upkeep-failed"}', values: 0+1x30}
       - {series: 'kubeveil_filter_actions_total{instance="profile", action="failed"}', values: 0+1x30}
     promql_expr_test:
       - expr: *firing
@@ -71,7 +71,7 @@ tests:
           - {labels: '{alertname="KubeveilEtcdDisconnected", instance="no-etcd"}', value: 1}
           - {labels: '{alertname="KubeveilConfigRejected", instance="bad-file"}', value: 1}
           - {labels: '{alertname="KubeveilSlowWatchers", instance="slow"}', value: 1}
-          - {labels: '{alertname="KubeveilFilterFailing", instance="upkeep"}', value: 1}
+          - {labels: '{alertname="KubeveilFilterFailing", instance="reconcile"}', value: 1}
           - {labels: '{alertname="KubeveilFilterFailing", instance="profile"}', value: 1}
     alert_rule_test:
       - alertname: KubeveilErrors

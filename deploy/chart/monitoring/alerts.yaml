@@ -83,4 +83,4 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "The upkeep of {{ $labels.filter }} keeps failing in {{ $labels.instance }}. The log says why."
+          summary: "Reconciliation of {{ $labels.filter }} keeps failing in {{ $labels.instance }}. The log says why."

@@ -34,7 +34,7 @@ rules:
   {{- include "kubeveil.rules" (list "create" (list "namespaces")) | indent 2 }}
   {{- end }}
   {{- with dig "namespaces" "profiles" list $config }}
-  # For any namespace profile: its books on the namespace, and Events.
+  # For any namespace profile: its status on the namespace, and Events.
   {{- include "kubeveil.rules" (list "patch" (list "namespaces")) | indent 2 }}
   {{- include "kubeveil.rules" (list "get create" (list "events")) | indent 2 }}
   {{- range . }}

@@ -20,7 +20,7 @@ namespaces:
           roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: edit}
           subjects:
             - {kind: Group, name: "{{ project.spec.group }}"}
-        # It lies outside the namespace, so the namespace gets kubeveil's finalizer token.
+        # It lies outside the namespace, so the namespace gets kubeveil's finalizer.
         - apiVersion: v1
           kind: ConfigMap
           metadata:

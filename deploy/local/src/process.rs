@@ -21,7 +21,7 @@ const TETHER: &str = r#"exec 3<&0 </dev/null
 exec "$@" 3<&-"#;
 
 /// Long, since a busy two-core machine can take minutes to start an apiserver.
-const PATIENCE: Duration = Duration::from_secs(300);
+const READY_TIMEOUT: Duration = Duration::from_secs(300);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(50);
 
@@ -160,7 +160,7 @@ impl Process {
         };
         let started = Instant::now();
         loop {
-            let complaint = match timeout(PROBE_TIMEOUT, client.send(*path)).await {
+            let last_error = match timeout(PROBE_TIMEOUT, client.send(*path)).await {
                 Ok(Ok(reply)) if reply.status.is_success() => return Ok(()),
                 Ok(Ok(reply)) => format!("{reply:?}"),
                 Ok(Err(error)) => format!("{error:#}"),
@@ -169,9 +169,9 @@ impl Process {
             if let Some(status) = self.exit_status()? {
                 bail!("{} ended with {status}:\n{}", self.name, self.log_tail());
             }
-            if started.elapsed() > PATIENCE {
+            if started.elapsed() > READY_TIMEOUT {
                 bail!(
-                    "{} is not ready after {PATIENCE:?}: {complaint}\n{}",
+                    "{} is not ready after {READY_TIMEOUT:?}: {last_error}\n{}",
                     self.name,
                     self.log_tail()
                 );
@@ -244,7 +244,7 @@ mod tests {
             .unwrap();
             wait_until(|| child.log() == "up\n");
             eprintln!("{} {}", child.pid(), scratch.path().display());
-            std::thread::sleep(PATIENCE);
+            std::thread::sleep(READY_TIMEOUT);
             return;
         }
         let mut parent = Command::new(std::env::current_exe().unwrap())

@@ -135,7 +135,7 @@ pub struct Profile {
     pub names: Globs,
     /// Only those of them that have these labels.
     pub(crate) selector: Option<LabelSelector>,
-    /// Also namespaces that exist already, or were made round the proxy.
+    /// Also namespaces that exist already, or were created without the proxy.
     #[serde(default)]
     pub adopt: bool,
     /// Objects to find, by the name under which templates see them.

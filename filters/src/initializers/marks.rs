@@ -21,8 +21,8 @@ pub struct Marks {
 }
 
 impl Marks {
-    /// The marks of `object`, if it is hidden. Anything may have been stored round the proxy, so
-    /// nothing is refused here.
+    /// The marks of `object`, if it is hidden. A write that bypasses the proxy can store
+    /// anything, so nothing is refused here.
     pub fn of(object: &Manifest) -> Option<Self> {
         object.labels().get(UNINITIALIZED)?;
         let annotations = object.annotations();

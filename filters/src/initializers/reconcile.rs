@@ -14,7 +14,7 @@ use super::{Marks, is_built_in};
 use crate::config::{Config, Initializer, OnTimeout};
 use crate::{Manifest, Status};
 
-/// As much of a hidden object as its upkeep needs.
+/// As much of a hidden object as reconciling it needs.
 #[derive(Clone, Debug)]
 pub struct PendingObject {
     /// Its marks.
@@ -24,11 +24,11 @@ pub struct PendingObject {
     is_deleting: bool,
 }
 
-/// One step of upkeep.
+/// One step of reconciliation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ReconcileAction {
     /// It is being deleted, so those who hold its finalizers must see it. Or its last initializer
-    /// finished round the proxy, and left the label.
+    /// finished by a write that bypassed the proxy, and left the label.
     Unhide,
     /// It was refused.
     Delete,

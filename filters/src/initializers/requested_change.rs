@@ -21,7 +21,7 @@ pub(super) enum Form {
     Strategic,
 }
 
-/// `None` where the body has no wish.
+/// A field is `None` where the body requests no change to it.
 #[derive(Debug)]
 pub(super) struct RequestedChange {
     pub pending: Option<Vec<String>>,

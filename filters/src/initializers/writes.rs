@@ -167,8 +167,10 @@ pub fn keep_released(payload: &mut Payload, stored: &Value) -> Result<bool, Faul
         }
         Payload::Operations(patch) => {
             if !uid.is_empty() {
-                let pin = json!({"op": "test", "path": "/metadata/uid", "value": uid});
-                patch.0.splice(..0, serde_json::from_value(pin).ok());
+                let precondition = json!({"op": "test", "path": "/metadata/uid", "value": uid});
+                patch
+                    .0
+                    .splice(..0, serde_json::from_value(precondition).ok());
             }
         }
         Payload::Object(body)
@@ -185,7 +187,7 @@ pub fn keep_released(payload: &mut Payload, stored: &Value) -> Result<bool, Faul
 }
 
 fn leave_unmarked(body: &mut Manifest, stored: &Value) -> Result<(), Fault> {
-    // Annotations that were left round the proxy do nothing without the label, and may stay.
+    // Annotations from a write that bypassed the proxy do nothing without the label, and may stay.
     let is_new = |key: &&str| {
         let old = stored["metadata"]["annotations"][*key].as_str();
         old.is_none()
@@ -292,7 +294,7 @@ mod tests {
         let met = object("new", "9", UNINITIALIZED);
         let unlabel = json!({"metadata": {"labels": null}});
         let remove = json!([{"op": "remove", "path": "/metadata/labels"}]);
-        for (judged, pin) in [
+        for (judged, field) in [
             (object("old", "5", "app"), "uid"),
             (object("new", "8", UNINITIALIZED), "resourceVersion"),
         ] {
@@ -306,8 +308,8 @@ mod tests {
                 assert!(outcome(content_type, body, &judged, &judged).is_some());
                 // The apiserver refuses an outcome whose uid or version is not the stored one.
                 let fits = outcome(content_type, body, &judged, &met)
-                    .is_some_and(|it| it["metadata"][pin] == met["metadata"][pin]);
-                assert!(!fits, "{content_type} by {pin}");
+                    .is_some_and(|it| it["metadata"][field] == met["metadata"][field]);
+                assert!(!fits, "{content_type} by {field}");
             }
         }
     }

@@ -104,11 +104,11 @@ impl Bindings {
         &self,
         template: &ObjectTemplate,
         profile: &Profile,
-        entry: &ProfileStatus,
+        status: &ProfileStatus,
         namespace: &str,
     ) -> Result<Live, Unmet> {
         let mut object = Manifest::Json(template.render(&self.variables()).map_err(Unmet)?);
-        let requester = Some(entry.requester.as_str()).filter(|it| !it.is_empty());
+        let requester = Some(status.requester.as_str()).filter(|it| !it.is_empty());
         (object.set_label(MADE_BY, Some(&profile.name)))
             .and(object.set_label(MADE_FOR, Some(namespace)))
             .and(object.set_annotation(REQUESTED_BY, requester))
@@ -131,13 +131,13 @@ impl Bindings {
 /// it. The controller would follow that with nobody's rights checked.
 pub fn is_settled(
     profile: &Profile,
-    entry: &ProfileStatus,
+    status: &ProfileStatus,
     namespace: &Metadata,
 ) -> Result<(), Unmet> {
     let bindings = Bindings::new(namespace, None);
     for (name, lookup) in &profile.lookups {
-        let pinned = entry.lookups.get(name).map(|pin| &pin.equals);
-        if pinned != Some(&bindings.render(&lookup.equals)?) {
+        let recorded = status.lookups.get(name).map(|result| &result.equals);
+        if recorded != Some(&bindings.render(&lookup.equals)?) {
             return Err(Unmet(format!(
                 "the lookup {name} reads what a profile sets later"
             )));

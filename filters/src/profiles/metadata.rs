@@ -19,7 +19,7 @@ pub struct Metadata {
     pub name: String,
     /// Its labels.
     pub labels: Pairs,
-    /// Its annotations, the books among them.
+    /// Its annotations, including the one that stores the profile statuses.
     pub annotations: Pairs,
 }
 
@@ -38,7 +38,7 @@ impl Metadata {
         }
     }
 
-    /// Its books, or why they cannot be read.
+    /// Its profile statuses, or why they cannot be read.
     pub fn statuses(&self) -> Result<ProfileStatuses, String> {
         // The apiserver stores a `null` as the empty string.
         let text = self.annotations.get(STATUSES).filter(|it| !it.is_empty());
@@ -47,16 +47,16 @@ impl Metadata {
             .map_err(|it| format!("the annotation {STATUSES} is broken: {it}"))
     }
 
-    /// Records `statuses`, and the status that follows from them.
+    /// Records `statuses`, and the summary for people that follows from them.
     pub fn set_statuses(&mut self, statuses: &ProfileStatuses) {
-        let line = |(profile, entry): (&String, &ProfileStatus)| match entry.summary() {
+        let line = |(profile, status): (&String, &ProfileStatus)| match status.summary() {
             (word, "") => format!("{profile}: {word}"),
             (word, details) => format!("{profile}: {word}: {details}"),
         };
-        let status: Vec<_> = statuses.iter().map(line).collect();
+        let summary: Vec<_> = statuses.iter().map(line).collect();
         for (key, value) in [
             (STATUSES, json!(statuses).to_string()),
-            (STATUS, status.join("\n")),
+            (STATUS, summary.join("\n")),
         ] {
             put(
                 &mut self.annotations,
@@ -66,7 +66,7 @@ impl Metadata {
         }
     }
 
-    /// Takes the books and the status from `stored`.
+    /// Takes the profile statuses and their summary from `stored`.
     pub fn restore_statuses(&mut self, stored: &Self) {
         for key in [STATUSES, STATUS] {
             put(&mut self.annotations, key, stored.annotations.get(key));

@@ -18,7 +18,7 @@ use crate::config::Profile;
 
 /// The built-in initializer that hides a new namespace until its objects exist.
 pub const INITIALIZER: &str = "profiles.kubeveil.io";
-/// The token in `spec.finalizers` of a namespace that needs cleaning up after.
+/// The entry in `spec.finalizers` of a namespace that needs cleaning up after.
 pub const FINALIZER: &str = "kubeveil.io/profiles";
 /// The annotation of a namespace that holds its [`ProfileStatuses`].
 pub const STATUSES: &str = "kubeveil.io/profiles";
@@ -48,7 +48,7 @@ impl Profile {
         statuses.contains_key(&*self.name) && self.names.allow(name)
     }
 
-    /// Whether a new namespace is unfinished until the controller has seen to it.
+    /// Whether a new namespace is unfinished until the controller has reconciled it.
     pub fn needs_controller(&self) -> bool {
         !self.objects.is_empty() || !self.purge.is_empty()
     }

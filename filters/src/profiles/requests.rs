@@ -15,7 +15,7 @@ pub enum Verdict<'a> {
 }
 
 impl Pointer {
-    /// How the books name `object`. A recreated one is the same requester.
+    /// How a profile status names `object`. A recreated one is the same requester.
     pub fn identify(&self, object: &Live) -> String {
         format!("{}/{}", *self.resource, object.key())
     }
@@ -31,40 +31,43 @@ pub fn judge<'a>(
     requesters: &'a [Live],
 ) -> (Verdict<'a>, Vec<(&'a Live, String)>) {
     let requested = || {
-        let entries = statuses.into_iter().flatten();
-        entries.filter(|(_, entry)| !entry.requester.is_empty())
+        let all = statuses.into_iter().flatten();
+        all.filter(|(_, status)| !status.requester.is_empty())
     };
-    let holders = || requested().filter(|(_, entry)| entry.state != State::Retired);
-    let mut owner = holders().next().map(|(_, entry)| entry.requester.clone());
+    let holders = || requested().filter(|(_, status)| status.state != State::Retired);
+    let mut owner = holders().next().map(|(_, status)| status.requester.clone());
     let mut verdict = match holders().find(|it| *it.0 == *profile.name) {
         None => Verdict::Ignore,
-        Some((_, entry)) => {
-            match (requesters.iter()).find(|it| pointer.identify(it) == entry.requester) {
+        Some((_, status)) => {
+            match (requesters.iter()).find(|it| pointer.identify(it) == status.requester) {
                 Some(it) if it.field(&pointer.field) == name => Verdict::Provision(it),
                 it => Verdict::Leave(it.map(|it| it.field(&pointer.field)).unwrap_or_default()),
             }
         }
     };
 
-    let mut askers: Vec<_> = (requesters.iter())
+    let mut candidates: Vec<_> = (requesters.iter())
         .filter(|it| !it.is_deleting() && !it.is_pending() && it.field(&pointer.field) == name)
         .collect();
-    askers.sort_by_key(|it| (it.meta("creationTimestamp").to_owned(), it.key()));
+    candidates.sort_by_key(|it| (it.meta("creationTimestamp").to_owned(), it.key()));
     let mut refused = Vec::new();
-    for asker in askers {
-        let id = pointer.identify(asker);
+    for candidate in candidates {
+        let id = pointer.identify(candidate);
         let was_made_for_it = requested().any(|(_, it)| it.created && it.requester == id);
         match &owner {
             Some(owner) if *owner != id => {
-                refused.push((asker, format!("the namespace {name} belongs to {owner}")));
+                refused.push((
+                    candidate,
+                    format!("the namespace {name} belongs to {owner}"),
+                ));
             }
             _ if verdict != Verdict::Ignore => {}
             _ if statuses.is_none() || profile.adopt || was_made_for_it => {
-                (verdict, owner) = (Verdict::Provision(asker), Some(id));
+                (verdict, owner) = (Verdict::Provision(candidate), Some(id));
             }
             _ => {
                 let why = "was not created for this requester, and the profile does not adopt";
-                refused.push((asker, format!("the namespace {name} {why}")));
+                refused.push((candidate, format!("the namespace {name} {why}")));
             }
         }
     }

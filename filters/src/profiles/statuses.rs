@@ -1,7 +1,7 @@
 //! The controller's record of a namespace, kept in an annotation of that namespace.
 //!
-//! It is written ahead: an object is listed before it is created, and struck out after it is
-//! deleted. It never suffices to delete anything, since the object must carry the marks too.
+//! It is written ahead: an object is listed before it is created, and removed from the list after
+//! it is deleted. It never suffices to delete anything, since the object must carry the marks too.
 
 use std::collections::BTreeMap;
 
@@ -63,7 +63,7 @@ pub enum State {
 }
 
 /// The match of a lookup. It stands until the namespace asks for another, so that neither a
-/// rename nor a later namesake moves the namespace.
+/// rename nor a later object of the same name moves the namespace.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LookupResult {
     /// What was looked for.
@@ -122,7 +122,7 @@ impl std::fmt::Display for ManagedObject {
 }
 
 impl ProfileStatus {
-    /// The entry of a namespace that is being created for `requester`.
+    /// The status of a namespace that is being created for `requester`.
     pub fn created_for(requester: String) -> Self {
         Self {
             requester,
@@ -131,7 +131,7 @@ impl ProfileStatus {
         }
     }
 
-    /// The line of an object: the one that it has here, or else a new one.
+    /// The record of an object: the one in `objects`, or else a new one.
     pub fn managed_object(
         &self,
         resource: &str,

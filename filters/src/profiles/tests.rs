@@ -125,10 +125,10 @@ fn a_namespace_goes_to_one_requester_and_to_another_only_by_adoption() {
         requester("older", 2001, "a-1"),
         requester("moved", 2000, "a-2"),
     ];
-    let held = |by: &str, state| {
-        let mut entry = ProfileStatus::created_for(format!("pods/{by}"));
-        entry.state = state;
-        Some(ProfileStatuses::from([("p".to_owned(), entry)]))
+    let owned_by = |by: &str, state| {
+        let mut status = ProfileStatus::created_for(format!("pods/{by}"));
+        status.state = state;
+        Some(ProfileStatuses::from([("p".to_owned(), status)]))
     };
     use Verdict::{Ignore, Leave, Provision};
     for (statuses, adopt, verdict, refused) in [
@@ -141,32 +141,37 @@ fn a_namespace_goes_to_one_requester_and_to_another_only_by_adoption() {
             "late",
         ),
         (
-            held("late", State::Ready),
+            owned_by("late", State::Ready),
             true,
             Provision(&all[0]),
             "older",
         ),
         (
-            held("moved", State::Kept),
+            owned_by("moved", State::Kept),
             true,
             Leave("a-2".into()),
             "older late",
         ),
         (
-            held("gone", State::Ready),
+            owned_by("gone", State::Ready),
             true,
             Leave("".into()),
             "older late",
         ),
-        (held("moved", State::Retired), false, Ignore, "older late"),
         (
-            held("moved", State::Retired),
+            owned_by("moved", State::Retired),
+            false,
+            Ignore,
+            "older late",
+        ),
+        (
+            owned_by("moved", State::Retired),
             true,
             Provision(&all[1]),
             "late",
         ),
         (
-            held("late", State::Retired),
+            owned_by("late", State::Retired),
             false,
             Provision(&all[0]),
             "older",

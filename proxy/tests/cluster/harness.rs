@@ -48,10 +48,10 @@ async fn replies_and_events_read_alike_in_every_encoding() {
 #[should_panic(expected = "the bodies differ")]
 async fn the_differential_check_notices_a_different_body() {
     let cluster = cluster().await;
-    let stranger = || cluster.called_by(&cluster.user().credential);
+    let unprivileged = || cluster.called_by(&cluster.user().credential);
     let pair = Pair {
-        direct: stranger(),
-        proxied: stranger(),
+        direct: unprivileged(),
+        proxied: unprivileged(),
     };
     pair.agree(Request::get("/api/v1/pods").accept(PROTOBUF), Either)
         .await;

@@ -143,14 +143,17 @@ async fn impersonation_has_the_rights_of_its_target_and_needs_its_own() {
     let (cluster, proxy) = shared().await;
     let (ns, list) = cached_pod(cluster, proxy).await;
     let reader = cluster.user_with(Some(&ns), &[rule("list", "pods")]).await;
-    let stranger = cluster.user();
+    let unprivileged = cluster.user();
     let posing_as = |user: &Caller| list.clone().header("impersonate-user", &user.name);
 
     assert_eq!(names(&proxy.agree(posing_as(&reader), Hit).await), ["a"]);
-    assert_eq!(proxy.agree(posing_as(&stranger), Either).await.status, 403);
+    assert_eq!(
+        proxy.agree(posing_as(&unprivileged), Either).await.status,
+        403
+    );
     assert_eq!(
         proxy
-            .called_by(&stranger.credential)
+            .called_by(&unprivileged.credential)
             .agree(posing_as(&reader), Either)
             .await
             .status,
@@ -165,7 +168,7 @@ async fn impersonation_has_the_rights_of_its_target_and_needs_its_own() {
         ))
     };
     assert_eq!(get_as(&reader).await.ok(), "pod/a\n");
-    assert!(get_as(&stranger).await.failed().contains("Forbidden"));
+    assert!(get_as(&unprivileged).await.failed().contains("Forbidden"));
 }
 
 #[tokio::test]

@@ -56,7 +56,7 @@ async fn a_release_enforces_time_outs_under_its_own_policy() {
 }
 
 #[tokio::test]
-async fn the_admission_policy_demands_the_initialize_verb_round_the_proxy() {
+async fn the_admission_policy_demands_the_initialize_verb_of_clients_that_bypass_the_proxy() {
     let cluster = production().await;
     if !has_admission_policies(cluster) {
         return;

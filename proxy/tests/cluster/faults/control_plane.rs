@@ -191,7 +191,7 @@ impl Scene<'_> {
         std::fs::rename(&backup, etcd.data_dir()).unwrap();
         etcd.restart().await.unwrap();
         let first_answers = self.proxies.iter().map(async |proxy| {
-            // A crowd, so that it would wait for any proof that there is.
+            // Concurrent reads, so that they would wait for any proof that there is.
             join_all((0..4).map(|_| proxy.answers(ns.config_maps(), 200))).await
         });
         let (restarted, answers) = tokio::join!(apiserver.restart(), join_all(first_answers));

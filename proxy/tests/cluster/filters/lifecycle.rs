@@ -50,11 +50,11 @@ async fn a_create_needs_its_namespace_to_exist(source: Source) {
     );
     let create = Request::post(ns.config_maps(), &config_map("a"));
     assert_eq!(proxy.send(&create).await.status, 404);
-    let stranger = proxy.called_by(&cluster.user().credential);
+    let unprivileged = proxy.called_by(&cluster.user().credential);
     assert_eq!(
-        stranger.agree(&create, Either).await.status,
+        unprivileged.agree(&create, Either).await.status,
         403,
-        "a stranger learns nothing of namespaces"
+        "an unauthorized user learns nothing of namespaces"
     );
 
     cluster.namespace_from(named(&ns.name)).await;

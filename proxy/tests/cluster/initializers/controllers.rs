@@ -5,7 +5,7 @@ use super::*;
 const CONTROLLERS: &str =
     "--controllers=deployment,replicaset,job,resourcequota,namespace,garbagecollector";
 
-/// The stories share a control plane, and each has a namespace whose label picks its rule.
+/// The scenarios share a control plane, and each has a namespace whose label picks its rule.
 #[tokio::test]
 async fn the_controller_manager_works_with_pending_objects() {
     let cluster = Cluster::private(&[]).await;

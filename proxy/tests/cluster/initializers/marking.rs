@@ -248,7 +248,7 @@ async fn a_wildcard_passes_over_what_a_cluster_needs_to_run() {
     let token = Request::post(ns.path("serviceaccounts/x/token"), &json!({"spec": {}}));
     assert_eq!(waits_for(&expect(&proxy, token, 201).await), None);
 
-    // Upkeep finds the resources by itself.
+    // The reconciler finds the resources by itself.
     let failed = named("failed")
         .labelled(MARK, "true")
         .annotated(FAILURE, "no");

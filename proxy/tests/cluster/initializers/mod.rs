@@ -4,10 +4,10 @@ mod controllers;
 mod creates;
 mod marking;
 mod pods;
+mod reconciliation;
 mod stored_format;
 mod tools;
 mod updates;
-mod upkeep;
 mod verb;
 
 use tokio::sync::OnceCell;

@@ -79,8 +79,8 @@ async fn made_up_tokens_share_one_limit_and_spare_known_users() {
     let mut unfinished = Vec::new();
     let refusal = eventually("the address's limit", async || {
         unfinished.push(connect(&proxy, &head(CREATE, &unique("made-up"), 10)).await);
-        let stranger = proxy.called_by(&Credential::Token(unique("made-up")));
-        let reply = stranger.send("/version").await;
+        let unauthenticated = proxy.called_by(&Credential::Token(unique("made-up")));
+        let reply = unauthenticated.send("/version").await;
         same(reply.status, 429).map(|()| reply)
     });
     assert_refusal(&refusal.await, 429, "requestsPerUser is 3");
@@ -94,14 +94,14 @@ async fn a_connection_past_a_limit_is_told_which() {
         let proxy = limited(json!({limit: 2, "clientTimeout": "5m"})).await;
         proxy.json("/version").await;
         let second = connect(&proxy, "").await;
-        let newcomer = Api::speaking(Protocol::Http1, proxy.endpoint(), &cluster.plane.admin());
+        let new_client = Api::speaking(Protocol::Http1, proxy.endpoint(), &cluster.plane.admin());
         assert_refusal(
-            &newcomer.send("/version").await,
+            &new_client.send("/version").await,
             429,
             &format!("{limit} is 2"),
         );
         proxy.json("/version").await;
         drop(second);
-        newcomer.answers("/version", 200).await;
+        new_client.answers("/version", 200).await;
     }
 }

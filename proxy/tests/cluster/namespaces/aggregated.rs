@@ -122,7 +122,7 @@ async fn an_aggregated_api_gets_no_create_for_a_closed_namespace() {
         assert_eq!(proxy.send(create).await.status, 201);
     }
     let accepted = writes.load(Ordering::SeqCst);
-    // Round the proxy, as a delete through another replica would be.
+    // It bypasses this proxy, as a delete through another replica would.
     cluster.delete(closing.itself()).await;
     for (ns, status, words) in [
         (&closing, 403, "being terminated"),

@@ -1,47 +1,47 @@
 //! The controller itself: rest, repair, the finalizer and the Lease.
 
-use super::projects::{joining, members, outside, story};
+use super::projects::{joining, members, outside, scenario};
 use super::*;
 
 #[tokio::test]
 async fn a_settled_cluster_gets_no_write_and_drift_is_repaired() {
-    let mut story = story().await;
-    story.config["namespaces"]["controller"]["resyncInterval"] = "200ms".into();
+    let mut scenario = scenario().await;
+    scenario.config["namespaces"]["controller"]["resyncInterval"] = "200ms".into();
     // The apiserver stores this quantity in another spelling.
     let quota = json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "q"}});
-    let objects = story.profile()["objects"].as_array_mut().unwrap();
+    let objects = scenario.profile()["objects"].as_array_mut().unwrap();
     objects.push(quota.with("spec.hard.cpu", "2000m"));
-    story
+    scenario
         .rights
         .push(rule("get list watch create patch", "resourcequotas"));
-    let (proxy, cluster, ns) = (story.proxy().await, story.cluster, story.ns("a"));
+    let (proxy, cluster, ns) = (scenario.proxy().await, scenario.cluster, scenario.ns("a"));
     proxy.create(NAMESPACES, joining(&ns, "Blue")).await;
-    // Neither a new name nor a namesake moves a namespace that has joined.
+    // Neither a new name nor another project of that name moves a namespace that has joined.
     cluster
         .patch(
-            story.path("projects/p-2"),
+            scenario.path("projects/p-2"),
             json!({"spec": {"displayName": "Blue"}}),
         )
         .await;
     cluster
         .patch(
-            story.path("projects/p-1"),
+            scenario.path("projects/p-1"),
             json!({"spec": {"displayName": "Navy"}}),
         )
         .await;
 
-    story.assert_settled(&proxy, &members(&ns)).await;
+    scenario.assert_settled(&proxy, &members(&ns)).await;
 
     cluster.delete(members(&ns)).await;
     cluster
         .patch(
-            outside(&story, &ns),
+            outside(&scenario, &ns),
             json!({"data": {"project": "other", "extra": "kept"}}),
         )
         .await;
     cluster.answers(members(&ns), 200).await;
     eventually("the repair", async || {
-        let data = cluster.json(outside(&story, &ns)).await["data"].take();
+        let data = cluster.json(outside(&scenario, &ns)).await["data"].take();
         same(data, json!({"project": "p-1", "extra": "kept"}))
     })
     .await;
@@ -49,20 +49,20 @@ async fn a_settled_cluster_gets_no_write_and_drift_is_repaired() {
 
 #[tokio::test]
 async fn a_failing_object_is_reported_and_keeps_the_namespace_hidden_until_it_works() {
-    let mut story = story().await;
+    let mut scenario = scenario().await;
     let late = Namespace::named(&unique("late"));
-    story.profile()["objects"][1]["metadata"]["namespace"] = late.name.clone().into();
-    let (proxy, ns) = (story.proxy().await, story.ns("a"));
+    scenario.profile()["objects"][1]["metadata"]["namespace"] = late.name.clone().into();
+    let (proxy, ns) = (scenario.proxy().await, scenario.ns("a"));
     let create =
         Request::post(NAMESPACES, &joining(&ns, "Blue")).query("includeUninitialized", "true");
     assert_eq!(proxy.send(create).await.status, 202);
-    let failed = story
+    let failed = scenario
         .reaches(&ns, &format!("Failed: configmaps {}/", late.name))
         .await;
     assert_eq!(failed.label(HIDDEN), Some("true"));
-    story.reports(&ns.name, "ProfileFailed").await;
+    scenario.reports(&ns.name, "ProfileFailed").await;
 
-    story.cluster.namespace_from(named(&late.name)).await;
+    scenario.cluster.namespace_from(named(&late.name)).await;
     eventually("the release", async || {
         same(proxy.names(NAMESPACES).await.contains(&ns.name), true)
     })
@@ -70,22 +70,24 @@ async fn a_failing_object_is_reported_and_keeps_the_namespace_hidden_until_it_wo
 }
 
 #[tokio::test]
-async fn a_deleted_namespace_is_purged_then_loses_its_outside_objects_and_then_the_token() {
-    let mut story = story().await;
-    story.profile()["purge"] = json!(["secrets"]);
-    story.config["namespaces"]["freezeTerminating"] = true.into();
-    let shared = config_map("shared").with("metadata.namespace", &*story.home.name);
-    story.profile()["objects"]
+async fn a_deleted_namespace_is_purged_then_loses_its_outside_objects_and_then_the_finalizer() {
+    let mut scenario = scenario().await;
+    scenario.profile()["purge"] = json!(["secrets"]);
+    scenario.config["namespaces"]["freezeTerminating"] = true.into();
+    let shared = config_map("shared").with("metadata.namespace", &*scenario.home.name);
+    scenario.profile()["objects"]
         .as_array_mut()
         .unwrap()
         .push(shared);
-    story.rights.push(rule("list deletecollection", "secrets"));
+    scenario
+        .rights
+        .push(rule("list deletecollection", "secrets"));
     let (proxy, cluster, [ns, other]) = (
-        story.proxy().await,
-        story.cluster,
-        ["a", "b"].map(|it| story.ns(it)),
+        scenario.proxy().await,
+        scenario.cluster,
+        ["a", "b"].map(|it| scenario.ns(it)),
     );
-    let shared = story.home.path("configmaps/shared");
+    let shared = scenario.home.path("configmaps/shared");
     for ns in [&ns, &other] {
         proxy.create(NAMESPACES, joining(ns, "Blue")).await;
     }
@@ -94,8 +96,10 @@ async fn a_deleted_namespace_is_purged_then_loses_its_outside_objects_and_then_t
     cluster.create(ns.path("secrets"), held).await;
 
     proxy.delete(ns.itself()).await;
-    assert!(has_token(&story.reaches(&ns, "waiting for secrets").await));
-    assert!(story.exists(outside(&story, &ns)).await);
+    assert!(has_finalizer(
+        &scenario.reaches(&ns, "waiting for secrets").await
+    ));
+    assert!(scenario.exists(outside(&scenario, &ns)).await);
     let held = proxy.patch(ns.path("secrets/held"), json!({})).await;
     assert!(
         held["metadata"]["deletionTimestamp"].is_string(),
@@ -109,7 +113,7 @@ async fn a_deleted_namespace_is_purged_then_loses_its_outside_objects_and_then_t
         )
         .await;
     cluster.answers(ns.itself(), 404).await;
-    assert!(!story.exists(outside(&story, &ns)).await);
+    assert!(!scenario.exists(outside(&scenario, &ns)).await);
     let kept = cluster.json(&shared).await;
     assert_eq!(kept["metadata"]["uid"], uid, "another namespace needs it");
     assert_eq!(kept.label("kubeveil.io/for-namespace"), Some(&*other.name));
@@ -129,7 +133,7 @@ async fn a_deleted_namespace_is_purged_then_loses_its_outside_objects_and_then_t
         planned.contains(&format!("would release {}, leaving configmaps", other.name)),
         "{planned}"
     );
-    assert!(has_token(&cluster.json(other.itself()).await));
+    assert!(has_finalizer(&cluster.json(other.itself()).await));
     kubeveil(&release).await.ok();
     assert_eq!(
         cluster.json(other.itself()).await["spec"]["finalizers"],
@@ -140,14 +144,14 @@ async fn a_deleted_namespace_is_purged_then_loses_its_outside_objects_and_then_t
 
 #[tokio::test]
 async fn one_replica_works_at_a_time_and_another_takes_over() {
-    let mut story = story().await;
-    story.config["namespaces"]["controller"]["leaseDuration"] = "6s".into();
-    let (first, cluster) = (story.proxy().await, story.cluster);
+    let mut scenario = scenario().await;
+    scenario.config["namespaces"]["controller"]["leaseDuration"] = "6s".into();
+    let (first, cluster) = (scenario.proxy().await, scenario.cluster);
     let holder =
         async || decode(&cluster.answers(LEASE, 200).await)["spec"]["holderIdentity"].take();
-    let (leader, second, ns) = (holder().await, story.replica().await, story.ns("a"));
+    let (leader, second, ns) = (holder().await, scenario.replica().await, scenario.ns("a"));
     second.create(NAMESPACES, joining(&ns, "Blue")).await;
-    let applies = story
+    let applies = scenario
         .gate
         .writes()
         .into_iter()
@@ -156,9 +160,9 @@ async fn one_replica_works_at_a_time_and_another_takes_over() {
 
     first.server.kill();
     second
-        .create(NAMESPACES, joining(&story.ns("b"), "Blue"))
+        .create(NAMESPACES, joining(&scenario.ns("b"), "Blue"))
         .await;
-    assert!(story.exists(members(&story.ns("b"))).await);
+    assert!(scenario.exists(members(&scenario.ns("b"))).await);
     assert_ne!(holder().await, leader);
     second.server.terminate().unwrap();
     eventually("the Lease to be given up", async || {
@@ -169,17 +173,17 @@ async fn one_replica_works_at_a_time_and_another_takes_over() {
 
 #[tokio::test]
 async fn without_a_profile_the_proxy_writes_nothing_of_its_own() {
-    let mut story = story().await;
-    (story.config, story.rights) = (json!({}), vec![rule("get list watch", "namespaces")]);
-    let (proxy, ns) = (story.proxy().await, story.ns("a"));
+    let mut scenario = scenario().await;
+    (scenario.config, scenario.rights) = (json!({}), vec![rule("get list watch", "namespaces")]);
+    let (proxy, ns) = (scenario.proxy().await, scenario.ns("a"));
     assert_eq!(
         proxy
             .create(NAMESPACES, joining(&ns, "Blue"))
             .await
-            .annotation(BOOKS),
+            .annotation(STATUSES),
         None
     );
-    assert_eq!(story.gate.writes(), [format!("POST {NAMESPACES}")]);
+    assert_eq!(scenario.gate.writes(), [format!("POST {NAMESPACES}")]);
     assert!(!proxy.server.log().contains("Lease"));
 }
 
@@ -198,14 +202,17 @@ async fn check_finds_a_bad_glob_or_template_before_start_up() {
 }
 
 #[tokio::test]
-async fn a_name_that_no_object_can_have_stays_out_of_the_books() {
-    let mut story = story().await;
-    story.profile()["objects"][1]["metadata"]["name"] = "..".into();
-    let (proxy, ns) = (story.proxy().await, story.ns("a"));
+async fn a_name_that_no_object_can_have_stays_out_of_the_status() {
+    let mut scenario = scenario().await;
+    scenario.profile()["objects"][1]["metadata"]["name"] = "..".into();
+    let (proxy, ns) = (scenario.proxy().await, scenario.ns("a"));
     let create = Request::post(NAMESPACES, &joining(&ns, "Blue"));
     proxy
         .json(create.query("includeUninitialized", "true"))
         .await;
-    let failed = story.reaches(&ns, "is no legal name").await;
-    assert!(!has_token(&failed), "it could never be deleted: {failed}");
+    let failed = scenario.reaches(&ns, "is no legal name").await;
+    assert!(
+        !has_finalizer(&failed),
+        "it could never be deleted: {failed}"
+    );
 }

@@ -190,7 +190,7 @@ async fn auto_provision_makes_one_namespace_and_only_for_a_real_create() {
     let patcher = cluster
         .user_with(None, &[rule("get patch", "configmaps")])
         .await;
-    let (patcher, stranger) = (
+    let (patcher, unprivileged) = (
         proxy.called_by(&patcher.credential),
         proxy.called_by(&cluster.user().credential),
     );
@@ -207,7 +207,7 @@ async fn auto_provision_makes_one_namespace_and_only_for_a_real_create() {
             Request::put(ns.path("configmaps/a"), &config_map("a")),
             404,
         ),
-        (&stranger, post(&ns, "a"), 403),
+        (&unprivileged, post(&ns, "a"), 403),
         (&patcher, apply(&ns, "a"), 404),
     ] {
         assert_eq!(caller.send(&request).await.status, status, "{request}");

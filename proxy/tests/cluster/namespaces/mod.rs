@@ -18,7 +18,8 @@ use gate::Gate;
 const NAMESPACES: &str = "/api/v1/namespaces";
 const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/default/leases/kubeveil-namespaces";
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
-const BOOKS: &str = "kubeveil.io/profiles";
+const STATUSES: &str = "kubeveil.io/profiles";
+const FINALIZER: &str = "kubeveil.io/profiles";
 const STATUS: &str = "kubeveil.io/profile-status";
 const HIDDEN: &str = "kubeveil.io/uninitialized";
 
@@ -40,11 +41,11 @@ async fn stock() -> (&'static Cluster, MutexGuard<'static, ()>) {
     (&PLANE.get_or_init(start).await.0, turn)
 }
 
-/// A controller mends the token of any namespace that has books, and those writes would be taken
-/// for the next story's.
-async fn forget_earlier_stories(cluster: &Cluster) {
+/// A controller restores the finalizer of any namespace that has a profile status, and those
+/// writes would be taken for the next scenario's.
+async fn forget_earlier_scenarios(cluster: &Cluster) {
     for mut namespace in items(&cluster.send(NAMESPACES).await) {
-        if namespace.annotation(BOOKS).is_none() {
+        if namespace.annotation(STATUSES).is_none() {
             continue;
         }
         let path = Namespace::named(namespace.name()).path("finalize");
@@ -53,12 +54,12 @@ async fn forget_earlier_stories(cluster: &Cluster) {
         }
         namespace["spec"]["finalizers"] = json!(["kubernetes"]);
         let forgotten = cluster.json(Request::put(path, &namespace)).await;
-        assert_eq!(forgotten.annotation(BOOKS), None);
+        assert_eq!(forgotten.annotation(STATUSES), None);
     }
 }
 
 /// An example from `deploy/examples`, under an API group and a name prefix of this test's own.
-struct Story {
+struct Scenario {
     cluster: &'static Cluster,
     id: String,
     /// Where its custom resources live.
@@ -70,10 +71,10 @@ struct Story {
     _turn: MutexGuard<'static, ()>,
 }
 
-impl Story {
+impl Scenario {
     async fn new(example: &str) -> Self {
-        let ((cluster, turn), id) = (stock().await, unique("story"));
-        forget_earlier_stories(cluster).await;
+        let ((cluster, turn), id) = (stock().await, unique("test"));
+        forget_earlier_scenarios(cluster).await;
         let read = |file: &str| -> Vec<Value> {
             let root = env!("CARGO_MANIFEST_DIR");
             let text =
@@ -208,9 +209,9 @@ fn namespace_object(ns: &Namespace) -> Value {
         .with("kind", "Namespace")
 }
 
-fn has_token(namespace: &Value) -> bool {
-    let tokens = namespace["spec"]["finalizers"].as_array();
-    tokens.is_some_and(|tokens| tokens.contains(&json!(BOOKS)))
+fn has_finalizer(namespace: &Value) -> bool {
+    let finalizers = namespace["spec"]["finalizers"].as_array();
+    finalizers.is_some_and(|finalizers| finalizers.contains(&json!(FINALIZER)))
 }
 
 #[track_caller]

@@ -5,16 +5,16 @@ use super::*;
 const PROJECT_ID: &str = "field.cattle.io/projectId";
 
 /// With the projects Blue (`p-1`) and Red (`p-2`).
-pub(super) async fn story() -> Story {
-    let story = Story::new("projects").await;
-    add_project(&story, "p-1", "Blue").await;
-    add_project(&story, "p-2", "Red").await;
-    story
+pub(super) async fn scenario() -> Scenario {
+    let scenario = Scenario::new("projects").await;
+    add_project(&scenario, "p-1", "Blue").await;
+    add_project(&scenario, "p-2", "Red").await;
+    scenario
 }
 
-async fn add_project(story: &Story, id: &str, shown: &str) {
+async fn add_project(scenario: &Scenario, id: &str, shown: &str) {
     let spec = json!({"displayName": shown, "group": format!("{id}-members")});
-    story.add("Project", named(id).with("spec", spec)).await;
+    scenario.add("Project", named(id).with("spec", spec)).await;
 }
 
 pub(super) fn joining(ns: &Namespace, project: &str) -> Value {
@@ -25,31 +25,33 @@ pub(super) fn members(ns: &Namespace) -> String {
     ns.path_in(RBAC, "rolebindings/project-members")
 }
 
-pub(super) fn outside(story: &Story, ns: &Namespace) -> String {
-    story.home.path(&format!("configmaps/member-{}", ns.name))
+pub(super) fn outside(scenario: &Scenario, ns: &Namespace) -> String {
+    scenario
+        .home
+        .path(&format!("configmaps/member-{}", ns.name))
 }
 
 #[tokio::test]
 async fn a_namespace_is_labelled_in_its_first_write_and_hidden_until_its_objects_exist() {
-    let story = story().await;
-    let (proxy, cluster, ns) = (story.proxy().await, story.cluster, story.ns("a"));
-    story.gate.allow(1);
+    let scenario = scenario().await;
+    let (proxy, cluster, ns) = (scenario.proxy().await, scenario.cluster, scenario.ns("a"));
+    scenario.gate.allow(1);
     let create = Request::post(
         NAMESPACES,
         &joining(&ns, "Blue").annotated(PROJECT_ID, "forged"),
     );
     let meanwhile = async {
         let first = decode(&cluster.answers(ns.itself(), 200).await);
-        let id = format!("{}:p-1", story.home.name);
+        let id = format!("{}:p-1", scenario.home.name);
         assert_eq!(
             (first.annotation(PROJECT_ID), first.label("project-id")),
             (Some(&*id), Some("p-1"))
         );
         assert!(!proxy.names(NAMESPACES).await.contains(&ns.name));
-        assert!(!story.exists(members(&ns)).await);
+        assert!(!scenario.exists(members(&ns)).await);
         // A new configuration drops the write that is being held.
-        story.gate.allow(1000);
-        let changed = story
+        scenario.gate.allow(1000);
+        let changed = scenario
             .config
             .clone()
             .with("namespaces.freezeTerminating", true);
@@ -62,22 +64,22 @@ async fn a_namespace_is_labelled_in_its_first_write_and_hidden_until_its_objects
         (201, None),
         "{reply:?}"
     );
-    assert!(reply.header("warning").contains(PROJECT_ID) && has_token(&created));
+    assert!(reply.header("warning").contains(PROJECT_ID) && has_finalizer(&created));
     assert_eq!(
         cluster.json(members(&ns)).await["subjects"][0]["name"],
         "p-1-members"
     );
-    assert!(story.exists(outside(&story, &ns)).await);
+    assert!(scenario.exists(outside(&scenario, &ns)).await);
     assert!(proxy.names(NAMESPACES).await.contains(&ns.name));
-    story.reports(&ns.name, "Ready").await;
+    scenario.reports(&ns.name, "Ready").await;
 
-    let generated = json!({"metadata": {"generateName": format!("{}-", story.id)}});
+    let generated = json!({"metadata": {"generateName": format!("{}-", scenario.id)}});
     let generated = proxy
         .create(NAMESPACES, generated.labelled("project", "Red"))
         .await;
     assert_eq!(generated.label("project-id"), Some("p-2"));
     assert!(
-        story
+        scenario
             .exists(members(&Namespace::named(generated.name())))
             .await
     );
@@ -85,18 +87,18 @@ async fn a_namespace_is_labelled_in_its_first_write_and_hidden_until_its_objects
 
 #[tokio::test]
 async fn a_lookup_never_guesses_and_needs_the_verb_on_every_route() {
-    let story = story().await;
-    add_project(&story, "p-3", "Twin").await;
-    add_project(&story, "p-4", "Twin").await;
-    let (proxy, cluster, ns) = (story.proxy().await, story.cluster, story.ns("a"));
-    let only_blue =
-        rule("get", &format!("projects.{}.example.com", story.id)).with("resourceNames", ["p-1"]);
+    let scenario = scenario().await;
+    add_project(&scenario, "p-3", "Twin").await;
+    add_project(&scenario, "p-4", "Twin").await;
+    let (proxy, cluster, ns) = (scenario.proxy().await, scenario.cluster, scenario.ns("a"));
+    let only_blue = rule("get", &format!("projects.{}.example.com", scenario.id))
+        .with("resourceNames", ["p-1"]);
     let rights = [
         rule("get create update patch", "namespaces namespaces/status"),
         only_blue,
     ];
     let user = proxy.called_by(&cluster.user_with(None, &rights).await.credential);
-    let twins = format!("{0}/p-3, {0}/p-4", story.home.name);
+    let twins = format!("{0}/p-3, {0}/p-4", scenario.home.name);
     for (caller, object, status, words) in [
         (&*proxy, joining(&ns, "Twin"), 422, &*twins),
         (
@@ -122,7 +124,7 @@ async fn a_lookup_never_guesses_and_needs_the_verb_on_every_route() {
         miss.status == 422 && !miss.text().contains("Red"),
         "{miss:?}"
     );
-    assert_eq!(story.gate.writes(), [""; 0]);
+    assert_eq!(scenario.gate.writes(), [""; 0]);
 
     let apply = |object: &Value| Request::apply(ns.itself(), "git", object);
     let stored = user.json(apply(&joining(&ns, "Blue"))).await;
@@ -151,7 +153,7 @@ async fn a_lookup_never_guesses_and_needs_the_verb_on_every_route() {
             "merge",
             json!({})
                 .annotated(PROJECT_ID, "x:p-2")
-                .annotated(BOOKS, "{}"),
+                .annotated(STATUSES, "{}"),
         ),
         patch("strategic-merge", json!({}).annotated("$patch", "replace")),
         patch(
@@ -191,51 +193,51 @@ async fn a_lookup_never_guesses_and_needs_the_verb_on_every_route() {
         )
     })
     .await;
-    // Round the proxy nobody's rights were checked, so the controller does not follow.
+    // This bypassed the proxy's check of rights, so the controller does not follow.
     cluster
         .patch(ns.itself(), json!({}).labelled("project", "Blue"))
         .await;
     assert_eq!(
-        story.reaches(&ns, "Failed").await.label("project-id"),
+        scenario.reaches(&ns, "Failed").await.label("project-id"),
         Some("p-2")
     );
 }
 
 #[tokio::test]
 async fn only_adopt_brings_namespaces_from_elsewhere_into_line() {
-    let mut story = story().await;
-    story.profile()["selector"] = "project".into();
-    let (cluster, [old, round, unselected, own]) = (
-        story.cluster,
-        ["old", "round", "no", "own"].map(|it| story.ns(it)),
+    let mut scenario = scenario().await;
+    scenario.profile()["selector"] = "project".into();
+    let (cluster, [old, direct, unselected, own]) = (
+        scenario.cluster,
+        ["old", "direct", "no", "own"].map(|it| scenario.ns(it)),
     );
     cluster.create(NAMESPACES, joining(&old, "Blue")).await;
-    let proxy = story.proxy().await;
+    let proxy = scenario.proxy().await;
     proxy
         .create(NAMESPACES, namespace_object(&unselected))
         .await;
     proxy.create(NAMESPACES, joining(&own, "Blue")).await;
-    assert_eq!(cluster.json(old.itself()).await.annotation(BOOKS), None);
+    assert_eq!(cluster.json(old.itself()).await.annotation(STATUSES), None);
 
-    story.profile()["adopt"] = true.into();
-    story.profile()["objects"].as_array_mut().unwrap().pop();
+    scenario.profile()["adopt"] = true.into();
+    scenario.profile()["objects"].as_array_mut().unwrap().pop();
     std::fs::write(
         proxy.server.config_file().unwrap(),
-        story.config.to_string(),
+        scenario.config.to_string(),
     )
     .unwrap();
     assert_eq!(
-        story.reaches(&old, "Ready").await.label("project-id"),
+        scenario.reaches(&old, "Ready").await.label("project-id"),
         Some("p-1")
     );
-    cluster.create(NAMESPACES, joining(&round, "Red")).await;
+    cluster.create(NAMESPACES, joining(&direct, "Red")).await;
     assert_eq!(
-        story.reaches(&round, "Ready").await.label("project-id"),
+        scenario.reaches(&direct, "Ready").await.label("project-id"),
         Some("p-2")
     );
-    assert!(story.exists(members(&old)).await && story.exists(members(&round)).await);
+    assert!(scenario.exists(members(&old)).await && scenario.exists(members(&direct)).await);
     assert_eq!(
-        cluster.json(unselected.itself()).await.annotation(BOOKS),
+        cluster.json(unselected.itself()).await.annotation(STATUSES),
         None
     );
 
@@ -243,25 +245,25 @@ async fn only_adopt_brings_namespaces_from_elsewhere_into_line() {
     cluster.delete(members(&old)).await;
     cluster.answers(members(&old), 200).await;
 
-    // What left the profile is removed, and with it the need for a token.
-    cluster.answers(outside(&story, &own), 404).await;
-    eventually("the token to go", async || {
-        same(has_token(&cluster.json(own.itself()).await), false)
+    // What left the profile is removed, and with it the need for a finalizer.
+    cluster.answers(outside(&scenario, &own), 404).await;
+    eventually("the finalizer to go", async || {
+        same(has_finalizer(&cluster.json(own.itself()).await), false)
     })
     .await;
 }
 
 #[tokio::test]
 async fn helm_kubectl_and_auto_provision_land_in_a_finished_namespace() {
-    let mut story = story().await;
-    story.profile()["lookups"]["project"]["equals"] = "Blue".into();
-    story.config["namespaces"]["autoProvision"] = json!([story.ns("auto").name]);
-    story.rights.push(rule("create", "namespaces"));
+    let mut scenario = scenario().await;
+    scenario.profile()["lookups"]["project"]["equals"] = "Blue".into();
+    scenario.config["namespaces"]["autoProvision"] = json!([scenario.ns("auto").name]);
+    scenario.rights.push(rule("create", "namespaces"));
     let (proxy, [helm, typed, auto]) = (
-        story.proxy().await,
-        ["helm", "typed", "auto"].map(|it| story.ns(it)),
+        scenario.proxy().await,
+        ["helm", "typed", "auto"].map(|it| scenario.ns(it)),
     );
-    let chart = story.cluster.plane.scratch().unique("chart");
+    let chart = scenario.cluster.plane.scratch().unique("chart");
     std::fs::create_dir_all(chart.join("templates")).unwrap();
     std::fs::write(
         chart.join("Chart.yaml"),
@@ -296,7 +298,7 @@ async fn helm_kubectl_and_auto_provision_land_in_a_finished_namespace() {
         let mut versions = Vec::new();
         for path in [members(&ns), ns.path("configmaps/app")] {
             versions.push(
-                story
+                scenario
                     .cluster
                     .json(path)
                     .await

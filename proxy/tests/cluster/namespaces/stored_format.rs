@@ -1,9 +1,9 @@
 //! Format 1 of what profiles store. These literals are in users' clusters, so they never change.
 
-use super::projects::{joining, members, outside, story};
+use super::projects::{joining, members, outside, scenario};
 use super::*;
 
-const BOOKS_OF_FORMAT_1: &str = r#"{
+const STATUSES_OF_FORMAT_1: &str = r#"{
   "project": {
     "state": "Provisioning",
     "error": "the last attempt failed",
@@ -29,20 +29,22 @@ const BOOKS_OF_FORMAT_1: &str = r#"{
   "retired": {"state": "Retired"}
 }"#;
 
-fn books_of(namespace: &Value) -> Value {
+fn statuses_of(namespace: &Value) -> Value {
     serde_json::from_str(namespace.annotation("kubeveil.io/profiles").unwrap()).unwrap()
 }
 
 #[tokio::test]
-async fn books_of_format_1_are_acted_on_and_keep_the_fields_of_a_later_release() {
-    let mut story = story().await;
-    story.rights.push(rule("list deletecollection", "secrets"));
-    let (cluster, home, ns) = (story.cluster, &story.home, story.ns("a"));
-    let text = BOOKS_OF_FORMAT_1
+async fn statuses_of_format_1_are_acted_on_and_keep_the_fields_of_a_later_release() {
+    let mut scenario = scenario().await;
+    scenario
+        .rights
+        .push(rule("list deletecollection", "secrets"));
+    let (cluster, home, ns) = (scenario.cluster, &scenario.home, scenario.ns("a"));
+    let text = STATUSES_OF_FORMAT_1
         .replace("HOME", &home.name)
         .replace("NAME", &ns.name);
     let given: Value = serde_json::from_str(&text).unwrap();
-    // No project is called Navy any more, so only the books can say which it was.
+    // No project is called Navy any more, so only the status can say which it was.
     let namespace = joining(&ns, "Navy")
         .labelled("kubeveil.io/uninitialized", "true")
         .annotated("kubeveil.io/pending-initializers", "profiles.kubeveil.io")
@@ -63,7 +65,7 @@ async fn books_of_format_1_are_acted_on_and_keep_the_fields_of_a_later_release()
         cluster.create(home.config_maps(), object).await;
     }
 
-    let proxy = story.proxy().await;
+    let proxy = scenario.proxy().await;
     let released = eventually("the release", async || {
         let namespace = cluster.json(ns.itself()).await;
         same(namespace.label("kubeveil.io/uninitialized"), None).map(|()| namespace)
@@ -75,29 +77,29 @@ async fn books_of_format_1_are_acted_on_and_keep_the_fields_of_a_later_release()
         "kept: Kept: waiting for the namespace next\nproject: Ready\nready: Ready\n\
          retired: Retired\nretiring: Retiring"
     );
-    assert!(story.exists(members(&ns)).await);
-    assert!(!story.exists(home.path("configmaps/dropped")).await);
-    let books = books_of(&released);
+    assert!(scenario.exists(members(&ns)).await);
+    assert!(!scenario.exists(home.path("configmaps/dropped")).await);
+    let statuses = statuses_of(&released);
     for kept in [
         "/kept",
         "/project/later",
         "/project/lookups",
         "/project/objects/0/later",
     ] {
-        assert_eq!(books.pointer(kept), given.pointer(kept), "{kept}");
+        assert_eq!(statuses.pointer(kept), given.pointer(kept), "{kept}");
     }
 
-    // The write path rewrites the books too.
+    // The write path rewrites the status too.
     let moved = proxy
         .patch(ns.itself(), json!({}).labelled("project", "Red"))
         .await;
-    let mut expected = books;
+    let mut expected = statuses;
     let found = format!("{}/p-2", home.name);
     expected["project"]["lookups"]["project"] = json!({"equals": "Red", "found": found});
-    assert_eq!(books_of(&moved), expected);
+    assert_eq!(statuses_of(&moved), expected);
 
     cluster.delete(ns.itself()).await;
-    eventually("the token to go", async || {
+    eventually("the finalizer to go", async || {
         same(
             cluster.json(ns.itself()).await["spec"]["finalizers"].take(),
             json!(["kubernetes"]),
@@ -105,29 +107,29 @@ async fn books_of_format_1_are_acted_on_and_keep_the_fields_of_a_later_release()
     })
     .await;
     assert_eq!(cluster.names(home.config_maps()).await, ["by-hand"]);
-    assert!(!story.exists(ns.path("secrets/purged")).await);
-    assert!(!story.exists(outside(&story, &ns)).await);
+    assert!(!scenario.exists(ns.path("secrets/purged")).await);
+    assert!(!scenario.exists(outside(&scenario, &ns)).await);
 }
 
 #[tokio::test]
-async fn books_that_cannot_be_read_are_left_alone_and_still_guard_the_profiles_labels() {
-    let mut story = story().await;
-    story.profile()["adopt"] = true.into();
-    let (books, ns) = (r#"{"project":{"state":"Later"}}"#, story.ns("a"));
+async fn statuses_that_cannot_be_read_are_left_alone_and_still_guard_the_profiles_labels() {
+    let mut scenario = scenario().await;
+    scenario.profile()["adopt"] = true.into();
+    let (statuses, ns) = (r#"{"project":{"state":"Later"}}"#, scenario.ns("a"));
     let namespace = joining(&ns, "Blue").labelled("project-id", "p-1");
-    story
+    scenario
         .cluster
-        .create(NAMESPACES, namespace.annotated(BOOKS, books))
+        .create(NAMESPACES, namespace.annotated(STATUSES, statuses))
         .await;
-    let proxy = story.proxy().await;
+    let proxy = scenario.proxy().await;
     for patch in [
         json!({}).labelled("project-id", "forged"),
         json!({}).labelled("project", "Red"),
     ] {
         let after = proxy.patch(ns.itself(), patch).await;
         assert_eq!(
-            (after.label("project-id"), after.annotation(BOOKS)),
-            (Some("p-1"), Some(books))
+            (after.label("project-id"), after.annotation(STATUSES)),
+            (Some("p-1"), Some(statuses))
         );
     }
 }

@@ -3,7 +3,7 @@
 //! ```ignore
 //! let (cluster, proxy) = shared().await;                // or: cluster().await.proxy("CONFIG").await
 //! let ns = cluster.namespace().await;
-//! cluster.create(ns.pods(), pod("a").labelled("app", "web")).await;        // round the proxy
+//! cluster.create(ns.pods(), pod("a").labelled("app", "web")).await;        // bypasses the proxy
 //! let list = Request::get(ns.pods()).at("0").labels("app=web");
 //! assert_eq!(names(&proxy.agree(&list, Hit).await), ["a"]);                // both servers, compared
 //! let mut events = proxy.watch(list).await;                                // through the proxy
@@ -11,7 +11,7 @@
 //! ```
 //!
 //! [`Cluster`] and [`Veil`] both dereference to an [`Api`] that calls as `admin`. Helpers panic
-//! on whatever a test would only unwrap, and every wait ends at [`PATIENCE`].
+//! on whatever a test would only unwrap, and every wait ends at [`WAIT_TIMEOUT`].
 //!
 //! Tests run side by side on the shared control plane, so each keeps to namespaces, users and
 //! custom resources of its own. One that needs controllers or breaks a server takes a
@@ -49,5 +49,5 @@ pub use serde_json::{Value, json};
 pub use tap::Tap;
 pub use traffic::{Tally, Traffic};
 pub use veil::{FRESH, KUBEVEIL, Veil, kubeveil, shared, shared_with_etcd};
-pub use wait::{PATIENCE, eventually, in_time, same};
+pub use wait::{WAIT_TIMEOUT, eventually, in_time, same};
 pub use wire::{JSON, PROTOBUF, TABLE, decode, items, names};

@@ -68,7 +68,7 @@ async fn a_relabel_ends_the_watches_that_it_affects_even_resumed_ones(source: So
         expect_gone(replica.watch(list.clone().at(last.version())).await).await;
     }
 
-    // How client-go lists again once it has had pages. The old state would send it round in a loop.
+    // How client-go lists again once it has had pages. The old state would make it loop.
     let paged = list.clone().query("limit", "500");
     assert_eq!(
         proxy.send(paged.clone().at(last.version())).await.status,

@@ -228,9 +228,9 @@ async fn patches_that_race_all_succeed_and_a_stale_one_does_not() {
     let stored = cluster.json(&path).await;
     assert_eq!(stored["metadata"]["labels"].as_object().unwrap().len(), 20);
 
-    let pin =
+    let precondition =
         json!({"op": "replace", "path": "/metadata/resourceVersion", "value": first.version()});
-    let stale = patch(&path, "json", json!([pin, label(20)]));
+    let stale = patch(&path, "json", json!([precondition, label(20)]));
     assert_eq!(proxy.send(stale).await.status, 409);
 }
 

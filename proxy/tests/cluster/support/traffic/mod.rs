@@ -102,7 +102,7 @@ impl Traffic {
         for (watcher, encoding) in WATCHERS.into_iter().enumerate() {
             tasks.spawn(actor.clone().watch(watcher, encoding));
         }
-        // Crowds and a lone reader take different ways through the proof from the API.
+        // Concurrent readers and a lone one take different paths through the proof from the API.
         for (encoding, at_once) in [(JSON, 4), (JSON, 4), (PROTOBUF, 1)] {
             tasks.spawn(actor.clone().list(encoding, at_once));
         }

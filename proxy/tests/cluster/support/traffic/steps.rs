@@ -1,4 +1,4 @@
-//! The round that a writer repeats. Step `3n` creates its object `n`, step `3n + 1` deletes object
+//! The cycle that a writer repeats. Step `3n` creates its object `n`, step `3n + 1` deletes object
 //! `n - 1`, and step `3n + 2` marks object `n`. Each is safe to send again.
 
 use serde_json::{Value, json};

@@ -74,7 +74,7 @@ async fn time_outs_hold_across_a_restart_and_follow_a_reload() {
 }
 
 #[tokio::test]
-async fn what_is_done_round_the_proxy_is_followed_up() {
+async fn writes_that_bypass_the_proxy_are_reconciled() {
     let (cluster, proxy, ns) = setup().await;
     let done = create_pending(proxy, ns.pods(), pod("done")).await;
     let failed = create_pending(proxy, ns.pods(), pod("failed")).await;
