@@ -18,22 +18,51 @@ async fn the_controller_manager_and_the_scheduler_work_from_the_cache() {
     };
     let proxy = cluster.proxy_with(options).await;
 
-    // The first run fills the stores. On a busy machine it can end before they are all filled.
-    let mut runs = Vec::new();
-    for _ in 0..4 {
-        let before = lists_and_watches(&proxy).await;
-        run_a_days_work(&cluster, proxy.endpoint()).await;
-        let after = lists_and_watches(&proxy).await;
-        let (hits, all) = (after.0 - before.0, after.1 - before.1);
-        runs.push(format!("{hits} of {all} lists and watches were hits"));
-        if all >= 80 && hits * 10 >= all * 9 {
-            return eprintln!("{runs:?}");
-        }
+    // Stores open on first use, so a run that is not measured shows the proxy which are needed.
+    run_workload(&cluster, proxy.endpoint()).await;
+    wait_until_stores_are_trusted(&cluster, &proxy).await;
+
+    let before = lists_and_watches(&proxy).await;
+    run_workload(&cluster, proxy.endpoint()).await;
+    let after = lists_and_watches(&proxy).await;
+    let (hits, all) = (after.0 - before.0, after.1 - before.1);
+    eprintln!("{hits} of {all} lists and watches were hits");
+    let status = proxy.admin_port().json("/status").await;
+    assert!(
+        all >= 80 && hits * 10 >= all * 9,
+        "{hits} of {all}. Forwarded in both runs: {:#}",
+        status["reasons"]
+    );
+}
+
+/// Waits until every store answers a fresh get. Only the proof from etcd can make that a hit, so
+/// the store is then filled, live, and known to be in this etcd.
+async fn wait_until_stores_are_trusted(cluster: &Cluster, proxy: &Veil<'_>) {
+    let status = proxy.admin_port().json("/status").await;
+    for store in status["stores"].as_array().unwrap() {
+        let text = |key: &str| store[key].as_str().unwrap();
+        let (plural, api) = match text("resource").split_once('.') {
+            Some((plural, group)) => (plural, format!("/apis/{group}/{}", text("version"))),
+            None => (text("resource"), format!("/api/{}", text("version"))),
+        };
+        let discovery = cluster.json(api.as_str()).await;
+        let mut resources = discovery["resources"].as_array().unwrap().iter();
+        let resource = resources.find(|it| it["name"] == plural).unwrap();
+        let scope = match resource["namespaced"] == true {
+            true => "/namespaces/default",
+            false => "",
+        };
+        let metadata = ";as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
+        let accept = match text("representation") {
+            "json" => JSON.to_owned(),
+            "protobuf" => PROTOBUF.to_owned(),
+            "json-metadata" => format!("{JSON}{metadata}"),
+            "protobuf-metadata" => format!("{PROTOBUF}{metadata}"),
+            other => panic!("unknown representation {other}"),
+        };
+        let get = Request::get(format!("{api}{scope}/{plural}/absent"));
+        proxy.warm(get.accept(&accept)).await;
     }
-    let metrics = proxy.admin_port().send("/metrics").await;
-    let metrics = metrics.text();
-    let reasons = metrics.lines().filter(|it| it.contains("forwarded_reads"));
-    panic!("{runs:#?} {:#?}", reasons.collect::<Vec<_>>());
 }
 
 /// The hits and the total, without the resources that are never cached.
@@ -53,7 +82,7 @@ async fn lists_and_watches(proxy: &Veil<'_>) -> (u64, u64) {
     (hits, all)
 }
 
-async fn run_a_days_work(cluster: &Cluster, proxy: &Endpoint) {
+async fn run_workload(cluster: &Cluster, proxy: &Endpoint) {
     // No kubelet reports for the node, which this controller would answer with taints.
     let flags = ["--controllers=*,-nodelifecycle", "--kube-api-qps=200"];
     let _processes = (
