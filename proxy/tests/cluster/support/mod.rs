@@ -23,6 +23,7 @@ mod differential;
 mod fussy;
 mod kubectl;
 mod objects;
+mod ordered;
 mod paths;
 mod relay;
 mod tap;
@@ -43,6 +44,7 @@ pub use kubeveil_local::{
     Request, User,
 };
 pub use objects::{Object, config_map, deployment, named, pod};
+pub use ordered::OrderedConnection;
 pub use paths::{Crd, Namespace};
 pub use relay::Relay;
 pub use serde_json::{Value, json};

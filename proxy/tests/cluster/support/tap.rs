@@ -39,6 +39,7 @@ struct Faults {
     history_start: u64,
     lost: Option<&'static str>,
     holds_writes: bool,
+    held_lists: &'static [&'static str],
     cuts: u64,
 }
 
@@ -125,6 +126,11 @@ impl Tap {
         (self.shared.faults).send_modify(|it| it.holds_writes = holds);
     }
 
+    /// Keeps lists waiting whose URL contains one of `texts`, and lets all others go on.
+    pub fn hold_lists(&self, texts: &'static [&'static str]) {
+        self.shared.faults.send_modify(|it| it.held_lists = texts);
+    }
+
     /// When each request came whose `METHOD path?query` contains `text`.
     pub fn requests(&self, text: &str) -> Vec<Instant> {
         let requests = self.shared.requests.lock();
@@ -157,6 +163,11 @@ async fn answer(shared: Arc<Shared>, request: http::Request<Incoming>) -> Result
     if is_tapped && head.method == http::Method::POST {
         let mut faults = shared.faults.subscribe();
         faults.wait_for(|it| !it.holds_writes).await?;
+    }
+    if is_tapped && head.method == http::Method::GET && parameter("watch").is_none() {
+        let is_held = |it: &Faults| (it.held_lists.iter()).any(|it| request.target.contains(it));
+        let mut faults = shared.faults.subscribe();
+        faults.wait_for(|it| !is_held(it)).await?;
     }
     if !is_tapped || parameter("watch").is_none() {
         return pass(&shared, request).await;
