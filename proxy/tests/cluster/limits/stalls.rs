@@ -55,7 +55,7 @@ async fn a_client_that_never_finishes_its_request_is_dropped() {
 }
 
 #[tokio::test]
-async fn a_client_that_stops_reading_is_dropped_and_its_seats_are_freed() {
+async fn a_client_that_stops_reading_is_dropped_and_its_slots_are_freed() {
     let cluster = cluster().await;
     let (crd, ns) = (cluster.crd().await, cluster.namespace().await);
     let limits = json!({"clientTimeout": "3s", "watchesPerUser": 1, "requestsPerUser": 1});

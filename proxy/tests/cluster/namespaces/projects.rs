@@ -204,7 +204,7 @@ async fn a_lookup_never_guesses_and_needs_the_verb_on_every_route() {
 }
 
 #[tokio::test]
-async fn only_adopt_brings_namespaces_from_elsewhere_into_line() {
+async fn only_adopt_applies_a_profile_to_namespaces_from_elsewhere() {
     let mut scenario = scenario().await;
     scenario.profile()["selector"] = "project".into();
     let (cluster, [old, direct, unselected, own]) = (
