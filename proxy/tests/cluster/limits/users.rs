@@ -57,7 +57,7 @@ async fn a_users_open_requests_are_limited_in_number_and_size() {
         );
         caller.json("/version").await;
         let mut unfinished = Vec::new();
-        // One of these may itself be refused, while the probe has a seat.
+        // One of these may itself be refused, while the probe has a slot.
         let refusal = eventually(limit, async || {
             for size in sizes {
                 unfinished.push(connect(&proxy, &head(CREATE, &token, *size)).await);
