@@ -189,12 +189,17 @@ mod tests {
     #[test]
     fn a_users_cluster_is_spared_the_scenarios_that_write() {
         let chosen = scenarios("--kubeconfig=k").unwrap();
-        assert!(chosen.contains(&Scenario::Get) && !chosen.contains(&Scenario::Herd));
+        assert!(chosen.contains(&Scenario::Get) && !chosen.contains(&Scenario::Agents));
         assert!(scenarios("--kubeconfig=k --only=get,fanout").is_err());
         assert_eq!(
-            scenarios("--only=herd,get").unwrap(),
-            [Scenario::Get, Scenario::Herd]
+            scenarios("--only=agents,get").unwrap(),
+            [Scenario::Get, Scenario::Agents]
         );
+    }
+
+    #[test]
+    fn a_released_scenario_name_still_works() {
+        assert_eq!(scenarios("--only=herd").unwrap(), [Scenario::Agents]);
     }
 
     #[test]

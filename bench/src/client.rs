@@ -27,7 +27,7 @@ use tokio_rustls::TlsConnector;
 use tower::{ServiceBuilder, ServiceExt};
 
 /// No reply or event is awaited for longer, so a stuck server fails a scenario and not the run.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 // The flow-control windows of client-go.
 const STREAM_WINDOW: u32 = 4 << 20;
@@ -261,7 +261,7 @@ impl Connection {
                 Sender::Http2(sender) => sender.send_request(request).await,
             }
         };
-        let reply = tokio::time::timeout(PATIENCE, reply).await;
+        let reply = tokio::time::timeout(TIMEOUT, reply).await;
         Ok(reply.with_context(|| format!("no reply to {path}"))??)
     }
 
@@ -279,7 +279,7 @@ impl Connection {
         body: Option<&Value>,
     ) -> Result<Response<Bytes>> {
         let (head, body) = self.send(method, path, accept, body).await?.into_parts();
-        let body = tokio::time::timeout(PATIENCE, body.collect()).await??;
+        let body = tokio::time::timeout(TIMEOUT, body.collect()).await??;
         Ok(Response::from_parts(head, body.to_bytes()))
     }
 
@@ -315,7 +315,7 @@ pub fn succeeded(path: &str, reply: Response<Bytes>) -> Result<Response<Bytes>> 
 
 /// The next piece of a body, or `None` at its end.
 pub async fn next_chunk(body: &mut Incoming) -> Result<Option<Bytes>> {
-    let frame = tokio::time::timeout(PATIENCE, body.frame())
+    let frame = tokio::time::timeout(TIMEOUT, body.frame())
         .await
         .context("the reply stalled")?;
     Ok(frame

@@ -46,7 +46,7 @@ const KEPT_FILE: &str = "kept-control-plane.json";
 /// Runs the command line.
 pub fn main() -> Result<ExitCode> {
     let cli = Cli::parse();
-    // A herd needs more sockets than the usual soft limit allows. The servers inherit this.
+    // Concurrent clients need more sockets than the usual soft limit allows. The servers inherit this.
     let files = getrlimit(Resource::Nofile);
     setrlimit(
         Resource::Nofile,

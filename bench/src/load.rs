@@ -15,7 +15,7 @@ use crate::{
 };
 
 pub struct Load {
-    /// Asked for in rotation.
+    /// Requested in rotation.
     paths: Vec<String>,
     encoding: Encoding,
     expect: Expectation,

@@ -15,7 +15,7 @@ use crate::{
     stats::Latency,
 };
 
-/// Pods that a get goes round: few enough that their access reviews, renewed every 10 s, are a
+/// Pods that a get cycles through: few enough that their access reviews, renewed every 10 s, are a
 /// small cost.
 pub const WORKING_SET: usize = 32;
 const FULL_LISTS_AT_ONCE: usize = 2;

@@ -13,7 +13,7 @@ use kubeveil_cache::wire::Encoding;
 use kubeveil_local::{Authority, Credential, Scratch, free_port};
 
 use crate::{
-    client::{Endpoint, PATIENCE},
+    client::{Endpoint, TIMEOUT},
     cluster::Cluster,
     dataset,
     process::Process,
@@ -127,7 +127,7 @@ impl Running {
                         child,
                     }));
                 }
-                Err(error) if child.exit_status()?.is_some() || start.elapsed() > PATIENCE => {
+                Err(error) if child.exit_status()?.is_some() || start.elapsed() > TIMEOUT => {
                     bail!("{error:#}; it printed: {}", child.log_tail())
                 }
                 Err(_) => tokio::time::sleep(POLL).await,

@@ -1,10 +1,10 @@
 //! The kinds of work that are measured, and the order in which they run.
 
+mod agents;
 mod delay;
 mod fanout;
 pub mod feed;
 pub mod growth;
-mod herd;
 mod kubectl;
 mod memory;
 mod reads;
@@ -36,7 +36,7 @@ pub enum Scenario {
     Get,
     /// A get with resourceVersion unset, 32 at once
     GetFresh,
-    /// A get at resourceVersion=0 that goes round all pods
+    /// A get at resourceVersion=0 that cycles through all pods
     GetSpread,
     /// kubectl get -A with a derived selector, against a full Table
     Kubectl,
@@ -51,7 +51,8 @@ pub enum Scenario {
     /// One event to one of many watchers
     Fanout,
     /// Agents start a WatchList at once, while someone writes
-    Herd,
+    #[value(alias = "herd")]
+    Agents,
     /// A selector that matches none of many ConfigMaps
     NoMatch,
 }
@@ -68,7 +69,7 @@ impl Scenario {
         use Scenario::*;
         matches!(
             self,
-            Kubectl | IdleWatch | EventDelay | Fanout | Herd | NoMatch
+            Kubectl | IdleWatch | EventDelay | Fanout | Agents | NoMatch
         )
     }
 }
@@ -127,7 +128,7 @@ pub async fn run(session: &mut Session, chosen: &[Scenario]) -> Result<()> {
             IdleWatch => memory::idle_watch(session, &agents).await,
             EventDelay => delay::event(session).await,
             Fanout => fanout::run(session, &agents).await,
-            Herd => herd::run(session, scale).await,
+            Agents => agents::run(session, scale).await,
             NoMatch => reads::no_match(session, scale.config_maps()).await,
             _ => continue,
         };

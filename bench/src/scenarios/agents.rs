@@ -20,7 +20,7 @@ use tokio::{
 use super::{Scale, Scenario, fanout::new_mark};
 use crate::{
     check::Source,
-    client::{Connection, Endpoint, PATIENCE, Protocol, succeeded},
+    client::{Connection, Endpoint, Protocol, TIMEOUT, succeeded},
     dataset::{self, NODE_SIZE},
     meter::Usage,
     report::{Goal, Report, Row, Server, ratio},
@@ -29,24 +29,21 @@ use crate::{
     watch::Watch,
 };
 
-const WRITES: &str = "herd-write";
+const WRITES: &str = "agents-write";
 const WRITES_A_SECOND: u32 = 50;
 /// At 100 streams each, they hold the writes of a 20 s stall.
 const WRITE_CONNECTIONS: usize = 10;
 /// Enough for a p99.
 const LEAST_WRITES: usize = 100;
-/// A herd that is soon over is repeated, up to this many times in all.
-const MOST_HERDS: usize = 3;
+/// A start that is soon over is repeated, up to this many times in all.
+const MOST_STARTS: usize = 3;
 
 /// Waits as long as a 429 asks, as client-go does, and says whether the reply was one.
 async fn waited_out<B>(reply: &Response<B>, start: Instant) -> Result<bool> {
     if reply.status() != StatusCode::TOO_MANY_REQUESTS {
         return Ok(false);
     }
-    ensure!(
-        start.elapsed() < PATIENCE,
-        "still refused after {PATIENCE:?}"
-    );
+    ensure!(start.elapsed() < TIMEOUT, "still refused after {TIMEOUT:?}");
     let pause = reply
         .headers()
         .get(header::RETRY_AFTER)
@@ -81,7 +78,7 @@ async fn agent(
             let mut watch = Watch::from_reply(reply, source)?;
             let first = watch.next_or_error().await?;
             // client-go starts again at once.
-            if !first.says_cache_is_behind() || start.elapsed() > PATIENCE {
+            if !first.says_cache_is_behind() || start.elapsed() > TIMEOUT {
                 break (watch, first);
             }
         }
@@ -105,17 +102,17 @@ async fn agent(
     Ok((served, watch))
 }
 
-/// Agents that are connected to a server and have yet to ask it anything.
-struct Herd {
+/// Agents that are connected to a server and have sent no request yet.
+struct Agents {
     connections: Vec<Connection>,
     nodes: usize,
     source: Source,
-    /// Held open until the herd is dropped, as agents would.
+    /// Held open until this is dropped, as real agents would.
     watches: Vec<Watch>,
 }
 
-impl Herd {
-    async fn gather(session: &Session, server: Server, scale: Scale) -> Result<(Target, Self)> {
+impl Agents {
+    async fn connect(session: &Session, server: Server, scale: Scale) -> Result<(Target, Self)> {
         let target = session.start(server).await?;
         target.fill_store("pods", Encoding::Protobuf).await?;
         let mut connections = Vec::new();
@@ -123,16 +120,16 @@ impl Herd {
         for token in session.loader().tokens(1..scale.agents() + 1).await? {
             connections.push(target.endpoint.with_token(&token)?.connect().await?);
         }
-        let herd = Self {
+        let agents = Self {
             connections,
             nodes: scale.nodes(),
             source: target.source(Source::Either),
             watches: Vec::new(),
         };
-        Ok((target, herd))
+        Ok((target, agents))
     }
 
-    async fn release(&mut self) -> Result<Vec<Served>> {
+    async fn start(&mut self) -> Result<Vec<Served>> {
         let start = Instant::now();
         let agents = self.connections.iter_mut().enumerate();
         let agents =
@@ -163,7 +160,7 @@ async fn write_once(mut connection: Connection) -> Result<Duration> {
 }
 
 /// Starts writes at a fixed rate, whether or not earlier ones have ended. It has a thread of its
-/// own, so that their latency does not include the client's work on the herd.
+/// own, so that their latency does not include the client's work for the agents.
 #[tokio::main(flavor = "current_thread")]
 async fn write_steadily(
     endpoint: Endpoint,
@@ -185,14 +182,14 @@ async fn write_steadily(
     writes.join_all().await.into_iter().collect()
 }
 
-/// Returns the herd's row and the number of refusals.
+/// Returns the agents' row and the number of refusals.
 async fn cost(session: &Session, server: Server, scale: Scale) -> Result<(Row, usize)> {
     let (mut served, mut usages, mut elapsed) = (Vec::new(), Vec::new(), Duration::ZERO);
-    while usages.is_empty() || (elapsed < session.settings.time && usages.len() < MOST_HERDS) {
-        let (target, mut herd) = Herd::gather(session, server, scale).await?;
+    while usages.is_empty() || (elapsed < session.settings.time && usages.len() < MOST_STARTS) {
+        let (target, mut agents) = Agents::connect(session, server, scale).await?;
         let running = target.meter.start().await?;
         let start = Instant::now();
-        served.extend(herd.release().await?);
+        served.extend(agents.start().await?);
         elapsed += start.elapsed();
         usages.push(running.stop().await?);
     }
@@ -204,7 +201,7 @@ async fn cost(session: &Session, server: Server, scale: Scale) -> Result<(Row, u
         latency: Some(Latency::of(&waits)),
         reply_bytes: served.iter().map(|one| one.bytes).min(),
         hit_share: Some(hits as f64 / served.len() as f64),
-        ..Row::new(&Scenario::Herd.name(), server, served.len(), Some(usage))
+        ..Row::new(&Scenario::Agents.name(), server, served.len(), Some(usage))
     })?;
     Ok((row, served.iter().map(|one| one.refusals).sum()))
 }
@@ -212,8 +209,8 @@ async fn cost(session: &Session, server: Server, scale: Scale) -> Result<(Row, u
 /// Returns the writer's row and the number of the agents' refusals.
 async fn writes(session: &Session, server: Server, scale: Scale) -> Result<(Row, usize)> {
     let (mut latencies, mut refusals) = (Vec::new(), 0);
-    for _ in 0..MOST_HERDS {
-        let (target, mut herd) = Herd::gather(session, server, scale).await?;
+    for _ in 0..MOST_STARTS {
+        let (target, mut agents) = Agents::connect(session, server, scale).await?;
         target.meter.settle().await?;
         let ((connected, is_connected), (stop, stopped)) = (oneshot::channel(), oneshot::channel());
         let endpoint = target.endpoint.with_protocol(Protocol::Http2);
@@ -221,8 +218,8 @@ async fn writes(session: &Session, server: Server, scale: Scale) -> Result<(Row,
             tokio::task::spawn_blocking(move || write_steadily(endpoint, connected, stopped));
         // A writer that fails says why when it is joined.
         let _ = is_connected.await;
-        refusals += herd
-            .release()
+        refusals += agents
+            .start()
             .await?
             .iter()
             .map(|one| one.refusals)
@@ -246,12 +243,12 @@ async fn writes(session: &Session, server: Server, scale: Scale) -> Result<(Row,
 }
 
 pub async fn run(session: &mut Session, scale: Scale) -> Result<()> {
-    let name = Scenario::Herd.name();
+    let name = Scenario::Agents.name();
     let text = "agents, each with its own token and connection, protobuf; CPU is for one agent";
     session
         .report
         .note(&name, format_args!("{} {text}", scale.agents()));
-    let text = "creates of a ConfigMap, through the same server as a further herd";
+    let text = "creates of a ConfigMap, through the same server, while the agents start again";
     session.report.note(WRITES, text);
 
     for server in [Server::Apiserver, Server::Kubeveil, Server::KubeveilEtcd] {
@@ -269,7 +266,7 @@ pub async fn run(session: &mut Session, scale: Scale) -> Result<()> {
         }
         judge(&mut session.report, server, refusals);
     }
-    // The herd's rows stand together in the table, and the writer's after them.
+    // The agents' rows stand together in the table, and the writer's after them.
     session
         .report
         .rows
@@ -278,7 +275,7 @@ pub async fn run(session: &mut Session, scale: Scale) -> Result<()> {
 }
 
 fn judge(report: &mut Report, server: Server, refusals: Option<usize>) {
-    let name = Scenario::Herd.name();
+    let name = Scenario::Agents.name();
     if server == Server::Apiserver {
         if let Some(count) = refusals {
             report.note(
