@@ -1,9 +1,10 @@
 //! A client that owns its connections, so that a scenario decides how many there are.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{io::Read, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
+use flate2::read::MultiGzDecoder;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri, header};
 use http_body_util::{BodyExt, Full};
 use hyper::{
@@ -118,6 +119,15 @@ impl Endpoint {
         Ok(endpoint)
     }
 
+    /// The same, for a client that accepts gzip. Replies are left as they come.
+    pub fn with_gzip(&self) -> Self {
+        let mut endpoint = self.clone();
+        endpoint
+            .headers
+            .insert(header::ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
+        endpoint
+    }
+
     fn host(&self) -> &str {
         self.url.host().unwrap_or_default().trim_matches(['[', ']'])
     }
@@ -194,7 +204,7 @@ where
     })
 }
 
-/// One TCP connection. It never asks for compression.
+/// One TCP connection.
 pub struct Connection {
     endpoint: Endpoint,
     sender: Sender,
@@ -311,6 +321,24 @@ pub fn succeeded(path: &str, reply: Response<Bytes>) -> Result<Response<Bytes>> 
         String::from_utf8_lossy(reply.body())
     );
     Ok(reply)
+}
+
+pub fn is_gzipped(headers: &HeaderMap) -> bool {
+    headers
+        .get(header::CONTENT_ENCODING)
+        .is_some_and(|coding| coding == "gzip")
+}
+
+/// A reply's body, inflated if it is gzipped. That also verifies its checksum and length.
+pub fn inflated(reply: &Response<Bytes>) -> Result<Bytes> {
+    if !is_gzipped(reply.headers()) {
+        return Ok(reply.body().clone());
+    }
+    let mut plain = Vec::new();
+    MultiGzDecoder::new(&reply.body()[..])
+        .read_to_end(&mut plain)
+        .context("inflating a reply")?;
+    Ok(plain.into())
 }
 
 /// The next piece of a body, or `None` at its end.

@@ -18,6 +18,8 @@ pub const HOME: &str = "kubeveil-bench";
 pub const CONFIG_MAPS: &str = "/api/v1/namespaces/kubeveil-bench/configmaps";
 /// Derived by the configured rule, with the same value as the stored label `app`.
 pub const DERIVED_LABEL: &str = "example.com/app";
+/// An annotation of 64 characters on every pod.
+pub const CHECKSUM: &str = "example.com/checksum";
 /// How many objects share a value of the label `app`.
 pub const APP_SIZE: usize = 20;
 pub const NODE_SIZE: usize = 100;
@@ -69,7 +71,7 @@ pub fn pod(index: usize, node_name: Option<String>) -> Value {
         "metadata": {
             "name": pod_name(index),
             "labels": {"app": app(index), "tier": "backend", "release": "stable"},
-            "annotations": {"example.com/checksum": format!("{index:064x}")},
+            "annotations": {CHECKSUM: format!("{index:064x}")},
         },
         "spec": {
             "nodeName": node_name,

@@ -1,9 +1,12 @@
 //! Measures kubeveil beside kube-apiserver. The method is in `bench/README.md`.
 
+mod agent;
+mod changes;
 mod check;
 mod cli;
 mod client;
 mod cluster;
+mod counters;
 mod dataset;
 mod floor;
 mod load;

@@ -45,7 +45,7 @@ impl Cost {
         }
     }
 
-    fn plus(self, other: Self) -> Self {
+    pub fn plus(self, other: Self) -> Self {
         Self {
             front: self.front + other.front,
             upstream: self.upstream + other.upstream,

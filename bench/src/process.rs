@@ -48,6 +48,15 @@ impl Process {
         Ok(CpuClock { threads, ticks })
     }
 
+    /// The last of its arguments that starts with `prefix`.
+    pub fn argument(self, prefix: &str) -> Result<String> {
+        let line = self.read("cmdline")?;
+        let found = line.rsplit('\0').find(|word| word.starts_with(prefix));
+        Ok(found
+            .with_context(|| format!("process {} has no {prefix}", self.0))?
+            .to_owned())
+    }
+
     pub fn resident_bytes(self) -> Result<u64> {
         self.status_bytes("VmRSS:")
     }

@@ -37,11 +37,13 @@ fn free_address() -> Result<SocketAddr> {
 }
 
 impl Running {
-    /// `None` for kube-apiserver, which runs already.
+    /// `None` for kube-apiserver, which runs already. With `gzip`, kubeveil compresses for clients
+    /// on loopback as it does for remote ones.
     pub async fn start(
         server: Server,
         cluster: &Cluster,
         settings: &Settings,
+        gzip: bool,
     ) -> Result<Option<Self>> {
         let scratch = Arc::new(Scratch::new()?);
         let authority = Authority::new("kubeveil-bench", &scratch)?;
@@ -77,7 +79,7 @@ impl Running {
                 command.arg("--kubeconfig").arg(&cluster.kubeconfig);
                 command
             }
-            Server::Kubeveil | Server::KubeveilEtcd => {
+            Server::Kubeveil | Server::KubeveilEtcd | Server::KubeveilAuthorizers => {
                 let mut command = serve_tls(Command::new(&settings.kubeveil), "serve")?;
                 let admin_address = free_address()?;
                 admin = Some(Endpoint::plain(format!("http://{admin_address}").parse()?));
@@ -91,14 +93,16 @@ impl Running {
                     kubeconfig = scratch.unique("written-kubeconfig");
                     command.arg("--write-kubeconfig").arg(&kubeconfig);
                 }
-                if server == Server::KubeveilEtcd {
-                    command.args(
-                        &cluster
-                            .local
-                            .as_ref()
-                            .context("no access to etcd")?
-                            .etcd_flags,
-                    );
+                if gzip {
+                    command.arg("--gzip-on-loopback");
+                }
+                if server.uses_etcd() {
+                    let local = cluster.local.as_ref().context("no access to etcd")?;
+                    command.args(&local.etcd_flags);
+                    if server == Server::KubeveilAuthorizers {
+                        // The apiserver's own flag, so that the statement is true.
+                        command.arg(local.apiserver.argument("--authorization-mode=")?);
+                    }
                 }
                 command
             }

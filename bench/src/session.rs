@@ -109,7 +109,7 @@ impl Session {
             "the kubeconfig's identity"
         };
         let client = format!(
-            "{protocol}, TLS, no compression, {who}, {concurrency} small reads at once, {time:?} each"
+            "{protocol}, TLS, gzip only where a note says so, {who}, {concurrency} small reads at once, {time:?} each"
         );
         self.report.describe("client", client);
         if let Some(local) = &self.cluster.local {
@@ -130,8 +130,19 @@ impl Session {
     }
 
     pub async fn start(&self, server: Server) -> Result<Target> {
+        self.launch(server, false).await
+    }
+
+    /// The same for clients that accept gzip, as remote ones do.
+    pub async fn start_with_gzip(&self, server: Server) -> Result<Target> {
+        let mut target = self.launch(server, true).await?;
+        target.endpoint = target.endpoint.with_gzip();
+        Ok(target)
+    }
+
+    async fn launch(&self, server: Server, gzip: bool) -> Result<Target> {
         let token = self.token.as_deref();
-        let running = Running::start(server, &self.cluster, &self.settings).await;
+        let running = Running::start(server, &self.cluster, &self.settings, gzip).await;
         let running = running.with_context(|| format!("starting {server}"))?;
         let endpoint = running
             .as_ref()
@@ -165,13 +176,9 @@ impl Session {
 }
 
 impl Target {
-    fn is_kubeveil(&self) -> bool {
-        matches!(self.server, Server::Kubeveil | Server::KubeveilEtcd)
-    }
-
     /// `wanted` for kubeveil; no other server marks its replies.
     pub fn source(&self, wanted: Source) -> Source {
-        if self.is_kubeveil() {
+        if self.server.is_kubeveil() {
             wanted
         } else {
             Source::Unmarked
@@ -190,7 +197,7 @@ impl Target {
     pub async fn fill(&self, path: &str, encoding: Encoding) -> Result<Duration> {
         let mut connection = self.endpoint.connect().await?;
         let start = Instant::now();
-        while self.is_kubeveil() {
+        while self.server.is_kubeveil() {
             let reply = connection.fetch(path, encoding).await?;
             if is_hit(reply.headers()) {
                 break;
@@ -204,6 +211,16 @@ impl Target {
             sleep(FILL_POLL).await;
         }
         Ok(start.elapsed())
+    }
+
+    /// Fills the store of pods and, with etcd, waits until fresh reads are hits too.
+    pub async fn fill_pods(&self, encoding: Encoding) -> Result<()> {
+        self.fill_store("pods", encoding).await?;
+        if self.server.uses_etcd() {
+            let fresh = "/api/v1/namespaces/default/pods?labelSelector=kubeveil-bench-nothing";
+            self.fill(fresh, encoding).await?;
+        }
+        Ok(())
     }
 
     /// Fills the store of a core resource through a read that is cheap while it is forwarded.

@@ -1,7 +1,10 @@
 //! Reads protobuf watches, as client-go makes them.
 
+use std::io::Write;
+
 use anyhow::{Context, Result, ensure};
 use bytes::{Buf, Bytes, BytesMut};
+use flate2::write::MultiGzDecoder;
 use http::Response;
 use hyper::body::Incoming;
 use kubeveil_cache::wire::Encoding;
@@ -9,7 +12,7 @@ use prost::Message;
 
 use crate::{
     check::Source,
-    client::{Connection, next_chunk},
+    client::{Connection, is_gzipped, next_chunk},
     dataset::{POD_DIGITS, POD_PREFIX},
 };
 
@@ -26,7 +29,15 @@ pub struct Event {
 }
 
 impl Event {
-    fn mentions(&self, text: &str) -> bool {
+    pub fn is(&self, kind: &str) -> bool {
+        self.kind == kind
+    }
+
+    pub fn object(&self) -> &[u8] {
+        &self.object
+    }
+
+    pub fn mentions(&self, text: &str) -> bool {
         memchr::memmem::find(&self.object, text.as_bytes()).is_some()
     }
 
@@ -59,6 +70,8 @@ impl Event {
 
 pub struct Watch {
     body: Incoming,
+    /// Newer apiservers compress a WatchList.
+    inflater: Option<MultiGzDecoder<Vec<u8>>>,
     buffer: BytesMut,
     pub hit: bool,
 }
@@ -69,6 +82,7 @@ impl Watch {
             .check(reply.status(), reply.headers())
             .context("starting a watch")?;
         Ok(Self {
+            inflater: is_gzipped(reply.headers()).then(|| MultiGzDecoder::new(Vec::new())),
             body: reply.into_body(),
             buffer: BytesMut::new(),
             hit,
@@ -109,7 +123,15 @@ impl Watch {
             let chunk = next_chunk(&mut self.body)
                 .await?
                 .context("the watch ended early")?;
-            self.buffer.extend_from_slice(&chunk);
+            match &mut self.inflater {
+                Some(inflater) => {
+                    inflater.write_all(&chunk)?;
+                    inflater.flush()?;
+                    self.buffer.extend_from_slice(inflater.get_ref());
+                    inflater.get_mut().clear();
+                }
+                None => self.buffer.extend_from_slice(&chunk),
+            }
         }
     }
 

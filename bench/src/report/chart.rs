@@ -21,13 +21,14 @@ fn colour(server: Server) -> RGBColor {
         Server::Apiserver => RGBColor(213, 94, 0),
         Server::Kubeveil => RGBColor(86, 180, 233),
         Server::KubeveilEtcd => RGBColor(0, 114, 178),
+        Server::KubeveilAuthorizers => RGBColor(0, 158, 115),
         Server::Floor | Server::KubectlProxy => RGBColor(160, 160, 160),
     }
 }
 
 fn label(report: &Report, row: &Row, cpu: f64) -> String {
     let saving = match (row.server, report.saving(&row.scenario, row.server)) {
-        (Server::Kubeveil | Server::KubeveilEtcd, Some(times)) if times >= 1.0 => {
+        (server, Some(times)) if server.is_kubeveil() && times >= 1.0 => {
             format!(" ({}× less)", figure(times))
         }
         _ => String::new(),

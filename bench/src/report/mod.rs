@@ -13,6 +13,8 @@ use crate::{
     stats::Latency,
 };
 
+pub use table::time;
+
 pub const MIB: f64 = 1024.0 * 1024.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -21,8 +23,20 @@ pub enum Server {
     Apiserver,
     Kubeveil,
     KubeveilEtcd,
+    /// With etcd, and told the apiserver's authorizer chain.
+    KubeveilAuthorizers,
     Floor,
     KubectlProxy,
+}
+
+impl Server {
+    pub fn is_kubeveil(self) -> bool {
+        self == Self::Kubeveil || self.uses_etcd()
+    }
+
+    pub fn uses_etcd(self) -> bool {
+        matches!(self, Self::KubeveilEtcd | Self::KubeveilAuthorizers)
+    }
 }
 
 impl std::fmt::Display for Server {
@@ -31,6 +45,7 @@ impl std::fmt::Display for Server {
             Self::Apiserver => "kube-apiserver",
             Self::Kubeveil => "kubeveil",
             Self::KubeveilEtcd => "kubeveil + etcd",
+            Self::KubeveilAuthorizers => "kubeveil + etcd + authorizers",
             Self::Floor => "floor",
             Self::KubectlProxy => "kubectl proxy",
         })

@@ -1,27 +1,21 @@
 //! Every agent starts a WatchList of its node at once: first alone, for the cost, and then while
 //! someone else makes small writes, for their latency.
 
-use std::{
-    collections::HashSet,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use futures::future::try_join_all;
-use http::{Method, Response, StatusCode, header};
+use http::Method;
 use kubeveil_cache::wire::Encoding;
 use serde_json::json;
-use tokio::{
-    sync::oneshot,
-    task::JoinSet,
-    time::{interval, sleep},
-};
+use tokio::{sync::oneshot, task::JoinSet, time::interval};
 
 use super::{Scale, Scenario, fanout::new_mark};
 use crate::{
+    agent::{Served, waited_out, watch_node},
     check::Source,
-    client::{Connection, Endpoint, Protocol, TIMEOUT, succeeded},
-    dataset::{self, NODE_SIZE},
+    client::{Connection, Endpoint, Protocol, succeeded},
+    dataset,
     meter::Usage,
     report::{Goal, Report, Row, Server, ratio},
     session::{Session, Target},
@@ -38,70 +32,6 @@ const LEAST_WRITES: usize = 100;
 /// A start that is soon over is repeated, up to this many times in all.
 const MOST_STARTS: usize = 3;
 
-/// Waits as long as a 429 asks, as client-go does, and says whether the reply was one.
-async fn waited_out<B>(reply: &Response<B>, start: Instant) -> Result<bool> {
-    if reply.status() != StatusCode::TOO_MANY_REQUESTS {
-        return Ok(false);
-    }
-    ensure!(start.elapsed() < TIMEOUT, "still refused after {TIMEOUT:?}");
-    let pause = reply
-        .headers()
-        .get(header::RETRY_AFTER)
-        .context("a 429 without Retry-After")?;
-    sleep(Duration::from_secs(pause.to_str()?.parse()?)).await;
-    Ok(true)
-}
-
-/// How one agent fared.
-struct Served {
-    after: Duration,
-    refusals: usize,
-    bytes: usize,
-    hit: bool,
-}
-
-async fn agent(
-    connection: &mut Connection,
-    node: usize,
-    source: Source,
-    start: Instant,
-) -> Result<(Served, Watch)> {
-    let node = dataset::node(node);
-    let path = format!(
-        "/api/v1/pods?watch=true&sendInitialEvents=true&resourceVersionMatch=NotOlderThan\
-         &allowWatchBookmarks=true&fieldSelector=spec.nodeName%3D{node}"
-    );
-    let mut refusals = 0;
-    let (mut watch, mut event) = loop {
-        let reply = connection.get(&path, Encoding::Protobuf).await?;
-        if !waited_out(&reply, start).await? {
-            let mut watch = Watch::from_reply(reply, source)?;
-            let first = watch.next_or_error().await?;
-            // client-go starts again at once.
-            if !first.says_cache_is_behind() || start.elapsed() > TIMEOUT {
-                break (watch, first);
-            }
-        }
-        refusals += 1;
-    };
-    let (mut names, mut bytes) = (HashSet::new(), 0);
-    for _ in 0..NODE_SIZE {
-        event.must_be("ADDED", &node)?;
-        let name = event.pod_name().context("an event holds no pod")?;
-        ensure!(names.insert(name.to_vec()), "a pod of {node} came twice");
-        bytes += event.size();
-        event = watch.next().await?;
-    }
-    event.must_be("BOOKMARK", "k8s.io/initial-events-end")?;
-    let served = Served {
-        after: start.elapsed(),
-        refusals,
-        bytes,
-        hit: watch.hit,
-    };
-    Ok((served, watch))
-}
-
 /// Agents that are connected to a server and have sent no request yet.
 struct Agents {
     connections: Vec<Connection>,
@@ -113,8 +43,8 @@ struct Agents {
 
 impl Agents {
     async fn connect(session: &Session, server: Server, scale: Scale) -> Result<(Target, Self)> {
-        let target = session.start(server).await?;
-        target.fill_store("pods", Encoding::Protobuf).await?;
+        let target = session.start_with_gzip(server).await?;
+        target.fill_pods(Encoding::Protobuf).await?;
         let mut connections = Vec::new();
         // The apiserver remembers a token for 10 s, which would favour whoever comes second.
         for token in session.loader().tokens(1..scale.agents() + 1).await? {
@@ -132,8 +62,9 @@ impl Agents {
     async fn start(&mut self) -> Result<Vec<Served>> {
         let start = Instant::now();
         let agents = self.connections.iter_mut().enumerate();
-        let agents =
-            agents.map(|(n, connection)| agent(connection, n % self.nodes, self.source, start));
+        let agents = agents.map(|(n, connection)| {
+            watch_node(connection, n % self.nodes, self.source, start, |_| ())
+        });
         let served;
         (served, self.watches) = try_join_all(agents).await?.into_iter().unzip();
         Ok(served)
@@ -244,7 +175,7 @@ async fn writes(session: &Session, server: Server, scale: Scale) -> Result<(Row,
 
 pub async fn run(session: &mut Session, scale: Scale) -> Result<()> {
     let name = Scenario::Agents.name();
-    let text = "agents, each with its own token and connection, protobuf; CPU is for one agent";
+    let text = "agents, each with its own ServiceAccount token and connection, protobuf, accepting gzip; CPU is for one agent";
     session
         .report
         .note(&name, format_args!("{} {text}", scale.agents()));
@@ -266,6 +197,15 @@ pub async fn run(session: &mut Session, scale: Scale) -> Result<()> {
         }
         judge(&mut session.report, server, refusals);
     }
+    // Stating the authorizer chain changes what an agent costs, so only that is measured.
+    let server = Server::KubeveilAuthorizers;
+    session.progress.say(format_args!("{name}: {server}"));
+    let measured = cost(session, server, scale).await;
+    let measured = session.survive(format_args!("{name} on {server}"), measured);
+    let (row, refusals) = measured.unzip();
+    session.report.rows.extend(row);
+    judge(&mut session.report, server, refusals);
+
     // The agents' rows stand together in the table, and the writer's after them.
     session
         .report
@@ -293,6 +233,9 @@ fn judge(report: &mut Report, server: Server, refusals: Option<usize>) {
         "",
         Goal::AtMost(0.0),
     );
+    if server == Server::KubeveilAuthorizers {
+        return;
+    }
     let p99 = |server| Some(report.row(WRITES, server)?.latency?.p99_seconds);
     let lower = ratio(p99(Server::Apiserver), p99(server));
     let claim = format!("`{WRITES}`: lower p99 with {server}");

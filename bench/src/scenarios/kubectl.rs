@@ -1,4 +1,4 @@
-//! Real kubectl asks for 20 pods by a field. Without the proxy it has to fetch the full Table.
+//! The real kubectl runs `get pods -A`.
 
 use std::time::{Duration, Instant};
 
@@ -8,6 +8,7 @@ use tokio::process::Command;
 
 use super::{Scale, Scenario};
 use crate::{
+    counters::Counters,
     dataset::{self, APP_SIZE},
     report::{Row, Server},
     session::Session,
@@ -15,10 +16,29 @@ use crate::{
 };
 
 const LEAST_RUNS: usize = 2;
+/// The first fills kubectl's discovery cache, and starts to fill the proxy's Tables.
+const WARM_UP_RUNS: usize = 2;
 
-async fn measure(session: &Session, server: Server, selector: &str, rows: usize) -> Result<Row> {
-    let target = session.start(server).await?;
-    target.fill_store("pods", Encoding::Json).await?;
+struct Get<'a> {
+    server: Server,
+    selector: &'a str,
+    /// How many pods it must print.
+    rows: usize,
+    gzip: bool,
+}
+
+async fn measure(session: &Session, name: &str, get: &Get<'_>) -> Result<Row> {
+    let &Get {
+        server,
+        selector,
+        rows,
+        gzip,
+    } = get;
+    let target = match gzip {
+        true => session.start_with_gzip(server).await?,
+        false => session.start(server).await?,
+    };
+    target.fill_pods(Encoding::Json).await?;
     let folder = tempfile::tempdir()?;
     let kubeconfig = target
         .running
@@ -30,7 +50,7 @@ async fn measure(session: &Session, server: Server, selector: &str, rows: usize)
         "pods",
         "-A",
         "--no-headers",
-        "--disable-compression",
+        &format!("--disable-compression={}", !gzip),
         "-l",
         selector,
     ]);
@@ -52,42 +72,68 @@ async fn measure(session: &Session, server: Server, selector: &str, rows: usize)
         ensure!(lines == rows, "kubectl printed {lines} pods, not {rows}");
         Ok(start.elapsed())
     };
-    // This one fills kubectl's discovery cache.
-    get().await?;
+    for _ in 0..WARM_UP_RUNS {
+        get().await?;
+        target.meter.settle().await?;
+    }
 
+    let before = Counters::of_proxy(&target).await?;
     let running = target.meter.start().await?;
     let (start, mut times) = (Instant::now(), Vec::new());
     while times.len() < LEAST_RUNS || start.elapsed() < session.settings.time {
         times.push(get().await?);
     }
-    let row = Row::new(
-        &Scenario::Kubectl.name(),
-        server,
-        times.len(),
-        Some(running.stop().await?),
-    );
+    let row = Row::new(name, server, times.len(), Some(running.stop().await?));
+    let counters = Counters::of_proxy(&target).await?.since(&before);
     Ok(Row {
+        hit_share: counters.hit_share(|series| series.label("resource") == "pods"),
         latency: Some(Latency::of(&times)),
         ..row
     })
 }
 
-pub async fn run(session: &mut Session, scale: Scale) -> Result<()> {
-    let name = Scenario::Kubectl.name();
-    let derived = format!("field.kubeveil.io/spec.subdomain={}", dataset::app(0));
-    for (server, selector, rows) in [
-        (Server::Apiserver, "", scale.pods),
-        (Server::Kubeveil, &derived, APP_SIZE),
-    ] {
+async fn compare(session: &mut Session, scenario: Scenario, gets: [Get<'_>; 2]) {
+    let name = scenario.name();
+    for get in &gets {
+        let server = get.server;
         session.progress.say(format_args!("{name}: {server}"));
-        let row = measure(session, server, selector, rows).await;
+        let row = measure(session, &name, get).await;
         let row = session.survive(format_args!("{name} on {server}"), row);
         session.report.rows.extend(row);
     }
-    session.report.judge_saving(&name, Server::Kubeveil, 10.0);
+    session.report.judge_saving(&name, gets[1].server, 10.0);
+    let gzip = if gets[1].gzip { " with gzip" } else { "" };
     session.report.note(
         &name,
-        "CPU is the servers' for one run of kubectl, TLS handshake included",
+        format_args!("CPU is the servers' for one run of kubectl{gzip}, TLS handshake included"),
     );
+}
+
+/// Selects 20 pods by a field. Without the proxy, kubectl has to fetch the full Table.
+pub async fn derived(session: &mut Session, scale: Scale) -> Result<()> {
+    let selector = format!("field.kubeveil.io/spec.subdomain={}", dataset::app(0));
+    let gets = [
+        (Server::Apiserver, "", scale.pods),
+        (Server::Kubeveil, &selector, APP_SIZE),
+    ];
+    let gets = gets.map(|(server, selector, rows)| Get {
+        server,
+        selector,
+        rows,
+        gzip: false,
+    });
+    compare(session, Scenario::Kubectl, gets).await;
+    Ok(())
+}
+
+/// Fetches the full Table from both servers.
+pub async fn all(session: &mut Session, scale: Scale) -> Result<()> {
+    let gets = [Server::Apiserver, Server::KubeveilEtcd].map(|server| Get {
+        server,
+        selector: "",
+        rows: scale.pods,
+        gzip: true,
+    });
+    compare(session, Scenario::KubectlAll, gets).await;
     Ok(())
 }

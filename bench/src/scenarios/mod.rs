@@ -5,14 +5,17 @@ mod delay;
 mod fanout;
 pub mod feed;
 pub mod growth;
+mod gzip_list;
 mod kubectl;
 mod memory;
 mod reads;
 pub mod soak;
+mod spread;
 mod subjects;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use kubeveil_cache::wire::Encoding;
 
 use crate::session::Session;
 
@@ -36,10 +39,16 @@ pub enum Scenario {
     Get,
     /// A get with resourceVersion unset, 32 at once
     GetFresh,
-    /// A get at resourceVersion=0 that cycles through all pods
+    /// A get of each pod once, with resourceVersion unset
     GetSpread,
     /// kubectl get -A with a derived selector, against a full Table
     Kubectl,
+    /// kubectl get pods -A, with gzip
+    KubectlAll,
+    /// Every pod, JSON and gzip, with 1% of them changed between lists
+    ListGzipJson,
+    /// The same in protobuf
+    ListGzipProtobuf,
     /// Latency added to a forwarded get
     ForwardDelay,
     /// Resident memory with one encoding cached
@@ -69,7 +78,15 @@ impl Scenario {
         use Scenario::*;
         matches!(
             self,
-            Kubectl | IdleWatch | EventDelay | Fanout | Agents | NoMatch
+            Kubectl
+                | KubectlAll
+                | ListGzipJson
+                | ListGzipProtobuf
+                | IdleWatch
+                | EventDelay
+                | Fanout
+                | Agents
+                | NoMatch
         )
     }
 }
@@ -122,7 +139,11 @@ pub async fn run(session: &mut Session, chosen: &[Scenario]) -> Result<()> {
             agents = session.loader().tokens(1..scale.watchers() + 1).await?;
         }
         let outcome = match scenario {
-            Kubectl => kubectl::run(session, scale).await,
+            GetSpread => spread::run(session, &subjects).await,
+            Kubectl => kubectl::derived(session, scale).await,
+            KubectlAll => kubectl::all(session, scale).await,
+            ListGzipJson => gzip_list::run(session, scenario, Encoding::Json, scale).await,
+            ListGzipProtobuf => gzip_list::run(session, scenario, Encoding::Protobuf, scale).await,
             ForwardDelay => delay::forwarded_get(session, &subjects).await,
             Memory => memory::resident(session).await,
             IdleWatch => memory::idle_watch(session, &agents).await,

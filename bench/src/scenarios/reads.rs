@@ -11,9 +11,9 @@ use crate::{
     session::Session,
 };
 
-const FRESH_GETS_AT_ONCE: usize = 32;
+pub const FRESH_GETS_AT_ONCE: usize = 32;
 
-/// `None` if the cluster has nothing to ask it about, or the scenario is no read of pods.
+/// `None` if the cluster has no pod that suits it, or the scenario is no read of pods.
 fn read_for(session: &Session, subjects: &Subjects, scenario: Scenario) -> Option<Read> {
     let name = scenario.name();
     let by_label = |term: &str| Read::by_label(session, &name, "pods", term);
@@ -24,11 +24,11 @@ fn read_for(session: &Session, subjects: &Subjects, scenario: Scenario) -> Optio
             ..by_label(&format!("{key}%3D{}", subjects.app.as_ref()?))
         })
     };
-    let gets = |count: usize, query: &str| Read {
+    let gets = |query: &str| Read {
         paths: subjects
             .pods
             .iter()
-            .take(count)
+            .take(WORKING_SET)
             .map(|pod| format!("{pod}{query}"))
             .collect(),
         ..Read::new(session, &name, String::new())
@@ -58,13 +58,12 @@ fn read_for(session: &Session, subjects: &Subjects, scenario: Scenario) -> Optio
         }
         Scenario::DerivedField => derived("field.kubeveil.io/spec.subdomain")?,
         Scenario::DerivedRule => derived(DERIVED_LABEL)?,
-        Scenario::Get => gets(WORKING_SET, "?resourceVersion=0"),
+        Scenario::Get => gets("?resourceVersion=0"),
         Scenario::GetFresh => Read {
             fresh: true,
             concurrency: FRESH_GETS_AT_ONCE,
-            ..gets(WORKING_SET, "")
+            ..gets("")
         },
-        Scenario::GetSpread => gets(usize::MAX, "?resourceVersion=0"),
         _ => return None,
     })
 }
@@ -84,7 +83,6 @@ pub async fn pods(session: &mut Session, subjects: &Subjects, chosen: &[Scenario
         LabelFresh,
         Get,
         GetFresh,
-        GetSpread,
     ] {
         if chosen.contains(&scenario) || (scenario == Label && derived) {
             match read_for(session, subjects, scenario) {
@@ -111,7 +109,6 @@ pub async fn pods(session: &mut Session, subjects: &Subjects, chosen: &[Scenario
         proxy.fill_store("pods", read.encoding).await?;
         let targets = match (scenario, &with_etcd) {
             (DerivedField | DerivedRule, _) => vec![&proxy],
-            (GetSpread, _) => vec![&direct, &proxy],
             (LabelFresh | GetFresh, Some(with_etcd)) => {
                 with_etcd.fill_store("pods", read.encoding).await?;
                 vec![&direct, &proxy, with_etcd]
@@ -148,12 +145,11 @@ fn judge(session: &mut Session, scenario: Scenario, read: &Read) {
         }
         _ => {}
     }
-    if matches!(scenario, Get | GetFresh | GetSpread) {
+    if matches!(scenario, Get | GetFresh) {
         let (pods, lanes) = (read.paths.len(), read.concurrency);
-        let text = "each distinct request needs its own access review every 10 s";
         report.note(
             name,
-            format_args!("a working set of {pods} pods, {lanes} at once; {text}"),
+            format_args!("a working set of {pods} pods, {lanes} at once"),
         );
     }
 }

@@ -1,0 +1,192 @@
+//! A fresh list of every pod with gzip, after 1% of them have changed.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use http::Method;
+use itertools::Itertools;
+use kubeveil_cache::wire::Encoding;
+
+use super::{Scale, Scenario};
+use crate::{
+    changes::Changes,
+    check::{Content, Source},
+    client::{Connection, inflated, is_gzipped, next_chunk},
+    meter::{Cost, Usage},
+    report::{Goal, Row, Server, ratio, time},
+    session::{Session, Target},
+    stats::Latency,
+};
+
+const PODS: &str = "/api/v1/pods";
+const LEAST_ROUNDS: usize = 4;
+const ROUNDS_A_SECOND: f64 = 2.0;
+
+/// One list by one server.
+struct Listed {
+    usage: Usage,
+    elapsed: Duration,
+    /// As sent.
+    bytes: usize,
+    gzipped: bool,
+    content: Content,
+}
+
+struct Round {
+    direct: Listed,
+    proxied: Listed,
+    /// What following the changes cost the proxy, and the apiserver that sent them to it.
+    feed: Cost,
+}
+
+struct Trial<'a> {
+    session: &'a Session,
+    direct: Target,
+    proxy: Target,
+    encoding: Encoding,
+    scale: Scale,
+}
+
+impl Trial<'_> {
+    async fn list(&self, target: &Target, changes: &Changes) -> Result<Listed> {
+        let mut connection = target.endpoint.connect().await?;
+        let running = target.meter.start().await?;
+        let start = Instant::now();
+        let reply = connection.fetch(PODS, self.encoding).await?;
+        let elapsed = start.elapsed();
+        let usage = running.stop().await?;
+
+        let source = target.source(Source::Hit);
+        source.check(reply.status(), reply.headers())?;
+        let body = inflated(&reply)?;
+        let found = changes.found_in(&body).into_iter().sorted();
+        ensure!(
+            found.eq(changes.numbers.clone()),
+            "the list by {} lacks or repeats a change",
+            target.server
+        );
+        Ok(Listed {
+            usage,
+            elapsed,
+            bytes: reply.body().len(),
+            gzipped: is_gzipped(reply.headers()),
+            content: Content::read(&body, self.encoding)?,
+        })
+    }
+
+    /// What it costs the apiserver to send the changes to a watcher. While they are made, that is
+    /// lost in the far larger cost of the writes, so it sends them once more from its history.
+    async fn replay(&self, admin: &mut Connection, from: &str, changes: &Changes) -> Result<Cost> {
+        let path = format!("{PODS}?watch=true&resourceVersion={from}");
+        let running = self.session.meter.start().await?;
+        let (head, mut body) = admin.get(&path, self.encoding).await?.into_parts();
+        Source::Unmarked.check(head.status, &head.headers)?;
+        let mut events = Vec::new();
+        while changes.found_in(&events).len() < changes.numbers.len() {
+            let chunk = next_chunk(&mut body).await?;
+            events.extend_from_slice(&chunk.context("the replay of the changes ended early")?);
+        }
+        Ok(running.stop().await?.cost.unwrap_or_default())
+    }
+
+    /// Has the proxy compress a first list, as an earlier reader would have.
+    async fn warm_up(&self) -> Result<()> {
+        self.proxy.fill_pods(self.encoding).await?;
+        // After a quiet spell these also make the apiserver's history long enough for a replay.
+        let changes = Changes::new(self.scale.pods, 1);
+        changes.make(&self.session.admin, Duration::ZERO).await?;
+        self.list(&self.proxy, &changes).await.map(drop)
+    }
+
+    async fn round(&self) -> Result<Round> {
+        let mut admin = self.session.admin.connect().await?;
+        let none = "/api/v1/namespaces/default/pods";
+        let before = admin.call(Method::GET, none, None).await?;
+        let from = before["metadata"]["resourceVersion"].as_str();
+        let from = from.context("a list has no resourceVersion")?;
+
+        let changes = Changes::new(self.scale.pods, 1);
+        let running = self.proxy.meter.start().await?;
+        changes.make(&self.session.admin, Duration::ZERO).await?;
+        let front = running.stop().await?.cost.unwrap_or_default().front;
+        let upstream = self.replay(&mut admin, from, &changes).await?.upstream;
+
+        let proxied = self.list(&self.proxy, &changes).await?;
+        let direct = self.list(&self.direct, &changes).await?;
+        proxied.content.must_equal(&direct.content)?;
+        ensure!(direct.gzipped, "the apiserver did not compress its list");
+        Ok(Round {
+            direct,
+            proxied,
+            feed: Cost { front, upstream },
+        })
+    }
+}
+
+fn row(name: &str, server: Server, lists: &[&Listed], feed: Cost) -> Row {
+    let mut usage = Usage::of_all(&lists.iter().map(|list| list.usage).collect_vec());
+    usage.cost = usage.cost.map(|cost| cost.plus(feed));
+    let times = lists.iter().map(|list| list.elapsed).collect_vec();
+    Row {
+        latency: Some(Latency::of(&times)),
+        reply_bytes: lists.iter().map(|list| list.bytes).max(),
+        ..Row::new(name, server, lists.len(), Some(usage))
+    }
+}
+
+pub async fn run(
+    session: &mut Session,
+    scenario: Scenario,
+    encoding: Encoding,
+    scale: Scale,
+) -> Result<()> {
+    let (name, server) = (scenario.name(), Server::KubeveilEtcd);
+    let trial = Trial {
+        session,
+        direct: session.start_with_gzip(Server::Apiserver).await?,
+        proxy: session.start_with_gzip(server).await?,
+        encoding,
+        scale,
+    };
+    trial.warm_up().await?;
+    let count = LEAST_ROUNDS.max((session.settings.time.as_secs_f64() * ROUNDS_A_SECOND) as usize);
+    let mut rounds = Vec::new();
+    for round in 1..=count {
+        session
+            .progress
+            .say(format_args!("{name}: round {round} of {count}"));
+        rounds.push(trial.round().await?);
+    }
+
+    let feed = rounds.iter().map(|round| round.feed);
+    let feed = feed.fold(Cost::default(), Cost::plus).at_least_zero();
+    let direct = rounds.iter().map(|round| &round.direct).collect_vec();
+    let direct = row(&name, Server::Apiserver, &direct, Cost::default());
+    let proxied = rounds.iter().map(|round| &round.proxied).collect_vec();
+    let gzipped = proxied.iter().all(|list| list.gzipped);
+    let proxied = row(&name, server, &proxied, feed);
+    let size = |row: &Row| row.reply_bytes.map(|bytes| bytes as f64);
+    let larger = ratio(size(&proxied), size(&direct));
+
+    let report = &mut session.report;
+    report.rows.extend([direct, proxied]);
+    if gzipped {
+        report.judge_saving(&name, server, 50.0);
+    } else {
+        let fault = format!("{name} on {server}: a list was not gzipped");
+        report.faults.push(fault);
+    }
+    let claim = format!("`{name}`: gzipped size over the apiserver's");
+    report.judge(claim, larger, "×", Goal::AtMost(1.25));
+    let Cost { front, upstream } = feed.per(count);
+    report.note(
+        &name,
+        format_args!(
+            "fresh, with gzip; the proxy's CPU includes following the changes between two lists: \
+             {} of its own and {} of the apiserver's",
+            time(front),
+            time(upstream)
+        ),
+    );
+    Ok(())
+}
