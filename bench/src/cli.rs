@@ -34,6 +34,15 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Have real programs do a day's work, direct and through the proxy
+    Everyday {
+        /// How many pods to load; nodes and agents scale with it
+        #[arg(long, default_value_t = Scale::FULL, value_parser = pods)]
+        pods: usize,
+        /// The time over which the work is spread; 1% of the pods change in each second
+        #[arg(long, default_value_t = 48, value_name = "SECONDS", value_parser = at_least(1))]
+        day: usize,
+    },
     /// Start and load a control plane, and keep it for runs with --kept
     Keep {
         /// How many pods to load

@@ -7,10 +7,10 @@ use std::{
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
-use kubeveil_local::{Binaries, ControlPlane, Options};
+use kubeveil_local::{Binaries, ControlPlane, Options, User};
 use serde::{Deserialize, Serialize};
 
-use crate::{process::Process, progress::Progress};
+use crate::{process::Process, progress::Progress, scenarios::everyday};
 
 /// From this release on, kube-apiserver serves consistent lists from its own cache.
 const FAIR_ETCD: [u32; 3] = [3, 5, 13];
@@ -63,6 +63,7 @@ impl Cluster {
         };
         let plane = ControlPlane::start(Options {
             binaries,
+            users: everyday::USERS.map(|name| User::new(name, &[])).into(),
             ..Options::default()
         })
         .await?;

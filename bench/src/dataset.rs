@@ -103,7 +103,7 @@ pub fn config_map(index: usize) -> Value {
     })
 }
 
-fn account(number: usize) -> String {
+pub fn account(number: usize) -> String {
     format!("agent-{number:04}")
 }
 
@@ -143,7 +143,7 @@ impl Loader<'_> {
         Ok(())
     }
 
-    async fn namespaces(&self, names: &[String]) -> Result<()> {
+    pub async fn namespaces(&self, names: &[String]) -> Result<()> {
         self.create("namespaces", 0..names.len(), |n| {
             let metadata = json!({"name": names[n], "labels": {HOME: "true"}});
             (

@@ -85,6 +85,13 @@ async fn run(
     };
     match command {
         None => publish(&compare(options, &common).await?, "compare"),
+        Some(Command::Everyday { pods, day }) => {
+            let (mut session, plane) = loaded_cluster(Scale { pods }, &common).await?;
+            let outcome = scenarios::everyday::run(&mut session, &plane, day).await;
+            session.survive("everyday", outcome);
+            session.progress.say("done");
+            publish(&session.report, "everyday")
+        }
         Some(Command::Keep { pods }) => keep(Scale { pods }, &common).await.map(|()| true),
         Some(Command::Growth { objects }) => {
             let (mut session, _plane) = own_cluster(&common).await?;

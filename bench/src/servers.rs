@@ -27,6 +27,8 @@ const POLL: Duration = Duration::from_millis(25);
 pub struct Running {
     pub endpoint: Endpoint,
     pub kubeconfig: PathBuf,
+    /// Its address and authority, for kubeconfigs with other credentials.
+    pub listener: kubeveil_local::Endpoint,
     /// kubeveil's port for health and metrics.
     pub admin: Option<Endpoint>,
     child: kubeveil_local::Process,
@@ -49,8 +51,8 @@ impl Running {
         let authority = Authority::new("kubeveil-bench", &scratch)?;
         let address = free_address()?;
         let ca_pem = (server != Server::KubectlProxy).then(|| authority.pem());
-        let anonymous =
-            kubeveil_local::Endpoint { address, ca_pem }.kubeconfig(&Credential::Anonymous);
+        let listener = kubeveil_local::Endpoint { address, ca_pem };
+        let anonymous = listener.kubeconfig(&Credential::Anonymous);
         let mut kubeconfig = scratch.write("kubeconfig", anonymous.to_string())?;
         let serve_tls = |mut command: Command, subcommand: &str| {
             let certificate = authority.serving(&[])?;
@@ -127,6 +129,7 @@ impl Running {
                     return Ok(Some(Self {
                         endpoint,
                         kubeconfig,
+                        listener,
                         admin,
                         child,
                     }));

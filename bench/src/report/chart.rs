@@ -66,7 +66,7 @@ pub fn render(report: &Report) -> Result<Option<String>> {
         marked,
     ];
     let title = if bars.iter().any(|bar| bar.0.upstream_cpu_seconds.is_some()) {
-        "CPU for one request, event or agent, kube-apiserver and etcd included"
+        "CPU for one request, event, agent or day, kube-apiserver and etcd included"
     } else {
         "CPU for one request, without the remote kube-apiserver and etcd"
     };

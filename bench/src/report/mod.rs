@@ -130,6 +130,14 @@ pub struct Verdict {
     outcome: Outcome,
 }
 
+/// How many requests of one kind there were, with one server.
+#[derive(Debug, Serialize)]
+pub struct Count {
+    what: String,
+    server: Server,
+    count: u64,
+}
+
 #[derive(Default, Serialize)]
 pub struct Report {
     /// Hardware, versions and settings.
@@ -140,6 +148,8 @@ pub struct Report {
     pub faults: Vec<String>,
     pub targets: Vec<Verdict>,
     pub rows: Vec<Row>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub requests: Vec<Count>,
     pub notes: Vec<String>,
 }
 
@@ -154,6 +164,14 @@ impl Report {
 
     pub fn note(&mut self, scenario: &str, text: impl std::fmt::Display) {
         self.notes.push(format!("`{scenario}`: {text}"));
+    }
+
+    pub fn count(&mut self, what: String, server: Server, count: u64) {
+        self.requests.push(Count {
+            what,
+            server,
+            count,
+        });
     }
 
     pub fn row(&self, scenario: &str, server: Server) -> Option<&Row> {

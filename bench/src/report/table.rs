@@ -114,6 +114,27 @@ fn measurement(report: &Report, row: &Row) -> Vec<String> {
     ]
 }
 
+/// A line for each kind of request, and a column for each server.
+fn requests(report: &Report) -> String {
+    let counts = &report.requests;
+    let servers = counts.iter().map(|it| it.server).dedup().collect_vec();
+    let names = servers.iter().map(Server::to_string).collect_vec();
+    let head = ["Requests"]
+        .into_iter()
+        .chain(names.iter().map(String::as_str));
+    let kinds = counts.iter().map(|it| &it.what).sorted().dedup();
+    let lines = kinds.map(|what| {
+        let cells = servers.iter().map(|&server| {
+            let found = counts
+                .iter()
+                .find(|it| it.what == *what && it.server == server);
+            cell(found, |it| it.count.to_string())
+        });
+        [what.clone()].into_iter().chain(cells).collect()
+    });
+    table(&head.collect_vec(), lines)
+}
+
 pub fn render(report: &Report) -> String {
     let list = |lines: &[String]| lines.iter().map(|line| format!("- {line}")).join("\n");
     let setup = report
@@ -138,6 +159,7 @@ pub fn render(report: &Report) -> String {
                 report.rows.iter().map(|row| measurement(report, row)),
             ),
         ),
+        ("Requests", requests(report)),
         ("Notes", list(&report.notes)),
     ];
     let filled = sections.iter().filter(|(_, text)| !text.is_empty());

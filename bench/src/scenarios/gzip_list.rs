@@ -169,8 +169,9 @@ pub async fn run(
     let larger = ratio(size(&proxied), size(&direct));
 
     let report = &mut session.report;
-    report.rows.extend([direct, proxied]);
+    report.rows.push(direct);
     if gzipped {
+        report.rows.push(proxied);
         report.judge_saving(&name, server, 50.0);
     } else {
         let fault = format!("{name} on {server}: a list was not gzipped");

@@ -2,6 +2,7 @@
 
 mod agents;
 mod delay;
+pub mod everyday;
 mod fanout;
 pub mod feed;
 pub mod growth;
@@ -17,7 +18,8 @@ use anyhow::Result;
 use clap::ValueEnum;
 use kubeveil_cache::wire::Encoding;
 
-use crate::session::Session;
+use self::subjects::Subjects;
+use crate::{report::Report, session::Session};
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Scenario {
@@ -100,6 +102,17 @@ pub struct Scale {
 impl Scale {
     pub const FULL: usize = 10_000;
 
+    /// The cluster's, with a warning if the targets are not stated for it.
+    fn of(subjects: &Subjects, report: &mut Report) -> Self {
+        if subjects.count != Self::FULL {
+            let warning = format!("The targets are set for {} pods.", Self::FULL);
+            report.warnings.push(warning);
+        }
+        Self {
+            pods: subjects.count,
+        }
+    }
+
     pub fn nodes(self) -> usize {
         self.pods / crate::dataset::NODE_SIZE
     }
@@ -119,19 +132,11 @@ impl Scale {
 
 /// Reads come first, while nothing changes; the ConfigMaps last, as they swell the apiserver.
 pub async fn run(session: &mut Session, chosen: &[Scenario]) -> Result<()> {
-    let subjects = subjects::Subjects::find(session).await?;
-    if subjects.count != Scale::FULL {
-        session
-            .report
-            .warnings
-            .push(format!("The targets are set for {} pods.", Scale::FULL));
-    }
+    let subjects = Subjects::find(session).await?;
+    let scale = Scale::of(&subjects, &mut session.report);
     let outcome = reads::pods(session, &subjects, chosen).await;
     session.survive("reads", outcome);
 
-    let scale = Scale {
-        pods: subjects.count,
-    };
     let mut agents = Vec::new();
     for &scenario in chosen {
         use Scenario::*;
