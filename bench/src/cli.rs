@@ -34,6 +34,15 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Have real programs do a day's work, direct and through the proxy
+    Everyday {
+        /// How many pods to load; nodes and agents scale with it
+        #[arg(long, default_value_t = Scale::FULL, value_parser = pods)]
+        pods: usize,
+        /// The time over which the work is spread; 1% of the pods change in each second
+        #[arg(long, default_value_t = 48, value_name = "SECONDS", value_parser = at_least(1))]
+        day: usize,
+    },
     /// Start and load a control plane, and keep it for runs with --kept
     Keep {
         /// How many pods to load
@@ -189,12 +198,17 @@ mod tests {
     #[test]
     fn a_users_cluster_is_spared_the_scenarios_that_write() {
         let chosen = scenarios("--kubeconfig=k").unwrap();
-        assert!(chosen.contains(&Scenario::Get) && !chosen.contains(&Scenario::Herd));
+        assert!(chosen.contains(&Scenario::Get) && !chosen.contains(&Scenario::Agents));
         assert!(scenarios("--kubeconfig=k --only=get,fanout").is_err());
         assert_eq!(
-            scenarios("--only=herd,get").unwrap(),
-            [Scenario::Get, Scenario::Herd]
+            scenarios("--only=agents,get").unwrap(),
+            [Scenario::Get, Scenario::Agents]
         );
+    }
+
+    #[test]
+    fn a_released_scenario_name_still_works() {
+        assert_eq!(scenarios("--only=herd").unwrap(), [Scenario::Agents]);
     }
 
     #[test]

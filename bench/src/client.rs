@@ -1,9 +1,10 @@
 //! A client that owns its connections, so that a scenario decides how many there are.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{io::Read, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
+use flate2::read::MultiGzDecoder;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri, header};
 use http_body_util::{BodyExt, Full};
 use hyper::{
@@ -27,7 +28,7 @@ use tokio_rustls::TlsConnector;
 use tower::{ServiceBuilder, ServiceExt};
 
 /// No reply or event is awaited for longer, so a stuck server fails a scenario and not the run.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 // The flow-control windows of client-go.
 const STREAM_WINDOW: u32 = 4 << 20;
@@ -118,6 +119,15 @@ impl Endpoint {
         Ok(endpoint)
     }
 
+    /// The same, for a client that accepts gzip. Replies are left as they come.
+    pub fn with_gzip(&self) -> Self {
+        let mut endpoint = self.clone();
+        endpoint
+            .headers
+            .insert(header::ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
+        endpoint
+    }
+
     fn host(&self) -> &str {
         self.url.host().unwrap_or_default().trim_matches(['[', ']'])
     }
@@ -194,7 +204,7 @@ where
     })
 }
 
-/// One TCP connection. It never asks for compression.
+/// One TCP connection.
 pub struct Connection {
     endpoint: Endpoint,
     sender: Sender,
@@ -261,7 +271,7 @@ impl Connection {
                 Sender::Http2(sender) => sender.send_request(request).await,
             }
         };
-        let reply = tokio::time::timeout(PATIENCE, reply).await;
+        let reply = tokio::time::timeout(TIMEOUT, reply).await;
         Ok(reply.with_context(|| format!("no reply to {path}"))??)
     }
 
@@ -279,7 +289,7 @@ impl Connection {
         body: Option<&Value>,
     ) -> Result<Response<Bytes>> {
         let (head, body) = self.send(method, path, accept, body).await?.into_parts();
-        let body = tokio::time::timeout(PATIENCE, body.collect()).await??;
+        let body = tokio::time::timeout(TIMEOUT, body.collect()).await??;
         Ok(Response::from_parts(head, body.to_bytes()))
     }
 
@@ -313,9 +323,27 @@ pub fn succeeded(path: &str, reply: Response<Bytes>) -> Result<Response<Bytes>> 
     Ok(reply)
 }
 
+pub fn is_gzipped(headers: &HeaderMap) -> bool {
+    headers
+        .get(header::CONTENT_ENCODING)
+        .is_some_and(|coding| coding == "gzip")
+}
+
+/// A reply's body, inflated if it is gzipped. That also verifies its checksum and length.
+pub fn inflated(reply: &Response<Bytes>) -> Result<Bytes> {
+    if !is_gzipped(reply.headers()) {
+        return Ok(reply.body().clone());
+    }
+    let mut plain = Vec::new();
+    MultiGzDecoder::new(&reply.body()[..])
+        .read_to_end(&mut plain)
+        .context("inflating a reply")?;
+    Ok(plain.into())
+}
+
 /// The next piece of a body, or `None` at its end.
 pub async fn next_chunk(body: &mut Incoming) -> Result<Option<Bytes>> {
-    let frame = tokio::time::timeout(PATIENCE, body.frame())
+    let frame = tokio::time::timeout(TIMEOUT, body.frame())
         .await
         .context("the reply stalled")?;
     Ok(frame

@@ -1,9 +1,12 @@
 //! Measures kubeveil beside kube-apiserver. The method is in `bench/README.md`.
 
+mod agent;
+mod changes;
 mod check;
 mod cli;
 mod client;
 mod cluster;
+mod counters;
 mod dataset;
 mod floor;
 mod load;
@@ -46,7 +49,7 @@ const KEPT_FILE: &str = "kept-control-plane.json";
 /// Runs the command line.
 pub fn main() -> Result<ExitCode> {
     let cli = Cli::parse();
-    // A herd needs more sockets than the usual soft limit allows. The servers inherit this.
+    // Concurrent clients need more sockets than the usual soft limit allows. The servers inherit this.
     let files = getrlimit(Resource::Nofile);
     setrlimit(
         Resource::Nofile,
@@ -82,6 +85,13 @@ async fn run(
     };
     match command {
         None => publish(&compare(options, &common).await?, "compare"),
+        Some(Command::Everyday { pods, day }) => {
+            let (mut session, plane) = loaded_cluster(Scale { pods }, &common).await?;
+            let outcome = scenarios::everyday::run(&mut session, &plane, day).await;
+            session.survive("everyday", outcome);
+            session.progress.say("done");
+            publish(&session.report, "everyday")
+        }
         Some(Command::Keep { pods }) => keep(Scale { pods }, &common).await.map(|()| true),
         Some(Command::Growth { objects }) => {
             let (mut session, _plane) = own_cluster(&common).await?;

@@ -13,7 +13,7 @@ use kubeveil_cache::wire::Encoding;
 use kubeveil_local::{Authority, Credential, Scratch, free_port};
 
 use crate::{
-    client::{Endpoint, PATIENCE},
+    client::{Endpoint, TIMEOUT},
     cluster::Cluster,
     dataset,
     process::Process,
@@ -27,6 +27,8 @@ const POLL: Duration = Duration::from_millis(25);
 pub struct Running {
     pub endpoint: Endpoint,
     pub kubeconfig: PathBuf,
+    /// Its address and authority, for kubeconfigs with other credentials.
+    pub listener: kubeveil_local::Endpoint,
     /// kubeveil's port for health and metrics.
     pub admin: Option<Endpoint>,
     child: kubeveil_local::Process,
@@ -37,18 +39,20 @@ fn free_address() -> Result<SocketAddr> {
 }
 
 impl Running {
-    /// `None` for kube-apiserver, which runs already.
+    /// `None` for kube-apiserver, which runs already. With `gzip`, kubeveil compresses for clients
+    /// on loopback as it does for remote ones.
     pub async fn start(
         server: Server,
         cluster: &Cluster,
         settings: &Settings,
+        gzip: bool,
     ) -> Result<Option<Self>> {
         let scratch = Arc::new(Scratch::new()?);
         let authority = Authority::new("kubeveil-bench", &scratch)?;
         let address = free_address()?;
         let ca_pem = (server != Server::KubectlProxy).then(|| authority.pem());
-        let anonymous =
-            kubeveil_local::Endpoint { address, ca_pem }.kubeconfig(&Credential::Anonymous);
+        let listener = kubeveil_local::Endpoint { address, ca_pem };
+        let anonymous = listener.kubeconfig(&Credential::Anonymous);
         let mut kubeconfig = scratch.write("kubeconfig", anonymous.to_string())?;
         let serve_tls = |mut command: Command, subcommand: &str| {
             let certificate = authority.serving(&[])?;
@@ -77,7 +81,7 @@ impl Running {
                 command.arg("--kubeconfig").arg(&cluster.kubeconfig);
                 command
             }
-            Server::Kubeveil | Server::KubeveilEtcd => {
+            Server::Kubeveil | Server::KubeveilEtcd | Server::KubeveilAuthorizers => {
                 let mut command = serve_tls(Command::new(&settings.kubeveil), "serve")?;
                 let admin_address = free_address()?;
                 admin = Some(Endpoint::plain(format!("http://{admin_address}").parse()?));
@@ -91,14 +95,16 @@ impl Running {
                     kubeconfig = scratch.unique("written-kubeconfig");
                     command.arg("--write-kubeconfig").arg(&kubeconfig);
                 }
-                if server == Server::KubeveilEtcd {
-                    command.args(
-                        &cluster
-                            .local
-                            .as_ref()
-                            .context("no access to etcd")?
-                            .etcd_flags,
-                    );
+                if gzip {
+                    command.arg("--gzip-on-loopback");
+                }
+                if server.uses_etcd() {
+                    let local = cluster.local.as_ref().context("no access to etcd")?;
+                    command.args(&local.etcd_flags);
+                    if server == Server::KubeveilAuthorizers {
+                        // The apiserver's own flag, so that the statement is true.
+                        command.arg(local.apiserver.argument("--authorization-mode=")?);
+                    }
                 }
                 command
             }
@@ -123,11 +129,12 @@ impl Running {
                     return Ok(Some(Self {
                         endpoint,
                         kubeconfig,
+                        listener,
                         admin,
                         child,
                     }));
                 }
-                Err(error) if child.exit_status()?.is_some() || start.elapsed() > PATIENCE => {
+                Err(error) if child.exit_status()?.is_some() || start.elapsed() > TIMEOUT => {
                     bail!("{error:#}; it printed: {}", child.log_tail())
                 }
                 Err(_) => tokio::time::sleep(POLL).await,

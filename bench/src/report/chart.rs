@@ -21,13 +21,14 @@ fn colour(server: Server) -> RGBColor {
         Server::Apiserver => RGBColor(213, 94, 0),
         Server::Kubeveil => RGBColor(86, 180, 233),
         Server::KubeveilEtcd => RGBColor(0, 114, 178),
+        Server::KubeveilAuthorizers => RGBColor(0, 158, 115),
         Server::Floor | Server::KubectlProxy => RGBColor(160, 160, 160),
     }
 }
 
 fn label(report: &Report, row: &Row, cpu: f64) -> String {
     let saving = match (row.server, report.saving(&row.scenario, row.server)) {
-        (Server::Kubeveil | Server::KubeveilEtcd, Some(times)) if times >= 1.0 => {
+        (server, Some(times)) if server.is_kubeveil() && times >= 1.0 => {
             format!(" ({}× less)", figure(times))
         }
         _ => String::new(),
@@ -65,7 +66,7 @@ pub fn render(report: &Report) -> Result<Option<String>> {
         marked,
     ];
     let title = if bars.iter().any(|bar| bar.0.upstream_cpu_seconds.is_some()) {
-        "CPU for one request, event or agent, kube-apiserver and etcd included"
+        "CPU for one request, event, agent or day, kube-apiserver and etcd included"
     } else {
         "CPU for one request, without the remote kube-apiserver and etcd"
     };

@@ -13,6 +13,8 @@ use crate::{
     stats::Latency,
 };
 
+pub use table::time;
+
 pub const MIB: f64 = 1024.0 * 1024.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -21,8 +23,20 @@ pub enum Server {
     Apiserver,
     Kubeveil,
     KubeveilEtcd,
+    /// With etcd, and told the apiserver's authorizer chain.
+    KubeveilAuthorizers,
     Floor,
     KubectlProxy,
+}
+
+impl Server {
+    pub fn is_kubeveil(self) -> bool {
+        self == Self::Kubeveil || self.uses_etcd()
+    }
+
+    pub fn uses_etcd(self) -> bool {
+        matches!(self, Self::KubeveilEtcd | Self::KubeveilAuthorizers)
+    }
 }
 
 impl std::fmt::Display for Server {
@@ -31,6 +45,7 @@ impl std::fmt::Display for Server {
             Self::Apiserver => "kube-apiserver",
             Self::Kubeveil => "kubeveil",
             Self::KubeveilEtcd => "kubeveil + etcd",
+            Self::KubeveilAuthorizers => "kubeveil + etcd + authorizers",
             Self::Floor => "floor",
             Self::KubectlProxy => "kubectl proxy",
         })
@@ -115,6 +130,14 @@ pub struct Verdict {
     outcome: Outcome,
 }
 
+/// How many requests of one kind there were, with one server.
+#[derive(Debug, Serialize)]
+pub struct Count {
+    what: String,
+    server: Server,
+    count: u64,
+}
+
 #[derive(Default, Serialize)]
 pub struct Report {
     /// Hardware, versions and settings.
@@ -125,6 +148,8 @@ pub struct Report {
     pub faults: Vec<String>,
     pub targets: Vec<Verdict>,
     pub rows: Vec<Row>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub requests: Vec<Count>,
     pub notes: Vec<String>,
 }
 
@@ -139,6 +164,14 @@ impl Report {
 
     pub fn note(&mut self, scenario: &str, text: impl std::fmt::Display) {
         self.notes.push(format!("`{scenario}`: {text}"));
+    }
+
+    pub fn count(&mut self, what: String, server: Server, count: u64) {
+        self.requests.push(Count {
+            what,
+            server,
+            count,
+        });
     }
 
     pub fn row(&self, scenario: &str, server: Server) -> Option<&Row> {

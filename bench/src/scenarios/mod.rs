@@ -1,20 +1,25 @@
 //! The kinds of work that are measured, and the order in which they run.
 
+mod agents;
 mod delay;
+pub mod everyday;
 mod fanout;
 pub mod feed;
 pub mod growth;
-mod herd;
+mod gzip_list;
 mod kubectl;
 mod memory;
 mod reads;
 pub mod soak;
+mod spread;
 mod subjects;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use kubeveil_cache::wire::Encoding;
 
-use crate::session::Session;
+use self::subjects::Subjects;
+use crate::{report::Report, session::Session};
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Scenario {
@@ -36,10 +41,16 @@ pub enum Scenario {
     Get,
     /// A get with resourceVersion unset, 32 at once
     GetFresh,
-    /// A get at resourceVersion=0 that goes round all pods
+    /// A get of each pod once, with resourceVersion unset
     GetSpread,
     /// kubectl get -A with a derived selector, against a full Table
     Kubectl,
+    /// kubectl get pods -A, with gzip
+    KubectlAll,
+    /// Every pod, JSON and gzip, with 1% of them changed between lists
+    ListGzipJson,
+    /// The same in protobuf
+    ListGzipProtobuf,
     /// Latency added to a forwarded get
     ForwardDelay,
     /// Resident memory with one encoding cached
@@ -51,7 +62,8 @@ pub enum Scenario {
     /// One event to one of many watchers
     Fanout,
     /// Agents start a WatchList at once, while someone writes
-    Herd,
+    #[value(alias = "herd")]
+    Agents,
     /// A selector that matches none of many ConfigMaps
     NoMatch,
 }
@@ -68,7 +80,15 @@ impl Scenario {
         use Scenario::*;
         matches!(
             self,
-            Kubectl | IdleWatch | EventDelay | Fanout | Herd | NoMatch
+            Kubectl
+                | KubectlAll
+                | ListGzipJson
+                | ListGzipProtobuf
+                | IdleWatch
+                | EventDelay
+                | Fanout
+                | Agents
+                | NoMatch
         )
     }
 }
@@ -81,6 +101,17 @@ pub struct Scale {
 
 impl Scale {
     pub const FULL: usize = 10_000;
+
+    /// The cluster's, with a warning if the targets are not stated for it.
+    fn of(subjects: &Subjects, report: &mut Report) -> Self {
+        if subjects.count != Self::FULL {
+            let warning = format!("The targets are set for {} pods.", Self::FULL);
+            report.warnings.push(warning);
+        }
+        Self {
+            pods: subjects.count,
+        }
+    }
 
     pub fn nodes(self) -> usize {
         self.pods / crate::dataset::NODE_SIZE
@@ -101,19 +132,11 @@ impl Scale {
 
 /// Reads come first, while nothing changes; the ConfigMaps last, as they swell the apiserver.
 pub async fn run(session: &mut Session, chosen: &[Scenario]) -> Result<()> {
-    let subjects = subjects::Subjects::find(session).await?;
-    if subjects.count != Scale::FULL {
-        session
-            .report
-            .warnings
-            .push(format!("The targets are set for {} pods.", Scale::FULL));
-    }
+    let subjects = Subjects::find(session).await?;
+    let scale = Scale::of(&subjects, &mut session.report);
     let outcome = reads::pods(session, &subjects, chosen).await;
     session.survive("reads", outcome);
 
-    let scale = Scale {
-        pods: subjects.count,
-    };
     let mut agents = Vec::new();
     for &scenario in chosen {
         use Scenario::*;
@@ -121,13 +144,17 @@ pub async fn run(session: &mut Session, chosen: &[Scenario]) -> Result<()> {
             agents = session.loader().tokens(1..scale.watchers() + 1).await?;
         }
         let outcome = match scenario {
-            Kubectl => kubectl::run(session, scale).await,
+            GetSpread => spread::run(session, &subjects).await,
+            Kubectl => kubectl::derived(session, scale).await,
+            KubectlAll => kubectl::all(session, scale).await,
+            ListGzipJson => gzip_list::run(session, scenario, Encoding::Json, scale).await,
+            ListGzipProtobuf => gzip_list::run(session, scenario, Encoding::Protobuf, scale).await,
             ForwardDelay => delay::forwarded_get(session, &subjects).await,
             Memory => memory::resident(session).await,
             IdleWatch => memory::idle_watch(session, &agents).await,
             EventDelay => delay::event(session).await,
             Fanout => fanout::run(session, &agents).await,
-            Herd => herd::run(session, scale).await,
+            Agents => agents::run(session, scale).await,
             NoMatch => reads::no_match(session, scale.config_maps()).await,
             _ => continue,
         };

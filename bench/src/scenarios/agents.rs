@@ -1,27 +1,21 @@
 //! Every agent starts a WatchList of its node at once: first alone, for the cost, and then while
 //! someone else makes small writes, for their latency.
 
-use std::{
-    collections::HashSet,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use futures::future::try_join_all;
-use http::{Method, Response, StatusCode, header};
+use http::Method;
 use kubeveil_cache::wire::Encoding;
 use serde_json::json;
-use tokio::{
-    sync::oneshot,
-    task::JoinSet,
-    time::{interval, sleep},
-};
+use tokio::{sync::oneshot, task::JoinSet, time::interval};
 
 use super::{Scale, Scenario, fanout::new_mark};
 use crate::{
+    agent::{Served, waited_out, watch_node},
     check::Source,
-    client::{Connection, Endpoint, PATIENCE, Protocol, succeeded},
-    dataset::{self, NODE_SIZE},
+    client::{Connection, Endpoint, Protocol, succeeded},
+    dataset,
     meter::Usage,
     report::{Goal, Report, Row, Server, ratio},
     session::{Session, Target},
@@ -29,114 +23,48 @@ use crate::{
     watch::Watch,
 };
 
-const WRITES: &str = "herd-write";
+const WRITES: &str = "agents-write";
 const WRITES_A_SECOND: u32 = 50;
 /// At 100 streams each, they hold the writes of a 20 s stall.
 const WRITE_CONNECTIONS: usize = 10;
 /// Enough for a p99.
 const LEAST_WRITES: usize = 100;
-/// A herd that is soon over is repeated, up to this many times in all.
-const MOST_HERDS: usize = 3;
+/// A start that is soon over is repeated, up to this many times in all.
+const MOST_STARTS: usize = 3;
 
-/// Waits as long as a 429 asks, as client-go does, and says whether the reply was one.
-async fn waited_out<B>(reply: &Response<B>, start: Instant) -> Result<bool> {
-    if reply.status() != StatusCode::TOO_MANY_REQUESTS {
-        return Ok(false);
-    }
-    ensure!(
-        start.elapsed() < PATIENCE,
-        "still refused after {PATIENCE:?}"
-    );
-    let pause = reply
-        .headers()
-        .get(header::RETRY_AFTER)
-        .context("a 429 without Retry-After")?;
-    sleep(Duration::from_secs(pause.to_str()?.parse()?)).await;
-    Ok(true)
-}
-
-/// How one agent fared.
-struct Served {
-    after: Duration,
-    refusals: usize,
-    bytes: usize,
-    hit: bool,
-}
-
-async fn agent(
-    connection: &mut Connection,
-    node: usize,
-    source: Source,
-    start: Instant,
-) -> Result<(Served, Watch)> {
-    let node = dataset::node(node);
-    let path = format!(
-        "/api/v1/pods?watch=true&sendInitialEvents=true&resourceVersionMatch=NotOlderThan\
-         &allowWatchBookmarks=true&fieldSelector=spec.nodeName%3D{node}"
-    );
-    let mut refusals = 0;
-    let (mut watch, mut event) = loop {
-        let reply = connection.get(&path, Encoding::Protobuf).await?;
-        if !waited_out(&reply, start).await? {
-            let mut watch = Watch::from_reply(reply, source)?;
-            let first = watch.next_or_error().await?;
-            // client-go starts again at once.
-            if !first.says_cache_is_behind() || start.elapsed() > PATIENCE {
-                break (watch, first);
-            }
-        }
-        refusals += 1;
-    };
-    let (mut names, mut bytes) = (HashSet::new(), 0);
-    for _ in 0..NODE_SIZE {
-        event.must_be("ADDED", &node)?;
-        let name = event.pod_name().context("an event holds no pod")?;
-        ensure!(names.insert(name.to_vec()), "a pod of {node} came twice");
-        bytes += event.size();
-        event = watch.next().await?;
-    }
-    event.must_be("BOOKMARK", "k8s.io/initial-events-end")?;
-    let served = Served {
-        after: start.elapsed(),
-        refusals,
-        bytes,
-        hit: watch.hit,
-    };
-    Ok((served, watch))
-}
-
-/// Agents that are connected to a server and have yet to ask it anything.
-struct Herd {
+/// Agents that are connected to a server and have sent no request yet.
+struct Agents {
     connections: Vec<Connection>,
     nodes: usize,
     source: Source,
-    /// Held open until the herd is dropped, as agents would.
+    /// Held open until this is dropped, as real agents would.
     watches: Vec<Watch>,
 }
 
-impl Herd {
-    async fn gather(session: &Session, server: Server, scale: Scale) -> Result<(Target, Self)> {
-        let target = session.start(server).await?;
-        target.fill_store("pods", Encoding::Protobuf).await?;
+impl Agents {
+    async fn connect(session: &Session, server: Server, scale: Scale) -> Result<(Target, Self)> {
+        let target = session.start_with_gzip(server).await?;
+        target.fill_pods(Encoding::Protobuf).await?;
         let mut connections = Vec::new();
         // The apiserver remembers a token for 10 s, which would favour whoever comes second.
         for token in session.loader().tokens(1..scale.agents() + 1).await? {
             connections.push(target.endpoint.with_token(&token)?.connect().await?);
         }
-        let herd = Self {
+        let agents = Self {
             connections,
             nodes: scale.nodes(),
             source: target.source(Source::Either),
             watches: Vec::new(),
         };
-        Ok((target, herd))
+        Ok((target, agents))
     }
 
-    async fn release(&mut self) -> Result<Vec<Served>> {
+    async fn start(&mut self) -> Result<Vec<Served>> {
         let start = Instant::now();
         let agents = self.connections.iter_mut().enumerate();
-        let agents =
-            agents.map(|(n, connection)| agent(connection, n % self.nodes, self.source, start));
+        let agents = agents.map(|(n, connection)| {
+            watch_node(connection, n % self.nodes, self.source, start, |_| ())
+        });
         let served;
         (served, self.watches) = try_join_all(agents).await?.into_iter().unzip();
         Ok(served)
@@ -163,7 +91,7 @@ async fn write_once(mut connection: Connection) -> Result<Duration> {
 }
 
 /// Starts writes at a fixed rate, whether or not earlier ones have ended. It has a thread of its
-/// own, so that their latency does not include the client's work on the herd.
+/// own, so that their latency does not include the client's work for the agents.
 #[tokio::main(flavor = "current_thread")]
 async fn write_steadily(
     endpoint: Endpoint,
@@ -185,14 +113,14 @@ async fn write_steadily(
     writes.join_all().await.into_iter().collect()
 }
 
-/// Returns the herd's row and the number of refusals.
+/// Returns the agents' row and the number of refusals.
 async fn cost(session: &Session, server: Server, scale: Scale) -> Result<(Row, usize)> {
     let (mut served, mut usages, mut elapsed) = (Vec::new(), Vec::new(), Duration::ZERO);
-    while usages.is_empty() || (elapsed < session.settings.time && usages.len() < MOST_HERDS) {
-        let (target, mut herd) = Herd::gather(session, server, scale).await?;
+    while usages.is_empty() || (elapsed < session.settings.time && usages.len() < MOST_STARTS) {
+        let (target, mut agents) = Agents::connect(session, server, scale).await?;
         let running = target.meter.start().await?;
         let start = Instant::now();
-        served.extend(herd.release().await?);
+        served.extend(agents.start().await?);
         elapsed += start.elapsed();
         usages.push(running.stop().await?);
     }
@@ -204,7 +132,7 @@ async fn cost(session: &Session, server: Server, scale: Scale) -> Result<(Row, u
         latency: Some(Latency::of(&waits)),
         reply_bytes: served.iter().map(|one| one.bytes).min(),
         hit_share: Some(hits as f64 / served.len() as f64),
-        ..Row::new(&Scenario::Herd.name(), server, served.len(), Some(usage))
+        ..Row::new(&Scenario::Agents.name(), server, served.len(), Some(usage))
     })?;
     Ok((row, served.iter().map(|one| one.refusals).sum()))
 }
@@ -212,8 +140,8 @@ async fn cost(session: &Session, server: Server, scale: Scale) -> Result<(Row, u
 /// Returns the writer's row and the number of the agents' refusals.
 async fn writes(session: &Session, server: Server, scale: Scale) -> Result<(Row, usize)> {
     let (mut latencies, mut refusals) = (Vec::new(), 0);
-    for _ in 0..MOST_HERDS {
-        let (target, mut herd) = Herd::gather(session, server, scale).await?;
+    for _ in 0..MOST_STARTS {
+        let (target, mut agents) = Agents::connect(session, server, scale).await?;
         target.meter.settle().await?;
         let ((connected, is_connected), (stop, stopped)) = (oneshot::channel(), oneshot::channel());
         let endpoint = target.endpoint.with_protocol(Protocol::Http2);
@@ -221,8 +149,8 @@ async fn writes(session: &Session, server: Server, scale: Scale) -> Result<(Row,
             tokio::task::spawn_blocking(move || write_steadily(endpoint, connected, stopped));
         // A writer that fails says why when it is joined.
         let _ = is_connected.await;
-        refusals += herd
-            .release()
+        refusals += agents
+            .start()
             .await?
             .iter()
             .map(|one| one.refusals)
@@ -246,12 +174,12 @@ async fn writes(session: &Session, server: Server, scale: Scale) -> Result<(Row,
 }
 
 pub async fn run(session: &mut Session, scale: Scale) -> Result<()> {
-    let name = Scenario::Herd.name();
-    let text = "agents, each with its own token and connection, protobuf; CPU is for one agent";
+    let name = Scenario::Agents.name();
+    let text = "agents, each with its own ServiceAccount token and connection, protobuf, accepting gzip; CPU is for one agent";
     session
         .report
         .note(&name, format_args!("{} {text}", scale.agents()));
-    let text = "creates of a ConfigMap, through the same server as a further herd";
+    let text = "creates of a ConfigMap, through the same server, while the agents start again";
     session.report.note(WRITES, text);
 
     for server in [Server::Apiserver, Server::Kubeveil, Server::KubeveilEtcd] {
@@ -269,7 +197,16 @@ pub async fn run(session: &mut Session, scale: Scale) -> Result<()> {
         }
         judge(&mut session.report, server, refusals);
     }
-    // The herd's rows stand together in the table, and the writer's after them.
+    // Stating the authorizer chain changes what an agent costs, so only that is measured.
+    let server = Server::KubeveilAuthorizers;
+    session.progress.say(format_args!("{name}: {server}"));
+    let measured = cost(session, server, scale).await;
+    let measured = session.survive(format_args!("{name} on {server}"), measured);
+    let (row, refusals) = measured.unzip();
+    session.report.rows.extend(row);
+    judge(&mut session.report, server, refusals);
+
+    // The agents' rows stand together in the table, and the writer's after them.
     session
         .report
         .rows
@@ -278,7 +215,7 @@ pub async fn run(session: &mut Session, scale: Scale) -> Result<()> {
 }
 
 fn judge(report: &mut Report, server: Server, refusals: Option<usize>) {
-    let name = Scenario::Herd.name();
+    let name = Scenario::Agents.name();
     if server == Server::Apiserver {
         if let Some(count) = refusals {
             report.note(
@@ -296,6 +233,9 @@ fn judge(report: &mut Report, server: Server, refusals: Option<usize>) {
         "",
         Goal::AtMost(0.0),
     );
+    if server == Server::KubeveilAuthorizers {
+        return;
+    }
     let p99 = |server| Some(report.row(WRITES, server)?.latency?.p99_seconds);
     let lower = ratio(p99(Server::Apiserver), p99(server));
     let claim = format!("`{WRITES}`: lower p99 with {server}");
