@@ -73,6 +73,7 @@ pub struct Object {
     version: u64,
     encoding: Encoding,
     item: Box<[u8]>,
+    attachment: Box<[u8]>,
     labels: Pairs,
     shadowed: Pairs,
     fields: Fields,
@@ -112,6 +113,18 @@ impl Object {
         Document::new(self.encoding, &self.item)
     }
 
+    /// The same object, with bytes that the store keeps beside it and does not read.
+    #[must_use]
+    pub fn with_attachment(mut self, attachment: Vec<u8>) -> Self {
+        self.attachment = attachment.into();
+        self
+    }
+
+    /// What [`with_attachment`](Self::with_attachment) gave it, such as the cells of its row.
+    pub fn attachment(&self) -> &[u8] {
+        &self.attachment
+    }
+
     /// Its labels as served, derived ones included.
     pub fn labels(&self) -> &Pairs {
         &self.labels
@@ -149,6 +162,7 @@ impl Object {
         const PER_INDEX_ENTRY: usize = 40;
         size_of::<Self>()
             + self.item.len()
+            + self.attachment.len()
             + self.key.len()
             + self.labels.heap_size()
             + self.fields.heap_size()
@@ -163,6 +177,7 @@ impl Object {
             version,
             encoding: self.encoding,
             item: self.document().with_version(version)?.into(),
+            attachment: self.attachment.clone(),
             labels: self.labels.clone(),
             shadowed: self.shadowed.clone(),
             fields: self.fields.clone(),
@@ -220,6 +235,7 @@ impl Ingest {
             version: version.parse().unwrap_or(0),
             encoding: self.encoding,
             item: Box::default(),
+            attachment: Box::default(),
             labels: document.labels()?,
             shadowed: Pairs::default(),
             fields: Fields::new(self.field_names.clone(), fields),

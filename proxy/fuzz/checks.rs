@@ -9,5 +9,5 @@ pub mod request;
 mod request_checks;
 
 pub use checks::{configuration, object, reply, text, write};
-use request::{Accept, Query, RequestInfo, name_selector};
+use request::{Accept, Query, RequestInfo, Shard, name_selector};
 pub use request_checks::request;

@@ -130,9 +130,13 @@ pub struct Selector {
 impl Selector {
     /// Whether `object` is selected.
     pub fn matches(&self, object: &Object) -> bool {
+        self.matches_terms(object, |_| true)
+    }
+
+    pub(crate) fn matches_terms(&self, object: &Object, counts: impl Fn(&Term) -> bool) -> bool {
         let namespaces = self.namespaces.as_ref();
         namespaces.is_none_or(|only| is_in(only, object.namespace()))
-            && (self.terms()).all(|(subject, term)| subject.meets(object, term))
+            && (self.terms()).all(|(subject, term)| !counts(term) || subject.meets(object, term))
     }
 
     pub(crate) fn terms(&self) -> impl Iterator<Item = (Subject, &Term)> {

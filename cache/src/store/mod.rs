@@ -208,10 +208,21 @@ impl Store {
 
     /// Watches the changes after `version`, which may lie ahead of the store.
     pub fn watch(self: &Arc<Self>, selector: Selector, version: u64) -> Result<Watcher, TooOld> {
+        self.watch_hiding(selector, version, None)
+    }
+
+    /// As [`watch`](Self::watch). The selector's term on the label `hiding` is not the client's
+    /// own, so [`Watcher::hid_event`] tells when that term alone kept an event back.
+    pub fn watch_hiding(
+        self: &Arc<Self>,
+        selector: Selector,
+        version: u64,
+        hiding: Option<&'static str>,
+    ) -> Result<Watcher, TooOld> {
         let mut writer = self.writer.lock();
         let missed = writer.events_after(version)?;
         writer.next_id += 1;
-        let subscriber = Arc::new(Subscriber::new(writer.next_id, selector, version));
+        let subscriber = Arc::new(Subscriber::new(writer.next_id, selector, version, hiding));
         match writer.ending {
             Some(ending) => subscriber.end(ending),
             None => writer.watchers.add(&subscriber),

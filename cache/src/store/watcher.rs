@@ -55,6 +55,7 @@ struct Queue {
     bytes: usize,
     /// Events up to here were offered already, or precede the watch.
     offered: u64,
+    hid_event: bool,
     ending: Option<Ending>,
     waker: Option<Waker>,
 }
@@ -64,11 +65,12 @@ struct Queue {
 pub(super) struct Subscriber {
     pub id: u64,
     pub selector: Selector,
+    hiding: Option<&'static str>,
     queue: Mutex<Queue>,
 }
 
 impl Subscriber {
-    pub fn new(id: u64, selector: Selector, after: u64) -> Self {
+    pub fn new(id: u64, selector: Selector, after: u64, hiding: Option<&'static str>) -> Self {
         let queue = Mutex::new(Queue {
             offered: after,
             ..Queue::default()
@@ -76,6 +78,7 @@ impl Subscriber {
         Self {
             id,
             selector,
+            hiding,
             queue,
         }
     }
@@ -83,9 +86,21 @@ impl Subscriber {
     fn notice(&self, event: &Arc<Event>) -> Option<Notice> {
         let [before, after] = [&event.before, &event.after]
             .map(|side| side.as_ref().is_some_and(|o| self.selector.matches(o)));
-        let kind = EventType::of_transition(before, after)?;
+        let Some(kind) = EventType::of_transition(before, after) else {
+            if event.sides().any(|object| self.hides(object)) {
+                let mut queue = self.queue.lock();
+                queue.hid_event = true;
+                queue.waker.take().into_iter().for_each(Waker::wake);
+            }
+            return None;
+        };
         let event = event.clone();
         Some(Notice { kind, event })
+    }
+
+    fn hides(&self, object: &Object) -> bool {
+        let hiding = self.hiding.filter(|key| object.labels().get(key).is_some());
+        hiding.is_some_and(|key| self.selector.matches_terms(object, |term| term.key != key))
     }
 
     /// Queues `event` if it concerns this watch. An event offered twice counts once.
@@ -153,6 +168,20 @@ impl Watcher {
     /// As [`poll_next`](Self::poll_next). Cancelling it loses nothing.
     pub async fn next(&self) -> Result<Notice, Ending> {
         std::future::poll_fn(|cx| self.poll_next(cx)).await
+    }
+
+    /// Returns once an event has been hidden since it last returned. Only the task that waits for
+    /// [`next`](Self::next) may wait for this.
+    pub async fn hid_event(&self) {
+        let poll = |cx: &mut Context<'_>| {
+            let mut queue = self.subscriber.queue.lock();
+            if std::mem::take(&mut queue.hid_event) {
+                return Poll::Ready(());
+            }
+            queue.waker.get_or_insert_with(|| cx.waker().clone());
+            Poll::Pending
+        };
+        std::future::poll_fn(poll).await;
     }
 
     /// The next event, if one is queued.

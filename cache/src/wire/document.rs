@@ -176,6 +176,16 @@ impl<'a> Document<'a> {
         json::splice_member(out, self.bytes, self.json_metadata()?, name, value)
     }
 
+    /// Writes the object without `metadata.managedFields`.
+    pub fn write_without_managed_fields(&self, out: &mut Vec<u8>) -> Result<(), Malformed> {
+        match self.encoding {
+            Encoding::Json => self.write_with_json_member(out, "managedFields", None),
+            Encoding::Protobuf => {
+                proto::splice_within(out, self.bytes, meta::FIELD, meta::MANAGED_FIELDS, |_| {})
+            }
+        }
+    }
+
     /// The object at another resourceVersion.
     pub(crate) fn with_version(&self, version: u64) -> Result<Vec<u8>, Malformed> {
         let mut out = Vec::with_capacity(self.bytes.len() + 8);

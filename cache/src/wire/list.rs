@@ -8,6 +8,7 @@ use super::{Encoding, Malformed};
 
 const ITEMS: u32 = 2;
 const REMAINING_ITEM_COUNT: u32 = 4;
+const SHARD_INFO: u32 = 5;
 
 /// The metadata of a list.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -105,7 +106,18 @@ impl<'a> List<'a> {
 
     /// The same list with other items and paging. All else that it holds is kept.
     pub fn rebuild(&self, meta: &ListMeta, items: &[Vec<u8>]) -> Result<Vec<u8>, Malformed> {
-        let metadata = (*meta != self.meta).then(|| meta.encode(self.encoding));
+        self.rebuild_as_shard(meta, None, items)
+    }
+
+    /// As [`rebuild`](Self::rebuild), with `shard` as the selector in `metadata.shardInfo`.
+    pub fn rebuild_as_shard(
+        &self,
+        meta: &ListMeta,
+        shard: Option<&str>,
+        items: &[Vec<u8>],
+    ) -> Result<Vec<u8>, Malformed> {
+        let is_changed = *meta != self.meta || shard.is_some();
+        let metadata = is_changed.then(|| meta.encode(self.encoding, shard));
         if self.encoding == Encoding::Json {
             let array = [&b"["[..], &items.join(&b","[..]), b"]"].concat();
             let key = if self.is_table() { "rows" } else { "items" };
@@ -140,7 +152,7 @@ impl<'a> List<'a> {
 }
 
 impl ListMeta {
-    pub(super) fn encode(&self, encoding: Encoding) -> Vec<u8> {
+    pub(super) fn encode(&self, encoding: Encoding, shard: Option<&str>) -> Vec<u8> {
         let mut out = Vec::with_capacity(48 + self.next.len());
         if encoding == Encoding::Protobuf {
             proto::put_bytes(&mut out, 1, b"");
@@ -148,6 +160,10 @@ impl ListMeta {
             proto::put_bytes(&mut out, 3, self.next.as_bytes());
             if let Some(remaining) = self.remaining {
                 proto::put_varint(&mut out, REMAINING_ITEM_COUNT, remaining);
+            }
+            if let Some(selector) = shard {
+                proto::put_header(&mut out, SHARD_INFO, proto::field_size(1, selector.len()));
+                proto::put_bytes(&mut out, 1, selector.as_bytes());
             }
             return out;
         }
@@ -158,6 +174,11 @@ impl ListMeta {
         }
         if let Some(remaining) = self.remaining {
             out.extend(format!(r#","remainingItemCount":{remaining}"#).bytes());
+        }
+        if let Some(selector) = shard {
+            out.extend_from_slice(br#","shardInfo":{"selector":"#);
+            json::put_string(&mut out, selector);
+            out.push(b'}');
         }
         out.push(b'}');
         out

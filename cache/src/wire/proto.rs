@@ -23,6 +23,7 @@ pub mod meta {
     pub const LABELS: u32 = 11;
     pub const ANNOTATIONS: u32 = 12;
     pub(crate) const OWNER_REFERENCES: u32 = 13;
+    pub(crate) const MANAGED_FIELDS: u32 = 17;
 }
 
 /// One occurrence of a field.

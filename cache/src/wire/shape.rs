@@ -190,8 +190,20 @@ impl Shape {
 
     /// What comes before and after the items of a list, which take `items_size` bytes in all.
     pub fn list_ends(&self, list: &ListMeta, items_size: usize) -> (Vec<u8>, Vec<u8>) {
+        self.shard_ends(list, None, items_size)
+    }
+
+    /// As [`list_ends`](Self::list_ends), with `shard` as the selector in `metadata.shardInfo`.
+    /// A list of metadata leaves that out, as the apiserver's does.
+    pub fn shard_ends(
+        &self,
+        list: &ListMeta,
+        shard: Option<&str>,
+        items_size: usize,
+    ) -> (Vec<u8>, Vec<u8>) {
+        let shard = shard.filter(|_| self.style != Style::MetadataOnly);
         if self.encoding == Encoding::Protobuf {
-            let metadata = list.encode(self.encoding);
+            let metadata = list.encode(self.encoding, shard);
             let mut head = proto::envelope_head(&self.api_version, &self.list_kind);
             let size = proto::field_size(meta::FIELD, metadata.len()) + items_size;
             proto::put_header(&mut head, 2, size);
@@ -208,6 +220,9 @@ impl Shape {
                 metadata["remainingItemCount"] = remaining.into();
             }
             metadata["resourceVersion"] = list.version.to_string().into();
+            if let Some(selector) = shard {
+                metadata["shardInfo"] = json!({"selector": selector});
+            }
             let kind = json!(self.list_kind);
             let tail = format!("],\"kind\":{kind},\"metadata\":{metadata}}}\n");
             return (head, tail.into_bytes());
@@ -217,7 +232,7 @@ impl Shape {
         head.extend_from_slice(br#","apiVersion":"#);
         json::put_string(&mut head, &self.api_version);
         head.extend_from_slice(br#","metadata":"#);
-        head.extend(list.encode(self.encoding));
+        head.extend(list.encode(self.encoding, shard));
         head.extend_from_slice(br#","items":"#);
         if items_size == 0 && self.style == Style::MetadataOnly {
             return (head, b"null}\n".to_vec());

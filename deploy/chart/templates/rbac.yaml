@@ -15,6 +15,10 @@ metadata:
 rules:
   # Namespaces for their lifecycle and labels, and CRDs to notice a changed definition.
   {{- include "kubeveil.rules" (list "get list watch" (list "namespaces" "customresourcedefinitions.apiextensions.k8s.io")) | indent 2 }}
+  # To notice when discovery changes.
+  - apiGroups: [apiregistration.k8s.io]
+    resources: [apiservices]
+    verbs: [list, watch]
   # To forget access decisions when RBAC changes.
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [clusterrolebindings, clusterroles, rolebindings, roles]

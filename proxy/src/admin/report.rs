@@ -90,7 +90,7 @@ impl StoreReport {
             state: state.to_owned(),
             cause,
             objects: stats.objects,
-            bytes: stats.bytes,
+            bytes: cached.as_ref().map_or(0, |it| it.bytes()),
             watchers: stats.watchers,
             lag_seconds: cached.map_or(0.0, |it| it.lag().as_secs_f64()),
         }

@@ -16,7 +16,7 @@ use super::logging::LogArgs;
 use super::reload::{Reloader, read_config};
 use super::{kubeconfig, welcome};
 use crate::admin::{self, Admin};
-use crate::auth::{Authenticator, Reviews};
+use crate::auth::{Authenticator, AuthorizationArgs, Authorizer, Rbac};
 use crate::base::files::FileWatch;
 use crate::base::metrics::Metrics;
 use crate::base::rules::CurrentRules;
@@ -27,6 +27,7 @@ use crate::client::{KubeconfigArgs, Upstream};
 use crate::controllers::initializers::InitializerController;
 use crate::controllers::profiles;
 use crate::handlers::{Audit, AuditArgs, ReadHandler, RecentDeletes, WriteHandler};
+use crate::render::GzipArgs;
 use crate::server::{self, Callers, Limiter, Router, Tls, TlsArgs};
 
 const FIRST_CONTACT: Duration = Duration::from_secs(3);
@@ -53,6 +54,10 @@ pub struct Args {
     etcd: EtcdArgs,
     #[command(flatten)]
     audit: AuditArgs,
+    #[command(flatten)]
+    authorization: AuthorizationArgs,
+    #[command(flatten)]
+    gzip: GzipArgs,
     /// After SIGTERM, go on serving this long with /readyz failing, for balancers to notice
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = duration)]
     shutdown_delay_duration: Duration,
@@ -144,10 +149,13 @@ impl Running {
             metrics.clone(),
             tasks.clone(),
         );
-        let reviews = Arc::new(Reviews::new(
+        let rbac = Rbac::new(cacher.clone());
+        let authorizer = Arc::new(Authorizer::new(
+            &args.authorization,
+            rbac.clone(),
             upstream.clone(),
-            cacher.clone(),
             metrics.clone(),
+            tasks.clone(),
         ));
         let initializers = Arc::new(InitializerController {
             upstream: upstream.clone(),
@@ -162,6 +170,7 @@ impl Running {
             reads: Arc::new(ReadHandler {
                 cacher: cacher.clone(),
                 audit: audit.clone(),
+                gzip: args.gzip,
                 rules: rules.clone(),
                 metrics: metrics.clone(),
                 shutdown: shutdown.clone(),
@@ -174,7 +183,7 @@ impl Running {
                 shutdown: shutdown.clone(),
             },
             upstream: upstream.clone(),
-            reviews: reviews.clone(),
+            authorizer: authorizer.clone(),
             rules: rules.clone(),
             metrics: metrics.clone(),
             callers: Arc::new(Callers::new(tasks.clone())),
@@ -204,7 +213,7 @@ impl Running {
         let admin = (admin, Arc::new(admin_listener));
         tasks.keep_running("admin", admin, |it| admin::serve(it.0, it.1));
         tasks.keep_running("version", reloader.clone(), Reloader::follow_version);
-        tasks.keep_running("rbac", reviews.clone(), Reviews::watch_rbac);
+        tasks.keep_running("rbac", rbac, Rbac::watch);
         tasks.keep_running("stores", cacher, Cacher::maintain);
         tasks.keep_running("initializers", initializers, InitializerController::run);
         if let Some(path) = args.config {
@@ -213,7 +222,7 @@ impl Running {
         }
         tracing::info!("serving {url} in front of {}", upstream.server());
         if let Some(path) = args.write_kubeconfig.filter(|_| !args.logs.is_json()) {
-            let welcome = welcome::print(rules.get(), reviews, has_etcd, path, admin_address);
+            let welcome = welcome::print(rules.get(), authorizer, has_etcd, path, admin_address);
             tokio::spawn(tasks.guard("welcome", welcome));
         }
         let parts = (upstream, rules, metrics, shutdown.clone());

@@ -8,7 +8,7 @@ use futures::future::try_join_all;
 use kubeveil_filters::Rules;
 
 use crate::admin;
-use crate::auth::{Attributes, Caller, Reviews};
+use crate::auth::{Attributes, Authorizer, Caller};
 use crate::client::Result;
 
 /// What is asked about when the proxy may not read everything.
@@ -23,7 +23,7 @@ const COMMON: [&str; 6] = [
 
 pub async fn print(
     rules: Arc<Rules>,
-    reviews: Arc<Reviews>,
+    authorizer: Arc<Authorizer>,
     has_etcd: bool,
     kubeconfig: PathBuf,
     admin: SocketAddr,
@@ -37,7 +37,7 @@ pub async fn print(
     ));
 
     let cache = &rules.config().cache;
-    let mut lines = match rights(&rules, &reviews).await {
+    let mut lines = match rights(&rules, &authorizer).await {
         Ok(lines) => lines,
         Err(error) => vec![format!(
             "Cached:\twhat you may list and watch in all namespaces, which is not known yet: {error}"
@@ -47,10 +47,7 @@ pub async fn print(
     if !never.is_empty() {
         lines.push(format!("Never cached:\t{}", never.join(", ")));
     }
-    lines.push(
-        "Forwarded:\twrites, subresources, aggregated APIs, and tables such as plain `kubectl get`"
-            .into(),
-    );
+    lines.push("Forwarded:\twrites, subresources and aggregated APIs".into());
     if !has_etcd {
         lines.push("\tgets with no resourceVersion, and such lists when no proof of freshness comes in time".into());
     }
@@ -64,8 +61,8 @@ pub async fn print(
 }
 
 /// The lines that say what the proxy's own identity lets it cache.
-async fn rights(rules: &Rules, reviews: &Reviews) -> Result<Vec<String>> {
-    if may_fill(reviews, "*.*").await? {
+async fn rights(rules: &Rules, authorizer: &Authorizer) -> Result<Vec<String>> {
+    if may_fill(authorizer, "*.*").await? {
         return Ok(vec![
             "Cached:\tgets, lists and watches of any resource, from its first use".into(),
         ]);
@@ -77,7 +74,7 @@ async fn rights(rules: &Rules, reviews: &Reviews) -> Result<Vec<String>> {
         .collect();
     names.sort_unstable();
     names.dedup();
-    let answers = try_join_all(names.iter().map(|name| may_fill(reviews, name))).await?;
+    let answers = try_join_all(names.iter().map(|name| may_fill(authorizer, name))).await?;
     let with = |answer: bool, rest| {
         let chosen = names.iter().zip(&answers).filter(|(_, it)| **it == answer);
         let names: Vec<_> = chosen.map(|(name, _)| *name).chain([rest]).collect();
@@ -92,7 +89,7 @@ async fn rights(rules: &Rules, reviews: &Reviews) -> Result<Vec<String>> {
     ])
 }
 
-async fn may_fill(reviews: &Reviews, name: &str) -> Result<bool> {
+async fn may_fill(authorizer: &Authorizer, name: &str) -> Result<bool> {
     let (resource, group) = name.split_once('.').unwrap_or((name, ""));
     for verb in ["list", "watch"] {
         let attributes = Attributes {
@@ -101,7 +98,7 @@ async fn may_fill(reviews: &Reviews, name: &str) -> Result<bool> {
             resource,
             ..Attributes::default()
         };
-        if !reviews.allows(&Caller::own(), &attributes).await? {
+        if !authorizer.allows(&Caller::own(), &attributes).await? {
             return Ok(false);
         }
     }

@@ -3,11 +3,12 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::AuthError;
+use super::authorizer::Breadth;
+use super::{AuthError, Caller, Fingerprint, fingerprint};
 use crate::base::request::RequestInfo;
 
 /// What a caller wants to do. Empty means any.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Attributes<'a> {
     pub verb: &'a str,
     pub group: &'a str,
@@ -20,6 +21,9 @@ pub struct Attributes<'a> {
     pub field_selector: &'a str,
     #[serde(skip)]
     pub label_selector: &'a str,
+    /// Set only for a request that is for no resource, such as discovery.
+    #[serde(skip)]
+    pub path: &'a str,
 }
 
 impl<'a> Attributes<'a> {
@@ -33,6 +37,7 @@ impl<'a> Attributes<'a> {
         name: "",
         field_selector: "",
         label_selector: "",
+        path: "",
     };
 
     /// What the apiserver authorizes for `info`, selectors aside.
@@ -54,7 +59,33 @@ impl<'a> Attributes<'a> {
         }
     }
 
+    /// What a decision about it is kept by.
+    pub(super) fn key(&self, caller: &Caller, breadth: Breadth) -> Fingerprint {
+        let Self {
+            verb,
+            group,
+            version,
+            resource,
+            subresource,
+            namespace,
+            name,
+            field_selector,
+            label_selector,
+            path,
+        } = *self;
+        let what = [verb, group, version, resource, subresource, namespace, name];
+        let rest = [field_selector, label_selector, path];
+        let who = [&caller.identity[..], &[breadth as u8]];
+        fingerprint(
+            who.into_iter()
+                .chain(what.into_iter().chain(rest).map(str::as_bytes)),
+        )
+    }
+
     pub(super) fn review(&self) -> Value {
+        if !self.path.is_empty() {
+            return json!({"spec": {"nonResourceAttributes": {"verb": self.verb, "path": self.path}}});
+        }
         let mut attributes = json!(self);
         let (field, label) = (self.field_selector, self.label_selector);
         for (key, selector) in [("fieldSelector", field), ("labelSelector", label)] {

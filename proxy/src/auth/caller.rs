@@ -11,7 +11,8 @@ use moka::future::Cache;
 use ring::digest::{Context, SHA256};
 use tokio::sync::Semaphore;
 
-use super::{AuthError, ClientCertificate, Result, Reviews, impersonation};
+use super::rbac::User;
+use super::{AuthError, Authorizer, ClientCertificate, Result, impersonation};
 use crate::client::{Credentials, Upstream, is_impersonation};
 
 const MAX_ACCEPTED: u64 = 200_000;
@@ -172,7 +173,11 @@ impl Caller {
     }
 
     /// Takes on the request's `Impersonate-*` headers.
-    pub async fn impersonate(mut self, reviews: &Reviews, headers: &HeaderMap) -> Result<Self> {
+    pub async fn impersonate(
+        mut self,
+        authorizer: &Authorizer,
+        headers: &HeaderMap,
+    ) -> Result<Self> {
         let asked = headers.iter().filter(|(name, _)| is_impersonation(name));
         let asked: Vec<_> = asked.map(|(name, v)| (name.clone(), v.clone())).collect();
         if asked.is_empty() {
@@ -181,7 +186,9 @@ impl Caller {
         let impersonator = Box::new(self.clone());
         if self.credentials.is_own {
             // The apiserver would judge these by the proxy's rights, so they are judged here.
-            Box::pin(impersonation::authorize(reviews, &self, &asked)).await?;
+            for right in impersonation::needed_rights(&asked)? {
+                Box::pin(authorizer.require(&self, &right.attributes())).await?;
+            }
             self.credentials.headers.clear();
         }
         self.credentials.headers.extend(asked);
@@ -189,8 +196,26 @@ impl Caller {
         Ok(self)
     }
 
-    /// The ServiceAccount that the caller's token says it is for, unless they impersonate.
-    pub fn claimed_service_account(&self) -> Option<String> {
+    /// Whom the caller's headers or token name. Nothing here verifies that, so it must grant nothing.
+    pub(super) fn stated_user(&self) -> Option<User> {
+        let values = |header: &'static str| {
+            let all = (self.credentials.headers.iter()).filter(move |(name, _)| name == header);
+            all.map(|(_, value)| String::from_utf8_lossy(value.as_bytes()).into_owned())
+        };
+        let username =
+            (values("impersonate-user").next()).or_else(|| self.claimed_service_account())?;
+        let mut groups: Vec<_> = values("impersonate-group").collect();
+        groups.push("system:authenticated".to_owned());
+        let account = username.strip_prefix("system:serviceaccount:");
+        if let Some((namespace, _)) = account.and_then(|it| it.split_once(':')) {
+            groups.push("system:serviceaccounts".to_owned());
+            groups.push(format!("system:serviceaccounts:{namespace}"));
+        }
+        Some(User { username, groups })
+    }
+
+    /// The ServiceAccount that the caller's token says it is for.
+    fn claimed_service_account(&self) -> Option<String> {
         #[derive(serde::Deserialize)]
         struct Claims {
             sub: String,

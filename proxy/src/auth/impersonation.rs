@@ -1,28 +1,46 @@
-//! The apiserver's checks on `Impersonate-*`, for callers who reach it under the proxy's identity.
+//! The rights that the apiserver requires for `Impersonate-*` headers.
+
+use std::borrow::Cow;
 
 use http::{HeaderName, HeaderValue};
 use percent_encoding::percent_decode_str;
 
 use super::AuthError::BadImpersonation;
-use super::{Attributes, Caller, Result, Reviews};
+use super::{Attributes, Result};
 use crate::base::request::has_valid_escapes;
+use crate::client::is_impersonation;
 
 const AUTHENTICATION: &str = "authentication.k8s.io";
 
-pub(super) async fn authorize(
-    reviews: &Reviews,
-    caller: &Caller,
-    asked: &[(HeaderName, HeaderValue)],
-) -> Result<()> {
+pub(super) struct Right<'a> {
+    attributes: Attributes<'a>,
+    /// The key of an extra, which counts as the subresource.
+    extra: Cow<'a, str>,
+}
+
+impl Right<'_> {
+    pub fn attributes(&self) -> Attributes<'_> {
+        Attributes {
+            subresource: &self.extra,
+            ..self.attributes
+        }
+    }
+}
+
+/// One for each `Impersonate-*` header among `headers`.
+pub(super) fn needed_rights(headers: &[(HeaderName, HeaderValue)]) -> Result<Vec<Right<'_>>> {
+    let mut rights = Vec::new();
     // Without a user, the request would run as the proxy itself.
-    let mut users = asked.iter().filter(|(name, _)| name == "impersonate-user");
+    let mut users = headers
+        .iter()
+        .filter(|(name, _)| name == "impersonate-user");
     if users
         .next()
         .is_none_or(|(_, user)| user.as_bytes().trim_ascii().is_empty())
     {
         return Err(BadImpersonation("impersonate without Impersonate-User"));
     }
-    for (header, value) in asked {
+    for (header, value) in headers.iter().filter(|(name, _)| is_impersonation(name)) {
         let name = std::str::from_utf8(value.as_bytes()).ok();
         let name = (name.filter(|name| name.trim() == *name)).ok_or(BadImpersonation(
             "impersonate a name that is not plain text",
@@ -51,13 +69,12 @@ pub(super) async fn authorize(
             }
             _ if !extra.is_empty() => {
                 (attributes.group, attributes.resource) = (AUTHENTICATION, "userextras");
-                attributes.subresource = &extra;
             }
             _ => return Err(BadImpersonation("pass on this Impersonate-* header")),
         }
-        reviews.require(caller, &attributes).await?;
+        rights.push(Right { attributes, extra });
     }
-    Ok(())
+    Ok(rights)
 }
 
 /// With any other spelling the apiserver sees an ordinary user, and so must the check.

@@ -1,16 +1,20 @@
 //! Who is calling, and what they may do. The apiserver decides both.
 
 mod attributes;
+mod authorizer;
 mod caller;
 mod certificate;
 mod impersonation;
 mod rbac;
 mod reviews;
+mod widening;
 
 pub use attributes::Attributes;
+pub use authorizer::Authorizer;
 pub use caller::{Authenticator, Caller, Fingerprint, OwnToken, fingerprint};
 pub use certificate::{CertificateUser, ClientCertificate};
-pub use reviews::Reviews;
+pub use rbac::Rbac;
+pub use widening::AuthorizationArgs;
 
 use crate::client::ClientError;
 

@@ -1,181 +1,195 @@
 //! Asking the apiserver, as the caller, who they are and what they may do.
+//!
+//! A review is a create, so it passes admission, which a read does not. A webhook that hangs or is
+//! down can thus fail every review while reads work, and reads must then do without.
 
+use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use http::Method;
 use moka::future::Cache;
-use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{sleep, timeout};
 
-use super::caller::fingerprint;
-use super::{Attributes, AuthError, Caller, Fingerprint, rbac};
+use super::{Attributes, Caller, Fingerprint};
 use crate::base::metrics::Metrics;
-use crate::cacher::Cacher;
-use crate::client::{ClientError, JSON, Result, Upstream, UpstreamRequest};
+use crate::base::tasks::Tasks;
+use crate::client::{ClientError, JSON, Reply, Result, Upstream, UpstreamRequest};
 
-/// Counted from when the question was sent, so any revocation takes hold within 10 s.
-const KEEP: Duration = Duration::from_secs(9);
-/// While RBAC is not watched, or has just changed and the apiserver's authorizer may lag.
-const KEEP_BRIEFLY: Duration = Duration::from_millis(500);
-const AUTHORIZER_LAG: Duration = Duration::from_secs(2);
-const MAX_KEPT: u64 = 100_000;
+const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
+const USER_REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 /// A burst of new callers reaches the apiserver this many at a time, which leaves it room to write.
 const AT_ONCE: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(20);
+/// A review that takes longer than this makes the proxy look for the cause.
+const SLOW: Duration = Duration::from_millis(250);
+/// How much longer than a plain read a review may take before admission is taken to hang.
+const HANGING: Duration = Duration::from_millis(750);
+/// How long reads do without reviews after one has failed, so that each costs one request.
+const PAUSE: Duration = Duration::from_secs(2);
 
-#[derive(Clone)]
-struct Expiring<T> {
-    answer: T,
-    until: Instant,
+/// What a request does if its review fails.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OnFailure {
+    Fail,
+    /// It goes on without, so it does not wait for a review that is known to hang.
+    GoOn,
 }
 
-/// Only what is allowed is kept. A denial goes on to the apiserver anyway, and so the brief 403s
-/// of one that is starting up leave no trace.
-pub struct Reviews {
+#[derive(Clone)]
+pub(super) struct Reviews {
     upstream: Arc<Upstream>,
-    pub(super) cacher: Arc<Cacher>,
     metrics: Arc<Metrics>,
-    decisions: Cache<Fingerprint, Expiring<bool>>,
-    users: Cache<Fingerprint, Expiring<Arc<Value>>>,
-    /// Part of every decision's key, so that raising it forgets them all.
-    epoch: AtomicU64,
-    rbac_changed: Mutex<Option<Instant>>,
-    permits: Semaphore,
+    tasks: Tasks,
+    permits: Arc<Semaphore>,
+    /// Whether the proxy's own reviews fail although its reads work.
+    are_failing: watch::Sender<bool>,
+    probing: Arc<Semaphore>,
+    /// The callers whose last review failed.
+    paused: Cache<Fingerprint, ()>,
+}
+
+fn unavailable() -> ClientError {
+    ClientError::NotServed("reviews".to_owned())
 }
 
 impl Reviews {
-    pub fn new(upstream: Arc<Upstream>, cacher: Arc<Cacher>, metrics: Arc<Metrics>) -> Self {
+    pub fn new(upstream: Arc<Upstream>, metrics: Arc<Metrics>, tasks: Tasks) -> Self {
+        let paused = Cache::builder().max_capacity(10_000).time_to_live(PAUSE);
         Self {
             upstream,
-            cacher,
             metrics,
-            decisions: new_cache(),
-            users: new_cache(),
-            epoch: AtomicU64::new(0),
-            rbac_changed: Mutex::new(None),
-            permits: Semaphore::new(AT_ONCE),
+            tasks,
+            permits: Arc::new(Semaphore::new(AT_ONCE)),
+            are_failing: watch::Sender::new(false),
+            probing: Arc::new(Semaphore::new(1)),
+            paused: paused.build(),
         }
     }
 
-    pub(super) fn forget_all(&self) {
-        *self.rbac_changed.lock() = Some(Instant::now());
-        self.epoch.fetch_add(1, Ordering::AcqRel);
-    }
-
-    /// Whether the apiserver says yes. An error is its refusal to say, such as a 401.
-    pub async fn allows(&self, caller: &Caller, attributes: &Attributes<'_>) -> Result<bool> {
-        let epoch = self.epoch.load(Ordering::Acquire).to_le_bytes();
-        let asked = [
-            attributes.verb,
-            attributes.group,
-            attributes.version,
-            attributes.resource,
-            attributes.subresource,
-            attributes.namespace,
-            attributes.name,
-            attributes.field_selector,
-            attributes.label_selector,
-        ];
-        let who = [&caller.identity[..], &epoch];
-        let key = fingerprint(who.into_iter().chain(asked.map(str::as_bytes)));
-        let decide = async || {
-            let path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
-            let (sent, status) = self.send(caller, path, attributes.review()).await?;
-            let changed = *self.rbac_changed.lock();
-            let is_settled = changed.is_none_or(|changed| changed + AUTHORIZER_LAG < sent);
-            let answer = status["allowed"] == true;
-            let keep = match answer {
-                true if is_settled && rbac::is_watched(&self.cacher) => KEEP,
-                true => KEEP_BRIEFLY,
-                false => Duration::ZERO,
-            };
-            let until = sent + keep;
-            Ok(Expiring { answer, until })
-        };
-        cached_or(&self.decisions, key, decide).await
-    }
-
-    /// As [`allows`](Self::allows), with a 403 for no.
-    pub async fn require(
+    /// When the review was sent, and whether it was allowed.
+    pub async fn access(
         &self,
         caller: &Caller,
         attributes: &Attributes<'_>,
-    ) -> Result<(), AuthError> {
-        if self.allows(caller, attributes).await? {
-            return Ok(());
-        }
-        let user = self.user(caller).await.unwrap_or_default();
-        Err(attributes.denied(user["username"].as_str().unwrap_or("")))
+        on_failure: OnFailure,
+    ) -> Result<(Instant, bool)> {
+        let (sent, review) = self
+            .send(caller, (ACCESS_REVIEWS, attributes.review()), on_failure)
+            .await?;
+        Ok((sent, review["status"]["allowed"] == true))
     }
 
     /// The caller's `UserInfo`; null if the apiserver is too old to say (before 1.28).
-    pub async fn user(&self, caller: &Caller) -> Result<Arc<Value>> {
-        if caller.is_anonymous() {
-            let groups = ["system:unauthenticated"];
-            return Ok(json!({"username": "system:anonymous", "groups": groups}).into());
+    pub async fn user(&self, caller: &Caller, on_failure: OnFailure) -> Result<Value> {
+        match self
+            .send(caller, (USER_REVIEWS, json!({})), on_failure)
+            .await
+        {
+            Err(ClientError::Response(reply)) if reply.status == 404 => Ok(Value::Null),
+            review => Ok(review?.1["status"]["userInfo"].clone()),
         }
-        let look_up = async || {
-            let path = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
-            let (sent, mut status) = match self.send(caller, path, json!({})).await {
-                Err(ClientError::Response(reply)) if reply.status == 404 => {
-                    (Instant::now(), json!({}))
-                }
-                other => other?,
-            };
-            let answer = status.get_mut("userInfo").map(Value::take);
-            let (answer, until) = (Arc::new(answer.unwrap_or_default()), sent + KEEP);
-            Ok(Expiring { answer, until })
-        };
-        cached_or(&self.users, caller.identity, look_up).await
     }
 
-    /// When the review was sent, and its status.
-    async fn send(&self, caller: &Caller, path: &str, review: Value) -> Result<(Instant, Value)> {
-        let outgoing = UpstreamRequest::new(Method::POST, path).body(JSON, review.to_string());
-        let in_turn = async {
+    /// Lets the caller's reads do without reviews for a moment.
+    pub async fn pause(&self, caller: &Caller) {
+        self.paused.insert(caller.identity, ()).await;
+    }
+
+    pub fn is_paused(&self, caller: &Caller) -> bool {
+        self.paused.contains_key(&caller.identity)
+    }
+
+    async fn send(
+        &self,
+        caller: &Caller,
+        (path, review): (&str, Value),
+        on_failure: OnFailure,
+    ) -> Result<(Instant, Value)> {
+        let goes_on = on_failure == OnFailure::GoOn;
+        if goes_on && self.is_paused(caller) {
+            return Err(unavailable());
+        }
+        let exchange = async {
             let _own_permit = match &caller.review_permits {
                 Some(permits) => permits.acquire().await.ok(),
                 None => None,
             };
             let _permit = self.permits.acquire().await;
-            let sent = Instant::now();
-            self.metrics.reviews.inc();
-            let reply = self.upstream.fetch(&caller.credentials, outgoing).await?;
-            let mut review: Value = reply.success()?.json()?;
-            let status = review.get_mut("status").map(Value::take);
-            Ok((sent, status.unwrap_or_default()))
+            let (sent, mut reply) = (Instant::now(), pin!(self.post(caller, path, &review)));
+            if let Ok(reply) = timeout(SLOW, &mut reply).await {
+                return Ok::<_, ClientError>((sent, reply?));
+            }
+            self.probe();
+            Ok((sent, reply.await?))
         };
-        let answer = tokio::time::timeout(TIMEOUT, in_turn).await;
-        answer.map_err(|_| ClientError::TIMEOUT)?
+        let mut are_failing = self.are_failing.subscribe();
+        let answer = tokio::select! {
+            biased;
+            _ = are_failing.wait_for(|it| *it), if goes_on => None,
+            answer = timeout(TIMEOUT, exchange) => answer.ok(),
+        };
+        let (sent, reply) = answer.ok_or_else(|| {
+            if goes_on {
+                unavailable()
+            } else {
+                ClientError::TIMEOUT
+            }
+        })??;
+        if reply.status.is_server_error() {
+            self.probe();
+        }
+        if !reply.status.is_success() && reply.status != 404 {
+            self.pause(caller).await;
+        }
+        Ok((sent, reply.success()?.json()?))
     }
-}
 
-fn new_cache<T: Clone + Send + Sync + 'static>() -> Cache<Fingerprint, Expiring<T>> {
-    let builder = Cache::builder().max_capacity(MAX_KEPT).time_to_live(KEEP);
-    builder.build()
-}
-
-/// The kept answer, or else one new answer for all who ask at the same time.
-async fn cached_or<T, F>(
-    cache: &Cache<Fingerprint, Expiring<T>>,
-    key: Fingerprint,
-    compute: impl FnOnce() -> F,
-) -> Result<T>
-where
-    T: Clone + Send + Sync + 'static,
-    F: Future<Output = Result<Expiring<T>>>,
-{
-    match cache.get(&key).await {
-        Some(cached) if cached.until > Instant::now() => return Ok(cached.answer),
-        Some(_) => cache.invalidate(&key).await,
-        None => {}
+    async fn post(&self, caller: &Caller, path: &str, review: &Value) -> Result<Reply> {
+        self.metrics.reviews.inc();
+        let outgoing = UpstreamRequest::new(Method::POST, path).body(JSON, review.to_string());
+        self.upstream.fetch(&caller.credentials, outgoing).await
     }
-    let cached = Box::pin(cache.try_get_with(key, compute())).await;
 
-    cached
-        .map(|cached| cached.answer)
-        .map_err(Arc::unwrap_or_clone)
+    /// Finds out, with the proxy's own identity, whether reviews fail for all and for how long.
+    /// One caller's review proves nothing, since they can make it fail.
+    fn probe(&self) {
+        let Ok(permit) = self.probing.clone().try_acquire_owned() else {
+            return;
+        };
+        let reviews = self.clone();
+        tokio::spawn(self.tasks.guard("review-probe", async move {
+            let _permit = permit;
+            loop {
+                let are_failing = reviews.fail_while_reads_work().await;
+                if reviews.are_failing.send_replace(are_failing) != are_failing && are_failing {
+                    tracing::warn!(
+                        "reads are forwarded while reviews fail; check the admission webhooks"
+                    );
+                }
+                sleep(PAUSE).await;
+                if !are_failing {
+                    return;
+                }
+            }
+        }));
+    }
+
+    /// An apiserver that is merely overloaded answers the read slowly too. Forwarding every read
+    /// to it would be the worst thing to do.
+    async fn fail_while_reads_work(&self) -> bool {
+        let reads_work = async || {
+            let version = self.upstream.fetch_own(UpstreamRequest::get("/version"));
+            matches!(timeout(SLOW / 2, version).await, Ok(Ok(reply)) if reply.status.is_success())
+        };
+        let (own, review) = (Caller::own(), Attributes::LIST_NAMESPACES.review());
+        let fails = async || match timeout(HANGING, self.post(&own, ACCESS_REVIEWS, &review)).await
+        {
+            Ok(reply) => reply.is_ok_and(|it| it.status.is_server_error()),
+            Err(_) => true,
+        };
+        reads_work().await && fails().await && reads_work().await
+    }
 }

@@ -42,7 +42,7 @@ reasons! {
     Unproven = "unproven",
     /// A watch took its initial state from the apiserver, and goes on from the store.
     InitialState = "initial-state",
-    /// The apiserver renders Tables.
+    /// The Table has a row or a form that the cache cannot reproduce.
     Table = "table",
     /// The caller may not, or the apiserver would not say.
     Unauthorized = "unauthorized",

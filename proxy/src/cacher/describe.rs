@@ -8,8 +8,8 @@ use kubeveil_cache::selector::{NAMESPACE_FIELD, SelectableField};
 use kubeveil_cache::wire::{EventType, FieldPath};
 use serde_json::Value;
 
-use super::StoreKey;
 use super::fill::FillError;
+use super::{Form, StoreKey};
 use crate::base::request::{Query, Resource, name_selector};
 use crate::client::{Credentials, Events, Result, Upstream, UpstreamRequest};
 
@@ -27,13 +27,15 @@ pub struct Description {
     pub has_watch_list: bool,
     /// The uid and generation of its CRD, if it has one that the proxy may read.
     pub definition: Option<(String, String)>,
+    /// The `additionalPrinterColumns` of that CRD.
+    pub printer_columns: Option<Vec<Value>>,
 }
 
 pub fn definitions() -> Resource {
     Resource::new("apiextensions.k8s.io", "v1", "customresourcedefinitions")
 }
 
-fn probe_query() -> Query {
+pub(super) fn probe_query() -> Query {
     Query::default().with_field_term(&name_selector(PROBE_NAME))
 }
 
@@ -64,11 +66,12 @@ pub(super) async fn describe(
         selects_namespace: discovered.is_namespaced,
         has_watch_list,
         definition: None,
+        printer_columns: None,
     };
     if !resource.is_built_in() {
         read_definition(upstream, resource, &mut description).await?;
     }
-    if key.is_metadata_only {
+    if key.form == Form::Metadata {
         description.fields.clear();
     }
     // Which fields there are depends on the apiserver's version and gates, so ask it.
@@ -84,7 +87,7 @@ pub(super) async fn describe(
             }
         }
     }
-    if !description.is_namespaced && !key.is_metadata_only {
+    if !description.is_namespaced && key.form != Form::Metadata {
         description.selects_namespace = selects_by(upstream, resource, &[NAMESPACE_FIELD]).await?;
     }
     Ok((description, bookmark))
@@ -105,10 +108,12 @@ async fn selects_by(upstream: &Upstream, resource: &Resource, fields: &[&str]) -
 
 /// It also shows, before any list is made, whether the proxy may watch.
 async fn try_watch_list(upstream: &Upstream, key: &StoreKey) -> Result<(Option<Bytes>, bool)> {
-    let path = probe_query().on(&key.resource.path("", ""))
-        + "&watch=1&allowWatchBookmarks=1&sendInitialEvents=1&resourceVersion=0\
-           &resourceVersionMatch=NotOlderThan&timeoutSeconds=5";
-    let outgoing = UpstreamRequest::get(path).accept(&key.accept(false));
+    let query = "watch=1&allowWatchBookmarks=1&sendInitialEvents=1&resourceVersion=0\
+                 &resourceVersionMatch=NotOlderThan&timeoutSeconds=5";
+    let outgoing = key.request(
+        "",
+        &Query::new(query).with_field_term(&name_selector(PROBE_NAME)),
+    );
     let mut events = match Events::of(upstream.open(Credentials::OWN, outgoing).await?).await {
         Err(error) if matches!(error.code(), Some(400 | 422)) => return Ok((None, false)),
         opened => opened?,
@@ -133,13 +138,13 @@ async fn read_definition(
     let metadata = &definition["metadata"];
     let uid = metadata["uid"].as_str().unwrap_or("").to_owned();
     description.definition = Some((uid, metadata["generation"].to_string()));
-    let versions = definition["spec"]["versions"]
-        .as_array()
-        .into_iter()
-        .flatten();
-    description.fields = versions
-        .filter(|version| version["name"] == resource.version())
-        .flat_map(|version| version["selectableFields"].as_array().into_iter().flatten())
+    let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
+    let mut versions = list(&definition["spec"]["versions"]).into_iter();
+    let version = versions
+        .find(|it| it["name"] == resource.version())
+        .unwrap_or_default();
+    description.printer_columns = Some(list(&version["additionalPrinterColumns"]));
+    description.fields = (list(&version["selectableFields"]).iter())
         .filter_map(|field| FieldPath::parse(field["jsonPath"].as_str()?).ok())
         .map(SelectableField::custom)
         .collect();

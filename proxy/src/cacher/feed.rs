@@ -18,12 +18,13 @@ use super::verify::until_different;
 use super::{CachedResource, Cacher, State, StoreEntry, StoreKey};
 use crate::base::backoff::Backoff;
 use crate::base::cache_status::Bypass;
+use crate::base::request::Query;
 use crate::client::{ClientError, Events, Result, UpstreamRequest};
 
 /// History and watchers are kept through an apiserver's restart, which takes a minute.
 const MAX_OUTAGE: Duration = Duration::from_secs(90);
-/// A store that did not fit is tried again after this long, if it is still wanted.
-const OVER_MEMORY_PAUSE: Duration = Duration::from_secs(60);
+/// A store that did not fit, or whose Table cannot be reproduced, is tried again after this long.
+const LONG_PAUSE: Duration = Duration::from_secs(60);
 /// The feed of a deleted CRD has this long to deliver the rest, unless the apiserver ends it.
 const LAST_EVENTS: Duration = Duration::from_secs(2);
 /// The longest `Retry-After` that a feed obeys.
@@ -113,7 +114,7 @@ pub(super) async fn run(cacher: Arc<Cacher>, entry: Arc<StoreEntry>) {
         }
         let failed = Instant::now();
         match reason {
-            Bypass::MaxMemory => sleep(OVER_MEMORY_PAUSE).await,
+            Bypass::MaxMemory | Bypass::Table => sleep(LONG_PAUSE).await,
             _ => backoff.pause().await,
         }
         // It is tried again only while somebody asks for it.
@@ -262,11 +263,9 @@ fn retry_after(error: &ClientError) -> Option<Duration> {
 
 /// The request for the changes of a store after `version`.
 pub fn watch_from(key: &StoreKey, version: u64, seconds: u64) -> UpstreamRequest {
-    let path = key.resource.path("", "");
-    let path = format!(
-        "{path}?watch=1&allowWatchBookmarks=1&resourceVersion={version}&timeoutSeconds={seconds}"
-    );
-    UpstreamRequest::get(path).accept(&key.accept(false))
+    let query =
+        format!("watch=1&allowWatchBookmarks=1&resourceVersion={version}&timeoutSeconds={seconds}");
+    key.request("", &Query::new(query))
 }
 
 async fn watch_once(cacher: &Cacher, cached: &CachedResource) -> Result<End> {
@@ -306,6 +305,10 @@ async fn apply_all(cached: &CachedResource, events: &mut Events) -> Result<bool>
                 }
             }
         }
+        // Before they are published, so that whoever sees a change also sees that it is recent.
+        if changes.iter().any(|it| !matches!(it, Change::Progress(_))) {
+            *cached.changed_at.lock() = Instant::now();
+        }
         if let Err(error) = cached.store.apply(changes) {
             tracing::warn!("the feed of {}: {error}", cached.key);
             return Ok(false);
@@ -323,7 +326,10 @@ impl CachedResource {
             let status = kubeveil_filters::Status::from_body(self.key.encoding, &frame.object);
             return Err(status.map_or(ClientError::TIMEOUT, ClientError::Watch));
         }
-        let object = self.ingest.object(&self.shape.item(&frame.object)?)?;
+        let object = match &self.table {
+            Some(table) => table.object_of_event(&self.ingest, &frame.object)?,
+            None => self.ingest.object(&self.shape.item(&frame.object)?)?,
+        };
         Ok(match frame.kind {
             EventType::Bookmark => Change::Progress(object.version()),
             EventType::Deleted => Change::Delete(object),

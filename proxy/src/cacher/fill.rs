@@ -5,17 +5,18 @@ use std::time::Instant;
 
 use http::header::WARNING;
 use kubeveil_cache::wire::{List, Malformed, Shape};
-use kubeveil_cache::{Ingest, Snapshot, Store};
+use kubeveil_cache::{Ingest, Object, Snapshot, Store};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::describe::{PROBE_NAME, describe};
 use super::resource::Health;
-use super::{CachedResource, Cacher, StoreKey};
+use super::segments::Segments;
+use super::{CachedResource, Cacher, Form, StoreKey, Table};
 use crate::base::cache_status::Bypass;
 use crate::base::request::Query;
 use crate::cacher::freshness::Proofs;
-use crate::client::{ClientError, Reply, Upstream, UpstreamRequest};
+use crate::client::{ClientError, Reply, Upstream};
 
 const MIN_PAGE: usize = 200;
 /// Each page costs the apiserver a walk of all that is left, so a larger list gets no more pages
@@ -35,6 +36,8 @@ fn next_page_size(objects: usize, bytes: usize, total: usize) -> usize {
 pub enum FillError {
     #[error("{0}")]
     Uncacheable(&'static str),
+    #[error("its Table cannot be reproduced")]
+    Table,
     #[error("it does not fit in cache.maxMemory")]
     OverMemory,
     /// The probe's name would send the reader looking for an object.
@@ -49,6 +52,7 @@ impl FillError {
     pub(super) fn reason(&self) -> Bypass {
         match self {
             Self::Uncacheable(_) => Bypass::Uncacheable,
+            Self::Table => Bypass::Table,
             Self::OverMemory => Bypass::MaxMemory,
             Self::Failed(error) => match error.code() {
                 Some(403) => Bypass::ProxyForbidden,
@@ -73,12 +77,10 @@ pub async fn list_pages<E: From<ClientError>>(
     query: &Query,
     mut on_page: impl FnMut(&Reply, &List<'_>) -> Result<(), E>,
 ) -> Result<u64, E> {
-    let path = key.resource.path(namespace, "");
     let (mut query, mut page_size, mut read) = (query.clone(), MIN_PAGE, 0);
     loop {
         query = query.with("limit", &page_size.to_string());
-        let outgoing = UpstreamRequest::get(query.on(&path)).accept(&key.accept(true));
-        let reply = match upstream.fetch_own(outgoing).await {
+        let reply = match upstream.fetch_own(key.request(namespace, &query)).await {
             // These objects are far larger than those before them.
             Err(ClientError::TooLarge) if page_size > 1 => {
                 page_size = page_size.div_ceil(16);
@@ -102,6 +104,18 @@ pub async fn list_pages<E: From<ClientError>>(
     }
 }
 
+/// An item of a list, or a row if the store is of a `table`.
+pub(super) fn object_of_item(
+    ingest: &Ingest,
+    table: Option<&Table>,
+    item: &[u8],
+) -> Result<Object, Malformed> {
+    match table {
+        Some(table) => table.object_of_row(ingest, item),
+        None => ingest.object(item),
+    }
+}
+
 pub(super) async fn fill(
     cacher: &Cacher,
     key: &StoreKey,
@@ -118,6 +132,13 @@ pub(super) async fn fill(
     let budget = *all_rules.config().cache.max_memory;
     let is_known = key.resource.is_built_in() || description.definition.is_some();
 
+    let table = match key.form {
+        Form::Table => {
+            Some(Table::describe(&cacher.upstream, key, &description, bookmark.as_deref()).await?)
+        }
+        _ => None,
+    };
+
     let (mut snapshot, mut shape, mut warnings) = (Snapshot::default(), None, Vec::new());
     let on_page = |reply: &Reply, list: &List<'_>| {
         let shape = shape.get_or_insert_with(|| Shape::of(list, &description.kind));
@@ -127,19 +148,25 @@ pub(super) async fn fill(
         }
         warnings = reply.headers.get_all(WARNING).iter().cloned().collect();
         for item in &list.items {
-            snapshot.insert(Arc::new(ingest.object(item)?));
+            snapshot.insert(Arc::new(object_of_item(&ingest, table.as_ref(), item)?));
         }
-        match may_overflow || snapshot.bytes() + cacher.bytes() <= budget {
+        // Segments give way to objects.
+        let others: usize = cacher.filled().map(|it| it.store.stats().bytes).sum();
+        match may_overflow || snapshot.bytes() + others <= budget {
             true => Ok(()),
             false => Err(FillError::OverMemory),
         }
     };
     let version = list_pages(&cacher.upstream, key, "", &Query::default(), on_page).await?;
     let mut shape = shape.ok_or(Malformed("list"))?;
-    if let Some(bookmark) = bookmark {
+    if let Some(bookmark) = bookmark.filter(|_| table.is_none()) {
         shape.learn_bookmark(&bookmark)?;
     }
+    let room = budget.saturating_sub(snapshot.bytes() + cacher.bytes());
     Ok(CachedResource {
+        table: table.map(Arc::new),
+        segments: Segments::new(room),
+        changed_at: Mutex::new(Instant::now()),
         upstream: cacher.upstream.clone(),
         tasks: cacher.tasks.clone(),
         key: key.clone(),

@@ -2,14 +2,34 @@
 
 use kubeveil_cache::wire::Encoding;
 
-use crate::base::request::{Offer, Resource, View};
+use crate::base::request::{Offer, Query, Resource, View};
+use crate::client::UpstreamRequest;
 
 /// One resource in one representation.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct StoreKey {
     pub resource: Resource,
     pub encoding: Encoding,
-    pub is_metadata_only: bool,
+    pub form: Form,
+}
+
+/// How much of each object a store has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Form {
+    Whole,
+    Metadata,
+    /// The whole object, and the cells of its row.
+    Table,
+}
+
+impl Form {
+    pub fn of(is_metadata_only: bool) -> Self {
+        if is_metadata_only {
+            Self::Metadata
+        } else {
+            Self::Whole
+        }
+    }
 }
 
 impl StoreKey {
@@ -18,30 +38,38 @@ impl StoreKey {
         Self {
             resource,
             encoding: Encoding::Json,
-            is_metadata_only: false,
+            form: Form::Whole,
         }
     }
 
     /// Metadata in JSON.
     pub fn metadata(resource: Resource) -> Self {
         Self {
-            is_metadata_only: true,
+            form: Form::Metadata,
             ..Self::json(resource)
         }
     }
 
-    /// The `Accept` of a list, or else of a watch, in this representation.
-    pub fn accept(&self, is_list: bool) -> String {
-        let view = View::of(self.is_metadata_only, is_list);
-        Offer::new(self.encoding.into(), view).header()
+    /// A list of `namespace` (empty for all) in this representation, or a watch if `query` says so.
+    pub fn request(&self, namespace: &str, query: &Query) -> UpstreamRequest {
+        let (path, is_list) = (
+            self.resource.path(namespace, ""),
+            query.get("watch").is_none(),
+        );
+        let (target, view) = match self.form {
+            Form::Table => (query.with("includeObject", "Object").on(&path), View::Table),
+            form => (query.on(&path), View::of(form == Form::Metadata, is_list)),
+        };
+        UpstreamRequest::get(target).accept(&Offer::new(self.encoding.into(), view).header())
     }
 
     pub fn representation(&self) -> &'static str {
-        match (self.encoding, self.is_metadata_only) {
-            (Encoding::Json, false) => "json",
-            (Encoding::Json, true) => "json-metadata",
-            (Encoding::Protobuf, false) => "protobuf",
-            (Encoding::Protobuf, true) => "protobuf-metadata",
+        match (self.encoding, self.form) {
+            (_, Form::Table) => "table",
+            (Encoding::Json, Form::Whole) => "json",
+            (Encoding::Json, Form::Metadata) => "json-metadata",
+            (Encoding::Protobuf, Form::Whole) => "protobuf",
+            (Encoding::Protobuf, Form::Metadata) => "protobuf-metadata",
         }
     }
 }

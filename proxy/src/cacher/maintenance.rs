@@ -77,8 +77,7 @@ impl Cacher {
             self.preload(&rules).await;
             self.evict(&rules);
             if let Some(etcd) = &self.etcd {
-                let filled = self.entries().into_iter().flat_map(|it| it.serving());
-                filled.for_each(|cached| etcd.note_lag(&cached));
+                self.filled().for_each(|cached| etcd.note_lag(&cached));
             }
             // The allocator gives memory back only as it is used, so an idle proxy would keep its peak.
             mimalloc::collect(true);
@@ -100,6 +99,12 @@ impl Cacher {
             }
             resolved.lock().insert(name.to_owned(), resource);
         }
+    }
+
+    /// Compressed segments may have the room that objects leave, and give way first.
+    fn limit_segments(&self, max_memory: usize) {
+        let room = max_memory.checked_sub(self.bytes());
+        self.filled().for_each(|cached| cached.segments.trim(room));
     }
 
     fn evict(&self, rules: &Rules) {
@@ -125,6 +130,7 @@ impl Cacher {
                 candidates.push((entry, stats.bytes));
             }
         }
+        self.limit_segments(*cache.max_memory);
         // The largest goes first: that costs the fewest resources their cache.
         candidates.sort_by_key(|(_, bytes)| *bytes);
         while self.bytes() > *cache.max_memory

@@ -1,6 +1,7 @@
 //! The registry of stores, the feeds that keep them current, and the proofs that they are.
 
 mod describe;
+mod documents;
 mod feed;
 mod fill;
 mod freshness;
@@ -8,6 +9,8 @@ mod key;
 mod maintenance;
 mod namespaces;
 mod resource;
+mod segments;
+mod table;
 mod verify;
 
 use std::sync::Arc;
@@ -20,12 +23,15 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-pub use describe::{PROBE_NAME, definitions, probe};
+pub use describe::{definitions, probe};
+pub use documents::{Document, DocumentKey};
 pub use fill::list_pages;
 pub use freshness::{Etcd, EtcdArgs, WaitPolicy};
-pub use key::StoreKey;
+pub use key::{Form, StoreKey};
 pub use namespaces::{NamespaceWatch, Namespaces, NamespacesError};
 pub use resource::{CachedResource, Health};
+pub use segments::Segment;
+pub use table::{Cells, Table};
 
 use crate::base::cache_status::Bypass;
 use crate::base::metrics::Metrics;
@@ -114,6 +120,7 @@ pub struct Cacher {
     tasks: Tasks,
     entries: DashMap<StoreKey, Arc<StoreEntry>>,
     preload: maintenance::Preload,
+    documents: documents::Documents,
 }
 
 impl Cacher {
@@ -124,7 +131,7 @@ impl Cacher {
         metrics: Arc<Metrics>,
         tasks: Tasks,
     ) -> Arc<Self> {
-        let (entries, preload) = Default::default();
+        let (entries, preload, documents) = Default::default();
         Arc::new(Self {
             upstream,
             etcd,
@@ -133,6 +140,7 @@ impl Cacher {
             tasks,
             entries,
             preload,
+            documents,
         })
     }
 
@@ -206,7 +214,7 @@ impl Cacher {
         self.entries.get(key)?.serving().ok()
     }
 
-    /// Every filled representation of `resource`.
+    /// Every filled store of the objects or the metadata of `resource`.
     pub fn representations(
         &self,
         resource: &Resource,
@@ -216,7 +224,7 @@ impl Cacher {
             self.serving(&StoreKey {
                 resource: resource.clone(),
                 encoding,
-                is_metadata_only,
+                form: Form::of(is_metadata_only),
             })
         })
     }
@@ -237,11 +245,11 @@ impl Cacher {
         removed.map(|(_, entry)| entry.evicted.cancel()).is_some()
     }
 
+    fn filled(&self) -> impl Iterator<Item = Arc<CachedResource>> + use<> {
+        self.entries().into_iter().flat_map(|it| it.serving())
+    }
+
     fn bytes(&self) -> usize {
-        let serving = self
-            .entries()
-            .into_iter()
-            .filter_map(|it| it.serving().ok());
-        serving.map(|cached| cached.store.stats().bytes).sum()
+        self.filled().map(|cached| cached.bytes()).sum()
     }
 }

@@ -13,7 +13,7 @@ use kubeveil_cache::{Ingest, Notice, Object, Snapshot, Watcher};
 use kubeveil_filters::Plan;
 
 use self::NamespacesError::{Relabelled, Unavailable};
-use super::{CachedResource, Cacher, StoreEntry, StoreKey, WaitPolicy};
+use super::{CachedResource, Cacher, Form, StoreEntry, StoreKey, WaitPolicy};
 use crate::base::request::Resource;
 use crate::client::{ClientError, UpstreamRequest};
 
@@ -34,7 +34,7 @@ impl Cacher {
     pub fn namespaces(self: &Arc<Self>) -> Arc<StoreEntry> {
         let resource = Resource::namespaces();
         self.pin(&StoreKey {
-            is_metadata_only: !self.rules.get().of(resource.name()).needs_whole_object(),
+            form: Form::of(!self.rules.get().of(resource.name()).needs_whole_object()),
             ..StoreKey::json(resource)
         })
     }

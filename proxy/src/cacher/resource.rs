@@ -5,15 +5,17 @@ use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
 use http::HeaderValue;
-use kubeveil_cache::wire::Shape;
-use kubeveil_cache::{Ingest, Snapshot, Store};
+use kubeveil_cache::wire::{Malformed, Shape};
+use kubeveil_cache::{Ingest, Object, Snapshot, Store};
 use kubeveil_filters::ResourceRules;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::StoreKey;
 use super::describe::Description;
+use super::fill::object_of_item;
 use super::freshness::Proofs;
+use super::segments::Segments;
+use super::{StoreKey, Table};
 use crate::base::tasks::Tasks;
 use crate::client::Upstream;
 
@@ -36,7 +38,10 @@ pub struct CachedResource {
     pub key: StoreKey,
     pub store: Arc<Store>,
     pub shape: Arc<Shape>,
-    pub ingest: Ingest,
+    pub(super) ingest: Ingest,
+    /// If its objects have rows.
+    pub table: Option<Arc<Table>>,
+    pub segments: Segments,
     pub description: Description,
     /// The rules that its objects were derived under.
     pub rules: Arc<ResourceRules>,
@@ -48,6 +53,8 @@ pub struct CachedResource {
     pub(super) health: Mutex<Health>,
     /// What the last comparison showed, while that is ahead of the store's position.
     pub(super) compared: ArcSwapOption<Snapshot>,
+    /// When the feed last delivered a change, or else when the store was filled.
+    pub(super) changed_at: Mutex<Instant>,
     /// When the feed last delivered anything.
     pub(super) last_heard: Mutex<Instant>,
     /// A version that the store is known to lack, and since when.
@@ -58,6 +65,16 @@ pub struct CachedResource {
 }
 
 impl CachedResource {
+    /// The memory that it counts for in `cache.maxMemory`.
+    pub fn bytes(&self) -> usize {
+        self.store.stats().bytes + self.segments.bytes()
+    }
+
+    /// An item of a list in the store's representation.
+    pub fn object(&self, item: &[u8]) -> Result<Object, Malformed> {
+        object_of_item(&self.ingest, self.table.as_deref(), item)
+    }
+
     pub fn health(&self) -> Health {
         *self.health.lock()
     }

@@ -9,7 +9,7 @@ use kubeveil_cache::{Ingest, Snapshot};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::resource::Health;
-use super::{CachedResource, Cacher, StoreKey, list_pages};
+use super::{CachedResource, Cacher, Form, StoreKey, list_pages};
 use crate::base::request::Query;
 use crate::client::ClientError;
 
@@ -34,7 +34,7 @@ pub async fn verify(cached: &CachedResource) -> Verdict {
     let key = StoreKey {
         resource: cached.key.resource.clone(),
         encoding: Encoding::Protobuf,
-        is_metadata_only: true,
+        form: Form::Metadata,
     };
     let ingest = Ingest::new(key.encoding, Vec::new(), None);
     let mut listed = HashMap::new();

@@ -8,7 +8,7 @@ use http::request::Parts;
 use http::{Response, StatusCode};
 use kubeveil_filters::{Plan, ResourceRules, Rules};
 
-use crate::auth::{Attributes, Caller, Reviews};
+use crate::auth::{Attributes, Authorizer, Caller};
 use crate::base::body::Body;
 use crate::base::request::{Accept, Query, RequestInfo};
 use crate::client::{Reply, Upstream, UpstreamRequest};
@@ -17,9 +17,9 @@ use crate::render::Negotiated;
 
 #[derive(Clone)]
 pub struct RequestContext {
-    /// With `reviews`, what it takes to act as the caller.
+    /// With `authorizer`, what it takes to act as the caller.
     pub upstream: Arc<Upstream>,
-    pub reviews: Arc<Reviews>,
+    pub authorizer: Arc<Authorizer>,
     pub client_ip: IpAddr,
     pub rules: Arc<Rules>,
     pub caller: Caller,
@@ -44,12 +44,12 @@ impl RequestContext {
     }
 
     pub async fn may(&self, attributes: &Attributes<'_>) -> Result<bool> {
-        Ok(self.reviews.allows(&self.caller, attributes).await?)
+        Ok(self.authorizer.allows(&self.caller, attributes).await?)
     }
 
     /// Fails with the apiserver's 403 unless the caller may.
     pub async fn require(&self, attributes: &Attributes<'_>) -> Result<()> {
-        Ok(self.reviews.require(&self.caller, attributes).await?)
+        Ok(self.authorizer.require(&self.caller, attributes).await?)
     }
 
     /// Fails with the apiserver's 403 unless the caller may make this very request.

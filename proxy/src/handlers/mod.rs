@@ -2,6 +2,7 @@
 
 mod audit;
 mod context;
+mod discovery;
 mod error;
 mod forward;
 mod read;
@@ -9,6 +10,7 @@ mod write;
 
 pub use audit::{Audit, AuditArgs};
 pub use context::RequestContext;
+pub use discovery::DiscoveryRequest;
 pub use error::ApiError;
 pub use forward::{Tunnel, forward};
 pub use read::ReadHandler;

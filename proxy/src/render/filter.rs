@@ -36,12 +36,13 @@ pub enum Single<'a> {
 impl Filter {
     pub fn new(plan: &Plan, negotiated: Negotiated) -> Self {
         let ingest = |encoding| Ingest::new(encoding, Vec::new(), Some(plan.rules().clone()));
+        let drops = negotiated.drops_managed_fields;
         Self {
             plan: plan.clone(),
             json: ingest(Encoding::Json),
             protobuf: ingest(Encoding::Protobuf),
-            renderer: Renderer::new(plan, negotiated.cuts),
-            row_renderer: Renderer::new(plan, negotiated.row_object == RowObject::Metadata),
+            renderer: Renderer::new(plan, negotiated.cuts, drops),
+            row_renderer: Renderer::new(plan, negotiated.row_object == RowObject::Metadata, drops),
             negotiated,
         }
     }
@@ -59,7 +60,16 @@ impl Filter {
     }
 
     pub fn keeps(&self, object: &Object, namespaces: &Namespaces) -> Result<bool> {
-        Ok(self.plan.keeps(object, namespaces.of(object))?)
+        Ok(self.is_in_shard(object) && self.plan.keeps(object, namespaces.of(object))?)
+    }
+
+    pub fn is_in_shard(&self, object: &Object) -> bool {
+        (self.negotiated.shard.as_ref()).is_none_or(|it| it.contains(object))
+    }
+
+    /// Whether it leaves out objects that the apiserver sends.
+    fn selects(&self) -> bool {
+        self.plan.has_derived_terms() || self.negotiated.shard.is_some()
     }
 
     pub fn open<'a>(&self, encoding: Encoding, body: &'a [u8]) -> Result<Single<'a>> {
@@ -120,7 +130,7 @@ impl Filter {
     pub fn object_of_row(&self, row: &[u8]) -> Result<Option<Object>> {
         match json::member(row, "object")? {
             Some(object @ [b'{', ..]) => Ok(Some(self.json.object(object)?)),
-            _ if self.plan.has_derived_terms() => Err(RenderError::RowsWithoutObjects),
+            _ if self.selects() => Err(RenderError::RowsWithoutObjects),
             _ => Ok(None),
         }
     }
@@ -192,10 +202,13 @@ impl Filter {
             self.items(&reply.list()?, encoding, namespaces, &is_wanted, &mut kept)?;
         }
         let mut meta = meta.unwrap_or_else(|| envelope.meta.clone());
-        meta.remaining.take_if(|_| self.plan.has_derived_terms());
+        meta.remaining.take_if(|_| self.selects());
+        let is_whole = !(envelope.is_table() || self.negotiated.is_metadata_only);
+        let shard = self.negotiated.shard.as_ref().filter(|_| is_whole);
+        let shard = shard.map(ToString::to_string);
         let body = match self.negotiated.cuts {
             true => Shape::metadata_only(encoding).list(&meta, &kept),
-            false => envelope.rebuild(&meta, &kept)?,
+            false => envelope.rebuild_as_shard(&meta, shard.as_deref(), &kept)?,
         };
         Ok(self.respond(first, encoding, body))
     }

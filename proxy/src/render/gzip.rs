@@ -1,4 +1,4 @@
-//! gzip for large replies that the proxy wrote itself, where a network is in between.
+//! Which replies are gzipped.
 
 use std::net::IpAddr;
 
@@ -9,24 +9,46 @@ use hyper::body::Body as _;
 use crate::base::body::{self, Body};
 
 /// The apiserver compresses what is larger than this.
-const MAX_PLAIN: u64 = 128 << 10;
+pub(super) const MAX_PLAIN: u64 = 128 << 10;
 
-pub fn compress(peer: IpAddr, asked: &HeaderMap, mut response: Response<Body>) -> Response<Body> {
-    let offers_gzip = |header: &HeaderValue| {
-        (header.to_str()).is_ok_and(|it| it.split(',').any(|coding| coding.trim() == "gzip"))
-    };
-    let size = response.body().size_hint().exact();
-    if peer.is_loopback()
-        || size.is_some_and(|size| size <= MAX_PLAIN)
-        || !asked.get(ACCEPT_ENCODING).is_some_and(offers_gzip)
-    {
-        return response;
+#[derive(Clone, Copy, Debug, Default, clap::Args)]
+pub struct GzipArgs {
+    /// Gzip large replies for clients on loopback too, such as those behind a tunnel
+    #[arg(long)]
+    gzip_on_loopback: bool,
+}
+
+impl GzipArgs {
+    /// Whether large replies to this request are gzipped. Without a network in between, that would
+    /// only cost its client time.
+    pub fn apply_to(self, peer: IpAddr, asked: &HeaderMap) -> bool {
+        let offers_gzip = |header: &HeaderValue| {
+            (header.to_str()).is_ok_and(|it| it.split(',').any(|coding| coding.trim() == "gzip"))
+        };
+        (self.gzip_on_loopback || !peer.is_loopback())
+            && asked.get(ACCEPT_ENCODING).is_some_and(offers_gzip)
     }
+}
+
+pub fn is_large(size: usize) -> bool {
+    size as u64 > MAX_PLAIN
+}
+
+/// For a response whose body is gzipped already.
+pub fn mark_gzipped(mut response: Response<Body>) -> Response<Body> {
     let headers = response.headers_mut();
     headers.remove(CONTENT_LENGTH);
     headers.insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
-    headers.append(VARY, ACCEPT_ENCODING.into());
-    response.map(body::gzip)
+    headers.append(VARY, HeaderValue::from_static("Accept-Encoding"));
+    response
+}
+
+/// Compresses a response as it is sent, unless it is small.
+pub fn compress(response: Response<Body>) -> Response<Body> {
+    match response.body().size_hint().exact() {
+        Some(..=MAX_PLAIN) => response,
+        _ => mark_gzipped(response.map(body::gzip)),
+    }
 }
 
 #[cfg(test)]
@@ -42,7 +64,10 @@ mod tests {
 
     fn reply(peer: &str, offer: &str, body: Body) -> Response<Body> {
         let asked = HeaderMap::from_iter([(ACCEPT_ENCODING, offer.parse().unwrap())]);
-        compress(peer.parse().unwrap(), &asked, Response::new(body))
+        match GzipArgs::default().apply_to(peer.parse().unwrap(), &asked) {
+            true => compress(Response::new(body)),
+            false => Response::new(body),
+        }
     }
 
     #[test]

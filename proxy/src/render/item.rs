@@ -1,4 +1,4 @@
-//! The last step from an object to the bytes of a reply, on the cached and the forwarded path.
+//! The last step from an object to its bytes in a reply, on the cached and the forwarded path.
 
 use kubeveil_cache::Object;
 use kubeveil_cache::wire::{Document, Malformed};
@@ -7,10 +7,13 @@ use kubeveil_filters::derived::Overlay;
 
 use crate::cacher::Namespaces;
 
+/// Its `Debug` form tells its outputs apart, for those that are kept compressed.
+#[derive(Debug)]
 pub struct Renderer {
-    overlay: Overlay,
+    pub(super) overlay: Overlay,
     /// Whether whole objects are cut down to their metadata.
-    cuts: bool,
+    pub(super) cuts: bool,
+    drops_managed_fields: bool,
 }
 
 /// Room for items that are not served as they are kept.
@@ -18,20 +21,34 @@ pub struct Renderer {
 pub struct Scratch {
     labelled: Vec<u8>,
     cut: Vec<u8>,
+    dropped: Vec<u8>,
 }
 
 impl Renderer {
-    pub fn new(plan: &Plan, cuts: bool) -> Self {
+    pub fn new(plan: &Plan, cuts: bool, drops_managed_fields: bool) -> Self {
         let overlay = plan.overlay().clone();
-        Self { overlay, cuts }
+        Self {
+            overlay,
+            cuts,
+            drops_managed_fields,
+        }
+    }
+
+    /// One that adds no labels.
+    pub(super) fn bare(cuts: bool) -> Self {
+        Self {
+            overlay: Overlay::default(),
+            cuts,
+            drops_managed_fields: false,
+        }
     }
 
     /// Whether items are the objects' own bytes.
-    pub fn is_verbatim(&self) -> bool {
-        self.overlay.is_empty() && !self.cuts
+    pub(super) fn is_verbatim(&self) -> bool {
+        self.overlay.is_empty() && !self.cuts && !self.drops_managed_fields
     }
 
-    pub fn item<'a>(
+    pub(super) fn item<'a>(
         &self,
         object: &'a Object,
         namespaces: &Namespaces,
@@ -43,17 +60,21 @@ impl Renderer {
             (self.overlay).write(&mut scratch.labelled, object, namespaces.of(object))?;
             item = Document::new(item.encoding, &scratch.labelled);
         }
-        if !self.cuts {
-            return Ok(item.bytes);
+        if self.cuts {
+            scratch.cut.clear();
+            item.write_metadata_only(&mut scratch.cut)?;
+            item = Document::new(item.encoding, &scratch.cut);
         }
-        scratch.cut.clear();
-        item.write_metadata_only(&mut scratch.cut)?;
-        Ok(&scratch.cut)
+        if self.drops_managed_fields {
+            scratch.dropped.clear();
+            item.write_without_managed_fields(&mut scratch.dropped)?;
+            return Ok(&scratch.dropped);
+        }
+        Ok(item.bytes)
     }
 
     pub fn to_vec(&self, object: &Object, namespaces: &Namespaces) -> Result<Vec<u8>, Malformed> {
-        Ok(self
-            .item(object, namespaces, &mut Scratch::default())?
-            .to_vec())
+        let mut scratch = Scratch::default();
+        Ok(self.item(object, namespaces, &mut scratch)?.to_vec())
     }
 }

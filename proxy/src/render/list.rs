@@ -1,5 +1,6 @@
 //! A list, written in chunks as the client reads it, with no lock held.
 
+use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -7,77 +8,124 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use hyper::body::{Frame, SizeHint};
 use kubeveil_cache::Object;
-use kubeveil_cache::wire::{ListMeta, Malformed, Shape};
+use kubeveil_cache::wire::{Encoding, ListMeta, Malformed};
 
-use super::{Renderer, Scratch};
+use super::{Encoder, Scratch};
 use crate::base::body::{self, Body, CHUNK};
 use crate::cacher::Namespaces;
 
-pub struct ListBody {
-    shape: Arc<Shape>,
-    renderer: Renderer,
-    namespaces: Namespaces,
+/// One page of a list, ready to be written.
+pub struct ListReply {
+    pub encoder: Encoder,
+    pub namespaces: Namespaces,
+    pub objects: Vec<Arc<Object>>,
+    pub meta: ListMeta,
+    /// The `shardSelector` that the objects were selected by.
+    pub shard: Option<String>,
+}
+
+impl ListReply {
+    pub(super) fn write(
+        &self,
+        out: &mut Vec<u8>,
+        items: Range<usize>,
+        scratch: &mut Scratch,
+    ) -> Result<(), Malformed> {
+        items.into_iter().try_for_each(|position| {
+            let item = (&*self.objects[position], position == 0);
+            (self.encoder).write_item(out, item, &self.namespaces, scratch)
+        })
+    }
+
+    /// Writes the items from `next` on until `out` has `size` bytes, and returns the first left.
+    fn fill(
+        &self,
+        out: &mut Vec<u8>,
+        mut next: usize,
+        size: usize,
+        scratch: &mut Scratch,
+    ) -> Result<usize, Malformed> {
+        while next < self.objects.len() && out.len() < size {
+            self.write(out, next..next + 1, scratch)?;
+            next += 1;
+        }
+        Ok(next)
+    }
+
+    /// How many bytes `items` take. Those that need splicing are spliced to find out.
+    pub(super) fn size(&self, items: Range<usize>) -> Result<usize, Malformed> {
+        let (mut buffer, mut scratch) = (Vec::new(), Scratch::default());
+        let sizes = items.map(|position| {
+            if self.encoder.is_verbatim() {
+                let length = self.objects[position].document().bytes.len();
+                return Ok(self.encoder.shape.list_item_size(length, position == 0));
+            }
+            buffer.clear();
+            self.write(&mut buffer, position..position + 1, &mut scratch)?;
+            Ok(buffer.len())
+        });
+        sizes.sum()
+    }
+
+    pub(super) fn ends(&self, items_size: usize) -> (Vec<u8>, Vec<u8>) {
+        (self.encoder).list_ends(&self.meta, self.shard.as_deref(), items_size)
+    }
+
+    pub fn into_body(self) -> Result<Body, Malformed> {
+        let (mut first, mut scratch, mut next) = (Vec::new(), Scratch::default(), 0);
+        let is_protobuf = self.encoder.encoding() == Encoding::Protobuf;
+        // Protobuf states its length first. Items that need splicing are spliced once if they
+        // are few, and otherwise twice, so that no reply is ever held whole.
+        if !self.encoder.is_verbatim() {
+            let stored = self
+                .objects
+                .iter()
+                .take(64)
+                .map(|it| it.document().bytes.len());
+            first.reserve(stored.sum::<usize>().min(3 * CHUNK));
+            let few = if is_protobuf { 16 * CHUNK } else { 2 * CHUNK };
+            next = self.fill(&mut first, 0, few, &mut scratch)?;
+        }
+        let rest = next..self.objects.len();
+        let has_length = is_protobuf || self.encoder.is_verbatim() || rest.is_empty();
+        let rest_size = has_length.then(|| self.size(rest.clone())).transpose()?;
+        let (mut head, tail) = self.ends(first.len() + rest_size.unwrap_or(0));
+        if rest.is_empty() {
+            return Ok(body::full([head, first, tail].concat()));
+        }
+        head.extend(first);
+        let unsent = rest_size.map(|size| head.len() + size + tail.len());
+        Ok(body::boxed(ListBody {
+            list: self,
+            scratch,
+            next,
+            head,
+            tail,
+            unsent,
+        }))
+    }
+}
+
+struct ListBody {
+    list: ListReply,
     scratch: Scratch,
-    objects: std::vec::IntoIter<Arc<Object>>,
-    /// Until it is sent.
-    head: Option<Vec<u8>>,
+    next: usize,
+    /// Each is empty once it is sent.
+    head: Vec<u8>,
     tail: Vec<u8>,
-    unsent: usize,
+    unsent: Option<usize>,
 }
 
 impl ListBody {
-    #[expect(clippy::new_ret_no_self, reason = "a small list is one buffer")]
-    pub fn new(
-        shape: Arc<Shape>,
-        renderer: Renderer,
-        namespaces: Namespaces,
-        objects: Vec<Arc<Object>>,
-        meta: &ListMeta,
-    ) -> Result<Body, Malformed> {
-        // Protobuf states its length first. Items that need splicing are spliced once if they
-        // are few, and otherwise twice, so that no reply is ever held whole.
-        let mut scratch = Scratch::default();
-        let (mut size, mut written) = (0, (!renderer.is_verbatim()).then(Vec::new));
-        for (position, object) in objects.iter().enumerate() {
-            let item = renderer.item(object, &namespaces, &mut scratch)?;
-            size += shape.list_item_size(item.len(), position == 0);
-            written.take_if(|_| size > 16 * CHUNK);
-            if let Some(written) = &mut written {
-                written.reserve(item.len() * (objects.len() - position).min(64));
-                shape.write_list_item(written, item, position == 0);
-            }
-        }
-        let (head, tail) = shape.list_ends(meta, size);
-        if let Some(items) = written {
-            return Ok(body::full([head, items, tail].concat()));
-        }
-        Ok(body::boxed(Self {
-            shape,
-            renderer,
-            namespaces,
-            scratch,
-            objects: objects.into_iter(),
-            unsent: head.len() + size + tail.len(),
-            head: Some(head),
-            tail,
-        }))
-    }
-
     fn next_chunk(&mut self) -> Result<Bytes, Malformed> {
-        let mut chunk = Vec::with_capacity(self.unsent.min(CHUNK + CHUNK / 4));
-        let mut is_first = self.head.take().map(|head| chunk.extend(head)).is_some();
-        while chunk.len() < CHUNK
-            && let Some(object) = self.objects.next()
-        {
-            let item = self
-                .renderer
-                .item(&object, &self.namespaces, &mut self.scratch)?;
-            (self.shape).write_list_item(&mut chunk, item, std::mem::take(&mut is_first));
-        }
-        if self.objects.len() == 0 {
+        let mut chunk = std::mem::take(&mut self.head);
+        let capacity = self.unsent.unwrap_or(usize::MAX).min(CHUNK + CHUNK / 4);
+        chunk.reserve_exact(capacity.saturating_sub(chunk.len()));
+        self.next = (self.list).fill(&mut chunk, self.next, CHUNK, &mut self.scratch)?;
+        if self.next == self.list.objects.len() {
             chunk.append(&mut self.tail);
         }
-        self.unsent = self.unsent.saturating_sub(chunk.len());
+        self.unsent = self.unsent.map(|it| it.saturating_sub(chunk.len()));
         Ok(chunk.into())
     }
 }
@@ -98,6 +146,6 @@ impl hyper::body::Body for ListBody {
     }
 
     fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.unsent as u64)
+        (self.unsent).map_or_else(SizeHint::new, |it| SizeHint::with_exact(it as u64))
     }
 }

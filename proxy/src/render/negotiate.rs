@@ -3,7 +3,7 @@
 use kubeveil_filters::Plan;
 
 use super::{RenderError, Result};
-use crate::base::request::{Accept, Format, Offer, Query, RequestInfo, Verb, View};
+use crate::base::request::{Accept, Format, Offer, Query, RequestInfo, Shard, Verb, View};
 
 /// How much of its object a row of a Table carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -13,8 +13,22 @@ pub enum RowObject {
     Whole,
 }
 
+impl RowObject {
+    /// `None` if `includeObject` is invalid.
+    pub fn of(query: &Query) -> Option<Self> {
+        match &*query.text("includeObject") {
+            "None" => Some(Self::None),
+            "" | "Metadata" => Some(Self::Metadata),
+            "Object" => Some(Self::Whole),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Negotiated {
+    pub shard: Option<Shard>,
+    pub drops_managed_fields: bool,
     pub accept: String,
     /// Whether whole objects are asked for, though the client wants metadata.
     pub cuts: bool,
@@ -52,14 +66,9 @@ impl Negotiated {
             };
             (is_cut == cuts).then(|| asked.header())
         });
-        let row_object = match &*query.text("includeObject") {
-            "None" => Some(RowObject::None),
-            "" | "Metadata" => Some(RowObject::Metadata),
-            "Object" => Some(RowObject::Whole),
-            _ => None,
-        };
+        let (row_object, shard) = (RowObject::of(query), Shard::of(info, query));
         let needed = |wanted: RowObject| match wanted {
-            RowObject::None if !plan.has_derived_terms() => wanted,
+            RowObject::None if !plan.has_derived_terms() && shard.is_none() => wanted,
             _ if needs_whole => RowObject::Whole,
             _ => wanted.max(RowObject::Metadata),
         };
@@ -72,6 +81,8 @@ impl Negotiated {
             is_pretty: first.is_pretty || query.is_true("pretty"),
             row_object: row_object.unwrap_or(RowObject::Metadata),
             needed_row_object: row_object.filter(|_| wants_table).map(needed),
+            drops_managed_fields: first.drops_managed_fields,
+            shard,
         })
     }
 

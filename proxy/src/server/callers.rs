@@ -21,7 +21,7 @@ const MAX_CALLERS: u64 = 1024;
 const MAX_ROWS_PER_CALLER: usize = 64;
 const MAX_AGENT_LENGTH: usize = 64;
 const FORGET_AFTER: Duration = Duration::from_secs(3600);
-/// Only the apiserver can name a credential. It is asked once, and only about one that comes back.
+/// Naming a credential may take a review. That is done once, and only for one that comes back.
 const NAME_FROM_READ: u64 = 3;
 /// So that many new callers at once add next to nothing to the apiserver's load.
 const BETWEEN_LOOK_UPS: Duration = Duration::from_millis(100);
@@ -90,16 +90,14 @@ impl Callers {
             && self.may_look_up()
         {
             record.was_looked_up = true;
-            let (reviews, caller, shared) = (
-                request.reviews.clone(),
+            let (authorizer, caller, shared) = (
+                request.authorizer.clone(),
                 request.caller.clone(),
                 shared.clone(),
             );
             tokio::spawn(self.tasks.guard("name-caller", async move {
-                let user = reviews.user(&caller).await;
-                shared.lock().user = user.unwrap_or_default()["username"]
-                    .as_str()
-                    .map(Into::into);
+                let user = authorizer.user_name(&caller).await;
+                shared.lock().user = user;
             }));
         }
     }

@@ -12,7 +12,7 @@ use kubeveil_filters::Rules;
 
 use super::limits::{Kind, Limiter, Seat};
 use super::{Callers, Peer, TrackedBody};
-use crate::auth::{Authenticator, Caller, Reviews};
+use crate::auth::{Authenticator, Authorizer, Caller};
 use crate::base::body::Body;
 use crate::base::cache_status::{Bypass, Source};
 use crate::base::metrics::Metrics;
@@ -21,7 +21,8 @@ use crate::base::rules::CurrentRules;
 use crate::base::tasks::Tasks;
 use crate::client::Upstream;
 use crate::handlers::{
-    ApiError, MAX_BODY, ReadHandler, RequestContext, Tunnel, WriteHandler, forward,
+    ApiError, DiscoveryRequest, MAX_BODY, ReadHandler, RequestContext, Tunnel, WriteHandler,
+    forward,
 };
 
 /// What the apiserver allows for the request line and the headers together.
@@ -34,7 +35,7 @@ pub struct Router {
     pub reads: Arc<ReadHandler>,
     pub writes: WriteHandler,
     pub upstream: Arc<Upstream>,
-    pub reviews: Arc<Reviews>,
+    pub authorizer: Arc<Authorizer>,
     pub rules: Arc<CurrentRules>,
     pub metrics: Arc<Metrics>,
     pub callers: Arc<Callers>,
@@ -56,6 +57,7 @@ impl Router {
         let (accept, rules) = (Accept::of(&head.headers), self.rules.get());
 
         let (mut seats, mut source) = (Seats::default(), Source::Forwarded(Bypass::Refused));
+        let mut is_read = info.as_ref().is_some_and(|it| it.verb.is_read());
         let claim = Claim::of(&head, info.as_ref(), &body);
         let caller = self
             .authenticate(&rules, &peer, &head, claim, &mut seats)
@@ -67,7 +69,7 @@ impl Router {
             (Ok(caller), Some(info)) => {
                 request = RequestContext {
                     upstream: self.upstream.clone(),
-                    reviews: self.reviews.clone(),
+                    authorizer: self.authorizer.clone(),
                     client_ip: peer.address.ip(),
                     rules,
                     caller,
@@ -83,7 +85,15 @@ impl Router {
                 (result, Some(&request), &request.accept, Some(&request.info))
             }
             (Ok(caller), None) => {
-                let result = Box::pin(forward(&self.upstream, &caller, &head, None, body)).await;
+                let result = match DiscoveryRequest::parse(&head, &query) {
+                    Some(discovery) => {
+                        let gzips = self.reads.gzip.apply_to(peer.address.ip(), &head.headers);
+                        let parts = (&*self.reads, &*self.authorizer, &*self.upstream);
+                        is_read = true;
+                        Box::pin(discovery.serve(parts, &caller, gzips, &mut source)).await
+                    }
+                    None => Box::pin(forward(&self.upstream, &caller, &head, None, body)).await,
+                };
                 (result, None, &accept, None)
             }
             (Err(error), info) => {
@@ -93,11 +103,10 @@ impl Router {
         };
         let mut response = result.unwrap_or_else(|error| error.into_response(accept));
 
-        let read = info.filter(|info| info.verb.is_read());
-        if read.is_some() {
+        if is_read {
             (response.headers_mut()).append("cache-status", source.header());
         }
-        let (source, status) = (read.map(|_| source), response.status());
+        let (source, status) = (is_read.then_some(source), response.status());
         let resource = (self.metrics).count_request(info, source, status, started.elapsed());
         if let (Some(request), Some(Source::Forwarded(reason))) = (request, source) {
             let (path, code) = (request.head.uri.path(), status.as_u16());
@@ -146,7 +155,7 @@ impl Router {
         if self.upstream.could_leave_prefix(head.uri.path()) {
             return Err(ApiError::Unsupported("pass on a path with . or .. in it"));
         }
-        Ok(caller.impersonate(&self.reviews, &head.headers).await?)
+        Ok(caller.impersonate(&self.authorizer, &head.headers).await?)
     }
 }
 

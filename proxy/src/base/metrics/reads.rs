@@ -84,11 +84,18 @@ impl Reads {
         for counts in &self.0 {
             hits += counts.hits.load(Ordering::Relaxed);
             let forwarded = counts.forwarded.lock();
-            reasons.extend(forwarded.iter().map(|(reason, reads)| Reason {
-                resource: (*counts.key()).to_owned(),
-                reason: reason.name().to_owned(),
-                reads: *reads,
-                meaning: reason.meaning().to_owned(),
+            reasons.extend(forwarded.iter().map(|(reason, reads)| {
+                Reason {
+                    resource: if counts.key().is_empty() {
+                        "discovery"
+                    } else {
+                        counts.key()
+                    }
+                    .to_owned(),
+                    reason: reason.name().to_owned(),
+                    reads: *reads,
+                    meaning: reason.meaning().to_owned(),
+                }
             }));
         }
         let forwarded = reasons.iter().map(|it| it.reads).sum();

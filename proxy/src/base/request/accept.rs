@@ -77,6 +77,8 @@ pub struct Offer {
     /// Whether the view is that of `meta.k8s.io/v1beta1`.
     pub is_beta: bool,
     pub is_pretty: bool,
+    /// Whether it has `drop=metadata.managedFields`.
+    pub drops_managed_fields: bool,
 }
 
 impl Offer {
@@ -86,6 +88,7 @@ impl Offer {
             view,
             is_beta: false,
             is_pretty: false,
+            drops_managed_fields: false,
         }
     }
 
@@ -93,7 +96,7 @@ impl Offer {
         matches!(self.view, View::Metadata | View::MetadataList)
     }
 
-    /// The entry as the apiserver reads it.
+    /// The entry for the apiserver. It has no `drop`, which only some versions know.
     pub fn header(self) -> String {
         let media_type = self.format.media_type();
         let kind = match self.view {
@@ -144,6 +147,7 @@ fn entry(text: &str) -> ((u32, bool), Option<Offer>) {
     let mut parts = text.split(';').map(str::trim);
     let media_type = parts.next().unwrap_or("");
     let (mut quality, mut is_pretty, mut is_known) = (1.0_f32, false, true);
+    let mut drops_managed_fields = false;
     let (mut kind, mut group, mut version) = ("", "", "");
     for (key, value) in parts.filter_map(|part| part.split_once('=')) {
         match key.trim() {
@@ -152,6 +156,7 @@ fn entry(text: &str) -> ((u32, bool), Option<Offer>) {
             "g" => group = value,
             "v" => version = value,
             "pretty" => is_pretty = value == "1",
+            "drop" if value == "metadata.managedFields" => drops_managed_fields = true,
             "charset" => {}
             "stream" if value == "watch" => {}
             _ => is_known = false,
@@ -175,6 +180,7 @@ fn entry(text: &str) -> ((u32, bool), Option<Offer>) {
         view,
         is_beta: version == "v1beta1",
         is_pretty,
+        drops_managed_fields,
     });
     let rank = ((quality * 1000.0) as u32, !media_type.contains('*'));
     (rank, offer.filter(|_| is_known))

@@ -3,7 +3,7 @@
 use http::header::ACCEPT;
 use http::{HeaderMap, HeaderValue, Method};
 
-use super::{Accept, Query, RequestInfo, name_selector};
+use super::{Accept, Query, RequestInfo, Shard, name_selector};
 
 pub fn request(text: &str) {
     let (path, raw) = text.split_once('?').unwrap_or((text, text));
@@ -12,6 +12,9 @@ pub fn request(text: &str) {
     assert_eq!(rewritten.text("labelSelector"), text);
     assert_eq!(rewritten.get("watch"), query.get("watch"));
     let _ = query.timeout();
+    if let Some(shard) = Shard::parse(text) {
+        assert_eq!(Shard::parse(&shard.to_string()), Some(shard));
+    }
     let named = kubeveil_cache::selector::parse_fields(&name_selector(text)).unwrap();
     assert_eq!(named[0].allowed().unwrap(), [text]);
 

@@ -3,10 +3,12 @@
 mod accept;
 mod info;
 mod query;
+mod shard;
 
 pub use accept::{Accept, Format, Offer, View};
 pub use info::{RequestInfo, Resource, Verb};
 pub use query::{Query, has_valid_escapes, name_selector};
+pub use shard::{Shard, fnv1a};
 
 #[cfg(test)]
 mod checks;

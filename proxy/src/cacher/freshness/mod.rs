@@ -18,6 +18,7 @@ use std::time::Instant;
 
 use kubeveil_cache::Snapshot;
 
+pub(super) use batch::Batch;
 pub use etcd::Etcd;
 pub use etcd_args::EtcdArgs;
 

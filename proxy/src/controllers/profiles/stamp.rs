@@ -8,7 +8,7 @@ use kubeveil_filters::profiles::{
 };
 
 use super::api::Api;
-use crate::auth::{Attributes, Caller, Reviews};
+use crate::auth::{Attributes, Authorizer, Caller};
 use crate::client::Upstream;
 use crate::controllers::{ControllerError, Result};
 
@@ -20,7 +20,7 @@ pub async fn stamp(
     entry: &mut ProfileStatus,
     namespace: &mut Metadata,
     requester: Option<&Live>,
-    caller: Option<(&Reviews, &Caller)>,
+    caller: Option<(&Authorizer, &Caller)>,
 ) -> Result<Bindings> {
     let name = namespace.name.clone();
     let refuse = |unmet: Unmet| ControllerError::Unmet(unmet.status(profile, &name));
@@ -53,7 +53,7 @@ async fn find(
     lookup: &Lookup,
     equals: &str,
     pin: Option<&LookupResult>,
-    caller: Option<(&Reviews, &Caller)>,
+    caller: Option<(&Authorizer, &Caller)>,
 ) -> Result<Result<Live, Unmet>> {
     let resource = api.0.preferred(&lookup.resource).await?;
     if let Some(pin) = pin {
@@ -70,7 +70,7 @@ async fn find(
         ..Attributes::default()
     };
     let may_list = match (caller, &lookup.require_verb) {
-        (Some((reviews, caller)), _) => reviews.allows(caller, &list).await?,
+        (Some((authorizer, caller)), _) => authorizer.allows(caller, &list).await?,
         (None, Some(verb)) if !profile.adopt => {
             return Ok(Err(Unmet(format!(
                 "nobody was seen to hold {} on a match for {equals:?}; label the namespace \
@@ -82,7 +82,8 @@ async fn find(
         (None, _) => false,
     };
     let found = choose(lookup, equals, api.all(resource.clone()).await?, may_list);
-    if let (Ok(found), Some((reviews, caller)), Some(verb)) = (&found, caller, &lookup.require_verb)
+    if let (Ok(found), Some((authorizer, caller)), Some(verb)) =
+        (&found, caller, &lookup.require_verb)
     {
         let attributes = Attributes {
             verb,
@@ -90,7 +91,7 @@ async fn find(
             name: found.name(),
             ..list
         };
-        reviews.require(caller, &attributes).await?;
+        authorizer.require(caller, &attributes).await?;
     }
     Ok(found)
 }
@@ -102,7 +103,7 @@ pub async fn apply_to_new(
     profiles: &[Profile],
     namespace: &mut Metadata,
     mut statuses: ProfileStatuses,
-    caller: Option<(&Reviews, &Caller)>,
+    caller: Option<(&Authorizer, &Caller)>,
 ) -> Result<bool> {
     let mut applied = Vec::new();
     for profile in profiles {

@@ -27,6 +27,8 @@ use file::LogFile;
 const AUDIT_ID: &str = "audit-id";
 /// Where the apiserver cuts a User-Agent.
 const MAX_HEADER: usize = 1024;
+/// How long a change of a caller's groups may take to show in the log.
+const MAX_USER_AGE: Duration = Duration::from_secs(9);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, clap::Args)]
@@ -93,10 +95,7 @@ impl Audit {
     /// Starts the record of an authorized read. `None` if it cannot be recorded.
     pub async fn begin<'a>(&'a self, request: &'a RequestContext) -> Option<Record<'a>> {
         let received = Timestamp::now();
-        let info = async |caller: &Caller| {
-            let info = request.reviews.user(caller).await;
-            info.ok().filter(|info| !info.is_null())
-        };
+        let info = async |caller: &Caller| request.authorizer.user_info(caller, MAX_USER_AGE).await;
         let (mut user, mut impersonated) = (info(&request.caller).await?, None);
         if let Some(itself) = &request.caller.impersonator {
             impersonated = Some(std::mem::replace(&mut user, info(itself).await?));

@@ -7,6 +7,7 @@ mod options;
 use std::sync::Arc;
 
 use http::Response;
+use http::header::USER_AGENT;
 use kubeveil_cache::selector::{BadSelector, parse_labels};
 use kubeveil_filters::{Plan, Status};
 
@@ -23,7 +24,7 @@ use crate::base::request::Verb;
 use crate::base::rules::CurrentRules;
 use crate::base::shutdown::Shutdown;
 use crate::cacher::{Cacher, NamespaceWatch};
-use crate::render::compress;
+use crate::render::{GzipArgs, compress};
 
 pub struct ReadHandler {
     pub cacher: Arc<Cacher>,
@@ -31,6 +32,7 @@ pub struct ReadHandler {
     pub rules: Arc<CurrentRules>,
     pub metrics: Arc<Metrics>,
     pub shutdown: Arc<Shutdown>,
+    pub gzip: GzipArgs,
 }
 
 /// Why the cached path gave no answer.
@@ -79,8 +81,7 @@ impl ReadHandler {
             }
             planned => planned?,
         };
-        if request.info.verb != Verb::Get && plan.can_hide() && !sees_uninitialized(request).await?
-        {
+        if request.info.verb != Verb::Get && plan.can_hide() && !sees_uninitialized(request).await {
             plan.hide();
         }
         if plan.has_derived_terms() {
@@ -117,24 +118,21 @@ pub async fn plan(request: &RequestContext) -> Result<Plan> {
     Ok(plan)
 }
 
-async fn sees_uninitialized(request: &RequestContext) -> Result<bool> {
-    if request.query.is_true("includeUninitialized") {
-        return Ok(true);
+async fn sees_uninitialized(request: &RequestContext) -> bool {
+    let viewers = || request.rules.viewers(request.resource());
+    if request.query.is_true("includeUninitialized") || viewers().next().is_none() {
+        return request.query.is_true("includeUninitialized");
     }
-    if request.rules.viewers(request.resource()).next().is_none() {
-        return Ok(false);
-    }
-    // This halves what a burst of new agents costs the apiserver. The claim is not verified here, and
-    // need not be: all that it can get its bearer is to be shown less.
-    if let Some(account) = request.caller.claimed_service_account()
-        && (request.rules.viewers(request.resource()))
-            .all(|it| it.starts_with("system:") && it != account)
-    {
-        return Ok(false);
-    }
-    // Guessing wrong would hide pods from the controller manager, so a failure fails the read.
-    let user = request.reviews.user(&request.caller).await?;
-    Ok((request.rules.viewers(request.resource())).any(|viewer| user["username"] == viewer))
+    // The name need not be verified: whoever may list may ask to see these objects anyway.
+    let name = Box::pin(request.authorizer.user_name(&request.caller)).await;
+    // If the apiserver will not name the caller, the read must still work, and must not hide pods
+    // from the controller manager.
+    let agent = request.head.headers.get(USER_AGENT);
+    let by_agent = agent.filter(|it| it.as_bytes().starts_with(b"kube-controller-manager/"));
+    let name = name
+        .as_deref()
+        .or(by_agent.map(|_| "system:kube-controller-manager"));
+    viewers().any(|viewer| name == Some(viewer))
 }
 
 impl Read<'_> {
@@ -183,8 +181,16 @@ impl Read<'_> {
         Ok(NamespaceWatch::start(self.cacher(), &self.plan, scope, version).await?)
     }
 
+    fn accepts_gzip(&self) -> bool {
+        (self.handler.gzip).apply_to(self.request.client_ip, &self.request.head.headers)
+    }
+
     fn compress(&self, response: Response<Body>) -> Response<Body> {
-        compress(self.request.client_ip, &self.request.head.headers, response)
+        if self.accepts_gzip() {
+            compress(response)
+        } else {
+            response
+        }
     }
 
     /// The namespaces that a cluster-wide selector lists, if it does.
@@ -225,7 +231,7 @@ impl Read<'_> {
                 attributes.label_selector,
             ) = (name, &fields, &labels);
         }
-        request.may(&attributes).await
+        Ok((request.authorizer.allows_read(&request.caller, &attributes)).await?)
     }
 }
 

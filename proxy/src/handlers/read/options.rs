@@ -8,17 +8,19 @@ use kubeveil_cache::ContinueToken;
 use kubeveil_cache::selector::{NAME_FIELD, Term, parse_fields};
 
 use super::Bypass;
-use crate::base::request::{Query, RequestInfo, Verb};
+use crate::base::request::{Query, RequestInfo, Shard, Verb};
 
 const OF_GET: &[&str] = &[
     "resourceVersion",
     "timeout",
     "pretty",
     "includeUninitialized",
+    "includeObject",
 ];
 const OF_COLLECTION: &[&str] = &[
     "labelSelector",
     "fieldSelector",
+    "shardSelector",
     "resourceVersion",
     "resourceVersionMatch",
     "limit",
@@ -60,6 +62,7 @@ pub struct Position {
 #[derive(Debug)]
 pub struct Options {
     pub fields: Vec<Term>,
+    pub shard: Option<Shard>,
     pub wants_bookmarks: bool,
     /// Whether `sendInitialEvents` was given.
     pub is_watch_list: bool,
@@ -123,7 +126,10 @@ impl Options {
         let is_plain = !version.starts_with(['0', '+', '-']) && version.parse::<i64>().is_ok();
         require(is_plain || matches!(&*version, "" | "0"))?;
         let seconds = number::<u32>(query, "timeoutSeconds")?.filter(|seconds| *seconds > 0);
+        let shard = Shard::of(info, query);
+        require(shard.is_some() || query.text("shardSelector").is_empty())?;
         let mut options = Self {
+            shard,
             fields: parse_fields(&query.text("fieldSelector")).map_err(|_| Bypass::Selector)?,
 
             wants_bookmarks: query.flag("allowWatchBookmarks") == Some(true),

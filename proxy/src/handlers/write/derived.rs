@@ -12,7 +12,7 @@ use super::WriteRequest;
 use super::errors::invalid;
 use crate::auth::Attributes;
 use crate::base::request::Verb;
-use crate::cacher::{Cacher, Namespaces};
+use crate::cacher::{Cacher, Form, Namespaces};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::Result;
 use crate::render::Renderer;
@@ -139,7 +139,7 @@ fn cached_version(
     let plan = Plan::unselective(rules);
     cacher.representations(&info.resource).find_map(|cached| {
         let derives_all = plan.works_in(cached.key.encoding)
-            && !(cached.key.is_metadata_only && plan.needs_whole_object());
+            && !(cached.key.form == Form::Metadata && plan.needs_whole_object());
         let object = cached
             .store
             .snapshot()
@@ -181,7 +181,7 @@ async fn show(
             false => plan,
         };
     let namespaces = Namespaces::one(cacher, &plan, &request.info.namespace, true).await?;
-    let shown = Renderer::new(&plan, false).to_vec(object, &namespaces)?;
+    let shown = Renderer::new(&plan, false, false).to_vec(object, &namespaces)?;
     let labels = Document::new(object.document().encoding, &shown).labels()?;
     let labels = labels
         .iter()

@@ -62,7 +62,7 @@ pub(super) async fn admit_new(write: &mut WriteRequest<'_>, caller: &RequestCont
         profiles,
         &mut stamped,
         ProfileStatuses::new(),
-        Some((&caller.reviews, &caller.caller)),
+        Some((&caller.authorizer, &caller.caller)),
     )
     .await;
     let needs_controller = needs_controller.map_err(denied)?;
@@ -172,7 +172,7 @@ async fn revise(
                 &mut entry,
                 &mut new,
                 None,
-                Some((&request.reviews, &request.caller)),
+                Some((&request.authorizer, &request.caller)),
             )
             .await
             {

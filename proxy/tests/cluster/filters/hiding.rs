@@ -130,3 +130,26 @@ async fn the_mark_does_nothing_on_a_resource_without_a_rule() {
     proxy.lists(&list, Hit, &["marked"]).await;
     proxy.agree(&list, Hit).await;
 }
+
+/// A watch this short has one periodic bookmark, just before its end.
+#[tokio::test]
+async fn a_bookmark_follows_an_event_that_is_hidden() {
+    let (cluster, proxy, ns) = hiding(Hit).await;
+    let watch = Request::get(ns.config_maps()).at("0");
+    proxy.lists(&watch, Hit, &["shown"]).await;
+    let watch = (watch.query("allowWatchBookmarks", "true")).query("timeoutSeconds", "50");
+    let mut events = proxy.watch_from(watch, Hit).await;
+    for name in ["second", "third"] {
+        let hidden = cluster
+            .create(ns.config_maps(), pending(config_map(name)))
+            .await;
+        let number = |object: &Value| object.version().parse::<u64>().unwrap();
+        loop {
+            let event = events.next().await.unwrap();
+            assert!(event.kind == "BOOKMARK" || event.object.name() == "shown");
+            if number(&event.object) >= number(&hidden) {
+                break;
+            }
+        }
+    }
+}

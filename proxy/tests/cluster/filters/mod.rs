@@ -3,6 +3,7 @@
 mod derived;
 mod hiding;
 mod lifecycle;
+mod sending_less;
 
 use crate::support::*;
 
@@ -32,7 +33,7 @@ async fn proxy_for(source: Source, resource: &str, mut rules: Value) -> Veil<'st
     cluster().await.proxy(rules).await
 }
 
-/// Each encoding with where its answer comes from. Only the apiserver renders Tables.
+/// Each encoding with where its answer comes from.
 fn encodings(source: Source) -> [(&'static str, Source); 3] {
-    [(JSON, source), (PROTOBUF, source), (TABLE, Forwarded)]
+    [(JSON, source), (PROTOBUF, source), (TABLE, source)]
 }

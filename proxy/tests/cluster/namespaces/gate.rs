@@ -76,6 +76,13 @@ impl Gate {
         self.state.lock().permits = Some(Arc::new(Semaphore::new(count)));
     }
 
+    /// Whether a write waits for its turn, which it then does with a clone of the permits.
+    pub fn holds_a_write(&self) -> bool {
+        let state = self.state.lock();
+        (state.permits.as_ref())
+            .is_some_and(|it| it.available_permits() == 0 && Arc::strong_count(it) > 1)
+    }
+
     /// Every write so far, as `METHOD path`.
     pub fn writes(&self) -> Vec<String> {
         let answered = self.state.lock().answered.clone();

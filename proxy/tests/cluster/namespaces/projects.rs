@@ -49,6 +49,10 @@ async fn a_namespace_is_labelled_in_its_first_write_and_hidden_until_its_objects
         );
         assert!(!proxy.names(NAMESPACES).await.contains(&ns.name));
         assert!(!scenario.exists(members(&ns)).await);
+        eventually("a held write", async || {
+            same(scenario.gate.holds_a_write(), true)
+        })
+        .await;
         // A new configuration drops the write that is being held.
         scenario.gate.allow(1000);
         let changed = scenario

@@ -233,7 +233,6 @@ async fn what_the_cache_does_not_hold_is_forwarded() {
     let reads = [
         Request::get(ns.path("secrets")).at("0"),
         Request::get(ns.path("events")).at("0"),
-        pods.clone().accept(TABLE),
         pods.query("fromTheFuture", "1"),
     ];
     for read in reads {

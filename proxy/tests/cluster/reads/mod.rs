@@ -1,12 +1,15 @@
 //! The differential suite: get, list and watch answer as the apiserver does.
 
 mod bad_input;
+mod compression;
 mod definitions;
+mod discovery;
 mod fields;
 mod gets_and_lists;
 mod initial_state;
 mod metadata;
 mod paging;
+mod tables;
 mod versions;
 mod watches;
 

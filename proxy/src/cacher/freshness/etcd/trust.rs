@@ -11,11 +11,10 @@ use tokio::time::timeout;
 
 use super::Etcd;
 use super::revisions::{self, TIMEOUT, folder_of};
-use crate::base::request::Resource;
+use crate::base::request::{Query, Resource};
 use crate::cacher::freshness::api;
 use crate::cacher::freshness::batch::Batch;
 use crate::cacher::{CachedResource, StoreKey};
-use crate::client::UpstreamRequest;
 
 /// A look that came to no verdict is repeated after this long.
 const RECHECK: Duration = Duration::from_secs(2);
@@ -182,8 +181,7 @@ impl Etcd {
         cached: &CachedResource,
         resource: &Resource,
     ) -> anyhow::Result<bool> {
-        let accept = StoreKey::metadata(resource.clone()).accept(true);
-        let outgoing = UpstreamRequest::get(resource.path("", "") + "?limit=1").accept(&accept);
+        let outgoing = StoreKey::metadata(resource.clone()).request("", &Query::new("limit=1"));
         let before = revisions::current(client).await?;
         let listed: Listed = cached
             .upstream

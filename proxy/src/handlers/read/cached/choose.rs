@@ -10,10 +10,11 @@ use kubeveil_filters::BadTerm;
 use super::{CachedRead, Output};
 use crate::base::cache_status::Bypass;
 use crate::base::request::{Format, Verb, View};
-use crate::cacher::{CachedResource, StoreKey};
+use crate::cacher::{CachedResource, Form, StoreKey};
 use crate::handlers::ApiError;
 use crate::handlers::read::options::{Options, Position, Version};
 use crate::handlers::read::{Miss, Read};
+use crate::render::RowObject;
 
 /// A watch that is forwarded stays with the apiserver for minutes, so it is worth a short wait.
 const WATCH_WAITS_FOR_FILL: Duration = Duration::from_secs(1);
@@ -61,25 +62,37 @@ fn store_for(read: &Read<'_>, fields: &[Term]) -> Result<(StoreKey, Output), Byp
     let needs_whole = plan.needs_whole_object() || !fields.iter().all(is_identity);
     let metadata_view = View::of(true, info.verb == Verb::List);
     for offer in read.request.accept.certain() {
-        let (is_metadata_only, output) = match offer.view {
+        let row_object = RowObject::of(&read.request.query);
+        let (form, cuts) = match offer.view {
             _ if offer.format == Format::Yaml || offer.is_pretty => break,
             View::Table if offer.format != Format::Json => break,
-            View::Table if plan.has_derived_terms() => (!needs_whole, Output::Table),
-            View::Table => return Err(Bypass::Table),
-            View::Whole => (false, Output::AsStored),
+            View::Table if offer.is_beta => return Err(Bypass::Table),
+            View::Table => (
+                Form::Table,
+                row_object.ok_or(Bypass::Parameter)? != RowObject::Whole,
+            ),
+            View::Whole => (Form::Whole, false),
             view if view != metadata_view || offer.is_beta => break,
-            _ if needs_whole => (false, Output::Cut),
-            _ => (true, Output::AsStored),
+            _ => (Form::of(!needs_whole), needs_whole),
         };
         let encoding = offer.format.encoding();
-        let exists = encoding == Encoding::Json || is_metadata_only || info.resource.is_built_in();
+        let exists =
+            encoding == Encoding::Json || form == Form::Metadata || info.resource.is_built_in();
         if exists && plan.works_in(encoding) {
-            let key = StoreKey {
-                resource: info.resource.clone(),
-                encoding,
-                is_metadata_only,
+            let resource = info.resource.clone();
+            let output = Output {
+                cuts,
+                drops_managed_fields: offer.drops_managed_fields,
+                row_object: row_object.unwrap_or(RowObject::Metadata),
             };
-            return Ok((key, output));
+            return Ok((
+                StoreKey {
+                    resource,
+                    encoding,
+                    form,
+                },
+                output,
+            ));
         }
     }
     Err(Bypass::MediaType)
@@ -98,19 +111,13 @@ pub(super) async fn store<'a>(
         output,
     } = parsed;
     let (cacher, plan, info) = (read.cacher(), &read.plan, &read.request.info);
-    let is_table_watch = output == Output::Table && info.verb == Verb::Watch;
-    require(!is_table_watch || is_per_namespace, Bypass::Table)?;
+
     let wait = match info.verb {
         _ if plan.has_derived_terms() => DERIVED_WAITS_FOR_FILL,
         Verb::Watch => WATCH_WAITS_FOR_FILL,
         _ => Duration::ZERO,
     };
-    // A Table needs only names, which any store of the resource that has the labels can give.
-    let filled = (output == Output::Table).then(|| {
-        let mut stores = cacher.representations(&info.resource);
-        stores.find(|it| !it.key.is_metadata_only && plan.works_in(it.key.encoding))
-    });
-    let key = filled.flatten().map_or(key, |cached| cached.key.clone());
+
     let cached = cacher.open(&key)?.serving_within(wait).await?;
     require(cached.rules == *plan.rules(), Bypass::Filling)?;
     require(!cached.is_stale(), Bypass::FeedDown)?;
@@ -129,6 +136,9 @@ pub(super) async fn store<'a>(
     require(selector.fields.iter().all(has_field), Bypass::Selector)?;
     let is_supported = !options.is_watch_list || description.has_watch_list;
     require(is_supported, Bypass::Parameter)?;
+    // A bookmark is a row too, which only the apiserver can show.
+    let lacks_bookmark = (cached.table.as_ref()).is_some_and(|it| it.bookmark.is_none());
+    require(!(lacks_bookmark && options.wants_bookmarks), Bypass::Table)?;
     if !selector.computed.is_empty() {
         Box::pin(index(&cached, &selector)).await?;
     }

@@ -7,15 +7,16 @@ use kubeveil_cache::selector::{NAME_FIELD, NAMESPACE_FIELD, Selector};
 use kubeveil_cache::wire::ListMeta;
 use kubeveil_cache::{ContinueToken, Page, Snapshot};
 
-use super::{CachedRead, Output, State};
+use super::{CachedRead, State};
 use crate::base::body::{self, Body};
 use crate::base::cache_status::Bypass;
 use crate::base::request::Verb;
+
 use crate::handlers::read::Miss;
-use crate::render::ListBody;
+use crate::render::{ListReply, SegmentedList, mark_gzipped};
 
 impl CachedRead<'_> {
-    pub(super) async fn list(&self, state: State, page: Page) -> Result<Response<Body>, Miss> {
+    pub(super) fn list(&self, state: State, page: Page) -> Result<Response<Body>, Miss> {
         let meta = self.paging(&state.snapshot, &page);
         // The apiserver narrows the first page of such a list to that namespace, and its token with
         // it, but not the later pages. Only it can give the same pages.
@@ -24,15 +25,40 @@ impl CachedRead<'_> {
         if is_narrowed && (self.position.after.is_some() || !meta.next.is_empty()) {
             return Err(Bypass::Parameter.into());
         }
-        if self.output == Output::Table {
-            return Box::pin(self.table(&state, &page.objects, meta)).await;
+        let list = ListReply {
+            encoder: self.encoder(),
+            namespaces: state.namespaces,
+            objects: page.objects,
+            meta,
+            shard: self.options.shard.as_ref().map(ToString::to_string),
+        };
+        let media_type = self.cached.key.encoding.media_type();
+        if !(self.read.accepts_gzip() && list.is_large()?) {
+            return Ok(self.read.compress(body::ok(media_type, list.into_body()?)));
         }
-        let (shape, renderer) = (self.shape(), self.renderer());
-        let body = ListBody::new(shape, renderer, state.namespaces, page.objects, &meta)?;
-        Ok(body::ok(self.cached.key.encoding.media_type(), body))
+        let body = SegmentedList::body(list, self.cached.clone())?;
+        Ok(mark_gzipped(body::ok(media_type, body)))
     }
 
-    pub(super) fn select(&self, state: &State, after: Option<&str>, limit: Option<usize>) -> Page {
+    pub(super) fn select(&self, state: &State) -> Page {
+        let (after, limit) = (self.position.after.as_deref(), self.position.limit);
+        let Some(shard) = &self.options.shard else {
+            return self.select_unsharded(state, after, limit);
+        };
+        let (mut page, mut after) = (Page::default(), after.map(Arc::from));
+        loop {
+            let part = self.select_unsharded(state, after.as_deref(), limit.map(|it| it.max(256)));
+            after = part.objects.last().map(|it| it.key().clone());
+            (page.objects).extend(part.objects.into_iter().filter(|it| shard.contains(it)));
+            page.more = limit.is_some_and(|limit| page.objects.len() > limit);
+            if page.more || !part.more {
+                page.objects.truncate(limit.unwrap_or(usize::MAX));
+                return page;
+            }
+        }
+    }
+
+    fn select_unsharded(&self, state: &State, after: Option<&str>, limit: Option<usize>) -> Page {
         let (plan, info) = (&self.read.plan, &self.read.request.info);
         let (snapshot, namespaces) = (&state.snapshot, &state.namespaces);
         if info.verb == Verb::Get {
@@ -74,7 +100,7 @@ impl CachedRead<'_> {
         let Some(last) = page.objects.last().filter(|_| is_full).map(|it| it.key()) else {
             return meta;
         };
-        let is_derived = self.read.plan.has_derived_terms();
+        let is_derived = self.read.plan.has_derived_terms() || self.options.shard.is_some();
         // The apiserver offers another page while any object follows, matching or not.
         let any_follows = || {
             let scope = Selector {

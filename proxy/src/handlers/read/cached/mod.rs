@@ -4,7 +4,7 @@ mod authorize;
 mod choose;
 mod list;
 mod state;
-mod table;
+
 mod watch;
 mod watch_stream;
 
@@ -14,7 +14,7 @@ use http::Response;
 use http::header::WARNING;
 use kubeveil_cache::Page;
 use kubeveil_cache::selector::Selector;
-use kubeveil_cache::wire::Shape;
+
 use kubeveil_filters::Status;
 
 use super::options::{Options, Position};
@@ -22,18 +22,18 @@ use super::{Miss, Read};
 use crate::base::body::{self, Body};
 use crate::base::cache_status::{Bypass, Source};
 use crate::base::request::Verb;
-use crate::cacher::CachedResource;
-use crate::render::{Renderer, Scratch};
+use crate::cacher::{CachedResource, Cells};
+use crate::render::{Encoder, Renderer, RowObject};
 use state::State;
 
 /// How the objects of a store become the reply.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Output {
-    AsStored,
-    /// Their metadata alone.
-    Cut,
-    /// The apiserver renders the rows of the objects that the store selects.
-    Table,
+#[derive(Clone, Copy)]
+struct Output {
+    /// Whether whole objects are cut down to their metadata.
+    cuts: bool,
+    drops_managed_fields: bool,
+    /// What the rows carry, if it is a Table.
+    row_object: RowObject,
 }
 
 /// An authorized read, and the store that will answer it.
@@ -59,18 +59,11 @@ pub(super) async fn serve(read: &Read<'_>, source: &mut Source) -> Result<Respon
         Some(audit) => Some((Box::pin(audit.begin(read.request)).await).ok_or(Bypass::Audit)?),
         None => None,
     };
-    *source = match cached_read.output {
-        Output::Table => Source::Forwarded(Bypass::Table),
-        _ => Source::Hit,
-    };
+    *source = Source::Hit;
     let mut answer = match cached_read.prove_fresh(source).await {
         Ok(state) => {
-            let page = cached_read.select(
-                &state,
-                cached_read.position.after.as_deref(),
-                cached_read.position.limit,
-            );
-            cached_read.render(state, page).await
+            let page = cached_read.select(&state);
+            cached_read.render(state, page)
         }
         Err(miss) => cached_read.refuse_watch(miss),
     };
@@ -83,37 +76,42 @@ pub(super) async fn serve(read: &Read<'_>, source: &mut Source) -> Result<Respon
 }
 
 impl CachedRead<'_> {
-    async fn render(&self, state: State, page: Page) -> Result<Response<Body>, Miss> {
+    fn render(&self, state: State, page: Page) -> Result<Response<Body>, Miss> {
+        let is_reproducible = |object: &Arc<_>| Cells::of(object).are_reproducible();
+        if self.cached.table.is_some() && !page.objects.iter().all(is_reproducible) {
+            return Err(Bypass::Table.into());
+        }
         let mut response = match self.read.request.info.verb {
             Verb::Get => self.read.compress(self.get(&state, &page)?),
             Verb::Watch => (self.watch(state, page)).or_else(|miss| self.refuse_watch(miss))?,
-            _ => self.read.compress(self.list(state, page).await?),
+            _ => self.list(state, page)?,
         };
-        let warnings = self.cached.warnings.iter();
-        for warning in warnings.filter(|_| self.output != Output::Table) {
+        for warning in &self.cached.warnings {
             response.headers_mut().append(WARNING, warning.clone());
         }
         Ok(response)
     }
 
     fn get(&self, state: &State, page: &Page) -> Result<Response<Body>, Miss> {
-        let (request, mut scratch) = (self.read.request, Scratch::default());
+        let request = self.read.request;
         let object = page.objects.first();
         let object =
             object.ok_or_else(|| Status::not_found(request.resource(), &request.info.name))?;
-        let item = (self.renderer()).item(object, &state.namespaces, &mut scratch)?;
-        let body = body::full(self.shape().object(item));
+        let body = body::full(self.encoder().object(object, &state.namespaces)?);
         Ok(body::ok(self.cached.key.encoding.media_type(), body))
     }
 
-    fn renderer(&self) -> Renderer {
-        Renderer::new(&self.read.plan, self.output == Output::Cut)
-    }
-
-    fn shape(&self) -> Arc<Shape> {
-        match self.output {
-            Output::Cut => Arc::new(Shape::metadata_only(self.cached.key.encoding)),
-            _ => self.cached.shape.clone(),
+    fn encoder(&self) -> Encoder {
+        let Output {
+            cuts,
+            drops_managed_fields,
+            row_object,
+        } = self.output;
+        let renderer = Renderer::new(&self.read.plan, cuts, drops_managed_fields);
+        let shape = &self.cached.shape;
+        match &self.cached.table {
+            Some(table) => Encoder::rows(renderer, shape, table, row_object != RowObject::None),
+            None => Encoder::objects(renderer, shape),
         }
     }
 }

@@ -163,7 +163,7 @@ impl CachedRead<'_> {
         let mut snapshot = Snapshot::default();
         let on_page = |_: &_, list: &List<'_>| {
             for item in &list.items {
-                let object: Object = cached.ingest.object(item)?;
+                let object: Object = cached.object(item)?;
                 if self.selector.matches(&object) {
                     snapshot.insert(Arc::new(object));
                 }

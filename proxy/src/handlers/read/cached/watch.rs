@@ -2,34 +2,28 @@
 
 use http::Response;
 use kubeveil_cache::Page;
-use kubeveil_cache::wire::Encoding;
-use kubeveil_filters::Status;
 
-use super::watch_stream::{Sink, Start, WatchStream};
-use super::{CachedRead, Output, State};
+use kubeveil_filters::Status;
+use kubeveil_filters::initializers::UNINITIALIZED;
+
+use super::watch_stream::{Start, WatchStream};
+use super::{CachedRead, State};
 use crate::base::body::{self, Body};
 use crate::base::cache_status::Bypass;
 use crate::base::request::Verb;
 use crate::handlers::read::Miss;
-use crate::handlers::read::forwarded::Rows;
+
 use crate::handlers::read::options::Version;
 use crate::render::failed_watch;
 
 impl CachedRead<'_> {
-    fn stream_encoding(&self) -> Encoding {
-        match self.output {
-            Output::Table => Encoding::Json,
-            _ => self.cached.key.encoding,
-        }
-    }
-
     /// The apiserver tells a watch that its version is too old by an event, not by an HTTP status.
     pub(super) fn refuse_watch(&self, miss: Miss) -> Result<Response<Body>, Miss> {
         match miss {
             Miss::Refuse(error)
                 if self.read.request.info.verb == Verb::Watch && error.status().code == 410 =>
             {
-                Ok(failed_watch(self.stream_encoding(), &error.status()))
+                Ok(failed_watch(self.cached.key.encoding, &error.status()))
             }
             miss => Err(miss),
         }
@@ -40,7 +34,9 @@ impl CachedRead<'_> {
         if !store.has_room_for(&self.selector) {
             return Err(Bypass::Selector.into());
         }
-        let watcher = match store.watch(self.selector.clone(), version) {
+        let hiding =
+            (self.options.wants_bookmarks && self.read.plan.is_hiding()).then_some(UNINITIALIZED);
+        let watcher = match store.watch_hiding(self.selector.clone(), version, hiding) {
             Ok(watcher) => watcher,
             // The apiserver may remember more, but has no one watch for several namespaces.
             Err(too_old) if self.is_per_namespace => {
@@ -49,10 +45,7 @@ impl CachedRead<'_> {
             }
             Err(_) => return Err(Bypass::History.into()),
         };
-        let sink = match self.output {
-            Output::Table => Sink::Rows(Box::new(Rows::new(self.read.request, &self.read.plan)?)),
-            _ => Sink::Objects(self.shape(), self.renderer()),
-        };
+
         // An apiserver that has WatchList closes the initial state of a plain watch too.
         let closes = self.options.wants_bookmarks && self.cached.description.has_watch_list;
         let start = Start {
@@ -60,18 +53,15 @@ impl CachedRead<'_> {
             closes_initial: closes && !matches!(self.position.version, Version::Exactly(_)),
             initial: page.objects,
         };
-        let (handler, encoding) = (self.read.handler, self.stream_encoding());
+        let (handler, encoding) = (self.read.handler, self.cached.key.encoding);
         let stream = WatchStream::new(
             handler,
             &self.options,
             start,
             watcher,
             state.namespace_watch,
-            sink,
+            self.encoder(),
         );
-        Ok(body::ok(
-            encoding.stream_media_type(),
-            stream.into_body(encoding),
-        ))
+        Ok(body::ok(encoding.stream_media_type(), stream.into_body()))
     }
 }

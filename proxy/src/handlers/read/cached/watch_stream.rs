@@ -5,21 +5,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use kubeveil_cache::wire::{Encoding, EventType, Shape};
+use kubeveil_cache::wire::EventType;
 use kubeveil_cache::{Ending, Notice, Object, Watcher};
 use kubeveil_filters::Status;
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 use tokio_util::sync::WaitForCancellationFutureOwned;
 
 use crate::base::body::{self, Body, CHUNK};
-use crate::cacher::NamespaceWatch;
-use crate::cacher::{Namespaces, NamespacesError};
+use crate::base::request::Shard;
+use crate::cacher::{NamespaceWatch, Namespaces, NamespacesError};
 use crate::handlers::ReadHandler;
 use crate::handlers::error::{ApiError, Result};
-use crate::handlers::read::forwarded::Rows;
+
 use crate::handlers::read::options::Options;
-use crate::render::Scratch;
-use crate::render::{Renderer, error_event};
+use crate::render::{Encoder, error_event};
 
 const BOOKMARK_INTERVAL: Duration = Duration::from_secs(60);
 /// As the apiserver does, a last bookmark is sent this long before the watch ends.
@@ -27,10 +26,9 @@ const LAST_BOOKMARK: Duration = Duration::from_secs(2);
 /// Watchers that must list again are told so over up to this long, not all at once.
 const MAX_EXPIRY_SPREAD: Duration = Duration::from_secs(5);
 
-pub(super) enum Sink {
-    Objects(Arc<Shape>, Renderer),
-    Rows(Box<Rows>),
-}
+/// A controller waits until its informer has passed the version of its own write. If that event
+/// is hidden, a bookmark follows after this long, which also covers the events hidden meanwhile.
+const BOOKMARK_AFTER_HIDDEN: Duration = Duration::from_millis(100);
 
 /// What a watch begins with.
 pub(super) struct Start {
@@ -44,7 +42,8 @@ pub(super) struct WatchStream {
     handler: Arc<ReadHandler>,
     watcher: Watcher,
     namespace_watch: Option<Box<NamespaceWatch>>,
-    sink: Sink,
+    encoder: Encoder,
+    shard: Option<Shard>,
     initial: std::vec::IntoIter<Arc<Object>>,
     closes_initial: bool,
     wants_bookmarks: bool,
@@ -57,6 +56,7 @@ pub(super) struct WatchStream {
 
 enum Wake {
     Event(Result<Notice, Ending>),
+    HiddenEvent,
     Timer,
     Draining,
     Relabelled(NamespacesError),
@@ -69,7 +69,7 @@ impl WatchStream {
         start: Start,
         watcher: Watcher,
         namespace_watch: Option<Box<NamespaceWatch>>,
-        sink: Sink,
+        encoder: Encoder,
     ) -> Self {
         let by_default = || Duration::from_secs(fastrand::u64(1800..3600));
         let length = options.timeout.unwrap_or_else(by_default);
@@ -78,7 +78,8 @@ impl WatchStream {
             handler: handler.clone(),
             watcher,
             namespace_watch,
-            sink,
+            encoder,
+            shard: options.shard.clone(),
             initial: start.initial.into_iter(),
             closes_initial: start.closes_initial,
             wants_bookmarks: options.wants_bookmarks,
@@ -93,7 +94,8 @@ impl WatchStream {
         stream
     }
 
-    pub fn into_body(self, encoding: Encoding) -> Body {
+    pub fn into_body(self) -> Body {
+        let encoding = self.encoder.encoding();
         let step = move |stream: Option<Box<Self>>| async move {
             let mut stream = stream?;
             let mut out = Vec::new();
@@ -122,7 +124,7 @@ impl WatchStream {
         // The initial state is always finished: a client that resumed from part of it would never
         // see the rest.
         if self.initial.len() > 0 || self.closes_initial {
-            Box::pin(self.write_initial(out)).await?;
+            self.write_initial(out)?;
         }
         while out.is_empty() {
             let draining = async {
@@ -132,12 +134,13 @@ impl WatchStream {
                 }
             };
             let wake = tokio::select! {
-                biased;
-                () = &mut self.timer => Wake::Timer,
-                () = draining => Wake::Draining,
-                event = self.watcher.next() => Wake::Event(event),
-                error = NamespaceWatch::broken(self.namespace_watch.as_deref_mut()) => Wake::Relabelled(error),
-            };
+                            biased;
+                            () = &mut self.timer => Wake::Timer,
+                            () = draining => Wake::Draining,
+                            event = self.watcher.next() => Wake::Event(event),
+            () = self.watcher.hid_event(), if self.wants_bookmarks => Wake::HiddenEvent,
+                            error = NamespaceWatch::broken(self.namespace_watch.as_deref_mut()) => Wake::Relabelled(error),
+                        };
             match wake {
                 Wake::Event(Ok(notice)) => self.write_queued(out, notice).await?,
                 Wake::Event(Err(Ending::Overflowed)) => {
@@ -153,6 +156,10 @@ impl WatchStream {
                     return Err(Status::expired(message).into());
                 }
                 Wake::Relabelled(error) => return Err(error.into()),
+                Wake::HiddenEvent => {
+                    let due = (self.timer.deadline()).min(Instant::now() + BOOKMARK_AFTER_HIDDEN);
+                    self.timer.as_mut().reset(due);
+                }
                 Wake::Draining => {
                     self.draining = None;
                     self.deadline = self
@@ -175,22 +182,19 @@ impl WatchStream {
         Ok(true)
     }
 
-    async fn write_initial(&mut self, out: &mut Vec<u8>) -> Result<()> {
+    fn write_initial(&mut self, out: &mut Vec<u8>) -> Result<()> {
         if self.initial.len() > 16 {
             out.reserve(CHUNK + CHUNK / 4);
         }
         while out.len() < CHUNK
             && let Some(object) = self.initial.next()
         {
-            self.write(out, EventType::Added, &object, self.sent)
-                .await?;
+            self.write(out, EventType::Added, &object)?;
         }
         if self.initial.len() == 0 {
             self.initial = Vec::new().into_iter();
-            if let (true, Sink::Objects(shape, _)) =
-                (std::mem::take(&mut self.closes_initial), &self.sink)
-            {
-                shape.write_bookmark(out, self.sent, true)?;
+            if std::mem::take(&mut self.closes_initial) {
+                self.encoder.write_bookmark(out, self.sent, true)?;
             }
         }
         Ok(())
@@ -201,13 +205,13 @@ impl WatchStream {
         let mut next = Some(first);
         while let Some(notice) = next {
             let (object, version) = (notice.object()?, notice.event.version);
-            let mut is_shown = true;
+            let mut is_shown = self.shard.as_ref().is_none_or(|it| it.contains(object));
             if let Some(namespace_watch) = &mut self.namespace_watch {
                 Box::pin(namespace_watch.reach(version)).await?;
-                is_shown = namespace_watch.admits(object)?;
+                is_shown &= namespace_watch.admits(object)?;
             }
             if is_shown {
-                self.write(out, notice.kind, object, version).await?;
+                self.write(out, notice.kind, object)?;
                 self.sent = version;
             }
             next = (out.len() < CHUNK)
@@ -217,40 +221,23 @@ impl WatchStream {
         Ok(())
     }
 
-    async fn write(
-        &mut self,
-        out: &mut Vec<u8>,
-        kind: EventType,
-        object: &Object,
-        version: u64,
-    ) -> Result<()> {
+    fn write(&mut self, out: &mut Vec<u8>, kind: EventType, object: &Object) -> Result<()> {
         static NONE: std::sync::LazyLock<Namespaces> =
             std::sync::LazyLock::new(Namespaces::default);
         let namespaces = self
             .namespace_watch
             .as_ref()
             .map_or(&*NONE, |namespace_watch| namespace_watch.namespaces());
-        match &mut self.sink {
-            Sink::Objects(shape, renderer) => {
-                let mut scratch = Scratch::default();
-                shape.write_event(out, kind, renderer.item(object, namespaces, &mut scratch)?);
-                Ok(())
-            }
-            Sink::Rows(rows) => {
-                Box::pin(rows.write_event(out, kind, object, version, namespaces)).await
-            }
-        }
+        Ok(self.encoder.write_event(out, kind, object, namespaces)?)
     }
 
     async fn write_bookmark(&mut self, out: &mut Vec<u8>) -> Result<()> {
         let reached = self.watcher.caught_up().filter(|it| *it > self.sent);
-        if let (true, Some(version), Sink::Objects(shape, _)) =
-            (self.wants_bookmarks, reached, &self.sink)
-        {
+        if let Some(version) = reached.filter(|_| self.wants_bookmarks) {
             if let Some(namespace_watch) = &mut self.namespace_watch {
                 namespace_watch.reach(version).await?;
             }
-            shape.write_bookmark(out, version, false)?;
+            self.encoder.write_bookmark(out, version, false)?;
             self.sent = version;
         }
         Ok(())

@@ -10,12 +10,13 @@ use kubeveil_cache::Object;
 use kubeveil_cache::selector::parse_labels;
 use kubeveil_cache::wire::ListMeta;
 
-pub use gather::{POSITION, Part, Rows, gather};
+pub use gather::POSITION;
+use gather::gather;
 
 use super::Read;
 use super::options::{Position, Version};
 use crate::base::body::Body;
-use crate::base::request::{Format, Query, Verb};
+use crate::base::request::{Format, Query, Shard, Verb};
 use crate::cacher::Namespaces;
 use crate::client::ClientError;
 use crate::handlers::context::RequestContext;
@@ -61,7 +62,10 @@ async fn answer(read: &Read<'_>, body: Body) -> Result<Response<Body>> {
             "derive labels over a WebSocket; watch over HTTP",
         ));
     }
-    if request.is_upgrade() || !(plan.derives() || shows_initializers) {
+    // Only some versions of the apiserver know these two, and the others ignore them.
+    let asks_for_less = Shard::of(&request.info, &request.query).is_some()
+        || (request.accept.understood().next()).is_some_and(|it| it.drops_managed_fields);
+    if request.is_upgrade() || !(plan.derives() || shows_initializers || asks_for_less) {
         return untouched::serve(read, &query, body).await;
     }
     let filter = Filter::new(plan, request.negotiate(plan)?);
@@ -142,9 +146,8 @@ async fn list_each(read: &Read<'_>, filter: &Filter, chosen: &[String]) -> Resul
     };
     let mut names = chosen.to_vec();
     names.sort_by_cached_key(|name| format!("{name}/"));
-    let parts = names.iter().map(|name| Part::namespace(name)).collect();
 
-    let replies = gather(request, plan, filter.negotiated(), parts, version).await?;
+    let replies = gather(request, plan, filter.negotiated(), names, version).await?;
     let version = replies
         .first()
         .map(|it| it.list())

@@ -15,8 +15,8 @@ use super::POSITION;
 use crate::base::body::{self, Body};
 use crate::base::request::{Query, name_selector};
 use crate::cacher::NamespaceWatch;
-use crate::cacher::{Namespaces, StoreKey};
-use crate::client::{ClientError, Events, UpstreamRequest, encoding_of};
+use crate::cacher::{Form, Namespaces, StoreKey};
+use crate::client::{ClientError, Events, encoding_of};
 use crate::handlers::error::{ApiError, Result};
 use crate::handlers::read::options::Version;
 use crate::handlers::read::{Read, rules_changed};
@@ -163,7 +163,7 @@ impl Stream {
         let key = StoreKey {
             resource: resource.clone(),
             encoding,
-            is_metadata_only: self.filter.negotiated().is_metadata_only,
+            form: Form::of(self.filter.negotiated().is_metadata_only),
         };
         let cached = read
             .cacher()
@@ -182,8 +182,7 @@ impl Stream {
         if !request.info.name.is_empty() {
             query = query.with_field_term(&name_selector(&request.info.name));
         }
-        let outgoing =
-            UpstreamRequest::get(query.on(&resource.path(namespace, ""))).accept(&key.accept(true));
+        let outgoing = key.request(namespace, &query);
         let reply = request.look_up(outgoing).await?.success()?;
         let list = reply.list()?;
         let objects = list
@@ -291,6 +290,9 @@ impl Stream {
         kind: EventType,
         object: &Arc<Object>,
     ) -> Result<Option<(EventType, Option<Arc<Object>>)>> {
+        if !self.filter.is_in_shard(object) {
+            return Ok(None);
+        }
         if !self.filter.plan.has_derived_terms() {
             return Ok(Some((kind, None)));
         }

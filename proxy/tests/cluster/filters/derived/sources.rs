@@ -257,39 +257,19 @@ async fn selecting_by_a_namespaces_label_takes_the_right_to_list_namespaces() {
 }
 
 #[tokio::test]
-async fn a_selective_table_has_only_its_own_rows_rendered() {
-    let cluster = cluster().await;
+async fn a_table_is_selected_by_any_field_of_its_objects() {
+    let (cluster, proxy) = shared().await;
     let (crd, ns) = (cluster.crd().await, cluster.namespace().await);
-    for number in 0..30 {
+    for number in 0..3 {
         let widget = crd.object(&format!("w{number}")).with("spec.size", number);
-        cluster
-            .create(
-                crd.within(&ns),
-                widget.with("spec.filler", "x".repeat(50_000)),
-            )
-            .await;
+        cluster.create(crd.within(&ns), widget).await;
     }
-    let relay = Relay::to(cluster.plane.apiserver().endpoint()).await;
-    let kubeconfig = cluster
-        .plane
-        .write_kubeconfig(relay.endpoint(), &cluster.plane.admin());
-    let options = ProxyOptions {
-        kubeconfig: kubeconfig.ok(),
-        etcd: true,
-        ..ProxyOptions::default()
-    };
-    let proxy = cluster.proxy_with(options).await;
-    let list = Request::get(crd.everywhere()).labels("field.kubeveil.io/spec.size=7");
-    proxy.lists(&list, Hit, &["w7"]).await;
-    // The 30 objects take 1.5 MB. Other tests' namespaces and RBAC pass the relay too.
-    eventually("a Table that costs the apiserver one row", async || {
-        let before = relay.bytes_received();
-        proxy
-            .lists(list.clone().accept(TABLE), Forwarded, &["w7"])
-            .await;
-        same(relay.bytes_received() - before < 200_000, true)
-    })
-    .await;
+    let list = Request::get(crd.everywhere()).labels("field.kubeveil.io/spec.size=1");
+    let table = proxy.lists(list.accept(TABLE), Hit, &["w1"]).await;
+    assert_eq!(
+        items(&table)[0].label("field.kubeveil.io/spec.size"),
+        Some("1")
+    );
 }
 
 #[tokio::test]

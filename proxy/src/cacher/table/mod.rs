@@ -1,0 +1,271 @@
+//! The rows of a Table, as a store keeps them.
+//!
+//! The apiserver writes every cell. Only where a cell shows the time since something is its text
+//! replaced by that time, so that it can be printed anew for each reply. That is done only if the
+//! apiserver's text agrees with the time; otherwise reads of the row are forwarded.
+
+mod age;
+mod clocks;
+
+use http::header::DATE;
+use jiff::fmt::rfc2822::DateTimeParser;
+use jiff::{SignedDuration, Timestamp};
+use kubeveil_cache::wire::{Document, Encoding, List, Malformed, json};
+use kubeveil_cache::{Ingest, Object};
+use serde_json::Value;
+
+use super::StoreKey;
+use super::describe::{Description, probe_query};
+use super::fill::FillError;
+use crate::client::Upstream;
+use age::Age;
+use clocks::Clock;
+
+/// How long before it arrives a cell may have been printed, in microseconds.
+const MAX_DELAY: i64 = 120_000_000;
+/// The difference between the two machines' clocks that `Date`, in whole seconds, cannot show.
+const MAX_SKEW: SignedDuration = SignedDuration::from_secs(2);
+/// In [`Cells`], a time follows in eight bytes. JSON never holds this byte.
+const TIME: u8 = 0;
+
+/// What the rows of one resource share.
+pub struct Table {
+    /// `columnDefinitions`, in JSON.
+    pub columns: Vec<u8>,
+    /// How the apiserver writes a Table without rows: `[]` or `null`.
+    pub no_rows: Vec<u8>,
+    /// The row of a bookmark, if the apiserver has shown one.
+    pub bookmark: Option<Object>,
+    /// The annotations that conversion adds to a whole object. The metadata of a row is taken
+    /// before that.
+    pub added_by_conversion: &'static [&'static str],
+    clocks: Vec<Option<Clock>>,
+    /// How far the apiserver's clock is ahead.
+    skew: SignedDuration,
+}
+
+/// A row up to its object: a byte that says whether it can be reproduced, and then its text.
+#[derive(Clone, Copy)]
+pub struct Cells<'a>(&'a [u8]);
+
+impl<'a> Cells<'a> {
+    pub fn of(object: &'a Object) -> Self {
+        Self(object.attachment())
+    }
+
+    /// If not, its text is the apiserver's, which is right only as its event arrives.
+    pub fn are_reproducible(self) -> bool {
+        self.0.first() == Some(&1)
+    }
+
+    /// Each stretch of text, with the age that follows it.
+    fn parts(self, now: i64) -> impl Iterator<Item = (&'a [u8], Option<Age>)> {
+        let mut rest = self.0.get(1..);
+        std::iter::from_fn(move || {
+            let all = rest?;
+            let (text, after) = all.split_at(memchr::memchr(TIME, all).unwrap_or(all.len()));
+            let start = after.get(1..).and_then(<[u8]>::split_first_chunk);
+            rest = start.map(|it| it.1);
+            let age = start.map(|it| Age::of_micros(now.saturating_sub(i64::from_le_bytes(*it.0))));
+            Some((text, age))
+        })
+    }
+
+    /// Numbers that change whenever the text does.
+    pub fn ages(self, now: i64) -> impl Iterator<Item = u64> {
+        self.parts(now)
+            .filter_map(|(_, age)| Some(age?.0.cast_unsigned()))
+    }
+
+    /// Writes the row up to the value of `object`.
+    pub fn write(self, out: &mut Vec<u8>, now: i64) {
+        for (text, age) in self.parts(now) {
+            out.extend_from_slice(text);
+            age.into_iter().for_each(|age| age.write(out));
+        }
+    }
+}
+
+fn added_by_conversion(resource: &str) -> &'static [&'static str] {
+    match resource {
+        "daemonsets.apps" => &["deprecated.daemonset.template.generation"],
+        "deployments.apps" => &["deprecated.deployment.rollback.to"],
+        "horizontalpodautoscalers.autoscaling" => &[
+            "autoscaling.alpha.kubernetes.io/behavior",
+            "autoscaling.alpha.kubernetes.io/conditions",
+            "autoscaling.alpha.kubernetes.io/current-metrics",
+            "autoscaling.alpha.kubernetes.io/metrics",
+        ],
+        _ => &[],
+    }
+}
+
+/// Where `part`, which is a slice of `whole`, begins.
+fn offset(whole: &[u8], part: &[u8]) -> usize {
+    part.as_ptr().addr() - whole.as_ptr().addr()
+}
+
+impl Table {
+    /// Learns the columns from an empty list. `bookmark` is the object of such an event.
+    pub(super) async fn describe(
+        upstream: &Upstream,
+        key: &StoreKey,
+        description: &Description,
+        bookmark: Option<&[u8]>,
+    ) -> Result<Self, FillError> {
+        let sent = Timestamp::now();
+        let empty = key.request("", &probe_query().with("resourceVersion", "0"));
+        let reply = upstream.fetch_own(empty).await?.success()?;
+        let date =
+            (reply.headers.get(DATE)).and_then(|it| DateTimeParser::new().parse_timestamp(it).ok());
+        let skew = date.map_or(SignedDuration::ZERO, |date| {
+            date.duration_since(date.max(sent).min(Timestamp::now()))
+        });
+
+        let table: Value = reply.json()?;
+        let columns = table["columnDefinitions"]
+            .as_array()
+            .ok_or(FillError::Table)?;
+        let names: Vec<_> = columns
+            .iter()
+            .filter_map(|it| it["name"].as_str())
+            .collect();
+        let clocks = match &description.printer_columns {
+            Some(printer_columns) => clocks::of_custom(printer_columns),
+            None if key.resource.is_built_in() => {
+                clocks::of_built_in(key.resource.plural(), &names)
+            }
+            None => None,
+        };
+        let member = |key| json::member(&reply.body, key)?.ok_or(Malformed("Table"));
+        let mut table = Self {
+            columns: member("columnDefinitions")?.to_vec(),
+            no_rows: if member("rows")? == b"null" {
+                "null"
+            } else {
+                "[]"
+            }
+            .into(),
+            bookmark: None,
+            added_by_conversion: added_by_conversion(key.resource.name()),
+            clocks: (clocks.filter(|it| it.len() >= columns.len())).ok_or(FillError::Table)?,
+            skew: if skew.abs() > MAX_SKEW {
+                skew
+            } else {
+                SignedDuration::ZERO
+            },
+        };
+        let ingest = Ingest::new(Encoding::Json, Vec::new(), None);
+        table.bookmark = bookmark.and_then(|it| table.object_of_event(&ingest, it).ok());
+        Ok(table)
+    }
+
+    /// The apiserver's time, in microseconds.
+    pub fn now(&self) -> i64 {
+        Timestamp::now().as_microsecond() + self.skew.as_micros() as i64
+    }
+
+    pub(super) fn object_of_event(
+        &self,
+        ingest: &Ingest,
+        event: &[u8],
+    ) -> Result<Object, Malformed> {
+        match List::parse(Encoding::Json, event)?.items[..] {
+            [row] => self.object_of_row(ingest, row),
+            _ => Err(Malformed("event of a Table")),
+        }
+    }
+
+    pub(super) fn object_of_row(&self, ingest: &Ingest, row: &[u8]) -> Result<Object, Malformed> {
+        let member = |key| json::member(row, key)?.ok_or(Malformed("row"));
+        let (cells, object) = (json::elements(member("cells")?)?, member("object")?);
+        let end = offset(row, object);
+        if row[end + object.len()..].trim_ascii() != b"}" {
+            return Err(Malformed("row"));
+        }
+        let document = Document::new(Encoding::Json, object);
+        let kept = self.with_times(&row[..end], &cells, document);
+        let kept = kept.unwrap_or_else(|| [&[0], &row[..end]].concat());
+        Ok(ingest.object(object)?.with_attachment(kept))
+    }
+
+    /// `text` as [`Cells`]. `None` if a cell is not what its object's times give.
+    fn with_times(&self, text: &[u8], cells: &[&[u8]], object: Document<'_>) -> Option<Vec<u8>> {
+        let (now, mut kept, mut copied) = (self.now(), vec![1], 0);
+        for (cell, clock) in cells.iter().zip(&self.clocks) {
+            let Some(clock) = clock else { continue };
+            let Ok(shown) = serde_json::from_slice::<String>(cell) else {
+                continue;
+            };
+            let (before, shown, after) = match (clock, shown.split_once('(')) {
+                (Clock::PodRestart, Some((count, rest))) => {
+                    (count.len() + 1, rest.strip_suffix(" ago)")?, " ago)".len())
+                }
+                (Clock::PodRestart, None) => continue,
+                _ => (0, shown.as_str(), 0),
+            };
+            let start = match (clock.start(object), Age::parse(shown)) {
+                (Some(start), Some(shown)) => {
+                    let (start, skew) = (start.as_microsecond(), MAX_SKEW.as_micros() as i64);
+                    let [least, most] =
+                        [-MAX_DELAY, 2 * skew].map(|it| Age::of_micros(now - start + it));
+                    (least..=most).contains(&shown).then_some(start)?
+                }
+                // A finished Job's duration, and the text for what is no time, stay as they are.
+                (None, age)
+                    if age.is_none()
+                        || shown == "<invalid>"
+                        || matches!(clock, Clock::JobStart) =>
+                {
+                    continue;
+                }
+                _ => return None,
+            };
+            let at = offset(text, cell);
+            kept.extend_from_slice(text.get(copied..at + 1 + before)?);
+            kept.push(TIME);
+            kept.extend(start.to_le_bytes());
+            copied = at + cell.len() - 1 - after;
+        }
+        kept.extend_from_slice(text.get(copied..)?);
+        (cells.len() == self.clocks.len() && !text.contains(&TIME)).then_some(kept)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_cell_ticks_only_if_it_agrees_with_its_objects_time() {
+        let table = Table {
+            columns: Vec::new(),
+            no_rows: Vec::new(),
+            bookmark: None,
+            added_by_conversion: &[],
+            clocks: clocks::of_built_in("configmaps", &["Name", "Age"]).unwrap(),
+            skew: SignedDuration::ZERO,
+        };
+        let created = Timestamp::now() - SignedDuration::from_hours(9);
+        let tomorrow = table.now() + SignedDuration::from_hours(24).as_micros() as i64;
+        for (shown, ticks, later) in [
+            ("9h", true, "33h"),
+            ("4h", false, "4h"),
+            ("soon", false, "soon"),
+        ] {
+            let object = json!({"metadata": {"name": "a", "creationTimestamp": created}});
+            let row = json!({"cells": ["a", shown], "object": object}).to_string();
+            let ingest = Ingest::new(Encoding::Json, Vec::new(), None);
+            let object = table.object_of_row(&ingest, row.as_bytes()).unwrap();
+            let (cells, mut written) = (Cells::of(&object), Vec::new());
+            cells.write(&mut written, tomorrow);
+            assert_eq!(cells.are_reproducible(), ticks);
+            assert_eq!(
+                written,
+                format!(r#"{{"cells":["a","{later}"],"object":"#).as_bytes()
+            );
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! Discovery, OpenAPI and `/version`, from the cache.
+//!
+//! A request costs the apiserver at most one of its own. Where the caller is not yet known to be
+//! allowed, a conditional request as the caller both authorizes them and confirms the copy.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use http::header::{ACCEPT, CONTENT_TYPE, ETAG, IF_NONE_MATCH, USER_AGENT};
+use http::request::Parts;
+use http::{HeaderMap, Method, Response, StatusCode};
+
+use super::error::Result;
+use super::{ReadHandler, forward};
+use crate::auth::{Attributes, Authorizer, Caller};
+use crate::base::body::{self, Body};
+use crate::base::cache_status::{Bypass, Source};
+use crate::base::request::{Query, Resource};
+use crate::cacher::{Document, DocumentKey};
+use crate::client::Upstream;
+use crate::render::{is_large, mark_gzipped};
+
+/// Conditions and ranges that are left to the apiserver.
+const UNUSUAL: [&str; 4] = ["if-match", "if-unmodified-since", "range", "upgrade"];
+
+/// A request for one of these documents.
+pub struct DiscoveryRequest<'a> {
+    head: &'a Parts,
+    query: &'a Query,
+    /// The group and version that it is about, if it is about one.
+    about: Option<Resource>,
+    /// Whether a CRD must show in it as soon as that is established. OpenAPI lags anyway.
+    needs_proof: bool,
+}
+
+impl<'a> DiscoveryRequest<'a> {
+    pub fn parse(head: &'a Parts, query: &'a Query) -> Option<Self> {
+        let path = head.uri.path().strip_prefix('/')?;
+        let segments: Vec<_> = path.strip_suffix('/').unwrap_or(path).split('/').collect();
+        let is_plain = |it: &&str| !it.contains('%') && !matches!(*it, "" | "." | "..");
+        let about = |group, version| Some(Resource::new(group, version, ""));
+        let (about, needs_proof) = match segments[..] {
+            _ if head.method != Method::GET || !segments.iter().all(is_plain) => return None,
+            ["version" | "api"] | ["openapi", "v2" | "v3"] => (None, false),
+            ["api", version] | ["openapi", "v3", "api", version] => (about("", version), false),
+            ["apis"] | ["apis", _] => (None, true),
+            ["apis", group, version] => {
+                (about(group, version), !about(group, version)?.is_built_in())
+            }
+            ["openapi", "v3", "apis", group, version] => (about(group, version), false),
+            _ => return None,
+        };
+        Some(Self {
+            head,
+            query,
+            about,
+            needs_proof,
+        })
+    }
+
+    fn key(&self, handler: &ReadHandler, caller: &Caller) -> Result<DocumentKey, Bypass> {
+        let require = |holds: bool, otherwise| holds.then_some(()).ok_or(otherwise);
+        let (headers, path) = (&self.head.headers, self.head.uri.path());
+        require(handler.rules.get().may_cache("*"), Bypass::Never)?;
+        require(!caller.is_anonymous(), Bypass::Unauthorized)?;
+        let tags = headers
+            .get_all(IF_NONE_MATCH)
+            .iter()
+            .map(|it| it.as_bytes());
+        let is_one_tag = |(position, tag): (usize, &[u8])| {
+            position == 0 && tag.starts_with(b"\"") && !tag.contains(&b',')
+        };
+        let is_usual = tags.enumerate().all(is_one_tag)
+            && !UNUSUAL.iter().any(|it| headers.contains_key(*it))
+            && self.query.has_only(&["timeout", "hash"])
+            && (self.query.get("timeout").is_none() || self.query.timeout().is_some());
+        require(is_usual, Bypass::Parameter)?;
+        let is_local = (self.about.as_ref()).is_none_or(|it| handler.cacher.is_local(it));
+        require(is_local, Bypass::Uncacheable)?;
+        let accept = headers.get(ACCEPT).cloned();
+        let is_aggregated = (accept.as_ref()).is_some_and(|it| {
+            it.to_str()
+                .is_ok_and(|it| it.contains("as=APIGroupDiscoveryList"))
+        });
+        let names_address = path.trim_end_matches('/') == "/api" && !is_aggregated;
+        Ok(DocumentKey {
+            target: self.query.without(&["timeout"]).on(path),
+            accept,
+            forwarded_for: headers
+                .get("x-forwarded-for")
+                .filter(|_| names_address)
+                .cloned(),
+        })
+    }
+
+    /// Answers it, and says in `source` where from, also when it fails.
+    pub async fn serve(
+        &self,
+        (handler, authorizer, upstream): (&ReadHandler, &Authorizer, &Upstream),
+        caller: &Caller,
+        gzips: bool,
+        source: &mut Source,
+    ) -> Result<Response<Body>> {
+        let key = match self.key(handler, caller) {
+            Ok(key) => key,
+            Err(reason) => {
+                *source = Source::Forwarded(reason);
+                return forward(upstream, caller, self.head, None, body::full("")).await;
+            }
+        };
+        let (cacher, kept) = (&handler.cacher, handler.cacher.document(&key).await);
+        let path = self.head.uri.path();
+        let attributes = Attributes {
+            verb: "get",
+            path,
+            ..Attributes::default()
+        };
+        let mut answer = None;
+        // The audit log here has no such events, so with one the apiserver must see each request.
+        if let Some(kept) = kept.as_ref().filter(|_| handler.audit.is_none()) {
+            let is_allowed = authorizer.has_allowed(caller, &attributes).await;
+            // Without an ETag, a review costs the apiserver less than sending it again.
+            let is_wanted = is_allowed || !kept.headers.contains_key(ETAG);
+            if is_wanted && cacher.is_current(kept, self.needs_proof).await {
+                let is_allowed = is_allowed
+                    || matches!(authorizer.allows_read(caller, &attributes).await, Ok(true));
+                answer = is_allowed.then(|| (kept.clone(), true));
+            } else if is_allowed {
+                answer = cacher.revalidate(&key, kept).await;
+            }
+        }
+        *source = Source::Forwarded(if kept.is_some() {
+            Bypass::Unproven
+        } else {
+            Bypass::Filling
+        });
+        let (document, is_hit) = match answer {
+            Some(answer) => answer,
+            None => {
+                let (sent, headers) = (Instant::now(), self.head.headers.iter());
+                let audited = headers.filter(|(name, _)| {
+                    [USER_AGENT.as_str(), "audit-id", "x-forwarded-for"].contains(&name.as_str())
+                });
+                let audited: HeaderMap = audited
+                    .map(|(name, it)| (name.clone(), it.clone()))
+                    .collect();
+                let fetched = cacher
+                    .fetch_document(&key, kept, &caller.credentials, audited)
+                    .await?;
+                authorizer.record_allowed(caller, &attributes, sent).await;
+                fetched
+            }
+        };
+        if is_hit {
+            *source = Source::Hit;
+        }
+        Ok(self.respond(document, gzips).await)
+    }
+
+    async fn respond(&self, document: Arc<Document>, gzips: bool) -> Response<Body> {
+        let mut response = Response::new(body::full(document.body.clone()));
+        *response.headers_mut() = document.headers.clone();
+        let tag = document.headers.get(ETAG);
+        if tag.is_some() && tag == self.head.headers.get(IF_NONE_MATCH) {
+            response.headers_mut().remove(CONTENT_TYPE);
+            *response.status_mut() = StatusCode::NOT_MODIFIED;
+            return response.map(|_| body::full(""));
+        }
+        if gzips
+            && is_large(document.body.len())
+            && let Ok(gzipped) = tokio::task::spawn_blocking(move || document.gzipped()).await
+        {
+            return mark_gzipped(response.map(|_| body::full(gzipped)));
+        }
+        response
+    }
+}

@@ -1,0 +1,260 @@
+//! What surrounds the objects of a store in a reply: the envelope of a get, a list or an event,
+//! or that of a Table.
+
+use std::sync::Arc;
+
+use kubeveil_cache::wire::{Encoding, EventType, Frame, ListMeta, Malformed, Shape, json};
+use kubeveil_cache::{Ingest, Object};
+use memchr::memmem;
+use serde_json::json;
+
+use super::{Renderer, Scratch};
+use crate::cacher::{Cells, Namespaces, Table};
+
+pub struct Encoder {
+    renderer: Renderer,
+    /// For a Table it only separates the rows.
+    pub(super) shape: Arc<Shape>,
+    rows: Option<Rows>,
+}
+
+struct Rows {
+    table: Arc<Table>,
+    /// Whether `includeObject` is anything but `None`.
+    has_objects: bool,
+    /// The time at which ages are read, which is one for all rows of a list.
+    now: i64,
+    has_sent_columns: bool,
+}
+
+impl Encoder {
+    pub fn objects(renderer: Renderer, stored: &Arc<Shape>) -> Self {
+        let shape = match renderer.cuts {
+            true => Arc::new(Shape::metadata_only(stored.encoding())),
+            false => stored.clone(),
+        };
+        Self {
+            renderer,
+            shape,
+            rows: None,
+        }
+    }
+
+    pub fn rows(
+        renderer: Renderer,
+        stored: &Arc<Shape>,
+        table: &Arc<Table>,
+        has_objects: bool,
+    ) -> Self {
+        let rows = Rows {
+            table: table.clone(),
+            has_objects,
+            now: table.now(),
+            has_sent_columns: false,
+        };
+        Self {
+            renderer,
+            shape: stored.clone(),
+            rows: Some(rows),
+        }
+    }
+
+    pub fn encoding(&self) -> Encoding {
+        self.shape.encoding()
+    }
+
+    pub(super) fn is_verbatim(&self) -> bool {
+        self.rows.is_none() && self.renderer.is_verbatim()
+    }
+
+    /// Equal for two encoders that write the same items from the same [inputs](Self::inputs).
+    pub(super) fn form(&self) -> String {
+        let has_objects = self.rows.as_ref().map(|it| it.has_objects);
+        format!("{:?} {has_objects:?}", self.renderer)
+    }
+
+    /// Appends numbers that change whenever the item of `object` does.
+    pub(super) fn inputs(&self, object: &Object, namespaces: &Namespaces, out: &mut Vec<u64>) {
+        out.push(object.version());
+        if self.renderer.overlay.reads_namespaces() {
+            out.push(namespaces.of(object).map_or(0, Object::version));
+        }
+        if let Some(rows) = &self.rows {
+            out.extend(Cells::of(object).ages(rows.now));
+        }
+    }
+
+    /// Writes one item of a list.
+    pub(super) fn write_item(
+        &self,
+        out: &mut Vec<u8>,
+        (object, is_first): (&Object, bool),
+        namespaces: &Namespaces,
+        scratch: &mut Scratch,
+    ) -> Result<(), Malformed> {
+        let Some(rows) = &self.rows else {
+            let item = self.renderer.item(object, namespaces, scratch)?;
+            self.shape.write_list_item(out, item, is_first);
+            return Ok(());
+        };
+        self.shape.write_list_item(out, b"", is_first);
+        Cells::of(object).write(out, rows.now);
+        let item = rows
+            .has_objects
+            .then(|| self.renderer.item(object, namespaces, scratch));
+        match item.transpose()? {
+            None => out.extend_from_slice(b"null"),
+            Some(item) if self.renderer.cuts => {
+                write_without(out, item, rows.table.added_by_conversion)?
+            }
+            Some(item) => out.extend_from_slice(item),
+        }
+        out.push(b'}');
+        Ok(())
+    }
+
+    /// What comes before and after the items of a list. JSON needs to know of `items_size` only
+    /// whether it is 0.
+    pub(super) fn list_ends(
+        &self,
+        meta: &ListMeta,
+        shard: Option<&str>,
+        items_size: usize,
+    ) -> (Vec<u8>, Vec<u8>) {
+        let Some(Rows {
+            table,
+            has_sent_columns,
+            ..
+        }) = &self.rows
+        else {
+            return self.shape.shard_ends(meta, shard, items_size);
+        };
+        let mut metadata = json!({"resourceVersion": meta.version.to_string()});
+        if !meta.next.is_empty() {
+            metadata["continue"] = meta.next.as_str().into();
+        }
+        if let Some(remaining) = meta.remaining {
+            metadata["remainingItemCount"] = remaining.into();
+        }
+        let head = format!(
+            r#"{{"kind":"Table","apiVersion":"meta.k8s.io/v1","metadata":{metadata},"columnDefinitions":"#
+        );
+        let columns: &[u8] = if *has_sent_columns {
+            b"null"
+        } else {
+            &table.columns
+        };
+        let (open, tail): (&[u8], &[u8]) = match items_size {
+            0 => (&table.no_rows, b"}\n"),
+            _ => (b"[", b"]}\n"),
+        };
+        (
+            [head.as_bytes(), columns, br#","rows":"#, open].concat(),
+            tail.to_vec(),
+        )
+    }
+
+    /// The body of a get.
+    pub fn object(&self, object: &Object, namespaces: &Namespaces) -> Result<Vec<u8>, Malformed> {
+        let mut scratch = Scratch::default();
+        if self.rows.is_none() {
+            return Ok(self
+                .shape
+                .object(self.renderer.item(object, namespaces, &mut scratch)?));
+        }
+        let meta = ListMeta {
+            version: object.version(),
+            ..ListMeta::default()
+        };
+        let (mut body, tail) = self.list_ends(&meta, None, 1);
+        self.write_item(&mut body, (object, true), namespaces, &mut scratch)?;
+        body.extend(tail);
+        Ok(body)
+    }
+
+    pub fn write_event(
+        &mut self,
+        out: &mut Vec<u8>,
+        kind: EventType,
+        object: &Object,
+        namespaces: &Namespaces,
+    ) -> Result<(), Malformed> {
+        let Some(rows) = &mut self.rows else {
+            let mut scratch = Scratch::default();
+            let item = self.renderer.item(object, namespaces, &mut scratch)?;
+            self.shape.write_event(out, kind, item);
+            return Ok(());
+        };
+        rows.now = rows.table.now();
+        let mut table = self.object(object, namespaces)?;
+        table.pop_if(|byte| *byte == b'\n');
+        Frame {
+            kind,
+            object: table.into(),
+        }
+        .write(out, Encoding::Json);
+        self.rows
+            .iter_mut()
+            .for_each(|it| it.has_sent_columns = true);
+        Ok(())
+    }
+
+    /// `ends_initial` marks the bookmark that closes a WatchList's initial state.
+    pub fn write_bookmark(
+        &mut self,
+        out: &mut Vec<u8>,
+        version: u64,
+        ends_initial: bool,
+    ) -> Result<(), Malformed> {
+        let Some(rows) = &mut self.rows else {
+            return self.shape.write_bookmark(out, version, ends_initial);
+        };
+        let blank = rows.table.bookmark.as_ref().ok_or(Malformed("bookmark"))?;
+        let mut metadata = json!({"resourceVersion": version.to_string()});
+        if ends_initial {
+            metadata["annotations"] = json!({"k8s.io/initial-events-end": "true"});
+        }
+        let metadata = metadata.to_string();
+        let item = json::with_member(
+            blank.document().bytes,
+            "metadata",
+            Some(metadata.as_bytes()),
+        )?;
+        let object = Ingest::new(Encoding::Json, Vec::new(), None).object(&item)?;
+        // The annotation must reach even a client that asked for no objects.
+        let mut encoder = Self {
+            renderer: Renderer::bare(self.renderer.cuts),
+            shape: self.shape.clone(),
+            rows: Some(Rows {
+                table: rows.table.clone(),
+                has_objects: rows.has_objects || ends_initial,
+                ..*rows
+            }),
+        };
+        let object = object.with_attachment(blank.attachment().to_vec());
+        rows.has_sent_columns = true;
+        encoder.write_event(out, EventType::Bookmark, &object, &Namespaces::default())
+    }
+}
+
+/// Writes a JSON object without some of its annotations.
+fn write_without(out: &mut Vec<u8>, object: &[u8], keys: &[&str]) -> Result<(), Malformed> {
+    if !keys
+        .iter()
+        .any(|key| memmem::find(object, key.as_bytes()).is_some())
+    {
+        out.extend_from_slice(object);
+        return Ok(());
+    }
+    let metadata = json::member(object, "metadata")?.ok_or(Malformed("metadata"))?;
+    let mut annotations = json::member(metadata, "annotations")?
+        .unwrap_or(b"{}")
+        .to_vec();
+    for key in keys {
+        annotations = json::with_member(&annotations, key, None)?;
+    }
+    let annotations = Some(&*annotations).filter(|it| *it != b"{}");
+    let metadata = json::with_member(metadata, "annotations", annotations)?;
+    out.extend(json::with_member(object, "metadata", Some(&metadata))?);
+    Ok(())
+}

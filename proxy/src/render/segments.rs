@@ -1,0 +1,207 @@
+//! A gzipped list, put together from segments that its store keeps compressed.
+//!
+//! Deflate blocks can be joined if each ends on a byte boundary and refers back only to bytes that
+//! do precede it. So each run of objects is compressed with the one object before it as its
+//! dictionary, and is good for as long as those stay the same. Where runs end depends on names
+//! alone, so a new or deleted object changes no other run.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use flate2::{Compress, Compression, Crc, FlushCompress};
+use kubeveil_cache::wire::{Encoding, Malformed};
+
+use super::gzip::MAX_PLAIN;
+use super::{ListReply, Scratch};
+use crate::base::body::{self, Body, BoxError, CHUNK};
+use crate::base::request::fnv1a;
+use crate::cacher::{CachedResource, Segment};
+
+/// The mean length of a run. A longer one compresses better, and is outdated sooner.
+const OBJECTS_PER_RUN: u64 = 8;
+const MAX_RUN_BYTES: usize = 4 * CHUNK;
+const LEVEL: Compression = Compression::new(2);
+/// With no name and no time, as the apiserver writes it.
+const GZIP_HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
+
+pub struct SegmentedList {
+    list: ListReply,
+    cached: Arc<CachedResource>,
+    form: u64,
+    inputs: Vec<u64>,
+    /// Made when it is first needed: it takes some hundred kilobytes.
+    compressor: Option<Compress>,
+    plain: Vec<u8>,
+    scratch: Scratch,
+    crc: Crc,
+}
+
+impl ListReply {
+    /// Whether the apiserver would compress it, going by its first item.
+    pub fn is_large(&self) -> Result<bool, Malformed> {
+        let first = self.size(0..self.objects.len().min(1))?;
+        Ok((first * self.objects.len()) as u64 > MAX_PLAIN)
+    }
+}
+
+impl SegmentedList {
+    pub fn body(list: ListReply, cached: Arc<CachedResource>) -> Result<Body, Malformed> {
+        let mut writer = Box::new(Self {
+            form: cached.segments.hash(&list.encoder.form()),
+            list,
+            cached,
+            inputs: Vec::new(),
+            compressor: None,
+            plain: Vec::new(),
+            scratch: Scratch::default(),
+            crc: Crc::new(),
+        });
+        let items_size = writer.items_size()?;
+        let (head, tail) = writer.list.ends(items_size);
+        let mut chunk = GZIP_HEADER.to_vec();
+        writer.write_stored(&mut chunk, &head, false);
+        let state = Some((writer, chunk, 0, tail));
+        Ok(body::stream::<BoxError>(futures::stream::try_unfold(
+            state,
+            |state| async {
+                let Some((mut writer, mut chunk, next, tail)) = state else {
+                    return Ok(None);
+                };
+                let next = writer.fill(&mut chunk, next).await?;
+                if next < writer.list.objects.len() {
+                    return Ok(Some((
+                        Bytes::from(chunk),
+                        Some((writer, Vec::new(), next, tail)),
+                    )));
+                }
+                writer.write_stored(&mut chunk, &tail, true);
+                chunk.extend(
+                    [writer.crc.sum(), writer.crc.amount()]
+                        .map(u32::to_le_bytes)
+                        .concat(),
+                );
+                Ok(Some((chunk.into(), None)))
+            },
+        )))
+    }
+
+    /// As much of it as the list's head must state.
+    fn items_size(&mut self) -> Result<usize, Malformed> {
+        let (mut size, mut next, count) = (0, 0, self.list.objects.len());
+        match self.list.encoder.encoding() {
+            Encoding::Json => return Ok(count),
+            _ if self.list.encoder.is_verbatim() => return self.list.size(0..count),
+            _ => {}
+        }
+        while next < count {
+            let (run, key) = self.run_at(next);
+            next = run.end;
+            size += match self.cached.segments.get(key, &self.inputs) {
+                Some(segment) => segment.crc.amount() as usize,
+                None => self.list.size(run)?,
+            };
+        }
+        Ok(size)
+    }
+
+    /// The run that begins at `start` and its key. It leaves the run's inputs in `self.inputs`.
+    fn run_at(&mut self, start: usize) -> (Range<usize>, u64) {
+        let ListReply {
+            objects,
+            encoder,
+            namespaces,
+            ..
+        } = &self.list;
+        let (mut key, mut bytes, mut end) = (self.form ^ u64::from(start == 0), 0, start);
+        self.inputs.clear();
+        self.inputs.push(key);
+        if let Some(before) = start.checked_sub(1) {
+            encoder.inputs(&objects[before], namespaces, &mut self.inputs);
+            key ^= fnv1a(objects[before].key());
+        }
+        for object in &objects[start..] {
+            encoder.inputs(object, namespaces, &mut self.inputs);
+            // The multiplication spreads the last letters of a name over the high bits.
+            let hash = fnv1a(object.key()).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            (key, end) = (key.rotate_left(7) ^ hash, end + 1);
+            bytes += object.document().bytes.len();
+            if hash < u64::MAX / OBJECTS_PER_RUN || bytes > MAX_RUN_BYTES {
+                break;
+            }
+        }
+        (start..end, key)
+    }
+
+    /// Appends about a chunk of the runs from `next` on, and returns where the rest begins.
+    async fn fill(&mut self, chunk: &mut Vec<u8>, mut next: usize) -> Result<usize, BoxError> {
+        let mut compressed = 0;
+        chunk.reserve(CHUNK + CHUNK / 4);
+        while next < self.list.objects.len() && chunk.len() < CHUNK {
+            let (run, key) = self.run_at(next);
+            next = run.end;
+            let segment = match self.cached.segments.get(key, &self.inputs) {
+                Some(kept) => kept,
+                None => {
+                    let segment = self.compress(run)?;
+                    self.cached.segments.insert(key, &segment);
+                    compressed += self.plain.len();
+                    segment
+                }
+            };
+            chunk.extend_from_slice(&segment.deflated);
+            self.crc.combine(&segment.crc);
+            if compressed > 4 * CHUNK {
+                compressed = 0;
+                tokio::task::yield_now().await;
+            }
+        }
+        Ok(next)
+    }
+
+    fn compress(&mut self, run: Range<usize>) -> Result<Arc<Segment>, BoxError> {
+        self.plain.clear();
+        let before = run.start.saturating_sub(1)..run.start;
+        (self.list).write(&mut self.plain, before, &mut self.scratch)?;
+        let dictionary_size = self.plain.len();
+        (self.list).write(&mut self.plain, run, &mut self.scratch)?;
+        let (dictionary, plain) = self.plain.split_at(dictionary_size);
+        // Its first byte may be a separator, which it lacks where it is the first of a list.
+        let dictionary = dictionary.get(1..).unwrap_or_default();
+
+        let compressor = (self.compressor).get_or_insert_with(|| Compress::new(LEVEL, false));
+        compressor.reset();
+        if !dictionary.is_empty() {
+            compressor.set_dictionary(dictionary)?;
+        }
+        // Room for the worst case, so that one call takes all and finishes the flush.
+        let mut deflated = Vec::with_capacity(plain.len() + plain.len() / 4 + 64);
+        let read_before = compressor.total_in();
+        compressor.compress_vec(plain, &mut deflated, FlushCompress::Sync)?;
+        if compressor.total_in() - read_before != plain.len() as u64
+            || deflated.len() == deflated.capacity()
+        {
+            return Err("a segment did not fit its buffer".into());
+        }
+        let mut crc = Crc::new();
+        crc.update(plain);
+        Ok(Arc::new(Segment {
+            inputs: self.inputs.as_slice().into(),
+            deflated: deflated.as_slice().into(),
+            crc,
+            was_used: true.into(),
+        }))
+    }
+
+    /// Writes the ends of the list, which are short and differ each time, as stored blocks.
+    fn write_stored(&mut self, out: &mut Vec<u8>, bytes: &[u8], is_last: bool) {
+        self.crc.update(bytes);
+        let mut blocks = bytes.chunks(u16::MAX.into()).peekable();
+        while let Some(block) = blocks.next() {
+            let length = block.len() as u16;
+            out.push(u8::from(is_last && blocks.peek().is_none()));
+            out.extend([length, !length].map(u16::to_le_bytes).concat());
+            out.extend_from_slice(block);
+        }
+    }
+}
