@@ -23,12 +23,18 @@ const KEEP_WIDE_DENIAL: Duration = Duration::from_secs(30);
 /// Whom a credential stands for hardly ever changes, and grants nothing here.
 const KEEP_USER: Duration = Duration::from_secs(300);
 const MAX_KEPT: u64 = 100_000;
+/// Each `Impersonate-*` header needs a review, and a request may have hundreds. A read that needs
+/// more than this many is forwarded, and the next one goes on from there.
+const IMPERSONATION_REVIEWS_PER_READ: usize = 4;
 
 /// Whether a decision is about one request, or about every request of its verb in its scope.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Breadth {
     Exact,
-    Wide,
+    /// Lists or watches that name no object. A rule can allow just these, by listing the empty name.
+    Unnamed,
+    /// Requests for one object, whatever its name.
+    AnyName,
 }
 
 #[derive(Clone, Copy)]
@@ -107,15 +113,17 @@ impl Authorizer {
         if on_failure == OnFailure::GoOn && self.reviews.is_paused(caller) {
             return Ok(false);
         }
+        let mut reviewed = 0;
         for right in &needed {
-            if !Box::pin(self.decide(
-                impersonator,
-                &right.attributes(),
-                Breadth::Exact,
-                on_failure,
-            ))
-            .await?
-            {
+            let right = right.attributes();
+            if Box::pin(self.has_allowed(impersonator, &right)).await {
+                continue;
+            }
+            if on_failure == OnFailure::GoOn && reviewed == IMPERSONATION_REVIEWS_PER_READ {
+                return Ok(false);
+            }
+            reviewed += 1;
+            if !Box::pin(self.decide(impersonator, &right, Breadth::Exact, on_failure)).await? {
                 self.reviews.pause(caller).await;
                 return Ok(false);
             }
@@ -172,8 +180,10 @@ impl Authorizer {
             }
             let review = async {
                 let (sent, is_allowed) = match breadth {
-                    Breadth::Exact => self.reviews.access(caller, attributes, on_failure).await?,
-                    Breadth::Wide => self.review_scope(caller, attributes).await?,
+                    Breadth::Exact | Breadth::Unnamed => {
+                        self.reviews.access(caller, attributes, on_failure).await?
+                    }
+                    Breadth::AnyName => self.review_any_name(caller, attributes).await?,
                 };
                 Ok::<_, ClientError>(self.decision(is_allowed, sent, breadth))
             };
@@ -192,8 +202,8 @@ impl Authorizer {
         let keep = match (is_allowed, breadth) {
             (true, _) if self.rbac.is_watched() => KEEP,
             (true, _) => KEEP_BRIEFLY,
-            (false, Breadth::Wide) => KEEP_WIDE_DENIAL,
             (false, Breadth::Exact) => Duration::ZERO,
+            (false, _) => KEEP_WIDE_DENIAL,
         };
         Decision {
             is_allowed,
@@ -226,9 +236,10 @@ impl Authorizer {
         user.is_some_and(|user| !revocations.iter().any(|it| it.is_for(&user)))
     }
 
-    /// Who RBAC takes the caller for. Their credential says so where it can, which saves a review.
+    /// Who RBAC takes the caller for. A token's claims do not tell: the apiserver may map those of
+    /// another cluster's ServiceAccount to any name and groups.
     async fn subject(&self, caller: &Caller) -> Option<User> {
-        if let Some(user) = caller.stated_user() {
+        if let Some(user) = caller.impersonated_user() {
             return Some(user);
         }
         let info = self.user_info(caller, KEEP_USER).await?;
@@ -237,7 +248,10 @@ impl Authorizer {
 
     /// The caller's name, unverified if their credential states it. `None` if nobody will say.
     pub async fn user_name(&self, caller: &Caller) -> Option<String> {
-        Some(self.subject(caller).await?.username)
+        match caller.claimed_service_account() {
+            Some(name) => Some(name),
+            None => Some(self.subject(caller).await?.username),
+        }
     }
 
     /// The caller's `UserInfo`, as the apiserver gave it within `max_age`.

@@ -196,14 +196,13 @@ impl Caller {
         Ok(self)
     }
 
-    /// Whom the caller's headers or token name. Nothing here verifies that, so it must grant nothing.
-    pub(super) fn stated_user(&self) -> Option<User> {
+    /// Whom the caller's headers name. Nothing here verifies that, so it must grant nothing.
+    pub(super) fn impersonated_user(&self) -> Option<User> {
         let values = |header: &'static str| {
             let all = (self.credentials.headers.iter()).filter(move |(name, _)| name == header);
             all.map(|(_, value)| String::from_utf8_lossy(value.as_bytes()).into_owned())
         };
-        let username =
-            (values("impersonate-user").next()).or_else(|| self.claimed_service_account())?;
+        let username = values("impersonate-user").next()?;
         let mut groups: Vec<_> = values("impersonate-group").collect();
         groups.push("system:authenticated".to_owned());
         let account = username.strip_prefix("system:serviceaccount:");
@@ -215,7 +214,7 @@ impl Caller {
     }
 
     /// The ServiceAccount that the caller's token says it is for.
-    fn claimed_service_account(&self) -> Option<String> {
+    pub(super) fn claimed_service_account(&self) -> Option<String> {
         #[derive(serde::Deserialize)]
         struct Claims {
             sub: String,

@@ -112,6 +112,17 @@ impl Spec {
         serde_json::from_slice(object.document().bytes).ok()
     }
 
+    fn rules_beyond(&self, other: &Self) -> Vec<PolicyRule> {
+        let is_shared = |rule: &PolicyRule| other.rules.iter().flatten().any(|it| it == rule);
+        let rules = self.rules.iter().flatten();
+        rules.filter(|it| !is_shared(it)).cloned().collect()
+    }
+
+    fn grantees_beyond(&self, other: &Self, namespace: &str) -> HashSet<Grantee> {
+        let shared = (other.role_ref == self.role_ref).then(|| other.grantees(namespace));
+        &self.grantees(namespace) - &shared.unwrap_or_default()
+    }
+
     /// `namespace` is the binding's.
     fn grantees(&self, namespace: &str) -> HashSet<Grantee> {
         let grantee = |it: &Subject| match it.kind.as_str() {
@@ -133,37 +144,59 @@ impl Spec {
 /// The objects of the four resources, as of the events that have been judged. The stores run
 /// ahead, and a role and its binding that go together would each find the other gone there.
 #[derive(Default)]
-struct Objects([BTreeMap<Arc<str>, Arc<Object>>; 4]);
+struct Objects {
+    by_kind: [BTreeMap<Arc<str>, Arc<Object>>; 4],
+    /// The versions at which a role last lost a rule, and a binding a subject.
+    last_role_loss: u64,
+    last_binding_loss: u64,
+}
 
 impl Objects {
     /// Applies a change, and returns what it revokes.
+    ///
+    /// Each resource has its own feed, so a grant can arrive after a later loss that was judged
+    /// without it. What such a grant gives may be gone already, and counts as revoked.
     fn apply(&mut self, kind: usize, event: &Event) -> Option<Revocation> {
-        let before = match (&event.before, &event.after) {
-            (_, Some(after)) => self.0[kind].insert(after.key().clone(), after.clone()),
-            (before, None) => self.0[kind].remove(before.as_ref()?.key()),
-        }?;
-        let after = event
-            .after
-            .as_deref()
-            .map_or(Some(Spec::default()), Spec::of);
-        let (Some(old), Some(new)) = (Spec::of(&before), after) else {
+        let object = event.after.as_ref().or(event.before.as_ref())?;
+        let before = match &event.after {
+            Some(after) => self.by_kind[kind].insert(after.key().clone(), after.clone()),
+            None => self.by_kind[kind].remove(object.key()),
+        };
+        let spec = |it: Option<&Object>| it.map_or(Some(Spec::default()), Spec::of);
+        let (Some(old), Some(new)) = (spec(before.as_deref()), spec(event.after.as_deref())) else {
             return Some(Revocation::of_everything());
         };
-        let namespace = before.namespace();
+        let namespace = object.namespace();
         let (grantees, rules) = if kind == ROLES || kind == CLUSTER_ROLES {
-            let mut lost = old.rules?;
-            lost.retain(|rule| !new.rules.iter().flatten().any(|it| it == rule));
-            lost.first()?;
-            (self.bound_to(&before), Some(lost))
+            let (mut lost, gained) = (old.rules_beyond(&new), new.rules_beyond(&old));
+            if !lost.is_empty() {
+                self.last_role_loss = self.last_role_loss.max(event.version);
+            }
+            if event.version < self.last_binding_loss && !gained.is_empty() {
+                lost.extend(gained);
+                (None, Some(lost))
+            } else {
+                lost.first()?;
+                (Some(self.bound_to(object)), Some(lost))
+            }
         } else {
-            let kept = (new.role_ref == old.role_ref).then(|| new.grantees(namespace));
-            let lost = &old.grantees(namespace) - &kept.unwrap_or_default();
-            (lost, self.rules_of(&old.role_ref, namespace))
+            let lost = old.grantees_beyond(&new, namespace);
+            let gained = new.grantees_beyond(&old, namespace);
+            if !lost.is_empty() {
+                self.last_binding_loss = self.last_binding_loss.max(event.version);
+            }
+            if event.version < self.last_role_loss && !gained.is_empty() {
+                (Some(&lost | &gained), None)
+            } else {
+                lost.iter().next()?;
+                (Some(lost), self.rules_of(&old.role_ref, namespace))
+            }
         };
-        (!grantees.is_empty()).then(|| Revocation {
+        let is_for_anyone = grantees.as_ref().is_none_or(|it| !it.is_empty());
+        is_for_anyone.then(|| Revocation {
             at: Instant::now(),
             namespace: (!namespace.is_empty()).then(|| namespace.to_owned()),
-            grantees: Some(grantees),
+            grantees,
             rules,
         })
     }
@@ -171,17 +204,17 @@ impl Objects {
     /// `None` if the role is not known, which may be only because its event is still to come.
     fn rules_of(&self, role: &RoleRef, namespace: &str) -> Option<Vec<PolicyRule>> {
         let role = match role.kind.as_str() {
-            "Role" => self.0[ROLES].get(&*format!("{namespace}/{}", role.name)),
-            _ => self.0[CLUSTER_ROLES].get(&*role.name),
+            "Role" => self.by_kind[ROLES].get(&*format!("{namespace}/{}", role.name)),
+            _ => self.by_kind[CLUSTER_ROLES].get(&*role.name),
         };
         Some(Spec::of(role?)?.rules.unwrap_or_default())
     }
 
     fn bound_to(&self, role: &Object) -> HashSet<Grantee> {
         let is_cluster_role = role.namespace().is_empty();
-        let all = self.0[BINDINGS]
+        let all = self.by_kind[BINDINGS]
             .values()
-            .chain(self.0[CLUSTER_BINDINGS].values());
+            .chain(self.by_kind[CLUSTER_BINDINGS].values());
         let in_scope = all.filter(|it| is_cluster_role || it.namespace() == role.namespace());
         let grantees = in_scope.filter_map(|binding| {
             let spec = Spec::of(binding).filter(|it| it.role_ref.name == role.name())?;
@@ -250,7 +283,7 @@ impl Rbac {
             let store = entry.filled().await.store.clone();
             let snapshot = store.snapshot();
             let watcher = store.watch(Selector::default(), snapshot.version());
-            self.objects.lock().0[kind] =
+            self.objects.lock().by_kind[kind] =
                 (snapshot.iter().map(|it| (it.key().clone(), it.clone()))).collect();
             drop(snapshot);
             // Anything may have changed while there was no watch.

@@ -119,11 +119,13 @@ impl Reviews {
             };
             let _permit = self.permits.acquire().await;
             let (sent, mut reply) = (Instant::now(), pin!(self.post(caller, path, &review)));
-            if let Ok(reply) = timeout(SLOW, &mut reply).await {
-                return Ok::<_, ClientError>((sent, reply?));
+            // One slow moment makes a probe find nothing, so it is repeated while the review hangs.
+            loop {
+                match timeout(SLOW, &mut reply).await {
+                    Ok(reply) => return Ok::<_, ClientError>((sent, reply?)),
+                    Err(_) => self.probe(),
+                }
             }
-            self.probe();
-            Ok((sent, reply.await?))
         };
         let mut are_failing = self.are_failing.subscribe();
         let answer = tokio::select! {

@@ -4,8 +4,8 @@
 //! decision must not give anyone an object that they could not read anyway:
 //!
 //! - Whoever may list or watch without a selector sees every object in that scope.
-//! - Gets are widened for a caller who may get a name that no rule can list, and may also list.
-//!   If the operator states that no authorizer denies, the first alone is enough.
+//! - Reads by name are widened for a caller who may read a name that no rule can list, and may also
+//!   list or watch them all. If the operator states that no authorizer denies, the first is enough.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use moka::future::Cache;
 use parking_lot::Mutex;
 
-use super::authorizer::Breadth::{Exact, Wide};
+use super::authorizer::Breadth::{self, AnyName, Exact, Unnamed};
 use super::reviews::OnFailure::GoOn;
 use super::{Attributes, Authorizer, Caller, Fingerprint};
 use crate::client::Result;
@@ -95,6 +95,14 @@ fn scopes<'a>(read: &Attributes<'a>) -> impl Iterator<Item = Attributes<'a>> + C
         .filter(move |it| it != read && read.path.is_empty())
 }
 
+fn breadth_of_scopes(read: &Attributes<'_>) -> Breadth {
+    if read.name.is_empty() {
+        Unnamed
+    } else {
+        AnyName
+    }
+}
+
 impl Authorizer {
     /// Whether the cache may answer a get, a list or a watch. After no or an error, it is forwarded.
     pub async fn allows_read(&self, caller: &Caller, read: &Attributes<'_>) -> Result<bool> {
@@ -105,7 +113,7 @@ impl Authorizer {
             return Ok(true);
         }
         for scope in scopes(read) {
-            if self.kept(caller, &scope, Wide).await == Some(true) {
+            if self.kept(caller, &scope, breadth_of_scopes(read)).await == Some(true) {
                 return Ok(true);
             }
         }
@@ -114,43 +122,42 @@ impl Authorizer {
 
     async fn review_read(&self, caller: &Caller, read: &Attributes<'_>) -> Result<bool> {
         let (request, mut worthwhile) = (read.key(caller, Exact), Vec::new());
+        let breadth = breadth_of_scopes(read);
         for scope in scopes(read) {
-            if (self
-                .widening
-                .is_worthwhile(scope.key(caller, Wide), request))
-            .await
-            {
+            let key = scope.key(caller, breadth);
+            if self.widening.is_worthwhile(key, request).await {
                 worthwhile.push(scope);
             }
         }
         for scope in &worthwhile {
-            if self.decide(caller, scope, Wide, GoOn).await? {
+            if self.decide(caller, scope, breadth, GoOn).await? {
                 return Ok(true);
             }
         }
         self.decide(caller, read, Exact, GoOn).await
     }
 
-    /// When the first review was sent, and whether all reads of its verb in `scope` are allowed.
-    pub(super) async fn review_scope(
+    /// When the first review was sent, and whether its verb is allowed for any name in `scope`.
+    pub(super) async fn review_any_name(
         &self,
         caller: &Caller,
         scope: &Attributes<'_>,
     ) -> Result<(Instant, bool)> {
-        if scope.verb != "get" {
-            return self.reviews.access(caller, scope, GoOn).await;
-        }
         // A rule can list the empty name or `*`, but not one that nobody knows.
         let name = &uuid::Uuid::new_v4().to_string();
         let any_name = Attributes { name, ..*scope };
-        let (sent, may_get) = self.reviews.access(caller, &any_name, GoOn).await?;
-        if !(may_get && self.widening.may_deny_names) {
-            return Ok((sent, may_get));
+        let (sent, may_read) = self.reviews.access(caller, &any_name, GoOn).await?;
+        if !(may_read && self.widening.may_deny_names) {
+            return Ok((sent, may_read));
         }
-        let list = Attributes {
-            verb: "list",
+        let all = Attributes {
+            verb: if scope.verb == "get" {
+                "list"
+            } else {
+                scope.verb
+            },
             ..*scope
         };
-        Ok((sent, self.reviews.access(caller, &list, GoOn).await?.1))
+        Ok((sent, self.reviews.access(caller, &all, GoOn).await?.1))
     }
 }
