@@ -1,6 +1,6 @@
 //! The proxy allows and denies as the apiserver does.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use ring::rand::SystemRandom;
@@ -8,7 +8,7 @@ use ring::signature::{ECDSA_P384_SHA384_FIXED_SIGNING, EcdsaKeyPair};
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::pki_types::pem::PemObject;
 
-use super::{same_verdict, with_certificates};
+use super::{assert_denied_within, node_certificate, only, same_verdict, with_certificates};
 use crate::support::*;
 
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
@@ -35,15 +35,6 @@ fn issued_ago(cluster: &Cluster, token: &str, hours: i64) -> Credential {
         "{signed}.{}",
         BASE64_URL_SAFE_NO_PAD.encode(signature)
     ))
-}
-
-fn only(name: &str, rule: Value) -> Value {
-    rule.with("resourceNames", [name])
-}
-
-fn node_certificate(cluster: &Cluster, node: &str) -> Credential {
-    let name = format!("system:node:{node}");
-    cluster.plane.certificate(&name, &["system:nodes"]).unwrap()
 }
 
 #[tokio::test]
@@ -253,18 +244,6 @@ async fn a_malformed_impersonation_never_runs_as_the_proxy() {
     ] {
         assert_eq!(caller.send(&request).await.status, 400, "{request}");
     }
-}
-
-/// Asserts that no read which begins `limit` from now, or later, is allowed.
-async fn assert_denied_within(limit: Duration, caller: &Api, read: &Request) {
-    let start = Instant::now();
-    eventually("the denial", async || {
-        let began = start.elapsed();
-        let status = caller.send(read).await.status;
-        assert!(status == 403 || began < limit, "{status} after {began:?}");
-        same(status, 403)
-    })
-    .await;
 }
 
 #[tokio::test]

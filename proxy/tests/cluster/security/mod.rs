@@ -2,9 +2,15 @@
 
 mod audit;
 mod decisions;
+mod impersonation;
 mod leaks;
 mod paths;
+mod revocation;
 mod rotation;
+mod webhooks;
+mod widening;
+
+use std::time::{Duration, Instant};
 
 use crate::support::*;
 
@@ -49,3 +55,98 @@ fn with_certificates() -> ProxyOptions {
         ..ProxyOptions::default()
     }
 }
+
+fn only(name: &str, rule: Value) -> Value {
+    rule.with("resourceNames", [name])
+}
+
+fn node_certificate(cluster: &Cluster, node: &str) -> Credential {
+    let name = format!("system:node:{node}");
+    cluster.plane.certificate(&name, &["system:nodes"]).unwrap()
+}
+
+/// Asserts that no read which begins `limit` from now, or later, is allowed.
+async fn assert_denied_within(limit: Duration, caller: &Api, read: &Request) {
+    let start = Instant::now();
+    eventually("the denial", async || {
+        let began = start.elapsed();
+        let status = caller.send(read).await.status;
+        assert!(status == 403 || began < limit, "{status} after {began:?}");
+        same(status, 403)
+    })
+    .await;
+}
+
+/// The same, told the apiserver's chain of authorizers unless `modes` is empty.
+fn with_modes(modes: &str) -> ProxyOptions {
+    let flag = (!modes.is_empty()).then(|| format!("--authorization-mode={modes}"));
+    ProxyOptions {
+        args: flag.into_iter().collect(),
+        ..with_certificates()
+    }
+}
+
+/// More different reads than it takes for the proxy to review their whole scope.
+const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
+
+/// A new namespace with a ConfigMap for each of `names`.
+async fn namespace_with(cluster: &Cluster, names: &[impl AsRef<str>]) -> Namespace {
+    let ns = cluster.namespace().await;
+    for name in names {
+        cluster
+            .create(ns.config_maps(), config_map(name.as_ref()))
+            .await;
+    }
+    ns
+}
+
+fn get(ns: &Namespace, name: &str) -> Request {
+    Request::get(format!("{}/{name}", ns.config_maps())).at("0")
+}
+
+fn list(ns: &Namespace) -> Request {
+    Request::get(ns.config_maps()).at("0")
+}
+
+/// The token in a credential, as a header has it.
+fn bearer(credential: &Credential) -> String {
+    let Credential::Token(token) = credential else {
+        panic!("not a token");
+    };
+    format!("Bearer {token}")
+}
+
+/// Repeats `reads`, which must be hits, for longer than a decision is kept when in doubt.
+async fn outlast_brief_decisions(caller: &Api, reads: &[Request]) {
+    let start = Instant::now();
+    eventually("brief decisions to end", async || {
+        let have_ended = start.elapsed() > Duration::from_millis(600);
+        for read in reads {
+            caller.warm(read).await;
+        }
+        same(have_ended, true)
+    })
+    .await;
+}
+
+/// Waits until the proxy keeps decisions for their full time, which it does not as it starts.
+async fn settle(proxy: &Veil<'_>, read: Request) {
+    eventually("decisions to be kept", async || {
+        proxy.warm(&read).await;
+        let before = proxy.counted("reviews_total", &[]).await;
+        outlast_brief_decisions(proxy, std::slice::from_ref(&read)).await;
+        same(proxy.counted("reviews_total", &[]).await, before)
+    })
+    .await;
+}
+
+/// A review that anyone may create.
+fn review() -> Request {
+    let spec = json!({"spec": {"resourceAttributes": {"verb": "list", "resource": "pods"}}});
+    Request::post(
+        "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews",
+        &spec,
+    )
+}
+
+const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";

@@ -1,0 +1,90 @@
+//! A plain HTTP server on loopback whose behaviour a test gives as a function.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use anyhow::Result;
+use http::Response;
+use http_body_util::BodyExt;
+use hyper::body::{Body, Incoming};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use kubeveil_local::{Credential, Endpoint, Request};
+use serde_json::Value;
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::JSON;
+
+/// It runs on the test's runtime until it is dropped.
+pub struct Stub {
+    /// Where clients reach it.
+    pub endpoint: Endpoint,
+    _accepting: AbortOnDropHandle<()>,
+}
+
+impl Stub {
+    /// Answers each JSON body with another.
+    pub async fn webhook(answer: impl Fn(Value) -> Value + Send + Sync + 'static) -> Self {
+        Self::serve(move |request| {
+            let body = answer(serde_json::from_slice(&request.body).unwrap());
+            let response = Response::builder().header("content-type", JSON);
+            std::future::ready(response.body(body.to_string()).map_err(Into::into))
+        })
+        .await
+    }
+
+    /// Passes each request on to `apiserver`, as `change` leaves it.
+    pub async fn in_front_of(
+        apiserver: &Endpoint,
+        change: impl Fn(&mut Request) + Send + Sync + 'static,
+    ) -> Self {
+        let apiserver = apiserver.client(&Credential::Anonymous);
+        Self::serve(move |mut request| {
+            change(&mut request);
+            let apiserver = apiserver.clone();
+            async move { apiserver.open(request).await }
+        })
+        .await
+    }
+
+    async fn serve<F, B>(answer: impl Fn(Request) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<Response<B>>> + Send,
+        B: Body<Data: Send, Error: std::error::Error + Send + Sync> + Send + 'static,
+    {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+        let (address, ca_pem) = (listener.local_addr().unwrap(), None);
+        let answer = Arc::new(answer);
+        let accepting = tokio::spawn(async move {
+            let mut connections = JoinSet::new();
+            loop {
+                let (stream, _) = listener.accept().await.unwrap();
+                stream.set_nodelay(true).unwrap();
+                let answer = answer.clone();
+                let service = service_fn(move |request| {
+                    let answer = answer.clone();
+                    async move { answer(read(request).await?).await }
+                });
+                let stream = TokioIo::new(stream);
+                connections.spawn(http1::Builder::new().serve_connection(stream, service));
+            }
+        });
+        Self {
+            endpoint: Endpoint { address, ca_pem },
+            _accepting: AbortOnDropHandle::new(accepting),
+        }
+    }
+}
+
+async fn read(request: http::Request<Incoming>) -> Result<Request> {
+    let (head, body) = request.into_parts();
+    let mut request = Request::new(head.method, head.uri.to_string());
+    request.body = body.collect().await?.to_bytes();
+    for (name, value) in head.headers.iter().filter(|(name, _)| *name != "host") {
+        request = request.header(name.as_str(), value.to_str()?);
+    }
+    Ok(request)
+}
