@@ -9,7 +9,7 @@ use crate::controllers::profiles::release_all;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only say which namespaces carry the token
+    /// Only say which namespaces carry the finalizer
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]

@@ -8,12 +8,13 @@
 //!   list or watch them all. If the operator states that no authorizer denies, the first is enough.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use moka::future::Cache;
 use parking_lot::Mutex;
 
 use super::authorizer::Breadth::{self, AnyName, Exact, Unnamed};
+use super::authorizer::KEEP;
 use super::reviews::OnFailure::GoOn;
 use super::{Attributes, Authorizer, Caller, Fingerprint};
 use crate::client::Result;
@@ -21,7 +22,6 @@ use crate::client::Result;
 /// A scope is reviewed for the request that is different from this many before it. A caller with
 /// fewer would pay more for that than for exact reviews.
 const EXACT_REVIEWS: usize = 2;
-const REMEMBER_REQUESTS: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 #[value(rename_all = "verbatim")]
@@ -47,7 +47,7 @@ pub struct AuthorizationArgs {
 pub(super) struct Widening {
     /// Only a webhook can deny what another authorizer allows, or allow all names but some.
     may_deny_names: bool,
-    /// By caller and scope, the first few different requests.
+    /// By caller and scope, the first few different requests in the time that a decision lasts.
     requests: Cache<Fingerprint, Arc<Mutex<Vec<Fingerprint>>>>,
 }
 
@@ -59,7 +59,7 @@ impl Widening {
         );
         Self {
             may_deny_names: modes.is_empty() || modes.contains(&Mode::Webhook),
-            requests: requests.time_to_idle(REMEMBER_REQUESTS).build(),
+            requests: requests.time_to_live(KEEP).build(),
         }
     }
 

@@ -155,11 +155,9 @@ async fn serve(
     if let Some(etcd) = cacher.etcd.clone() {
         // Ahead of the first fresh read, which would not wait for it.
         let cached = cached.clone();
-        tokio::spawn(
-            cacher
-                .tasks
-                .guard("etcd-check", async move { etcd.look_at(&cached).await }),
-        );
+        tokio::spawn(cacher.tasks.guard("etcd-check", async move {
+            etcd.verify_storage(&cached).await
+        }));
     }
     let rules_changed = async {
         let rules = cacher
@@ -273,6 +271,11 @@ async fn watch_once(cacher: &Cacher, cached: &CachedResource) -> Result<End> {
     let opened = Instant::now();
     let outgoing = watch_from(&cached.key, cached.store.position(), length.as_secs());
     let mut events = Events::of(cacher.upstream.open_feed(outgoing).await?).await?;
+    if let Some(table) = &cached.table
+        && !table.is_current(&cacher.upstream, &cached.key).await?
+    {
+        return Ok(End::Lost(StopReason::DefinitionChanged));
+    }
     if matches!(cached.health(), Health::Broken(_)) {
         *cached.health.lock() = Health::Unverified(Instant::now());
         cached.should_verify.notify_one();

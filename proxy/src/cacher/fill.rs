@@ -151,6 +151,9 @@ pub(super) async fn fill(
             snapshot.insert(Arc::new(object_of_item(&ingest, table.as_ref(), item)?));
         }
         // Segments give way to objects.
+        if snapshot.bytes() + cacher.bytes() > budget {
+            cacher.filled().for_each(|it| it.segments.trim(None));
+        }
         let others: usize = cacher.filled().map(|it| it.store.stats().bytes).sum();
         match may_overflow || snapshot.bytes() + others <= budget {
             true => Ok(()),

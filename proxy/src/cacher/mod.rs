@@ -1,7 +1,7 @@
 //! The registry of stores, the feeds that keep them current, and the proofs that they are.
 
 mod describe;
-mod documents;
+mod discovery;
 mod feed;
 mod fill;
 mod freshness;
@@ -24,14 +24,14 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 pub use describe::{definitions, probe};
-pub use documents::{Document, DocumentKey};
+pub use discovery::{DiscoveryDocument, DiscoveryKey, Fetched};
 pub use fill::list_pages;
 pub use freshness::{Etcd, EtcdArgs, WaitPolicy};
 pub use key::{Form, StoreKey};
 pub use namespaces::{NamespaceWatch, Namespaces, NamespacesError};
 pub use resource::{CachedResource, Health};
-pub use segments::Segment;
-pub use table::{Cells, Table};
+pub use segments::{Piece, Segment};
+pub use table::{AgeText, Cells, Table};
 
 use crate::base::cache_status::Bypass;
 use crate::base::metrics::Metrics;
@@ -120,7 +120,7 @@ pub struct Cacher {
     tasks: Tasks,
     entries: DashMap<StoreKey, Arc<StoreEntry>>,
     preload: maintenance::Preload,
-    documents: documents::Documents,
+    documents: discovery::DiscoveryCache,
 }
 
 impl Cacher {

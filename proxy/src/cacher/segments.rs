@@ -12,19 +12,30 @@ use parking_lot::Mutex;
 /// A segment that nobody reads goes after one to two of these.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(300);
 
+/// A part of a segment that ends with an empty stored block.
+pub struct Piece {
+    pub end: usize,
+    /// The checksum and the length of what it inflates to.
+    pub crc: Crc,
+}
+
 pub struct Segment {
     /// All that its content depends on, such as the versions of its objects.
     pub inputs: Box<[u64]>,
     /// Whole deflate blocks, none of them final.
     pub deflated: Box<[u8]>,
-    /// The checksum and the length of what they inflate to.
-    pub crc: Crc,
+    /// One, unless it has the rows of a Table: then an age goes between each and the next.
+    pub pieces: Box<[Piece]>,
     pub was_used: AtomicBool,
 }
 
 impl Segment {
     fn size(&self) -> usize {
-        size_of::<Self>() + 64 + size_of_val(&*self.inputs) + self.deflated.len()
+        size_of::<Self>()
+            + 64
+            + size_of_val(&*self.inputs)
+            + size_of_val(&*self.pieces)
+            + self.deflated.len()
     }
 }
 
@@ -102,7 +113,7 @@ mod tests {
             Arc::new(Segment {
                 inputs: [version].into(),
                 deflated: [0; 1000].into(),
-                crc: Crc::new(),
+                pieces: [].into(),
                 was_used: true.into(),
             })
         };

@@ -81,7 +81,7 @@ impl RequestContext {
         outgoing
     }
 
-    /// As [`outgoing`](Self::ask), for a reply that a filter can read.
+    /// As [`to_upstream`](Self::to_upstream), for a reply that a filter can read.
     pub fn negotiated(&self, negotiated: &Negotiated, query: &Query) -> UpstreamRequest {
         self.to_upstream(&negotiated.query(query))
             .accept(&negotiated.accept)

@@ -10,13 +10,13 @@ use http::header::{ACCEPT, CONTENT_TYPE, ETAG, IF_NONE_MATCH, USER_AGENT};
 use http::request::Parts;
 use http::{HeaderMap, Method, Response, StatusCode};
 
-use super::error::Result;
+use super::error::{ApiError, Result};
 use super::{ReadHandler, forward};
 use crate::auth::{Attributes, Authorizer, Caller};
 use crate::base::body::{self, Body};
 use crate::base::cache_status::{Bypass, Source};
 use crate::base::request::{Query, Resource};
-use crate::cacher::{Document, DocumentKey};
+use crate::cacher::{DiscoveryDocument, DiscoveryKey, Fetched};
 use crate::client::Upstream;
 use crate::render::{is_large, mark_gzipped};
 
@@ -58,7 +58,7 @@ impl<'a> DiscoveryRequest<'a> {
         })
     }
 
-    fn key(&self, handler: &ReadHandler, caller: &Caller) -> Result<DocumentKey, Bypass> {
+    fn key(&self, handler: &ReadHandler, caller: &Caller) -> Result<DiscoveryKey, Bypass> {
         let require = |holds: bool, otherwise| holds.then_some(()).ok_or(otherwise);
         let (headers, path) = (&self.head.headers, self.head.uri.path());
         require(handler.rules.get().may_cache("*"), Bypass::Never)?;
@@ -83,7 +83,7 @@ impl<'a> DiscoveryRequest<'a> {
                 .is_ok_and(|it| it.contains("as=APIGroupDiscoveryList"))
         });
         let names_address = path.trim_end_matches('/') == "/api" && !is_aggregated;
-        Ok(DocumentKey {
+        Ok(DiscoveryKey {
             target: self.query.without(&["timeout"]).on(path),
             accept,
             forwarded_for: headers
@@ -101,14 +101,24 @@ impl<'a> DiscoveryRequest<'a> {
         gzips: bool,
         source: &mut Source,
     ) -> Result<Response<Body>> {
-        let key = match self.key(handler, caller) {
-            Ok(key) => key,
-            Err(reason) => {
-                *source = Source::Forwarded(reason);
+        let (cacher, key) = (&handler.cacher, self.key(handler, caller));
+        let kept = match &key {
+            Ok(key) => cacher.document(key).await,
+            Err(_) => None,
+        };
+        let is_too_large = kept.as_ref().is_some_and(|it| it.is_too_large);
+        let key = match key {
+            Ok(key) if !is_too_large => key,
+            unusable => {
+                *source = Source::Forwarded(unusable.err().unwrap_or(Bypass::MaxMemory));
                 return forward(upstream, caller, self.head, None, body::full("")).await;
             }
         };
-        let (cacher, kept) = (&handler.cacher, handler.cacher.document(&key).await);
+        *source = Source::Forwarded(if kept.is_some() {
+            Bypass::Unproven
+        } else {
+            Bypass::Filling
+        });
         let path = self.head.uri.path();
         let attributes = Attributes {
             verb: "get",
@@ -120,21 +130,26 @@ impl<'a> DiscoveryRequest<'a> {
         if let Some(kept) = kept.as_ref().filter(|_| handler.audit.is_none()) {
             let is_allowed = authorizer.has_allowed(caller, &attributes).await;
             // Without an ETag, a review costs the apiserver less than sending it again.
-            let is_wanted = is_allowed || !kept.headers.contains_key(ETAG);
-            if is_wanted && cacher.is_current(kept, self.needs_proof).await {
+            let tries_cache = is_allowed || !kept.headers.contains_key(ETAG);
+            if tries_cache && cacher.is_current(kept, self.needs_proof).await {
                 let is_allowed = is_allowed
                     || matches!(authorizer.allows_read(caller, &attributes).await, Ok(true));
-                answer = is_allowed.then(|| (kept.clone(), true));
+                answer = is_allowed.then(|| Fetched {
+                    document: kept.clone(),
+                    is_unchanged: true,
+                    own_headers: HeaderMap::new(),
+                });
             } else if is_allowed {
-                answer = cacher.revalidate(&key, kept).await;
+                answer = match cacher.revalidate(&key, kept).await {
+                    // An apiserver in trouble must not be asked twice. Its reply was the proxy's.
+                    Some(Err(error)) if error.code().is_none_or(|it| it == 429 || it >= 500) => {
+                        return Err(ApiError::from(error).status().into());
+                    }
+                    fetched => fetched.and_then(Result::ok),
+                };
             }
         }
-        *source = Source::Forwarded(if kept.is_some() {
-            Bypass::Unproven
-        } else {
-            Bypass::Filling
-        });
-        let (document, is_hit) = match answer {
+        let fetched = match answer {
             Some(answer) => answer,
             None => {
                 let (sent, headers) = (Instant::now(), self.head.headers.iter());
@@ -151,13 +166,15 @@ impl<'a> DiscoveryRequest<'a> {
                 fetched
             }
         };
-        if is_hit {
+        if fetched.is_unchanged {
             *source = Source::Hit;
         }
-        Ok(self.respond(document, gzips).await)
+        let mut response = self.respond(fetched.document, gzips).await;
+        response.headers_mut().extend(fetched.own_headers);
+        Ok(response)
     }
 
-    async fn respond(&self, document: Arc<Document>, gzips: bool) -> Response<Body> {
+    async fn respond(&self, document: Arc<DiscoveryDocument>, gzips: bool) -> Response<Body> {
         let mut response = Response::new(body::full(document.body.clone()));
         *response.headers_mut() = document.headers.clone();
         let tag = document.headers.get(ETAG);

@@ -9,7 +9,7 @@ use memchr::memmem;
 use serde_json::json;
 
 use super::{Renderer, Scratch};
-use crate::cacher::{Cells, Namespaces, Table};
+use crate::cacher::{AgeText, Cells, Namespaces, Table};
 
 pub struct Encoder {
     renderer: Renderer,
@@ -25,11 +25,12 @@ struct Rows {
     /// The time at which ages are read, which is one for all rows of a list.
     now: i64,
     has_sent_columns: bool,
+    leaves_gaps: bool,
 }
 
 impl Encoder {
     pub fn objects(renderer: Renderer, stored: &Arc<Shape>) -> Self {
-        let shape = match renderer.cuts {
+        let shape = match renderer.cuts_to_metadata {
             true => Arc::new(Shape::metadata_only(stored.encoding())),
             false => stored.clone(),
         };
@@ -51,6 +52,7 @@ impl Encoder {
             has_objects,
             now: table.now(),
             has_sent_columns: false,
+            leaves_gaps: false,
         };
         Self {
             renderer,
@@ -79,9 +81,18 @@ impl Encoder {
         if self.renderer.overlay.reads_namespaces() {
             out.push(namespaces.of(object).map_or(0, Object::version));
         }
-        if let Some(rows) = &self.rows {
-            out.extend(Cells::of(object).ages(rows.now));
-        }
+        out.extend(self.ages(object).map(|it| it.width() as u64));
+    }
+
+    /// From now on, rows have zero bytes in place of their [ages](Self::ages). Returns whether
+    /// it writes rows.
+    pub(super) fn leave_gaps_for_ages(&mut self) -> bool {
+        self.rows.as_mut().map(|it| it.leaves_gaps = true).is_some()
+    }
+
+    pub(super) fn ages<'a>(&self, object: &'a Object) -> impl Iterator<Item = AgeText> + use<'a> {
+        let now = self.rows.as_ref().map(|it| it.now);
+        now.into_iter().flat_map(|now| Cells::of(object).ages(now))
     }
 
     /// Writes one item of a list.
@@ -98,13 +109,13 @@ impl Encoder {
             return Ok(());
         };
         self.shape.write_list_item(out, b"", is_first);
-        Cells::of(object).write(out, rows.now);
+        Cells::of(object).write(out, rows.now, rows.leaves_gaps);
         let item = rows
             .has_objects
             .then(|| self.renderer.item(object, namespaces, scratch));
         match item.transpose()? {
             None => out.extend_from_slice(b"null"),
-            Some(item) if self.renderer.cuts => {
+            Some(item) if self.renderer.cuts_to_metadata => {
                 write_without(out, item, rows.table.added_by_conversion)?
             }
             Some(item) => out.extend_from_slice(item),
@@ -223,7 +234,7 @@ impl Encoder {
         let object = Ingest::new(Encoding::Json, Vec::new(), None).object(&item)?;
         // The annotation must reach even a client that asked for no objects.
         let mut encoder = Self {
-            renderer: Renderer::bare(self.renderer.cuts),
+            renderer: Renderer::bare(self.renderer.cuts_to_metadata),
             shape: self.shape.clone(),
             rows: Some(Rows {
                 table: rows.table.clone(),

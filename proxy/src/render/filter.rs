@@ -41,7 +41,7 @@ impl Filter {
             plan: plan.clone(),
             json: ingest(Encoding::Json),
             protobuf: ingest(Encoding::Protobuf),
-            renderer: Renderer::new(plan, negotiated.cuts, drops),
+            renderer: Renderer::new(plan, negotiated.cuts_to_metadata, drops),
             row_renderer: Renderer::new(plan, negotiated.row_object == RowObject::Metadata, drops),
             negotiated,
         }
@@ -101,7 +101,7 @@ impl Filter {
         let item = self.renderer.to_vec(object, namespaces)?;
         Ok(match envelope {
             None => item,
-            Some(_) if self.negotiated.cuts => {
+            Some(_) if self.negotiated.cuts_to_metadata => {
                 Shape::metadata_only(Encoding::Protobuf).object(&item)
             }
             Some(envelope) => Envelope {
@@ -114,7 +114,7 @@ impl Filter {
 
     /// A bookmark, which gets no labels but must be of the type that the client watches.
     pub fn bookmark(&self, encoding: Encoding, object: &Bytes) -> Result<Bytes> {
-        if !self.negotiated.cuts {
+        if !self.negotiated.cuts_to_metadata {
             return Ok(object.clone());
         }
         let item = Envelope::parse(object).map_or(&object[..], |envelope| envelope.raw);
@@ -206,7 +206,7 @@ impl Filter {
         let is_whole = !(envelope.is_table() || self.negotiated.is_metadata_only);
         let shard = self.negotiated.shard.as_ref().filter(|_| is_whole);
         let shard = shard.map(ToString::to_string);
-        let body = match self.negotiated.cuts {
+        let body = match self.negotiated.cuts_to_metadata {
             true => Shape::metadata_only(encoding).list(&meta, &kept),
             false => envelope.rebuild_as_shard(&meta, shard.as_deref(), &kept)?,
         };

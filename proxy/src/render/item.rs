@@ -12,7 +12,7 @@ use crate::cacher::Namespaces;
 pub struct Renderer {
     pub(super) overlay: Overlay,
     /// Whether whole objects are cut down to their metadata.
-    pub(super) cuts: bool,
+    pub(super) cuts_to_metadata: bool,
     drops_managed_fields: bool,
 }
 
@@ -25,27 +25,27 @@ pub struct Scratch {
 }
 
 impl Renderer {
-    pub fn new(plan: &Plan, cuts: bool, drops_managed_fields: bool) -> Self {
+    pub fn new(plan: &Plan, cuts_to_metadata: bool, drops_managed_fields: bool) -> Self {
         let overlay = plan.overlay().clone();
         Self {
             overlay,
-            cuts,
+            cuts_to_metadata,
             drops_managed_fields,
         }
     }
 
     /// One that adds no labels.
-    pub(super) fn bare(cuts: bool) -> Self {
+    pub(super) fn bare(cuts_to_metadata: bool) -> Self {
         Self {
             overlay: Overlay::default(),
-            cuts,
+            cuts_to_metadata,
             drops_managed_fields: false,
         }
     }
 
     /// Whether items are the objects' own bytes.
     pub(super) fn is_verbatim(&self) -> bool {
-        self.overlay.is_empty() && !self.cuts && !self.drops_managed_fields
+        self.overlay.is_empty() && !self.cuts_to_metadata && !self.drops_managed_fields
     }
 
     pub(super) fn item<'a>(
@@ -60,7 +60,7 @@ impl Renderer {
             (self.overlay).write(&mut scratch.labelled, object, namespaces.of(object))?;
             item = Document::new(item.encoding, &scratch.labelled);
         }
-        if self.cuts {
+        if self.cuts_to_metadata {
             scratch.cut.clear();
             item.write_metadata_only(&mut scratch.cut)?;
             item = Document::new(item.encoding, &scratch.cut);

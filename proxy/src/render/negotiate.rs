@@ -31,7 +31,7 @@ pub struct Negotiated {
     pub drops_managed_fields: bool,
     pub accept: String,
     /// Whether whole objects are asked for, though the client wants metadata.
-    pub cuts: bool,
+    pub cuts_to_metadata: bool,
     /// Whether the apiserver is asked for metadata alone.
     pub is_metadata_only: bool,
     pub is_yaml: bool,
@@ -56,7 +56,7 @@ impl Negotiated {
         };
         let offers: Vec<_> = accept.understood().filter(is_usable).collect();
         let first = *offers.first().ok_or(RenderError::NotAcceptable)?;
-        let cuts = first.is_metadata() && needs_whole;
+        let cuts_to_metadata = first.is_metadata() && needs_whole;
         let upstream = offers.iter().filter_map(|offer| {
             let is_cut = offer.is_metadata() && needs_whole;
             let asked = Offer {
@@ -64,7 +64,7 @@ impl Negotiated {
                 view: if is_cut { View::Whole } else { offer.view },
                 ..*offer
             };
-            (is_cut == cuts).then(|| asked.header())
+            (is_cut == cuts_to_metadata).then(|| asked.header())
         });
         let (row_object, shard) = (RowObject::of(query), Shard::of(info, query));
         let needed = |wanted: RowObject| match wanted {
@@ -75,8 +75,8 @@ impl Negotiated {
         let wants_table = offers.iter().any(|offer| offer.view == View::Table);
         Ok(Self {
             accept: upstream.collect::<Vec<_>>().join(","),
-            cuts,
-            is_metadata_only: first.is_metadata() && !cuts,
+            cuts_to_metadata,
+            is_metadata_only: first.is_metadata() && !cuts_to_metadata,
             is_yaml: first.format == Format::Yaml,
             is_pretty: first.is_pretty || query.is_true("pretty"),
             row_object: row_object.unwrap_or(RowObject::Metadata),

@@ -4,6 +4,9 @@
 //! do precede it. So each run of objects is compressed with the one object before it as its
 //! dictionary, and is good for as long as those stay the same. Where runs end depends on names
 //! alone, so a new or deleted object changes no other run.
+//!
+//! The ages in a Table tick, so they are left out. The compressor sees zero bytes in their place,
+//! which JSON cannot refer back to, and each reply fills those gaps with a stored block.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,10 +19,10 @@ use super::gzip::MAX_PLAIN;
 use super::{ListReply, Scratch};
 use crate::base::body::{self, Body, BoxError, CHUNK};
 use crate::base::request::fnv1a;
-use crate::cacher::{CachedResource, Segment};
+use crate::cacher::{CachedResource, Piece, Segment};
 
 /// The mean length of a run. A longer one compresses better, and is outdated sooner.
-const OBJECTS_PER_RUN: u64 = 8;
+const OBJECTS_PER_RUN: u64 = 4;
 const MAX_RUN_BYTES: usize = 4 * CHUNK;
 const LEVEL: Compression = Compression::new(2);
 /// With no name and no time, as the apiserver writes it.
@@ -29,6 +32,7 @@ pub struct SegmentedList {
     list: ListReply,
     cached: Arc<CachedResource>,
     form: u64,
+    has_gaps: bool,
     inputs: Vec<u64>,
     /// Made when it is first needed: it takes some hundred kilobytes.
     compressor: Option<Compress>,
@@ -46,8 +50,9 @@ impl ListReply {
 }
 
 impl SegmentedList {
-    pub fn body(list: ListReply, cached: Arc<CachedResource>) -> Result<Body, Malformed> {
+    pub fn body(mut list: ListReply, cached: Arc<CachedResource>) -> Result<Body, Malformed> {
         let mut writer = Box::new(Self {
+            has_gaps: list.encoder.leave_gaps_for_ages(),
             form: cached.segments.hash(&list.encoder.form()),
             list,
             cached,
@@ -86,7 +91,7 @@ impl SegmentedList {
         )))
     }
 
-    /// As much of it as the list's head must state.
+    /// For protobuf, the bytes that the items take. JSON needs only their count.
     fn items_size(&mut self) -> Result<usize, Malformed> {
         let (mut size, mut next, count) = (0, 0, self.list.objects.len());
         match self.list.encoder.encoding() {
@@ -98,7 +103,7 @@ impl SegmentedList {
             let (run, key) = self.run_at(next);
             next = run.end;
             size += match self.cached.segments.get(key, &self.inputs) {
-                Some(segment) => segment.crc.amount() as usize,
+                Some(kept) => kept.pieces.iter().map(|it| it.crc.amount() as usize).sum(),
                 None => self.list.size(run)?,
             };
         }
@@ -143,14 +148,13 @@ impl SegmentedList {
             let segment = match self.cached.segments.get(key, &self.inputs) {
                 Some(kept) => kept,
                 None => {
-                    let segment = self.compress(run)?;
+                    let segment = self.compress(run.clone())?;
                     self.cached.segments.insert(key, &segment);
                     compressed += self.plain.len();
                     segment
                 }
             };
-            chunk.extend_from_slice(&segment.deflated);
-            self.crc.combine(&segment.crc);
+            self.write_segment(chunk, &segment, run);
             if compressed > 4 * CHUNK {
                 compressed = 0;
                 tokio::task::yield_now().await;
@@ -159,36 +163,65 @@ impl SegmentedList {
         Ok(next)
     }
 
+    fn write_segment(&mut self, out: &mut Vec<u8>, segment: &Segment, run: Range<usize>) {
+        let (list, mut start) = (&self.list, 0);
+        let mut ages = list.objects[run]
+            .iter()
+            .flat_map(|it| list.encoder.ages(it));
+        for piece in &segment.pieces {
+            out.extend_from_slice(&segment.deflated[start..piece.end]);
+            start = piece.end;
+            self.crc.combine(&piece.crc);
+            if self.has_gaps
+                && let Some(age) = ages.next()
+            {
+                // The empty stored block gets a length, and the age as its content.
+                let (at, length) = (out.len(), age.width() as u16);
+                out[at - 4..at - 2].copy_from_slice(&length.to_le_bytes());
+                out[at - 2..].copy_from_slice(&(!length).to_le_bytes());
+                age.write(out);
+                out.resize(at + age.width(), b' ');
+                self.crc.update(&out[at..]);
+            }
+        }
+    }
+
     fn compress(&mut self, run: Range<usize>) -> Result<Arc<Segment>, BoxError> {
         self.plain.clear();
         let before = run.start.saturating_sub(1)..run.start;
         (self.list).write(&mut self.plain, before, &mut self.scratch)?;
         let dictionary_size = self.plain.len();
         (self.list).write(&mut self.plain, run, &mut self.scratch)?;
-        let (dictionary, plain) = self.plain.split_at(dictionary_size);
+        let (dictionary, mut rest) = self.plain.split_at(dictionary_size);
         // Its first byte may be a separator, which it lacks where it is the first of a list.
-        let dictionary = dictionary.get(1..).unwrap_or_default();
+        let mut dictionary = dictionary.get(1..).unwrap_or_default();
 
         let compressor = (self.compressor).get_or_insert_with(|| Compress::new(LEVEL, false));
         compressor.reset();
-        if !dictionary.is_empty() {
-            compressor.set_dictionary(dictionary)?;
+        let (mut deflated, mut pieces) = (Vec::new(), Vec::new());
+        while !rest.is_empty() {
+            if !dictionary.is_empty() {
+                compressor.set_dictionary(dictionary)?;
+            }
+            let gap = self.has_gaps.then(|| memchr::memchr(0, rest)).flatten();
+            let (plain, after) = rest.split_at(gap.unwrap_or(rest.len()));
+            // Room for the worst case, so that one call takes all and finishes the flush.
+            deflated.reserve(plain.len() + plain.len() / 4 + 64);
+            compressor.compress_vec(plain, &mut deflated, FlushCompress::Sync)?;
+            if deflated.len() == deflated.capacity() || !deflated.ends_with(&[0, 0, 0xff, 0xff]) {
+                return Err("a segment did not fit its buffer".into());
+            }
+            let (end, mut crc) = (deflated.len(), Crc::new());
+            crc.update(plain);
+            pieces.push(Piece { end, crc });
+            // As more of the dictionary, the gap counts in distances but is not written.
+            (dictionary, rest) =
+                after.split_at(after.iter().take_while(|byte| **byte == 0).count());
         }
-        // Room for the worst case, so that one call takes all and finishes the flush.
-        let mut deflated = Vec::with_capacity(plain.len() + plain.len() / 4 + 64);
-        let read_before = compressor.total_in();
-        compressor.compress_vec(plain, &mut deflated, FlushCompress::Sync)?;
-        if compressor.total_in() - read_before != plain.len() as u64
-            || deflated.len() == deflated.capacity()
-        {
-            return Err("a segment did not fit its buffer".into());
-        }
-        let mut crc = Crc::new();
-        crc.update(plain);
         Ok(Arc::new(Segment {
             inputs: self.inputs.as_slice().into(),
             deflated: deflated.as_slice().into(),
-            crc,
+            pieces: pieces.into(),
             was_used: true.into(),
         }))
     }

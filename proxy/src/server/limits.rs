@@ -11,8 +11,8 @@ use crate::auth::Fingerprint;
 use crate::base::shutdown::Shutdown;
 use crate::handlers::ApiError;
 
-/// Access reviews of one account that are with the apiserver at once. Fewer than all have
-/// together, so that one user's queue is nobody else's.
+/// Access reviews of one account that are with the apiserver at once. It is below the limit for
+/// all, so that one user's queue holds up nobody else.
 const REVIEWS_PER_USER: usize = 4;
 
 /// What a seat is for.

@@ -29,7 +29,7 @@ impl Etcd {
         match *self {}
     }
 
-    pub async fn look_at(&self, _: &Arc<CachedResource>) {
+    pub async fn verify_storage(&self, _: &Arc<CachedResource>) {
         match *self {}
     }
 

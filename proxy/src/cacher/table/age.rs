@@ -37,8 +37,18 @@ fn units(seconds: i64) -> (i64, i64) {
 }
 
 impl Age {
-    /// That of a time in the future.
+    /// A time in the future prints as `<invalid>`.
     const INVALID: Self = Self(-1);
+    const INVALID_TEXT: &[u8] = br"\u003cinvalid\u003e";
+
+    /// No valid age is longer than `7y364d`.
+    pub fn max_length(self) -> usize {
+        if self == Self::INVALID {
+            Self::INVALID_TEXT.len()
+        } else {
+            6
+        }
+    }
 
     pub fn of_micros(elapsed: i64) -> Self {
         // Go's durations end at 292 years.
@@ -66,7 +76,7 @@ impl Age {
     /// Writes it as the content of a JSON string, escaped as Go escapes it.
     pub fn write(self, out: &mut Vec<u8>) {
         if self == Self::INVALID {
-            return out.extend_from_slice(br"\u003cinvalid\u003e");
+            return out.extend_from_slice(Self::INVALID_TEXT);
         }
         let (largest, smallest) = units(self.0);
         let letter = |unit| UNITS.iter().find(|it| it.0 == unit).map_or('s', |it| it.1);
@@ -102,6 +112,7 @@ mod tests {
                 age.write(&mut written);
                 assert_eq!(String::from_utf8(written).unwrap(), text);
                 assert_eq!(Age::parse(text), Some(age));
+                assert!(text.len() <= age.max_length());
             }
         }
         assert_eq!(Age::parse("<invalid>"), Some(Age::of_micros(-2_000_000)));

@@ -23,7 +23,7 @@ const KNOWN: &str = "apiservices certificatesigningrequests clusterrolebindings 
     validatingadmissionpolicybindings validatingwebhookconfigurations volumeattachments
     volumeattributesclasses";
 
-pub(super) enum Clock {
+pub(super) enum TimeSource {
     /// The first of these fields that is set.
     Fields(Vec<FieldPath>),
     /// A CRD's `jsonPath` that is more than a plain path.
@@ -34,20 +34,20 @@ pub(super) enum Clock {
     PodRestart,
 }
 
-fn fields(paths: &str) -> Option<Clock> {
+fn fields(paths: &str) -> Option<TimeSource> {
     let paths = paths
         .split_whitespace()
         .map(|it| FieldPath::of(it.split('.')));
-    Some(Clock::Fields(paths.collect()))
+    Some(TimeSource::Fields(paths.collect()))
 }
 
 /// The clock of each column of a built-in resource. `None` if its printer is not known.
-pub(super) fn of_built_in(plural: &str, columns: &[&str]) -> Option<Vec<Option<Clock>>> {
+pub(super) fn of_built_in(plural: &str, columns: &[&str]) -> Option<Vec<Option<TimeSource>>> {
     const FIRST_SEEN: &str = "firstTimestamp deprecatedFirstTimestamp eventTime";
-    let clock = |column: &&str| match (plural, *column) {
+    let source = |column: &&str| match (plural, *column) {
         (_, "Age") => fields(CREATED),
-        ("pods", "Restarts") => Some(Clock::PodRestart),
-        ("jobs", "Duration") => Some(Clock::JobStart),
+        ("pods", "Restarts") => Some(TimeSource::PodRestart),
+        ("jobs", "Duration") => Some(TimeSource::JobStart),
         ("cronjobs", "Last Schedule") => fields("status.lastScheduleTime"),
         ("events", "First Seen") => fields(FIRST_SEEN),
         ("events", "Last Seen") => fields(&format!(
@@ -59,11 +59,11 @@ pub(super) fn of_built_in(plural: &str, columns: &[&str]) -> Option<Vec<Option<C
         columns == ["Name", "Created At"] || KNOWN.split_whitespace().any(|it| it == plural);
     // The row of an IPAddress has its age in a cell that no column is defined for.
     let undefined = (plural == "ipaddresses" && !columns.contains(&"Age")).then_some(&"Age");
-    is_known.then(|| columns.iter().chain(undefined).map(clock).collect())
+    is_known.then(|| columns.iter().chain(undefined).map(source).collect())
 }
 
 /// The same for a custom resource with these `additionalPrinterColumns`.
-pub(super) fn of_custom(printer_columns: &[Value]) -> Option<Vec<Option<Clock>>> {
+pub(super) fn of_custom(printer_columns: &[Value]) -> Option<Vec<Option<TimeSource>>> {
     let mut clocks = vec![None];
     if printer_columns.is_empty() {
         clocks.push(fields(CREATED));
@@ -72,8 +72,10 @@ pub(super) fn of_custom(printer_columns: &[Value]) -> Option<Vec<Option<Clock>>>
         let path = column["jsonPath"].as_str()?;
         clocks.push(match FieldPath::parse(path) {
             _ if column["type"] != "date" => None,
-            Ok(plain) => Some(Clock::Fields(vec![plain])),
-            Err(_) => Some(Clock::JsonPath(parse_json_path(&format!("${path}")).ok()?)),
+            Ok(plain) => Some(TimeSource::Fields(vec![plain])),
+            Err(_) => Some(TimeSource::JsonPath(
+                parse_json_path(&format!("${path}")).ok()?,
+            )),
         });
     }
     Some(clocks)
@@ -88,7 +90,7 @@ fn member(object: Document<'_>, key: &str) -> Option<Value> {
     serde_json::from_slice(json::member(object.bytes, key).ok()??).ok()
 }
 
-impl Clock {
+impl TimeSource {
     /// The time that the cell of `object` counts from. `None` if that cell does not tick.
     pub fn start(&self, object: Document<'_>) -> Option<Timestamp> {
         match self {

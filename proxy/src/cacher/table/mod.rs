@@ -17,16 +17,17 @@ use serde_json::Value;
 use super::StoreKey;
 use super::describe::{Description, probe_query};
 use super::fill::FillError;
-use crate::client::Upstream;
+use crate::client::{ClientError, Reply, Upstream};
 use age::Age;
-use clocks::Clock;
+use clocks::TimeSource;
 
 /// How long before it arrives a cell may have been printed, in microseconds.
 const MAX_DELAY: i64 = 120_000_000;
 /// The difference between the two machines' clocks that `Date`, in whole seconds, cannot show.
 const MAX_SKEW: SignedDuration = SignedDuration::from_secs(2);
-/// In [`Cells`], a time follows in eight bytes. JSON never holds this byte.
-const TIME: u8 = 0;
+/// In [`Cells`], the bytes 0 and 1, which JSON never holds, stand for an age and for the end of
+/// its string at that index here. The time that it counts from follows in eight bytes.
+const ENDINGS: [&[u8]; 2] = [b"\"", b" ago)\""];
 
 /// What the rows of one resource share.
 pub struct Table {
@@ -39,7 +40,7 @@ pub struct Table {
     /// The annotations that conversion adds to a whole object. The metadata of a row is taken
     /// before that.
     pub added_by_conversion: &'static [&'static str],
-    clocks: Vec<Option<Clock>>,
+    clocks: Vec<Option<TimeSource>>,
     /// How far the apiserver's clock is ahead.
     skew: SignedDuration,
 }
@@ -59,30 +60,54 @@ impl<'a> Cells<'a> {
     }
 
     /// Each stretch of text, with the age that follows it.
-    fn parts(self, now: i64) -> impl Iterator<Item = (&'a [u8], Option<Age>)> {
+    fn parts(self, now: i64) -> impl Iterator<Item = (&'a [u8], Option<AgeText>)> {
         let mut rest = self.0.get(1..);
         std::iter::from_fn(move || {
-            let all = rest?;
-            let (text, after) = all.split_at(memchr::memchr(TIME, all).unwrap_or(all.len()));
-            let start = after.get(1..).and_then(<[u8]>::split_first_chunk);
-            rest = start.map(|it| it.1);
-            let age = start.map(|it| Age::of_micros(now.saturating_sub(i64::from_le_bytes(*it.0))));
-            Some((text, age))
+            let all = rest.take()?;
+            let Some(at) = memchr::memchr2(0, 1, all) else {
+                return Some((all, None));
+            };
+            let (start, after) = all[at + 1..].split_first_chunk()?;
+            rest = Some(after);
+            let age = Age::of_micros(now.saturating_sub(i64::from_le_bytes(*start)));
+            Some((
+                &all[..at],
+                Some(AgeText(age, ENDINGS[usize::from(all[at])])),
+            ))
         })
     }
 
-    /// Numbers that change whenever the text does.
-    pub fn ages(self, now: i64) -> impl Iterator<Item = u64> {
-        self.parts(now)
-            .filter_map(|(_, age)| Some(age?.0.cast_unsigned()))
+    pub fn ages(self, now: i64) -> impl Iterator<Item = AgeText> {
+        self.parts(now).filter_map(|(_, age)| age)
     }
 
-    /// Writes the row up to the value of `object`.
-    pub fn write(self, out: &mut Vec<u8>, now: i64) {
+    /// Writes the row up to the value of `object`. With `leaves_gaps`, each age is as many zero
+    /// bytes as its [width](AgeText::width).
+    pub fn write(self, out: &mut Vec<u8>, now: i64, leaves_gaps: bool) {
         for (text, age) in self.parts(now) {
             out.extend_from_slice(text);
-            age.into_iter().for_each(|age| age.write(out));
+            match age {
+                Some(age) if leaves_gaps => out.resize(out.len() + age.width(), 0),
+                Some(age) => age.write(out),
+                None => {}
+            }
         }
+    }
+}
+
+/// An age and the rest of its cell, up to the closing quote.
+#[derive(Clone, Copy)]
+pub struct AgeText(Age, &'static [u8]);
+
+impl AgeText {
+    /// Room for its text, which stays the same as it ticks.
+    pub fn width(self) -> usize {
+        self.0.max_length() + self.1.len()
+    }
+
+    pub fn write(self, out: &mut Vec<u8>) {
+        self.0.write(out);
+        out.extend_from_slice(self.1);
     }
 }
 
@@ -105,7 +130,22 @@ fn offset(whole: &[u8], part: &[u8]) -> usize {
     part.as_ptr().addr() - whole.as_ptr().addr()
 }
 
+async fn empty_table(upstream: &Upstream, key: &StoreKey) -> Result<Reply, ClientError> {
+    let outgoing = key.request("", &probe_query().with("resourceVersion", "0"));
+    upstream.fetch_own(outgoing).await?.success()
+}
+
 impl Table {
+    /// Whether the apiserver still has these columns, which an upgrade can change with no event.
+    pub(super) async fn is_current(
+        &self,
+        upstream: &Upstream,
+        key: &StoreKey,
+    ) -> Result<bool, ClientError> {
+        let reply = empty_table(upstream, key).await?;
+        Ok(json::member(&reply.body, "columnDefinitions")? == Some(&self.columns))
+    }
+
     /// Learns the columns from an empty list. `bookmark` is the object of such an event.
     pub(super) async fn describe(
         upstream: &Upstream,
@@ -114,8 +154,7 @@ impl Table {
         bookmark: Option<&[u8]>,
     ) -> Result<Self, FillError> {
         let sent = Timestamp::now();
-        let empty = key.request("", &probe_query().with("resourceVersion", "0"));
-        let reply = upstream.fetch_own(empty).await?.success()?;
+        let reply = empty_table(upstream, key).await?;
         let date =
             (reply.headers.get(DATE)).and_then(|it| DateTimeParser::new().parse_timestamp(it).ok());
         let skew = date.map_or(SignedDuration::ZERO, |date| {
@@ -192,19 +231,19 @@ impl Table {
     /// `text` as [`Cells`]. `None` if a cell is not what its object's times give.
     fn with_times(&self, text: &[u8], cells: &[&[u8]], object: Document<'_>) -> Option<Vec<u8>> {
         let (now, mut kept, mut copied) = (self.now(), vec![1], 0);
-        for (cell, clock) in cells.iter().zip(&self.clocks) {
-            let Some(clock) = clock else { continue };
+        for (cell, source) in cells.iter().zip(&self.clocks) {
+            let Some(source) = source else { continue };
             let Ok(shown) = serde_json::from_slice::<String>(cell) else {
                 continue;
             };
-            let (before, shown, after) = match (clock, shown.split_once('(')) {
-                (Clock::PodRestart, Some((count, rest))) => {
-                    (count.len() + 1, rest.strip_suffix(" ago)")?, " ago)".len())
+            let (before, shown, ending) = match (source, shown.split_once('(')) {
+                (TimeSource::PodRestart, Some((count, rest))) => {
+                    (count.len() + 1, rest.strip_suffix(" ago)")?, 1)
                 }
-                (Clock::PodRestart, None) => continue,
+                (TimeSource::PodRestart, None) => continue,
                 _ => (0, shown.as_str(), 0),
             };
-            let start = match (clock.start(object), Age::parse(shown)) {
+            let start = match (source.start(object), Age::parse(shown)) {
                 (Some(start), Some(shown)) => {
                     let (start, skew) = (start.as_microsecond(), MAX_SKEW.as_micros() as i64);
                     let [least, most] =
@@ -215,7 +254,7 @@ impl Table {
                 (None, age)
                     if age.is_none()
                         || shown == "<invalid>"
-                        || matches!(clock, Clock::JobStart) =>
+                        || matches!(source, TimeSource::JobStart) =>
                 {
                     continue;
                 }
@@ -223,12 +262,12 @@ impl Table {
             };
             let at = offset(text, cell);
             kept.extend_from_slice(text.get(copied..at + 1 + before)?);
-            kept.push(TIME);
+            kept.push(ending);
             kept.extend(start.to_le_bytes());
-            copied = at + cell.len() - 1 - after;
+            copied = at + cell.len();
         }
         kept.extend_from_slice(text.get(copied..)?);
-        (cells.len() == self.clocks.len() && !text.contains(&TIME)).then_some(kept)
+        (cells.len() == self.clocks.len() && memchr::memchr2(0, 1, text).is_none()).then_some(kept)
     }
 }
 
@@ -260,7 +299,7 @@ mod tests {
             let ingest = Ingest::new(Encoding::Json, Vec::new(), None);
             let object = table.object_of_row(&ingest, row.as_bytes()).unwrap();
             let (cells, mut written) = (Cells::of(&object), Vec::new());
-            cells.write(&mut written, tomorrow);
+            cells.write(&mut written, tomorrow, false);
             assert_eq!(cells.are_reproducible(), ticks);
             assert_eq!(
                 written,

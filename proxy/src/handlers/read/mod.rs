@@ -11,9 +11,9 @@ use http::header::USER_AGENT;
 use kubeveil_cache::selector::{BadSelector, parse_labels};
 use kubeveil_filters::{Plan, Status};
 
-pub(super) use forwarded::POSITION;
+pub(super) use forwarded::VERSION_AND_PAGING;
 
-use self::options::{Position, Version};
+use self::options::{Version, VersionAndPaging};
 use super::error::{ApiError, Result};
 use super::{Audit, RequestContext};
 use crate::auth::Attributes;
@@ -59,7 +59,7 @@ struct Read<'a> {
     request: &'a RequestContext,
     plan: Plan,
     /// `None` if the apiserver would refuse it.
-    position: Option<Position>,
+    paging: Option<VersionAndPaging>,
 }
 
 impl ReadHandler {
@@ -87,12 +87,12 @@ impl ReadHandler {
         if plan.has_derived_terms() {
             self.metrics.count_filter("derived-labels", "selected");
         }
-        let position = Position::parse(&request.info, &request.query);
+        let paging = VersionAndPaging::parse(&request.info, &request.query);
         let read = Read {
             handler: self,
             request,
             plan,
-            position,
+            paging,
         };
         match cached::serve(&read, source).await {
             Ok(response) => Ok(response),
@@ -152,11 +152,11 @@ impl Read<'_> {
     /// An informer that lists in pages names its last version when it lists again, and so gets
     /// exactly that state. If a watch from there is refused it would loop, so it gets 410 now.
     async fn check_relist(&self) -> Result<()> {
-        if let Some(Position {
+        if let Some(VersionAndPaging {
             version: Version::Exactly(version),
             is_relist: true,
             ..
-        }) = self.position
+        }) = self.paging
         {
             self.check_rules_since(version)?;
             let scope = (self.plan.selector(&self.request.info.namespace, Vec::new())).namespaces;
@@ -166,7 +166,7 @@ impl Read<'_> {
     }
 
     fn version(&self) -> Option<Version> {
-        self.position.as_ref().map(|it| it.version)
+        self.paging.as_ref().map(|it| it.version)
     }
 
     fn cacher(&self) -> &Arc<Cacher> {

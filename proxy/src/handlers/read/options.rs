@@ -49,7 +49,7 @@ pub enum Version {
 /// What `resourceVersion`, its match, `limit` and `continue` ask for together. The cached and the
 /// forwarded path both go by this one reading.
 #[derive(Debug)]
-pub struct Position {
+pub struct VersionAndPaging {
     pub version: Version,
     pub limit: Option<usize>,
     /// The key after which a paged list goes on.
@@ -74,7 +74,7 @@ fn number<T: std::str::FromStr>(query: &Query, key: &str) -> Result<Option<T>, B
     parsed.transpose().map_err(|_| Bypass::Parameter)
 }
 
-impl Position {
+impl VersionAndPaging {
     /// `None` for a mix that the apiserver would refuse, or a token that only it can read.
     pub fn parse(info: &RequestInfo, query: &Query) -> Option<Self> {
         let named = match &*query.text("resourceVersion") {
@@ -131,7 +131,6 @@ impl Options {
         let mut options = Self {
             shard,
             fields: parse_fields(&query.text("fieldSelector")).map_err(|_| Bypass::Selector)?,
-
             wants_bookmarks: query.flag("allowWatchBookmarks") == Some(true),
             is_watch_list: false,
             timeout: (seconds.map(|seconds| Duration::from_secs(seconds.into())))

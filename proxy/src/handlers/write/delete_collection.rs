@@ -17,7 +17,7 @@ use crate::cacher::{Cacher, Namespaces};
 use crate::client::{Reply, UpstreamRequest};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
-use crate::handlers::read::{self, POSITION};
+use crate::handlers::read::{self, VERSION_AND_PAGING};
 use crate::render::Filter;
 
 /// No object can have it: a name may not hold a percent sign.
@@ -77,7 +77,7 @@ pub(super) async fn by_derived_terms(
 
     let query = request
         .query
-        .without(POSITION)
+        .without(VERSION_AND_PAGING)
         .with("labelSelector", &stored);
     let delete = |name: String| {
         let mut outgoing = request.negotiated(

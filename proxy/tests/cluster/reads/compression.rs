@@ -8,6 +8,13 @@ use crate::support::*;
 
 const OBJECTS: usize = 120;
 
+fn gzipping() -> ProxyOptions {
+    ProxyOptions {
+        args: vec!["--gzip-on-loopback".into()],
+        ..ProxyOptions::default()
+    }
+}
+
 async fn inflated(api: &Api, list: &Request) -> (Reply, usize) {
     let mut reply = api
         .send(list.clone().header("accept-encoding", "gzip"))
@@ -36,11 +43,7 @@ async fn a_gzipped_list_is_the_plain_list_through_every_kind_of_change() {
             .create(&roles, role(&format!("role-{number:03}")))
             .await;
     }
-    let options = ProxyOptions {
-        args: vec!["--gzip-on-loopback".into()],
-        ..ProxyOptions::default()
-    };
-    let proxy = cluster.proxy_with(options).await;
+    let proxy = cluster.proxy_with(gzipping()).await;
     let list = || Request::get(&roles).at("0");
     let lists = [
         list(),
@@ -82,10 +85,59 @@ async fn a_gzipped_list_is_the_plain_list_through_every_kind_of_change() {
         }
     }
     for list in &lists[..3] {
-        let (ours, theirs) = (
-            inflated(&proxy, list).await.1,
-            inflated(cluster, list).await.1,
-        );
-        assert!(ours * 4 <= theirs * 5, "{list}: {ours} against {theirs}");
+        assert_no_larger(&proxy, list).await;
     }
+}
+
+async fn assert_no_larger(proxy: &Pair, list: &Request) {
+    let (ours, theirs) = (
+        inflated(proxy, list).await.1,
+        inflated(&proxy.direct, list).await.1,
+    );
+    assert!(ours * 4 <= theirs * 5, "{list}: {ours} against {theirs}");
+}
+
+#[tokio::test]
+async fn ages_tick_in_a_gzipped_table() {
+    let cluster = cluster().await;
+    let (ns, proxy) = (
+        cluster.namespace().await,
+        cluster.proxy_with(gzipping()).await,
+    );
+    let names: Vec<_> = (0..OBJECTS)
+        .map(|number| format!("pod-{number:03}"))
+        .collect();
+    for name in &names {
+        cluster
+            .create(
+                ns.pods(),
+                pod(name).annotated("text", format!("{name} is a pod. ").repeat(150)),
+            )
+            .await;
+    }
+    let restarted = json!([{
+        "name": "main", "image": "a", "imageID": "a", "ready": false, "restartCount": 1,
+        "lastState": {"terminated": {"exitCode": 1, "finishedAt": jiff::Timestamp::now()}},
+    }]);
+    cluster
+        .patch(
+            ns.path("pods/pod-007/status"),
+            json!({"status": {"containerStatuses": restarted}}),
+        )
+        .await;
+    let list = Request::get(ns.pods()).at("0").accept(TABLE);
+    proxy.warm(&list).await;
+    let mut restarts = std::collections::HashSet::new();
+    eventually("the apiserver's rows at three ages", async || {
+        let (ours, theirs) = tokio::join!(inflated(&proxy, &list), inflated(cluster, &list));
+        Hit.check(ours.0.header("cache-status"))?;
+        let rows = decode(&ours.0)["rows"].take();
+        anyhow::ensure!(rows == decode(&theirs.0)["rows"], "the rows differ");
+        restarts.insert(rows[7]["cells"][3].to_string());
+        same(
+            restarts.iter().filter(|it| it.ends_with("ago)\"")).count() >= 3,
+            true,
+        )
+    })
+    .await;
 }

@@ -16,9 +16,9 @@ use crate::cacher::freshness::api;
 use crate::cacher::freshness::batch::Batch;
 use crate::cacher::{CachedResource, StoreKey};
 
-/// A look that came to no verdict is repeated after this long.
+/// A check that came to no verdict is repeated after this long.
 const RECHECK: Duration = Duration::from_secs(2);
-/// How long a read waits for a look before it turns to the API.
+/// How long a read waits for a check before it turns to the API.
 const CHECK_TIMEOUT: Duration = Duration::from_millis(30);
 /// How the apiserver begins a value that it has encrypted.
 const ENCRYPTED: &[u8] = b"k8s:enc:";
@@ -65,7 +65,7 @@ impl Trust {
         }
     }
 
-    fn needs_look(&self, now: u64) -> bool {
+    fn needs_check(&self, now: u64) -> bool {
         match &*self.location.lock() {
             Location::None => true,
             Location::Here(Verified { epoch, .. }) | Location::Elsewhere { epoch } => *epoch != now,
@@ -118,20 +118,20 @@ impl Etcd {
             let revisions = self.revisions.borrow();
             revisions.client.is_some().then_some(revisions.epoch)?
         };
-        if trust.needs_look(epoch) {
-            let _ = Box::pin(timeout(CHECK_TIMEOUT, self.look_at(cached))).await;
+        if trust.needs_check(epoch) {
+            let _ = Box::pin(timeout(CHECK_TIMEOUT, self.verify_storage(cached))).await;
         }
         trust.verified(epoch)
     }
 
     /// Tries to show that the store's resource lives in this etcd, unless that is settled.
-    pub async fn look_at(self: &Arc<Self>, cached: &Arc<CachedResource>) {
+    pub async fn verify_storage(self: &Arc<Self>, cached: &Arc<CachedResource>) {
         let shared = (self.clone(), cached.clone());
         let fetch = move || {
             let (etcd, cached) = shared.clone();
             async move {
                 let trust = &cached.proofs.etcd;
-                let (client, epoch) = etcd.connection().filter(|it| trust.needs_look(it.1))?;
+                let (client, epoch) = etcd.connection().filter(|it| trust.needs_check(it.1))?;
                 let checked = cached.unless_feed_breaks(etcd.check(&client, &cached));
                 let location = match checked.await? {
                     Ok(start) => Location::Here(Verified {

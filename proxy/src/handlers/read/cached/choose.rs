@@ -12,7 +12,7 @@ use crate::base::cache_status::Bypass;
 use crate::base::request::{Format, Verb, View};
 use crate::cacher::{CachedResource, Form, StoreKey};
 use crate::handlers::ApiError;
-use crate::handlers::read::options::{Options, Position, Version};
+use crate::handlers::read::options::{Options, Version, VersionAndPaging};
 use crate::handlers::read::{Miss, Read};
 use crate::render::RowObject;
 
@@ -24,7 +24,7 @@ const DERIVED_WAITS_FOR_FILL: Duration = Duration::from_secs(20);
 /// A read in a form that a store could answer.
 pub(super) struct Parsed<'a> {
     pub selector: Selector,
-    position: &'a Position,
+    paging: &'a VersionAndPaging,
     options: Options,
     key: StoreKey,
     output: Output,
@@ -41,14 +41,14 @@ pub(super) fn parse<'a>(read: &'a Read<'_>) -> Result<Parsed<'a>, Bypass> {
     require(!request.is_upgrade(), Bypass::Upgrade)?;
     require(request.rules.may_cache(request.resource()), Bypass::Never)?;
     let mut options = Options::parse(info, &request.query)?;
-    let position = read.position.as_ref().ok_or(Bypass::Parameter)?;
+    let paging = read.paging.as_ref().ok_or(Bypass::Parameter)?;
     let (key, output) = store_for(read, &options.fields)?;
-    let is_fresh_get = info.verb == Verb::Get && position.version == Version::Fresh;
+    let is_fresh_get = info.verb == Verb::Get && paging.version == Version::Fresh;
     require(!is_fresh_get || read.cacher().has_etcd(), Bypass::Unproven)?;
     let selector = (read.plan).selector(&info.namespace, std::mem::take(&mut options.fields));
     Ok(Parsed {
         selector,
-        position,
+        paging,
         options,
         key,
         output,
@@ -63,7 +63,7 @@ fn store_for(read: &Read<'_>, fields: &[Term]) -> Result<(StoreKey, Output), Byp
     let metadata_view = View::of(true, info.verb == Verb::List);
     for offer in read.request.accept.certain() {
         let row_object = RowObject::of(&read.request.query);
-        let (form, cuts) = match offer.view {
+        let (form, cuts_to_metadata) = match offer.view {
             _ if offer.format == Format::Yaml || offer.is_pretty => break,
             View::Table if offer.format != Format::Json => break,
             View::Table if offer.is_beta => return Err(Bypass::Table),
@@ -81,7 +81,7 @@ fn store_for(read: &Read<'_>, fields: &[Term]) -> Result<(StoreKey, Output), Byp
         if exists && plan.works_in(encoding) {
             let resource = info.resource.clone();
             let output = Output {
-                cuts,
+                cuts_to_metadata,
                 drops_managed_fields: offer.drops_managed_fields,
                 row_object: row_object.unwrap_or(RowObject::Metadata),
             };
@@ -105,7 +105,7 @@ pub(super) async fn store<'a>(
 ) -> Result<CachedRead<'a>, Miss> {
     let Parsed {
         selector,
-        position,
+        paging,
         options,
         key,
         output,
@@ -144,7 +144,7 @@ pub(super) async fn store<'a>(
     }
     Ok(CachedRead {
         read,
-        position,
+        paging,
         options,
         selector,
         cached,

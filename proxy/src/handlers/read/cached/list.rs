@@ -17,12 +17,12 @@ use crate::render::{ListReply, SegmentedList, mark_gzipped};
 
 impl CachedRead<'_> {
     pub(super) fn list(&self, state: State, page: Page) -> Result<Response<Body>, Miss> {
-        let meta = self.paging(&state.snapshot, &page);
+        let meta = self.list_meta(&state.snapshot, &page);
         // The apiserver narrows the first page of such a list to that namespace, and its token with
         // it, but not the later pages. Only it can give the same pages.
         let is_narrowed = self.read.request.info.namespace.is_empty()
             && self.selector.required_field(NAMESPACE_FIELD).is_some();
-        if is_narrowed && (self.position.after.is_some() || !meta.next.is_empty()) {
+        if is_narrowed && (self.paging.after.is_some() || !meta.next.is_empty()) {
             return Err(Bypass::Parameter.into());
         }
         let list = ListReply {
@@ -41,7 +41,7 @@ impl CachedRead<'_> {
     }
 
     pub(super) fn select(&self, state: &State) -> Page {
-        let (after, limit) = (self.position.after.as_deref(), self.position.limit);
+        let (after, limit) = (self.paging.after.as_deref(), self.paging.limit);
         let Some(shard) = &self.options.shard else {
             return self.select_unsharded(state, after, limit);
         };
@@ -90,13 +90,13 @@ impl CachedRead<'_> {
         snapshot.select(&selector, after, limit)
     }
 
-    fn paging(&self, snapshot: &Arc<Snapshot>, page: &Page) -> ListMeta {
+    fn list_meta(&self, snapshot: &Arc<Snapshot>, page: &Page) -> ListMeta {
         let (selector, namespace) = (&self.selector, &self.read.request.info.namespace);
         let mut meta = ListMeta {
             version: snapshot.version(),
             ..ListMeta::default()
         };
-        let is_full = Some(page.objects.len()) == self.position.limit;
+        let is_full = Some(page.objects.len()) == self.paging.limit;
         let Some(last) = page.objects.last().filter(|_| is_full).map(|it| it.key()) else {
             return meta;
         };

@@ -4,7 +4,6 @@ mod authorize;
 mod choose;
 mod list;
 mod state;
-
 mod watch;
 mod watch_stream;
 
@@ -17,7 +16,7 @@ use kubeveil_cache::selector::Selector;
 
 use kubeveil_filters::Status;
 
-use super::options::{Options, Position};
+use super::options::{Options, VersionAndPaging};
 use super::{Miss, Read};
 use crate::base::body::{self, Body};
 use crate::base::cache_status::{Bypass, Source};
@@ -30,7 +29,7 @@ use state::State;
 #[derive(Clone, Copy)]
 struct Output {
     /// Whether whole objects are cut down to their metadata.
-    cuts: bool,
+    cuts_to_metadata: bool,
     drops_managed_fields: bool,
     /// What the rows carry, if it is a Table.
     row_object: RowObject,
@@ -39,7 +38,7 @@ struct Output {
 /// An authorized read, and the store that will answer it.
 struct CachedRead<'a> {
     read: &'a Read<'a>,
-    position: &'a Position,
+    paging: &'a VersionAndPaging,
     options: Options,
     selector: Selector,
     cached: Arc<CachedResource>,
@@ -103,11 +102,11 @@ impl CachedRead<'_> {
 
     fn encoder(&self) -> Encoder {
         let Output {
-            cuts,
+            cuts_to_metadata,
             drops_managed_fields,
             row_object,
         } = self.output;
-        let renderer = Renderer::new(&self.read.plan, cuts, drops_managed_fields);
+        let renderer = Renderer::new(&self.read.plan, cuts_to_metadata, drops_managed_fields);
         let shape = &self.cached.shape;
         match &self.cached.table {
             Some(table) => Encoder::rows(renderer, shape, table, row_object != RowObject::None),

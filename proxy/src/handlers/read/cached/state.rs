@@ -23,7 +23,7 @@ pub(super) struct State {
 
 impl CachedRead<'_> {
     pub(super) async fn prove_fresh(&self, source: &mut Source) -> Result<State, Miss> {
-        let (read, version) = (self.read, self.position.version);
+        let (read, version) = (self.read, self.paging.version);
         let (info, mut namespaces) = (&read.request.info, Namespaces::default());
         if info.verb == Verb::Watch {
             return Box::pin(self.start_of_watch(source)).await;
@@ -58,7 +58,7 @@ impl CachedRead<'_> {
         match info.verb {
             Verb::Get => WaitPolicy::EtcdOnly,
             _ if self.read.plan.has_derived_terms() => WaitPolicy::Full,
-            Verb::List if self.position.version == Version::Fresh && is_narrow() => {
+            Verb::List if self.paging.version == Version::Fresh && is_narrow() => {
                 WaitPolicy::BriefUnlessFutile
             }
             _ => WaitPolicy::Brief,
@@ -72,7 +72,7 @@ impl CachedRead<'_> {
             None if cached.is_live() => Err(Bypass::Unproven),
             None => Err(Bypass::FeedDown),
         };
-        let (version, is_exact) = match self.position.version {
+        let (version, is_exact) = match self.paging.version {
             Version::Fresh => return prove().await,
             Version::AtLeast(version) => (version, false),
             Version::Exactly(version) => (version, true),
@@ -94,7 +94,7 @@ impl CachedRead<'_> {
     /// The namespaces for a get or a list of `snapshot`.
     async fn namespaces_for(&self, snapshot: &Snapshot) -> Result<Namespaces, Miss> {
         let (cacher, plan, info) = (self.read.cacher(), &self.read.plan, &self.read.request.info);
-        let (asked, version) = (self.position.version, snapshot.version());
+        let (asked, version) = (self.paging.version, snapshot.version());
         match (info.verb, asked) {
             (Verb::Get, _) => {
                 let object = snapshot.get(&info.namespace, &info.name);
@@ -134,7 +134,7 @@ impl CachedRead<'_> {
                 namespace_watch,
             })
         };
-        if let Version::Exactly(version) = self.position.version {
+        if let Version::Exactly(version) = self.paging.version {
             read.check_rules_since(version)?;
             return start_from(Snapshot::default().at_version(version).into()).await;
         }
@@ -143,7 +143,7 @@ impl CachedRead<'_> {
                 Err(Miss::Refuse(ApiError::Namespaces(NamespacesError::Relabelled))) => {}
                 started => return started,
             },
-            Err(Bypass::Unproven) if self.position.version == Version::Fresh => {}
+            Err(Bypass::Unproven) if self.paging.version == Version::Fresh => {}
             Err(reason) => return Err(reason.into()),
         }
         *source = Source::Forwarded(Bypass::InitialState);

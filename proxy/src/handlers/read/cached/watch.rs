@@ -50,7 +50,7 @@ impl CachedRead<'_> {
         let closes = self.options.wants_bookmarks && self.cached.description.has_watch_list;
         let start = Start {
             version,
-            closes_initial: closes && !matches!(self.position.version, Version::Exactly(_)),
+            closes_initial: closes && !matches!(self.paging.version, Version::Exactly(_)),
             initial: page.objects,
         };
         let (handler, encoding) = (self.read.handler, self.cached.key.encoding);

@@ -134,13 +134,13 @@ impl WatchStream {
                 }
             };
             let wake = tokio::select! {
-                            biased;
-                            () = &mut self.timer => Wake::Timer,
-                            () = draining => Wake::Draining,
-                            event = self.watcher.next() => Wake::Event(event),
-            () = self.watcher.hid_event(), if self.wants_bookmarks => Wake::HiddenEvent,
-                            error = NamespaceWatch::broken(self.namespace_watch.as_deref_mut()) => Wake::Relabelled(error),
-                        };
+                biased;
+                () = &mut self.timer => Wake::Timer,
+                () = draining => Wake::Draining,
+                event = self.watcher.next() => Wake::Event(event),
+                () = self.watcher.hid_event(), if self.wants_bookmarks => Wake::HiddenEvent,
+                error = NamespaceWatch::broken(self.namespace_watch.as_deref_mut()) => Wake::Relabelled(error),
+            };
             match wake {
                 Wake::Event(Ok(notice)) => self.write_queued(out, notice).await?,
                 Wake::Event(Err(Ending::Overflowed)) => {

@@ -11,7 +11,7 @@ use crate::render::Negotiated;
 
 const AT_ONCE: usize = 8;
 /// The parameters that say which state a read is about, and how it is delivered.
-pub const POSITION: &[&str] = &[
+pub const VERSION_AND_PAGING: &[&str] = &[
     "resourceVersion",
     "resourceVersionMatch",
     "limit",
@@ -30,7 +30,8 @@ pub async fn gather(
     namespaces: Vec<String>,
     version: Option<u64>,
 ) -> Result<Vec<Reply>> {
-    let base = (request.query.without(POSITION)).with("labelSelector", &plan.stored_selector());
+    let base =
+        (request.query.without(VERSION_AND_PAGING)).with("labelSelector", &plan.stored_selector());
     let list = |namespace: String, version: Option<u64>| {
         let query = version.map_or(base.clone(), |version| base.at_exactly(version));
 

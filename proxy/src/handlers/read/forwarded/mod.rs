@@ -10,11 +10,11 @@ use kubeveil_cache::Object;
 use kubeveil_cache::selector::parse_labels;
 use kubeveil_cache::wire::ListMeta;
 
-pub use gather::POSITION;
+pub use gather::VERSION_AND_PAGING;
 use gather::gather;
 
 use super::Read;
-use super::options::{Position, Version};
+use super::options::{Version, VersionAndPaging};
 use crate::base::body::Body;
 use crate::base::request::{Format, Query, Shard, Verb};
 use crate::cacher::Namespaces;
@@ -133,8 +133,8 @@ async fn list(read: &Read<'_>, filter: &Filter, query: Query) -> Result<Response
 /// page, as the API allows.
 async fn list_each(read: &Read<'_>, filter: &Filter, chosen: &[String]) -> Result<Response<Body>> {
     let (request, plan) = (read.request, &read.plan);
-    let (version, after) = match &read.position {
-        Some(Position {
+    let (version, after) = match &read.paging {
+        Some(VersionAndPaging {
             version: Version::Exactly(version),
             after,
             ..

@@ -11,7 +11,7 @@ use kubeveil_cache::Object;
 use kubeveil_cache::wire::{Encoding, EventType, Frame, List, json};
 use kubeveil_filters::Status;
 
-use super::POSITION;
+use super::VERSION_AND_PAGING;
 use crate::base::body::{self, Body};
 use crate::base::request::{Query, name_selector};
 use crate::cacher::NamespaceWatch;
@@ -176,7 +176,7 @@ impl Stream {
                 .objects);
         }
         let mut query = query
-            .without(POSITION)
+            .without(VERSION_AND_PAGING)
             .without(&["includeObject"])
             .at_exactly(version);
         if !request.info.name.is_empty() {
@@ -211,11 +211,11 @@ impl Stream {
     async fn next(&mut self) -> Result<Option<Bytes>> {
         loop {
             let frame = tokio::select! {
-                            biased;
-                            status = &mut self.interrupted => return status.map_or(Ok(None), |it| Err(it.into())),
-                            error = NamespaceWatch::broken(self.namespace_watch.as_deref_mut()) => return Err(error.into()),
-            frame = self.events.next() => frame?,
-                        };
+                biased;
+                status = &mut self.interrupted => return status.map_or(Ok(None), |it| Err(it.into())),
+                error = NamespaceWatch::broken(self.namespace_watch.as_deref_mut()) => return Err(error.into()),
+                frame = self.events.next() => frame?,
+            };
             let Some(frame) = frame else {
                 return Ok(None);
             };

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use http::header::{ACCEPT, ETAG, IF_NONE_MATCH};
+use http::header::{ACCEPT, CONTENT_LENGTH, ETAG, IF_NONE_MATCH};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use kubeveil_cache::wire::{FieldPath, Found};
 use moka::future::Cache;
@@ -20,43 +20,54 @@ use parking_lot::Mutex;
 use super::freshness::Batch;
 use super::{CachedResource, Cacher, StoreKey, WaitPolicy, definitions};
 use crate::base::request::Resource;
-use crate::client::{Credentials, Reply, Result, UpstreamRequest};
+use crate::client::{Credentials, Result, UpstreamRequest};
 
 /// How long the apiserver may take to bring its documents into line with a change.
 const SETTLE: Duration = Duration::from_secs(5);
 /// This bounds how long a change with no event goes unseen, such as an upgrade of the apiserver.
 const MAX_AGE: Duration = Duration::from_secs(10);
 const MAX_BYTES: u64 = 32 << 20;
-/// The headers that are not about the document.
-const OF_ONE_REPLY: [&str; 6] = [
-    "audit-id",
-    "content-length",
-    "date",
-    "warning",
-    "x-kubernetes-pf-flowschema-uid",
-    "x-kubernetes-pf-prioritylevel-uid",
+/// The headers that are about the document. Any other may be meant for one caller alone.
+const SHARED_HEADERS: [&str; 6] = [
+    "cache-control",
+    "content-type",
+    "etag",
+    "expires",
+    "last-modified",
+    "vary",
 ];
 
 /// All that a document depends on.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct DocumentKey {
+pub struct DiscoveryKey {
     /// The path, with the `hash` parameter if there is one.
     pub target: String,
     pub accept: Option<HeaderValue>,
-    /// Set for plain `/api` alone, which names the server's address for that of the client.
+    /// Set for plain `/api` alone, whose `serverAddressByClientCIDRs` depends on the client's IP.
     pub forwarded_for: Option<HeaderValue>,
 }
 
-pub struct Document {
+pub struct DiscoveryDocument {
     pub headers: HeaderMap,
     pub body: Bytes,
+    /// If so it has no body here, and only says that requests for it are to be forwarded.
+    pub is_too_large: bool,
     gzipped: OnceLock<Bytes>,
     /// When the last request was sent that showed it to be current.
     confirmed: Mutex<Instant>,
-    revalidations: Batch<(Arc<Document>, bool)>,
+    revalidations: Batch<Result<Fetched>>,
 }
 
-impl Document {
+#[derive(Clone)]
+pub struct Fetched {
+    pub document: Arc<DiscoveryDocument>,
+    /// Whether the apiserver only confirmed the kept copy.
+    pub is_unchanged: bool,
+    /// The rest of the reply's headers, such as `Audit-Id`.
+    pub own_headers: HeaderMap,
+}
+
+impl DiscoveryDocument {
     /// Compresses it on first use, which can take a while.
     pub fn gzipped(&self) -> Bytes {
         let compress = || {
@@ -69,11 +80,11 @@ impl Document {
     }
 }
 
-pub(super) struct Documents(Cache<DocumentKey, Arc<Document>>);
+pub(super) struct DiscoveryCache(Cache<DiscoveryKey, Arc<DiscoveryDocument>>);
 
-impl Default for Documents {
+impl Default for DiscoveryCache {
     fn default() -> Self {
-        let weigh = |key: &DocumentKey, document: &Arc<Document>| {
+        let weigh = |key: &DiscoveryKey, document: &Arc<DiscoveryDocument>| {
             // With a quarter for its gzipped form.
             let size = document.body.len() * 5 / 4 + key.accept.as_ref().map_or(0, |it| it.len());
             u32::try_from(size + key.target.len() + 1024).unwrap_or(u32::MAX)
@@ -104,13 +115,17 @@ impl Cacher {
         (snapshot.get("", &name)).is_some_and(|it| it.document().read(&path) == Ok(Found::Absent))
     }
 
-    pub async fn document(&self, key: &DocumentKey) -> Option<Arc<Document>> {
+    pub async fn document(&self, key: &DiscoveryKey) -> Option<Arc<DiscoveryDocument>> {
         self.documents.0.get(key).await
     }
 
     /// Whether `document` can be served without asking the apiserver. If it `needs_proof`, a CRD
     /// that was established before this call must not be missing from it.
-    pub async fn is_current(self: &Arc<Self>, document: &Document, needs_proof: bool) -> bool {
+    pub async fn is_current(
+        self: &Arc<Self>,
+        document: &DiscoveryDocument,
+        needs_proof: bool,
+    ) -> bool {
         let [Some(definitions), Some(services)] = &self.sources() else {
             return false;
         };
@@ -129,15 +144,14 @@ impl Cacher {
     }
 
     /// Gets the document with `credentials` and the headers in `audited`, which must not change it.
-    /// Also returns whether it is `kept`, which the apiserver then did not send again. Any other
-    /// answer is an error.
+    /// Any answer but the document, or a 304 for the `kept` one, is an error.
     pub async fn fetch_document(
         &self,
-        key: &DocumentKey,
-        kept: Option<Arc<Document>>,
+        key: &DiscoveryKey,
+        kept: Option<Arc<DiscoveryDocument>>,
         credentials: &Credentials,
         audited: HeaderMap,
-    ) -> Result<(Arc<Document>, bool)> {
+    ) -> Result<Fetched> {
         let mut outgoing = UpstreamRequest::get(&key.target);
         outgoing.headers.extend(audited);
         outgoing.headers.remove(ACCEPT);
@@ -155,51 +169,74 @@ impl Cacher {
         let named = (named.into_iter()).filter_map(|(name, value)| Some((name, value?.clone())));
         outgoing.headers.extend(HeaderMap::from_iter(named));
         let sent = Instant::now();
-        let Reply {
-            mut headers, body, ..
-        } = match (self.upstream.fetch(credentials, outgoing).await?, kept) {
-            (reply, Some(kept)) if reply.status == StatusCode::NOT_MODIFIED => {
+        let reply = self.upstream.fetch(credentials, outgoing).await?;
+        let headers = |are_shared: bool| -> HeaderMap {
+            let all = reply
+                .headers
+                .iter()
+                .filter(|(name, _)| *name != CONTENT_LENGTH);
+            let chosen =
+                all.filter(|(name, _)| SHARED_HEADERS.contains(&name.as_str()) == are_shared);
+            chosen
+                .map(|(name, it)| (name.clone(), it.clone()))
+                .collect()
+        };
+        let new = |body, is_too_large| {
+            Arc::new(DiscoveryDocument {
+                headers: headers(true),
+                body,
+                is_too_large,
+                gzipped: OnceLock::new(),
+                confirmed: Mutex::new(sent),
+                revalidations: Batch::default(),
+            })
+        };
+        let (document, is_unchanged) = match (reply.status, kept) {
+            (StatusCode::NOT_MODIFIED, Some(kept)) => {
                 let mut confirmed = kept.confirmed.lock();
                 *confirmed = sent.max(*confirmed);
-                drop(confirmed);
-                return Ok((kept, true));
+                (kept.clone(), true)
             }
-            (reply, _) if reply.status == StatusCode::OK => reply,
-            (reply, _) => {
+            (StatusCode::OK, _) => {
+                let document = new(reply.body.clone(), false);
+                let is_too_large = reply.body.len() as u64 > MAX_BYTES / 2;
+                let kept = if is_too_large {
+                    new(Bytes::new(), true)
+                } else {
+                    document.clone()
+                };
+                self.documents.0.insert(key.clone(), kept).await;
+                (document, false)
+            }
+            (status, _) => {
                 // It is gone or has moved. A caller who is refused says nothing about it.
-                if reply.status == StatusCode::NOT_FOUND || reply.status.is_redirection() {
+                if status == StatusCode::NOT_FOUND || status.is_redirection() {
                     self.documents.0.invalidate(key).await;
                 }
                 return Err(reply.into());
             }
         };
-        for name in OF_ONE_REPLY {
-            headers.remove(name);
-        }
-        let document = Arc::new(Document {
-            headers,
-            body,
-            gzipped: OnceLock::new(),
-            confirmed: Mutex::new(sent),
-            revalidations: Batch::default(),
-        });
-        self.documents.0.insert(key.clone(), document.clone()).await;
-        Ok((document, false))
+        Ok(Fetched {
+            document,
+            is_unchanged,
+            own_headers: headers(false),
+        })
     }
 
     /// As [`fetch_document`](Self::fetch_document), by one request of the proxy's for all who wait.
     pub async fn revalidate(
         self: &Arc<Self>,
-        key: &DocumentKey,
-        kept: &Arc<Document>,
-    ) -> Option<(Arc<Document>, bool)> {
+        key: &DiscoveryKey,
+        kept: &Arc<DiscoveryDocument>,
+    ) -> Option<Result<Fetched>> {
         let shared = (self.clone(), key.clone(), kept.clone());
         let fetch = move || {
             let (cacher, key, kept) = shared.clone();
             async move {
                 let fetched =
                     cacher.fetch_document(&key, Some(kept), Credentials::OWN, HeaderMap::new());
-                fetched.await.ok()
+                let own_headers = HeaderMap::new();
+                Some(fetched.await.map(|it| Fetched { own_headers, ..it }))
             }
         };
         kept.revalidations.join(&self.tasks, fetch).await
