@@ -29,7 +29,7 @@ pub enum Source {
 impl Source {
     fn of(headers: &HeaderMap) -> Self {
         match headers.get("cache-status").map(|value| value.as_bytes()) {
-            Some(b"kubeveil; hit") => Self::Hit,
+            Some(b"kubeveil; hit" | b"kubeveil; hit; detail=bounded") => Self::Hit,
             Some(other) if other.starts_with(b"kubeveil; fwd=") => Self::Forwarded,
             _ => Self::Unmarked,
         }
@@ -256,6 +256,14 @@ mod tests {
                 .check(StatusCode::OK, &HeaderMap::new())
                 .is_err()
         );
+    }
+
+    #[test]
+    fn a_reply_of_bounded_staleness_is_a_hit() {
+        let bounded = marked("kubeveil; hit; detail=bounded");
+        assert!(Source::Hit.check(StatusCode::OK, &bounded).unwrap());
+        assert!(Source::Either.check(StatusCode::OK, &bounded).unwrap());
+        assert!(Source::Forwarded.check(StatusCode::OK, &bounded).is_err());
     }
 
     #[test]

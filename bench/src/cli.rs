@@ -9,7 +9,7 @@ use crate::{
     client::Protocol,
     dataset::{APP_SIZE, NODE_SIZE},
     floor,
-    scenarios::{Scale, Scenario},
+    scenarios::{Scale, Scenario, everyday::Part},
     session::Settings,
     setup::kubeveil_version,
 };
@@ -42,6 +42,9 @@ pub enum Command {
         /// The time over which the work is spread; 1% of the pods change in each second
         #[arg(long, default_value_t = 48, value_name = "SECONDS", value_parser = at_least(1))]
         day: usize,
+        /// The one part to run [default: both]
+        #[arg(long, value_name = "PART")]
+        only: Option<Part>,
     },
     /// Start and load a control plane, and keep it for runs with --kept
     Keep {
@@ -204,6 +207,15 @@ mod tests {
             scenarios("--only=agents,get").unwrap(),
             [Scenario::Get, Scenario::Agents]
         );
+    }
+
+    #[test]
+    fn everyday_has_an_only_of_its_own() {
+        let cli = Cli::try_parse_from(["run", "everyday", "--only=crowd"]).unwrap();
+        let Some(Command::Everyday { only, .. }) = cli.command else {
+            panic!("another command");
+        };
+        assert_eq!(only, Some(Part::Crowd));
     }
 
     #[test]

@@ -79,6 +79,12 @@ impl Counters {
         sums
     }
 
+    /// How many of the requests that kube-apiserver has ended `counts` picks.
+    pub fn apiserver_requests(&self, counts: impl Fn(Series) -> bool) -> u64 {
+        let picked = |series| counts(series).then_some(());
+        self.sums("apiserver_request_total", picked).values().sum()
+    }
+
     /// The share of hits among those of kubeveil's requests that `counts` picks, if there are any.
     pub fn hit_share(&self, counts: impl Fn(Series) -> bool) -> Option<f64> {
         let by_hit = self.sums("kubeveil_requests_total", |series| {

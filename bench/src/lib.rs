@@ -85,9 +85,9 @@ async fn run(
     };
     match command {
         None => publish(&compare(options, &common).await?, "compare"),
-        Some(Command::Everyday { pods, day }) => {
+        Some(Command::Everyday { pods, day, only }) => {
             let (mut session, plane) = loaded_cluster(Scale { pods }, &common).await?;
-            let outcome = scenarios::everyday::run(&mut session, &plane, day).await;
+            let outcome = scenarios::everyday::run(&mut session, &plane, day, only).await;
             session.survive("everyday", outcome);
             session.progress.say("done");
             publish(&session.report, "everyday")

@@ -72,6 +72,25 @@ impl Load {
         Ok((counts.await?.iter().sum(), start.elapsed()))
     }
 
+    /// Keeps one request in flight on each connection. Returns how long each request took.
+    pub async fn time_each(
+        &self,
+        connections: &mut [Connection],
+        time: Duration,
+    ) -> Result<Vec<Duration>> {
+        let start = Instant::now();
+        let lanes = connections.iter_mut().map(|connection| async move {
+            let mut latencies = Vec::new();
+            while latencies.is_empty() || start.elapsed() < time {
+                let sent = Instant::now();
+                self.once(connection).await?;
+                latencies.push(sent.elapsed());
+            }
+            anyhow::Ok(latencies)
+        });
+        Ok(try_join_all(lanes).await?.concat())
+    }
+
     /// Sends at a fixed rate. A request that finds its connection busy is timed from when it was
     /// due, so a stall counts against every request that it holds up.
     pub async fn pace(

@@ -20,7 +20,7 @@ use crate::{
 pub const WORKING_SET: usize = 32;
 const FULL_LISTS_AT_ONCE: usize = 2;
 /// Resource versions differ in their number of digits.
-const SIZE_SLACK: usize = 16;
+pub const SIZE_SLACK: usize = 16;
 /// Each server's time is cut into this many turns, so that a slow spell of the machine hits all.
 const ROUNDS: u32 = 4;
 /// Latency is taken at this share of what the apiserver can serve.
@@ -72,13 +72,28 @@ impl Read {
         )
     }
 
+    /// The same with `resourceVersion` unset.
+    pub fn fresh_by_label(
+        session: &Session,
+        name: impl Into<String>,
+        resource: &str,
+        term: &str,
+    ) -> Self {
+        let path = format!("/api/v1/{resource}?labelSelector={term}");
+        Self {
+            fresh: true,
+            ..Self::new(session, name, path)
+        }
+    }
+
     /// Has the target's reply compared with the apiserver's, and returns the load that repeats it.
     pub async fn prepare(&self, session: &Session, target: &Target) -> Result<(Load, usize)> {
         let path = &self.paths[0];
-        let source = match target.server {
-            Server::Kubeveil if self.fresh => Source::Either,
-            _ => target.source(self.source),
-        };
+        // Without etcd, the proxy may forward a fresh read however warm its store is.
+        let source = target.source(match self.fresh && !target.server.uses_etcd() {
+            true => Source::Either,
+            false => self.source,
+        });
         if source == Source::Hit {
             target.fill(path, self.encoding).await?;
         }

@@ -11,6 +11,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use kubeveil_cache::wire::Encoding;
 use kubeveil_local::{Authority, Credential, Scratch, free_port};
+use serde_json::json;
 
 use crate::{
     client::{Endpoint, TIMEOUT},
@@ -22,6 +23,7 @@ use crate::{
 };
 
 const POLL: Duration = Duration::from_millis(25);
+pub const MAX_STALENESS: &str = "5s";
 
 /// A server on loopback, which stops when this is dropped.
 pub struct Running {
@@ -81,13 +83,19 @@ impl Running {
                 command.arg("--kubeconfig").arg(&cluster.kubeconfig);
                 command
             }
-            Server::Kubeveil | Server::KubeveilEtcd | Server::KubeveilAuthorizers => {
+            Server::Kubeveil
+            | Server::KubeveilEtcd
+            | Server::KubeveilAuthorizers
+            | Server::KubeveilMaxStaleness => {
                 let mut command = serve_tls(Command::new(&settings.kubeveil), "serve")?;
                 let admin_address = free_address()?;
                 admin = Some(Endpoint::plain(format!("http://{admin_address}").parse()?));
                 command.arg(format!("--admin-listen={admin_address}"));
                 command.arg("--kubeconfig").arg(&cluster.kubeconfig);
-                let rules = dataset::proxy_configuration(cluster.local.is_some());
+                let mut rules = dataset::proxy_configuration(cluster.local.is_some());
+                if server == Server::KubeveilMaxStaleness {
+                    rules["cache"] = json!({"maxStaleness": MAX_STALENESS});
+                }
                 command
                     .arg("--config")
                     .arg(scratch.write("rules.json", rules.to_string())?);

@@ -193,7 +193,8 @@ impl Target {
             .process())
     }
 
-    /// Reads until kubeveil answers from its cache, and says how long that took.
+    /// Reads until kubeveil answers from its cache, and says how long that took. Without etcd
+    /// the path must name a `resourceVersion`, as a lone fresh read may never be a hit.
     pub async fn fill(&self, path: &str, encoding: Encoding) -> Result<Duration> {
         let mut connection = self.endpoint.connect().await?;
         let start = Instant::now();

@@ -17,7 +17,7 @@ pub use table::time;
 
 pub const MIB: f64 = 1024.0 * 1024.0;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Server {
     Apiserver,
@@ -25,13 +25,15 @@ pub enum Server {
     KubeveilEtcd,
     /// With etcd, and told the apiserver's authorizer chain.
     KubeveilAuthorizers,
+    /// Without etcd, and with `cache.maxStaleness`.
+    KubeveilMaxStaleness,
     Floor,
     KubectlProxy,
 }
 
 impl Server {
     pub fn is_kubeveil(self) -> bool {
-        self == Self::Kubeveil || self.uses_etcd()
+        matches!(self, Self::Kubeveil | Self::KubeveilMaxStaleness) || self.uses_etcd()
     }
 
     pub fn uses_etcd(self) -> bool {
@@ -46,6 +48,7 @@ impl std::fmt::Display for Server {
             Self::Kubeveil => "kubeveil",
             Self::KubeveilEtcd => "kubeveil + etcd",
             Self::KubeveilAuthorizers => "kubeveil + etcd + authorizers",
+            Self::KubeveilMaxStaleness => "kubeveil + maxStaleness",
             Self::Floor => "floor",
             Self::KubectlProxy => "kubectl proxy",
         })
@@ -68,6 +71,9 @@ pub struct Row {
     pub peak_bytes: Option<u64>,
     pub reply_bytes: Option<usize>,
     pub hit_share: Option<f64>,
+    /// For reads that start together, the time until the last is answered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_answer_seconds: Option<f64>,
 }
 
 impl Row {
@@ -87,6 +93,7 @@ impl Row {
             peak_bytes: usage.and_then(|usage| usage.peak_bytes),
             reply_bytes: None,
             hit_share: None,
+            last_answer_seconds: None,
         }
     }
 }

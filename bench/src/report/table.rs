@@ -117,7 +117,7 @@ fn measurement(report: &Report, row: &Row) -> Vec<String> {
 /// A line for each kind of request, and a column for each server.
 fn requests(report: &Report) -> String {
     let counts = &report.requests;
-    let servers = counts.iter().map(|it| it.server).dedup().collect_vec();
+    let servers = counts.iter().map(|it| it.server).unique().collect_vec();
     let names = servers.iter().map(Server::to_string).collect_vec();
     let head = ["Requests"]
         .into_iter()
@@ -171,6 +171,16 @@ pub fn render(report: &Report) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_server_has_one_column_however_its_counts_are_ordered() {
+        let mut report = Report::default();
+        for what in ["a", "b"] {
+            report.count(what.into(), Server::Apiserver, 2);
+            report.count(what.into(), Server::Kubeveil, 1);
+        }
+        assert!(requests(&report).ends_with("| a | 2 | 1 |\n| b | 2 | 1 |"));
+    }
 
     #[test]
     fn times_keep_three_digits_in_a_fitting_unit() {

@@ -9,6 +9,7 @@ pub mod growth;
 mod gzip_list;
 mod kubectl;
 mod memory;
+mod quiet_readers;
 mod reads;
 pub mod soak;
 mod spread;
@@ -43,6 +44,8 @@ pub enum Scenario {
     GetFresh,
     /// A get of each pod once, with resourceVersion unset
     GetSpread,
+    /// Label queries with resourceVersion unset, while only another resource changes
+    QuietReaders,
     /// kubectl get -A with a derived selector, against a full Table
     Kubectl,
     /// kubectl get pods -A, with gzip
@@ -80,7 +83,8 @@ impl Scenario {
         use Scenario::*;
         matches!(
             self,
-            Kubectl
+            QuietReaders
+                | Kubectl
                 | KubectlAll
                 | ListGzipJson
                 | ListGzipProtobuf
@@ -145,6 +149,7 @@ pub async fn run(session: &mut Session, chosen: &[Scenario]) -> Result<()> {
         }
         let outcome = match scenario {
             GetSpread => spread::run(session, &subjects).await,
+            QuietReaders => quiet_readers::run(session, &subjects).await,
             Kubectl => kubectl::derived(session, scale).await,
             KubectlAll => kubectl::all(session, scale).await,
             ListGzipJson => gzip_list::run(session, scenario, Encoding::Json, scale).await,

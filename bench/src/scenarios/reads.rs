@@ -50,11 +50,7 @@ fn read_for(session: &Session, subjects: &Subjects, scenario: Scenario) -> Optio
         }
         Scenario::Label => by_label(subjects.label.as_ref()?),
         Scenario::LabelFresh => {
-            let path = format!("/api/v1/pods?labelSelector={}", subjects.label.as_ref()?);
-            Read {
-                fresh: true,
-                ..Read::new(session, &name, path)
-            }
+            Read::fresh_by_label(session, &name, "pods", subjects.label.as_ref()?)
         }
         Scenario::DerivedField => derived("field.kubeveil.io/spec.subdomain")?,
         Scenario::DerivedRule => derived(DERIVED_LABEL)?,

@@ -52,6 +52,14 @@ pub fn must_run(process: &Process) -> Result<()> {
     }
 }
 
+pub fn deployment_name(day: &Day<'_>) -> String {
+    format!("managed-{}", day.mark)
+}
+
+pub fn pod_name(day: &Day<'_>) -> String {
+    format!("scheduled-{}", day.mark)
+}
+
 /// Watches the apiserver itself. Polling would add more requests to a slower day.
 async fn watch(day: &Day<'_>, collection: &str, app: &str) -> Result<Watch> {
     let path = format!("{collection}?watch=true&resourceVersion=0&labelSelector=app%3D{app}");
@@ -67,7 +75,7 @@ async fn watch(day: &Day<'_>, collection: &str, app: &str) -> Result<Watch> {
 async fn manages_a_deployment(day: &Day<'_>) -> Result<()> {
     let (apps, name) = (
         format!("/apis/apps/v1/namespaces/{HOME}"),
-        format!("managed-{}", day.mark),
+        deployment_name(day),
     );
     let mut replica_sets = watch(day, &format!("{apps}/replicasets"), &name).await?;
     let mut admin = day.session.admin.connect().await?;
@@ -85,10 +93,7 @@ async fn manages_a_deployment(day: &Day<'_>) -> Result<()> {
 
 /// The scheduler binds nothing until all its informers are synced.
 async fn schedules_a_pod(day: &Day<'_>) -> Result<()> {
-    let (path, name) = (
-        format!("/api/v1/namespaces/{HOME}/pods"),
-        format!("scheduled-{}", day.mark),
-    );
+    let (path, name) = (format!("/api/v1/namespaces/{HOME}/pods"), pod_name(day));
     let mut pods = watch(day, &path, &name).await?;
     let pod = json!({
         "metadata": {"name": name, "labels": {"app": name}},

@@ -14,7 +14,7 @@ use tokio::{
     try_join,
 };
 
-use super::{agents, controllers, fixtures::Fixtures, helm, kubectl, pollers};
+use super::{agents, cleanup, controllers, fixtures::Fixtures, helm, kubectl, pollers};
 use crate::{
     changes::Changes,
     client::TIMEOUT,
@@ -108,7 +108,19 @@ impl<'a> Day<'a> {
         })
     }
 
+    /// A day that fails removes its objects, which would fail the checks of later days.
     pub async fn work(&self) -> Result<()> {
+        let outcome = self.run_clients().await;
+        if outcome.is_err()
+            && let Err(error) = cleanup::remove_objects(self).await
+        {
+            let progress = &self.session.progress;
+            progress.say(format_args!("cleaning up after a failed day: {error:#}"));
+        }
+        outcome
+    }
+
+    async fn run_clients(&self) -> Result<()> {
         let length = self.plan.length();
         let clock = Clock {
             start: Instant::now(),

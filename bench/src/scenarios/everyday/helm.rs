@@ -13,8 +13,13 @@ use super::{
 /// The first is left to the controllers' start, and the last to their clearing up.
 const STEPS: usize = 6;
 
+/// Also the name of each object of the chart.
+pub fn release(day: &Day<'_>) -> String {
+    format!("shop-{}", day.mark)
+}
+
 pub async fn work(day: &Day<'_>, clock: Clock) -> Result<()> {
-    let (release, home) = (format!("shop-{}", day.mark), day.fixtures.home());
+    let (release, home) = (release(day), day.fixtures.home());
     let helm = async |step: usize, line: String| {
         clock.wait_for_step(step, STEPS).await;
         let arguments = line.split(' ').chain(["-n", TEAM]);

@@ -1,7 +1,9 @@
 //! Real programs do the same day's work on each server, while pods change.
 
 mod agents;
+mod cleanup;
 mod controllers;
+mod crowd;
 mod day;
 mod fixtures;
 mod helm;
@@ -12,6 +14,7 @@ mod results;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 use kubeveil_cache::wire::Encoding;
 use kubeveil_local::ControlPlane;
 
@@ -25,7 +28,20 @@ use super::{Scale, subjects::Subjects};
 use crate::{changes::Changes, counters::Counters, report::Server, session::Session};
 
 const NAME: &str = "everyday";
-const SERVERS: [Server; 3] = [Server::Apiserver, Server::KubeveilEtcd, Server::Kubeveil];
+const SERVERS: [Server; 4] = [
+    Server::Apiserver,
+    Server::KubeveilEtcd,
+    Server::KubeveilMaxStaleness,
+    Server::Kubeveil,
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Part {
+    /// The day's work
+    Day,
+    /// A start under a crowd of fresh lists
+    Crowd,
+}
 
 async fn measure(
     session: &Session,
@@ -85,8 +101,12 @@ async fn changes_alone(session: &Session, scale: Scale, day_seconds: usize) -> R
     Ok(cost.total() * day_seconds as f64 / seconds as f64)
 }
 
-pub async fn run(session: &mut Session, plane: &ControlPlane, seconds: usize) -> Result<()> {
-    let scale = Scale::of(&Subjects::find(session).await?, &mut session.report);
+async fn days(
+    session: &mut Session,
+    plane: &ControlPlane,
+    scale: Scale,
+    seconds: usize,
+) -> Result<()> {
     let fixtures = Fixtures::create(session, plane, scale).await?;
     session.calibrate().await?;
 
@@ -99,5 +119,23 @@ pub async fn run(session: &mut Session, plane: &ControlPlane, seconds: usize) ->
         alone.push(changes_alone(session, scale, seconds).await?);
     }
     results::record(&mut session.report, &days, &alone, scale, seconds);
+    Ok(())
+}
+
+/// The crowd comes last, as its full lists swell the apiserver.
+pub async fn run(
+    session: &mut Session,
+    plane: &ControlPlane,
+    seconds: usize,
+    only: Option<Part>,
+) -> Result<()> {
+    let scale = Scale::of(&Subjects::find(session).await?, &mut session.report);
+    match only {
+        Some(Part::Crowd) => session.calibrate().await?,
+        _ => days(session, plane, scale, seconds).await?,
+    }
+    if only != Some(Part::Day) {
+        crowd::run(session, scale).await;
+    }
     Ok(())
 }

@@ -8,8 +8,9 @@ use super::{NAME, agents, day::Plan, pollers};
 use crate::{
     counters::{Counters, Series},
     meter::{Cost, Usage},
-    report::{Goal, Report, Row, Server, time},
+    report::{Goal, Report, Row, Server, ratio, time},
     scenarios::Scale,
+    servers::MAX_STALENESS,
 };
 
 const READS: &str = "everyday-reads";
@@ -72,17 +73,18 @@ fn outcome(series: Series) -> Option<String> {
 
 impl Measured {
     pub fn pod_patches(&self) -> u64 {
-        let patches = self.apiserver.sums("apiserver_request_total", |series| {
-            is_pod_patch(series).then_some(())
-        });
-        patches.values().sum()
+        self.apiserver.apiserver_requests(is_pod_patch)
+    }
+
+    fn reached_apiserver(&self) -> u64 {
+        self.apiserver
+            .apiserver_requests(|series| purpose(series).is_some())
     }
 
     fn count_requests(&self, report: &mut Report) {
         let mut count = |what: String, count| report.count(what, self.server, count);
-        let reached = self.apiserver.sums("apiserver_request_total", purpose);
-        count("Reached the apiserver".into(), reached.values().sum());
-        for (purpose, requests) in reached {
+        count("Reached the apiserver".into(), self.reached_apiserver());
+        for (purpose, requests) in self.apiserver.sums("apiserver_request_total", purpose) {
             count(format!("Reached the apiserver: {purpose}"), requests);
         }
         let mut reads = self.proxy.sums("kubeveil_requests_total", outcome);
@@ -152,6 +154,11 @@ pub fn record(report: &mut Report, days: &[Measured], alone: &[f64], scale: Scal
         "each request for discovery, OpenAPI or the version counts as one read; \
          reads of Secrets and Events do not count",
     );
+    let bounded = Server::KubeveilMaxStaleness;
+    report.note(
+        NAME,
+        format_args!("{bounded} has `cache.maxStaleness: {MAX_STALENESS}` and no etcd"),
+    );
 
     for day in days {
         report.rows.push(Row {
@@ -190,14 +197,34 @@ pub fn record(report: &mut Report, days: &[Measured], alone: &[f64], scale: Scal
             alone.iter().map(|&sample| time(sample)).join(", ")
         ),
     );
+    judge(report, days);
+}
 
-    let server = Server::KubeveilEtcd;
-    let hits = report.row(NAME, server).and_then(|row| row.hit_share);
+fn judge(report: &mut Report, days: &[Measured]) {
+    for (server, least_hits, saving) in [
+        (Server::KubeveilEtcd, 95.0, 10.0),
+        (Server::KubeveilMaxStaleness, 90.0, 8.0),
+    ] {
+        let hits = report.row(NAME, server).and_then(|row| row.hit_share);
+        report.judge(
+            format!("`{NAME}`: hits among reads with {server}"),
+            hits.map(|share| share * 100.0),
+            "%",
+            Goal::AtLeast(least_hits),
+        );
+        report.judge_saving(READS, server, saving);
+    }
+
+    // It forwards most lone fresh reads, so it is only asked to add little.
+    let plain = Server::Kubeveil;
+    let reached = |server| {
+        let day = days.iter().find(|day| day.server == server)?;
+        Some(day.reached_apiserver() as f64)
+    };
     report.judge(
-        format!("`{NAME}`: hits among reads with {server}"),
-        hits.map(|share| share * 100.0),
-        "%",
-        Goal::AtLeast(95.0),
+        format!("`{NAME}`: requests that reached the apiserver with {plain}, over direct"),
+        ratio(reached(plain), reached(Server::Apiserver)),
+        "×",
+        Goal::AtMost(1.15),
     );
-    report.judge_saving(READS, server, 10.0);
 }
