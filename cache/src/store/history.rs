@@ -1,6 +1,7 @@
 //! Recent changes, from which watches resume and older snapshots are rebuilt.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -21,6 +22,8 @@ pub struct Event {
     pub before: Option<Arc<Object>>,
     /// The object after it.
     pub after: Option<Arc<Object>>,
+    /// It is a difference between two lists, and stands for any number of unseen events.
+    pub(super) is_inferred: bool,
     departed: OnceLock<Result<Arc<Object>, Malformed>>,
 }
 
@@ -34,8 +37,20 @@ impl Event {
             version,
             before,
             after,
+            is_inferred: false,
             departed: OnceLock::new(),
         }
+    }
+
+    pub(super) fn inferred(
+        version: u64,
+        before: Option<Arc<Object>>,
+        after: Option<Arc<Object>>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            is_inferred: true,
+            ..Self::new(version, before, after)
+        })
     }
 
     /// The object before and after, where there is one.
@@ -63,6 +78,8 @@ impl Event {
 pub(super) struct History {
     events: VecDeque<(Instant, Arc<Event>)>,
     pub floor: u64,
+    /// The versions between a position and the list that followed it, whose states are unknown.
+    pub gaps: Vec<Range<u64>>,
     pub bytes: usize,
 }
 
@@ -71,6 +88,7 @@ impl History {
         Self {
             events: VecDeque::new(),
             floor,
+            gaps: Vec::new(),
             bytes: 0,
         }
     }
@@ -88,11 +106,13 @@ impl History {
             self.bytes -= event.retained();
             self.floor = event.version;
         }
+        self.gaps.retain(|gap| gap.end > self.floor);
     }
 
     /// The events after `version`, oldest first; `None` if some are forgotten.
     pub fn after(&self, version: u64) -> Option<impl Iterator<Item = &Arc<Event>>> {
         let start = self.events.partition_point(|(_, e)| e.version <= version);
-        (version >= self.floor).then(|| self.events.range(start..).map(|(_, event)| event))
+        let is_known = version >= self.floor && !self.gaps.iter().any(|gap| gap.contains(&version));
+        is_known.then(|| self.events.range(start..).map(|(_, event)| event))
     }
 }

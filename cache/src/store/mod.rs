@@ -135,6 +135,49 @@ impl Store {
         result
     }
 
+    /// Goes on from a later list, when the events up to it are lost. A watcher expires if an object
+    /// that it selects differs, or if it began after `known_through`: it may then have seen an
+    /// object that came and went in between. The others go on.
+    pub fn relist(&self, listed: Snapshot, known_through: u64) -> Result<(), Inconsistent> {
+        let mut writer = self.writer.lock();
+        let (old, version) = (&writer.state, listed.version);
+        if version <= old.version && (version < old.version || old.digest() != listed.digest()) {
+            let (event, position) = (version, old.version);
+            return Err(Inconsistent { event, position });
+        }
+        let changed = listed.iter().filter_map(|new| {
+            let old = old.by_key(new.key());
+            // A restored cluster gives the same version to other objects.
+            let is_same = old.is_some_and(|old| old.document().bytes == new.document().bytes);
+            (!is_same).then(|| Event::inferred(version, old.cloned(), Some(new.clone())))
+        });
+        let gone = old.iter().filter(|it| listed.by_key(it.key()).is_none());
+        let gone = gone.map(|it| Event::inferred(version, Some(it.clone()), None));
+        let (events, gap): (Vec<_>, _) = (changed.chain(gone).collect(), old.version + 1..version);
+        for subscriber in writer.watchers.everyone.values() {
+            if subscriber.is_ahead_of(known_through) || subscriber.would_miss(&events) {
+                subscriber.end(Ending::Expired);
+            }
+        }
+        let now = Instant::now();
+        for event in events {
+            writer.history.push(event, now);
+        }
+        writer.history.gaps.push(gap);
+        writer.history.trim(listed.bytes(), now);
+        let newest = listed.iter().map(|object| object.version()).max();
+        (self.last_change).store(newest.unwrap_or(0), Ordering::Release);
+        self.index_uses.lock().clear();
+        writer.state = listed;
+        self.publish(&writer);
+        Ok(())
+    }
+
+    /// Whether its history has what a watch after `version` needs.
+    pub fn remembers(&self, version: u64) -> bool {
+        self.writer.lock().history.after(version).is_some()
+    }
+
     fn publish(&self, writer: &Writer) {
         self.published.store(Arc::new(writer.state.clone()));
         self.position.send_replace(writer.state.version);
@@ -223,6 +266,10 @@ impl Store {
         let missed = writer.events_after(version)?;
         writer.next_id += 1;
         let subscriber = Arc::new(Subscriber::new(writer.next_id, selector, version, hiding));
+        if subscriber.would_miss(&missed) {
+            let oldest = writer.history.gaps.last().map_or(version, |gap| gap.end);
+            return Err(TooOld { oldest });
+        }
         match writer.ending {
             Some(ending) => subscriber.end(ending),
             None => writer.watchers.add(&subscriber),

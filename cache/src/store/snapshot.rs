@@ -1,5 +1,6 @@
 //! All objects of a store at one resourceVersion.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use imbl::OrdMap;
@@ -42,6 +43,7 @@ pub struct Snapshot {
     pub(super) computed: Vec<ComputedIndex>,
     len: usize,
     bytes: usize,
+    digest: u64,
 }
 
 pub(super) fn shard_of(key: &str) -> &str {
@@ -69,6 +71,20 @@ impl Snapshot {
     /// Whether it holds no object.
     pub fn is_empty(&self) -> bool {
         self.len == 0
+    }
+
+    /// How many objects it holds in `namespace` (empty for all).
+    pub fn count(&self, namespace: &str) -> usize {
+        match namespace {
+            "" => self.len,
+            _ => (self.shards.get(&*crate::object::key(namespace, ""))).map_or(0, Shard::len),
+        }
+    }
+
+    /// Equal for two snapshots of a resource that hold the same objects at the same versions,
+    /// whatever their encoding.
+    pub fn digest(&self) -> u64 {
+        self.digest
     }
 
     /// About how much memory its objects and indexes take.
@@ -139,6 +155,10 @@ impl Snapshot {
         self.len = self.len + usize::from(new.is_some()) - usize::from(old.is_some());
         self.bytes = self.bytes + new.map_or(0, Object::size) - old.map_or(0, Object::size);
         let sides = [old, new];
+        // No two objects of a resource have the same version.
+        for object in sides.into_iter().flatten() {
+            self.digest ^= BuildHasherDefault::<DefaultHasher>::new().hash_one(object.version());
+        }
         (self.labels).update(key, sides.map(|it| it.map(Object::labels)), Pairs::iter);
         (self.fields).update(key, sides.map(|it| it.map(Object::fields)), Fields::iter);
         for index in &mut self.computed {

@@ -98,6 +98,16 @@ impl Subscriber {
         Some(Notice { kind, event })
     }
 
+    /// Whether one of `events` is inferred, and about an object that it selects.
+    pub fn would_miss(&self, events: &[Arc<Event>]) -> bool {
+        let inferred = events.iter().filter(|event| event.is_inferred);
+        (inferred.flat_map(|event| event.sides())).any(|object| self.selector.matches(object))
+    }
+
+    pub fn is_ahead_of(&self, version: u64) -> bool {
+        self.queue.lock().offered > version
+    }
+
     fn hides(&self, object: &Object) -> bool {
         let hiding = self.hiding.filter(|key| object.labels().get(key).is_some());
         hiding.is_some_and(|key| self.selector.matches_terms(object, |term| term.key != key))

@@ -8,6 +8,10 @@ metadata:
   {{- end }}
 spec:
   type: {{ .Values.service.type }}
+  {{- if not (has (dig "cache" "maxStaleness" "0s" .Values.config | toString) (list "0" "0s")) }}
+  # A bounded read sees only the writes that went through the same replica.
+  sessionAffinity: ClientIP
+  {{- end }}
   selector:
     {{- include "kubeveil.selector" . | nindent 4 }}
   # Not the admin port, which a load balancer must not publish.

@@ -16,7 +16,7 @@ pub(crate) use derived::LabelSource;
 pub(crate) use initializers::{Initializer, OnTimeout};
 pub use namespaces::{Controller, Globs, Lookup, Name, Namespaces, Pointer, Profile, Profiles};
 pub use templates::{ObjectTemplate, Template};
-pub use values::{Path, Period, Quantity, Resource, ResourcePattern};
+pub use values::{Path, Period, Quantity, Resource, ResourcePattern, Staleness};
 
 use derived::DerivedLabels;
 use initializers::{Initializers, Viewer};
@@ -87,6 +87,9 @@ pub struct Cache {
     pub idle_timeout: Period,
     /// How often each store is compared with the apiserver. By default 10m.
     pub verify_interval: Period,
+    /// Above zero, a read with no resourceVersion needs no proof while its store's feed has been
+    /// alive within this time. It still sees all that this replica has shown. By default 0s.
+    pub max_staleness: Staleness,
 }
 
 /// An encoding in which to fill a store.
@@ -114,6 +117,7 @@ impl Default for Cache {
             max_stores: count(512),
             idle_timeout: Period(Duration::from_secs(30 * 60)),
             verify_interval: Period(Duration::from_secs(10 * 60)),
+            max_staleness: Staleness(Duration::ZERO),
         }
     }
 }

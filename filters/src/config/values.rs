@@ -121,6 +121,15 @@ checked_string!(
 );
 
 checked_string!(
+    /// A length of time such as `5s`, or `0s` for none.
+    pub Staleness(Duration),
+    |text| match text == "0" || text.parse().is_ok_and(|it: SignedDuration| it.is_zero()) {
+        true => Ok(Duration::ZERO),
+        false => Period::try_from(text.to_owned()).map(|period| period.0),
+    }
+);
+
+checked_string!(
     /// An amount of memory, such as `512Mi` or `2Gi`.
     pub Quantity(usize),
     |text| {

@@ -70,7 +70,7 @@ pub(super) fn scrape(admin: &Admin) -> String {
     // A client can ask for any name, so only a resource that is known to exist gets a series.
     let stores: Vec<_> = (entries.iter().map(|entry| StoreReport::of(entry)))
         .filter(|it| it.bytes > 0 || it.state == "live" || admin.metrics.reads.knows(&it.resource))
-        .filter(|it| is_plain(&it.resource) && is_plain(&it.version))
+        .filter(|it| is_plain(&it.resource) && is_plain(&it.version) && is_plain(&it.namespace))
         .collect();
     let states = Family::<Labels, Gauge>::default();
     for store in &stores {
@@ -92,9 +92,14 @@ pub(super) fn scrape(admin: &Admin) -> String {
 }
 
 fn labels(store: &StoreReport) -> Labels {
-    vec![
+    let mut labels = vec![
         ("resource", store.resource.clone()),
         ("version", store.version.clone()),
         ("representation", store.representation.clone()),
-    ]
+    ];
+    // Not `namespace`, which a scraper sets to that of the proxy's pod.
+    labels.extend(
+        (!store.namespace.is_empty()).then(|| ("store_namespace", store.namespace.clone())),
+    );
+    labels
 }

@@ -22,6 +22,8 @@ pub struct Report {
     pub unready_cause: Option<String>,
     /// `None` without `--etcd-servers`.
     pub etcd_connected: Option<bool>,
+    #[serde(default)]
+    pub max_staleness_seconds: f64,
     pub max_memory_bytes: usize,
     pub reads: Totals,
     pub stores: Vec<StoreReport>,
@@ -36,6 +38,9 @@ pub struct StoreReport {
     pub resource: String,
     pub version: String,
     pub representation: String,
+    /// Empty unless the proxy may read the resource only there.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub namespace: String,
     /// `live`, `verifying`, or the reason why its reads are forwarded.
     pub state: String,
     /// Why it could not be filled.
@@ -61,6 +66,7 @@ impl Report {
             ready: unready_cause.is_none(),
             unready_cause,
             etcd_connected: admin.cacher.is_etcd_connected(),
+            max_staleness_seconds: admin.rules.get().config().cache.max_staleness.as_secs_f64(),
             max_memory_bytes: *admin.rules.get().config().cache.max_memory,
             reads,
             stores: entries.iter().map(|entry| StoreReport::of(entry)).collect(),
@@ -87,6 +93,7 @@ impl StoreReport {
             resource: entry.key.resource.name().to_owned(),
             version: entry.key.resource.version().to_owned(),
             representation: entry.key.representation().to_owned(),
+            namespace: entry.key.namespace.clone(),
             state: state.to_owned(),
             cause,
             objects: stats.objects,

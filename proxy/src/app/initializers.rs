@@ -6,6 +6,7 @@ use kubeveil_filters::initializers::PendingObject;
 
 use super::{print, table};
 use crate::client::{Discovered, KubeconfigArgs, Upstream};
+use crate::controllers::ControllerError;
 use crate::controllers::initializers::{ObjectRef, amend, complete, list_hidden};
 
 #[derive(clap::Args)]
@@ -70,7 +71,7 @@ pub async fn pending(args: PendingArgs) -> anyhow::Result<()> {
         failures.clear();
     }
     let namespace = args.namespace.as_deref().unwrap_or("");
-    let mut rows = Vec::new();
+    let (mut rows, mut refused, mut answered) = (Vec::new(), 0, 0);
     for Discovered { resource, .. } in chosen
         .into_iter()
         .filter(|it| it.is_namespaced || namespace.is_empty())
@@ -78,9 +79,28 @@ pub async fn pending(args: PendingArgs) -> anyhow::Result<()> {
         let listed = list_hidden(&upstream, resource, namespace, |object, waiting| {
             rows.push(row(ObjectRef::of(resource, object), &waiting));
         });
-        if let Err(error) = listed.await {
-            failures.push(format!("{}: {error}", resource.name()));
+        match listed.await {
+            Ok(()) => answered += 1,
+            // Few users may list everything, and they asked for no resource in particular.
+            Err(ControllerError::Client(error))
+                if error.code() == Some(403) && args.resources.is_empty() =>
+            {
+                refused += 1
+            }
+            Err(error) => failures.push(format!("{}: {error}", resource.name())),
         }
+    }
+    let hint = if namespace.is_empty() {
+        " across namespaces; try --namespace"
+    } else {
+        " there"
+    };
+    ensure!(
+        answered > 0 || refused == 0,
+        "you may list no resource{hint}"
+    );
+    if refused > 0 {
+        eprintln!("Skipped {refused} resources that you may not list{hint}.");
     }
     if !rows.is_empty() {
         rows.insert(

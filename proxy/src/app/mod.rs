@@ -3,6 +3,7 @@
 mod initializers;
 mod kubeconfig;
 mod logging;
+mod mode;
 mod release;
 mod reload;
 mod serve;

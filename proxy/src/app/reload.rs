@@ -92,7 +92,7 @@ impl Reloader {
         for (name, earlier) in resources.into_iter().zip(earlier) {
             let version = async {
                 let found = self.upstream.discover_name(name).await?;
-                probe(&self.upstream, &found.resource, found.is_namespaced).await
+                probe(&self.upstream, &found.resource, found.is_namespaced, "").await
             };
             let version = version.await.unwrap_or_else(|error| {
                 tracing::warn!("resumed watches of {name} may keep old labels: {error}");

@@ -13,6 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
 
 use super::logging::LogArgs;
+use super::mode::Mode;
 use super::reload::{Reloader, read_config};
 use super::{kubeconfig, welcome};
 use crate::admin::{self, Admin};
@@ -149,7 +150,7 @@ impl Running {
             metrics.clone(),
             tasks.clone(),
         );
-        let rbac = Rbac::new(cacher.clone());
+        let rbac = Rbac::new(cacher.clone(), upstream.clone());
         let authorizer = Arc::new(Authorizer::new(
             &args.authorization,
             rbac.clone(),
@@ -221,8 +222,16 @@ impl Running {
             tasks.keep_running("config", parts, |it| it.0.follow_config(it.1, it.2));
         }
         tracing::info!("serving {url} in front of {}", upstream.server());
+        let mode = Mode {
+            is_etcd_connected: has_etcd.then_some(true),
+            max_staleness: *rules.get().config().cache.max_staleness,
+        };
+        tracing::info!("freshness: {}", mode.freshness());
+        if let Some(advice) = mode.advice() {
+            tracing::info!("for more hits: {advice}");
+        }
         if let Some(path) = args.write_kubeconfig.filter(|_| !args.logs.is_json()) {
-            let welcome = welcome::print(rules.get(), authorizer, has_etcd, path, admin_address);
+            let welcome = welcome::print(rules.get(), authorizer, mode, path, admin_address);
             tokio::spawn(tasks.guard("welcome", welcome));
         }
         let parts = (upstream, rules, metrics, shutdown.clone());

@@ -9,6 +9,7 @@ use http_body_util::{BodyExt, Empty};
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
 
+use super::mode::Mode;
 use super::{print, table};
 use crate::admin::{self, Report};
 
@@ -73,16 +74,30 @@ fn printable(text: &str) -> String {
     text.replace(char::is_control, "?")
 }
 
-fn summary(report: &Report) -> [String; 5] {
+/// What would turn the reads that were forwarded for `reason` into hits.
+fn remedy(reason: &str) -> Option<&'static str> {
+    Some(match reason {
+        "proxy-forbidden" => "let the proxy's identity list and watch",
+        "max-memory" => "raise cache.maxMemory to hold",
+        "max-stores" => "raise cache.maxStores to hold",
+        _ => return None,
+    })
+}
+
+fn summary(report: &Report) -> impl Iterator<Item = String> {
     let (reads, used) = (&report.reads, report.stores.iter().map(|it| it.bytes).sum());
     let rate = reads
         .hit_rate
         .map_or("-".to_owned(), |rate| format!("{:.1}%", rate * 100.0));
-    let freshness = match report.etcd_connected {
-        None => "from the API",
-        Some(true) => "from etcd",
-        Some(false) => "from the API, since etcd does not answer",
+    let mode = Mode {
+        is_etcd_connected: report.etcd_connected,
+        max_staleness: Duration::try_from_secs_f64(report.max_staleness_seconds)
+            .unwrap_or_default(),
     };
+    let remedies = (report.reasons.iter())
+        .filter_map(|it| Some(format!("{} {}", remedy(&it.reason)?, it.resource)));
+    let advice = mode.advice().map(str::to_owned).into_iter().chain(remedies);
+    let freshness = mode.freshness();
     [
         format!(
             "Proxy:\tkubeveil {} in front of {}",
@@ -106,11 +121,17 @@ fn summary(report: &Report) -> [String; 5] {
             reads.hits, reads.forwarded
         ),
     ]
+    .into_iter()
+    .chain(advice.map(|it| format!("For more hits:\t{it}")))
 }
 
 fn tables(report: &Report) -> anyhow::Result<Vec<u8>> {
     let stores = report.stores.iter().map(|it| {
-        let name = printable(&format!("{}/{}", it.resource, it.version));
+        let scope = if it.namespace.is_empty() { "" } else { " in " };
+        let name = printable(&format!(
+            "{}/{}{scope}{}",
+            it.resource, it.version, it.namespace
+        ));
         let cause = it
             .cause
             .as_ref()

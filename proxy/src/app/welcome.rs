@@ -7,6 +7,7 @@ use std::sync::Arc;
 use futures::future::try_join_all;
 use kubeveil_filters::Rules;
 
+use super::mode::Mode;
 use crate::admin;
 use crate::auth::{Attributes, Authorizer, Caller};
 use crate::client::Result;
@@ -24,7 +25,7 @@ const COMMON: [&str; 6] = [
 pub async fn print(
     rules: Arc<Rules>,
     authorizer: Arc<Authorizer>,
-    has_etcd: bool,
+    mode: Mode,
     kubeconfig: PathBuf,
     admin: SocketAddr,
 ) {
@@ -40,7 +41,7 @@ pub async fn print(
     let mut lines = match rights(&rules, &authorizer).await {
         Ok(lines) => lines,
         Err(error) => vec![format!(
-            "Cached:\twhat you may list and watch in all namespaces, which is not known yet: {error}"
+            "Cached:\twhat you may list and watch, which is not known yet: {error}"
         )],
     };
     let never: Vec<_> = cache.never.iter().map(|it| it.as_str()).collect();
@@ -48,9 +49,8 @@ pub async fn print(
         lines.push(format!("Never cached:\t{}", never.join(", ")));
     }
     lines.push("Forwarded:\twrites, subresources and aggregated APIs".into());
-    if !has_etcd {
-        lines.push("\tgets with no resourceVersion, and such lists when no proof of freshness comes in time".into());
-    }
+    lines.push(format!("Freshness:\t{}", mode.freshness()));
+    lines.extend(mode.advice().map(|it| format!("For more hits:\t{it}")));
     lines.push(match admin.to_string() {
         address if address == admin::DEFAULT_ADDRESS => "See why:\tkubeveil status".into(),
         address => format!("See why:\tkubeveil status --admin-listen {address}"),
@@ -85,7 +85,14 @@ async fn rights(rules: &Rules, authorizer: &Authorizer) -> Result<Vec<String>> {
             "Cached:\t{}",
             with(true, "whatever you may list and watch in all namespaces")
         ),
-        format!("Not cached:\t{}", with(false, "whatever you may not")),
+        format!(
+            "Not cached:\t{}",
+            with(
+                false,
+                "whatever else you may not list and watch in all namespaces"
+            )
+        ),
+        "\texcept in a namespace where you may".into(),
     ])
 }
 

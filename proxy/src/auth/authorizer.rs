@@ -31,6 +31,8 @@ const IMPERSONATION_REVIEWS_PER_READ: usize = 4;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Breadth {
     Exact,
+    /// As `Exact`, for a read that was denied. The next one is forwarded without a review.
+    Denied,
     /// Lists or watches that name no object. A rule can allow just these, by listing the empty name.
     Unnamed,
     /// Requests for one object, whatever its name.
@@ -44,8 +46,8 @@ struct Decision {
     keep: Duration,
 }
 
-/// The denial of a request is not kept. The request goes on to the apiserver anyway, and so the
-/// brief 403s of one that is starting up leave no trace.
+/// No request is refused by a kept denial. It goes on to the apiserver, and so the brief 403s of
+/// one that is starting up leave no trace.
 pub struct Authorizer {
     pub(super) reviews: Reviews,
     pub(super) widening: Widening,
@@ -143,10 +145,18 @@ impl Authorizer {
         attributes: &Attributes<'_>,
         sent: Instant,
     ) {
+        let key = |breadth| attributes.key(caller, breadth);
         let decision = self.decision(true, sent, Breadth::Exact);
+        self.decisions.insert(key(Breadth::Exact), decision).await;
+        self.decisions.invalidate(&key(Breadth::Denied)).await;
+    }
+
+    /// Records that the apiserver refused this read, so that the next one costs it no review.
+    pub async fn record_denied(&self, caller: &Caller, read: &Attributes<'_>) {
+        let decision = self.decision(false, Instant::now(), Breadth::Denied);
         (self
             .decisions
-            .insert(attributes.key(caller, Breadth::Exact), decision))
+            .insert(read.key(caller, Breadth::Denied), decision))
         .await;
     }
 
@@ -180,7 +190,7 @@ impl Authorizer {
             }
             let review = async {
                 let (sent, is_allowed) = match breadth {
-                    Breadth::Exact | Breadth::Unnamed => {
+                    Breadth::Exact | Breadth::Denied | Breadth::Unnamed => {
                         self.reviews.access(caller, attributes, on_failure).await?
                     }
                     Breadth::AnyName => self.review_any_name(caller, attributes).await?,

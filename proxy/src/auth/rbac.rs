@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use k8s_openapi::api::rbac::v1::{PolicyRule, RoleRef, Subject};
 use kubeveil_cache::selector::Selector;
@@ -17,9 +17,8 @@ use super::Attributes;
 use super::authorizer::KEEP;
 use crate::base::request::Resource;
 use crate::cacher::{Cacher, StoreKey};
+use crate::client::{AUTHORIZER_LAG, Upstream};
 
-/// How long the apiserver's authorizer may take to act on a change that the proxy has seen.
-const AUTHORIZER_LAG: Duration = Duration::from_secs(2);
 /// Beyond this many, one revocation of everything stands for them all.
 const MAX_REVOCATIONS: usize = 256;
 const ROLES: usize = 0;
@@ -227,6 +226,7 @@ impl Objects {
 
 pub struct Rbac {
     cacher: Arc<Cacher>,
+    upstream: Arc<Upstream>,
     keys: [StoreKey; 4],
     objects: Mutex<Objects>,
     /// Oldest first.
@@ -234,11 +234,12 @@ pub struct Rbac {
 }
 
 impl Rbac {
-    pub fn new(cacher: Arc<Cacher>) -> Arc<Self> {
+    pub fn new(cacher: Arc<Cacher>, upstream: Arc<Upstream>) -> Arc<Self> {
         let key = |plural| StoreKey::json(Resource::new("rbac.authorization.k8s.io", "v1", plural));
         let (keys, (objects, revocations)) = (PLURALS.map(key), Default::default());
         Arc::new(Self {
             cacher,
+            upstream,
             keys,
             objects,
             revocations,
@@ -291,6 +292,7 @@ impl Rbac {
             while let Ok(watcher) = &watcher
                 && let Ok(notice) = watcher.next().await
             {
+                self.upstream.note_rbac_change();
                 let revocation = self.objects.lock().apply(kind, &notice.event);
                 revocation.into_iter().for_each(|it| self.revoke(it));
             }

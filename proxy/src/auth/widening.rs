@@ -13,7 +13,7 @@ use std::time::Instant;
 use moka::future::Cache;
 use parking_lot::Mutex;
 
-use super::authorizer::Breadth::{self, AnyName, Exact, Unnamed};
+use super::authorizer::Breadth::{self, AnyName, Denied, Exact, Unnamed};
 use super::authorizer::KEEP;
 use super::reviews::OnFailure::GoOn;
 use super::{Attributes, Authorizer, Caller, Fingerprint};
@@ -109,18 +109,34 @@ impl Authorizer {
         if !self.can_be_reviewed(caller, GoOn).await? {
             return Ok(false);
         }
-        if self.has_allowed(caller, read).await {
+        if self.has_allowed_read(caller, read).await {
             return Ok(true);
-        }
-        for scope in scopes(read) {
-            if self.kept(caller, &scope, breadth_of_scopes(read)).await == Some(true) {
-                return Ok(true);
-            }
         }
         Box::pin(self.review_read(caller, read)).await
     }
 
+    /// Whether a decision that is at hand allows a read.
+    pub async fn has_allowed_read(&self, caller: &Caller, read: &Attributes<'_>) -> bool {
+        if self.has_allowed(caller, read).await {
+            return true;
+        }
+        for scope in scopes(read) {
+            if self.kept(caller, &scope, breadth_of_scopes(read)).await == Some(true) {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Whether the apiserver lately refused this very read.
+    pub async fn has_denied(&self, caller: &Caller, read: &Attributes<'_>) -> bool {
+        self.kept(caller, read, Denied).await.is_some()
+    }
+
     async fn review_read(&self, caller: &Caller, read: &Attributes<'_>) -> Result<bool> {
+        if self.has_denied(caller, read).await {
+            return Ok(false);
+        }
         let (request, mut worthwhile) = (read.key(caller, Exact), Vec::new());
         let breadth = breadth_of_scopes(read);
         for scope in scopes(read) {

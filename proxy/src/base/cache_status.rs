@@ -38,7 +38,7 @@ reasons! {
     Never = "never",
     /// Its store is being filled.
     Filling = "filling",
-    /// The read must be fresh, and no proof of that came in time.
+    /// The read must be fresh, and a proof of that would cost more or did not come in time.
     Unproven = "unproven",
     /// A watch took its initial state from the apiserver, and goes on from the store.
     InitialState = "initial-state",
@@ -46,7 +46,7 @@ reasons! {
     Table = "table",
     /// The caller may not, or the apiserver would not say.
     Unauthorized = "unauthorized",
-    /// The proxy's own identity may not list and watch the resource everywhere.
+    /// The proxy's own identity may not list and watch the resource there.
     ProxyForbidden = "proxy-forbidden",
     /// The resource does not exist, cannot be watched, or is served by an aggregated API.
     Uncacheable = "uncacheable",
@@ -81,6 +81,8 @@ reasons! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Source {
     Hit,
+    /// A hit with no proof, by `cache.maxStaleness`.
+    Bounded,
     Forwarded(Bypass),
 }
 
@@ -88,6 +90,7 @@ impl Source {
     pub fn header(self) -> HeaderValue {
         HeaderValue::from_static(match self {
             Self::Hit => "kubeveil; hit",
+            Self::Bounded => "kubeveil; hit; detail=bounded",
             Self::Forwarded(reason) => reason.header(),
         })
     }

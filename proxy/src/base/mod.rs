@@ -4,6 +4,7 @@ pub mod backoff;
 pub mod body;
 pub mod cache_status;
 pub mod files;
+pub mod high_water;
 pub mod metrics;
 pub mod request;
 pub mod rules;

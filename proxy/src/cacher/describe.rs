@@ -5,13 +5,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::StatusCode;
 use kubeveil_cache::selector::{NAMESPACE_FIELD, SelectableField};
-use kubeveil_cache::wire::{EventType, FieldPath};
+use kubeveil_cache::wire::{EventType, FieldPath, Frame};
 use serde_json::Value;
 
 use super::fill::FillError;
 use super::{Form, StoreKey};
 use crate::base::request::{Query, Resource, name_selector};
-use crate::client::{Credentials, Events, Result, Upstream, UpstreamRequest};
+use crate::client::{Events, Result, Upstream, UpstreamRequest};
 
 /// A name, and a namespace, that reach one key of etcd at most.
 pub const PROBE_NAME: &str = "kubeveil-probe";
@@ -25,6 +25,8 @@ pub struct Description {
     pub selects_namespace: bool,
     /// Whether the apiserver takes `sendInitialEvents`.
     pub has_watch_list: bool,
+    /// Whether it then fails them, as on an old etcd. It can fail any watch with no version too.
+    pub fails_watch_list: bool,
     /// The uid and generation of its CRD, if it has one that the proxy may read.
     pub definition: Option<(String, String)>,
     /// The `additionalPrinterColumns` of that CRD.
@@ -39,9 +41,16 @@ pub(super) fn probe_query() -> Query {
     Query::default().with_field_term(&name_selector(PROBE_NAME))
 }
 
-/// The version of the resource's storage now, from a consistent list of one key.
-pub async fn probe(upstream: &Upstream, resource: &Resource, is_namespaced: bool) -> Result<u64> {
-    let path = resource.path(if is_namespaced { PROBE_NAME } else { "" }, "");
+/// The version of the resource's storage now, from a consistent list of one key. `namespace` is
+/// where the proxy may list, if it may not everywhere.
+pub async fn probe(
+    upstream: &Upstream,
+    resource: &Resource,
+    is_namespaced: bool,
+    namespace: &str,
+) -> Result<u64> {
+    let is_open = is_namespaced && namespace.is_empty();
+    let path = resource.path(if is_open { PROBE_NAME } else { namespace }, "");
     let reply = upstream
         .fetch_own(UpstreamRequest::get(probe_query().on(&path)))
         .await?;
@@ -54,17 +63,28 @@ pub(super) async fn describe(
     key: &StoreKey,
 ) -> Result<(Description, Option<Bytes>), FillError> {
     let resource = &key.resource;
+
+    // First, so that an attempt which is refused costs nothing else.
+    let watched = match try_watch_list(upstream, key).await {
+        Err(error) if error.code() == Some(403) => return Err(error.into()),
+        watched => watched,
+    };
     let discovered = upstream.discover(resource).await?;
     if !discovered.is_watchable {
         return Err(FillError::Uncacheable("it cannot be listed and watched"));
     }
-    let (bookmark, has_watch_list) = try_watch_list(upstream, key).await?;
+    let (first, has_watch_list) = watched?;
+    let fails_watch_list = first.as_ref().is_some_and(|it| it.kind == EventType::Error);
+    let bookmark = first
+        .filter(|it| it.kind == EventType::Bookmark)
+        .map(|it| it.object);
     let mut description = Description {
         kind: discovered.kind,
         is_namespaced: discovered.is_namespaced,
         fields: SelectableField::built_in(resource.name()),
         selects_namespace: discovered.is_namespaced,
         has_watch_list,
+        fails_watch_list,
         definition: None,
         printer_columns: None,
     };
@@ -80,25 +100,25 @@ pub(super) async fn describe(
         .iter()
         .map(SelectableField::name)
         .collect();
-    if !names.is_empty() && !selects_by(upstream, resource, &names).await? {
+    if !names.is_empty() && !selects_by(upstream, key, &names).await? {
         for field in std::mem::take(&mut description.fields) {
-            if selects_by(upstream, resource, &[field.name()]).await? {
+            if selects_by(upstream, key, &[field.name()]).await? {
                 description.fields.push(field);
             }
         }
     }
     if !description.is_namespaced && key.form != Form::Metadata {
-        description.selects_namespace = selects_by(upstream, resource, &[NAMESPACE_FIELD]).await?;
+        description.selects_namespace = selects_by(upstream, key, &[NAMESPACE_FIELD]).await?;
     }
     Ok((description, bookmark))
 }
 
-async fn selects_by(upstream: &Upstream, resource: &Resource, fields: &[&str]) -> Result<bool> {
+async fn selects_by(upstream: &Upstream, key: &StoreKey, fields: &[&str]) -> Result<bool> {
     let terms = fields.iter().map(|field| format!("{field}=x"));
     let query = terms.fold(probe_query(), |query, term| query.with_field_term(&term));
     let path = query
         .with("resourceVersion", "0")
-        .on(&resource.path("", ""));
+        .on(&key.resource.path(&key.namespace, ""));
     let reply = upstream.fetch_own(UpstreamRequest::get(path)).await?;
     match reply.status {
         StatusCode::BAD_REQUEST => Ok(false),
@@ -106,22 +126,21 @@ async fn selects_by(upstream: &Upstream, resource: &Resource, fields: &[&str]) -
     }
 }
 
-/// It also shows, before any list is made, whether the proxy may watch.
-async fn try_watch_list(upstream: &Upstream, key: &StoreKey) -> Result<(Option<Bytes>, bool)> {
+/// The first event of a WatchList that selects nothing, and whether the apiserver takes one. It also
+/// shows, before any list is made, whether the proxy may watch.
+async fn try_watch_list(upstream: &Upstream, key: &StoreKey) -> Result<(Option<Frame>, bool)> {
     let query = "watch=1&allowWatchBookmarks=1&sendInitialEvents=1&resourceVersion=0\
                  &resourceVersionMatch=NotOlderThan&timeoutSeconds=5";
     let outgoing = key.request(
         "",
         &Query::new(query).with_field_term(&name_selector(PROBE_NAME)),
     );
-    let mut events = match Events::of(upstream.open(Credentials::OWN, outgoing).await?).await {
+    let mut events = match Events::of(upstream.open_own(outgoing).await?).await {
         Err(error) if matches!(error.code(), Some(400 | 422)) => return Ok((None, false)),
         opened => opened?,
     };
     let first = tokio::time::timeout(Duration::from_millis(100), events.next()).await;
-    let first = first.ok().and_then(|event| event.ok().flatten());
-    let bookmark = first.filter(|frame| frame.kind == EventType::Bookmark);
-    Ok((bookmark.map(|frame| frame.object), true))
+    Ok((first.ok().and_then(|event| event.ok().flatten()), true))
 }
 
 async fn read_definition(

@@ -18,7 +18,7 @@ use moka::future::Cache;
 use parking_lot::Mutex;
 
 use super::freshness::Batch;
-use super::{CachedResource, Cacher, StoreKey, WaitPolicy, definitions};
+use super::{CachedResource, Cacher, StoreKey, definitions};
 use crate::base::request::Resource;
 use crate::client::{Credentials, Result, UpstreamRequest};
 
@@ -137,9 +137,7 @@ impl Cacher {
         if !needs_proof || !is_settled() {
             return is_settled();
         }
-        let prove = async |cached| {
-            self.has_etcd() && self.prove(cached, WaitPolicy::EtcdOnly).await.is_some()
-        };
+        let prove = async |cached| self.prove_by_etcd(cached).await.is_some();
         tokio::join!(prove(definitions), prove(services)) == (true, true) && is_settled()
     }
 

@@ -6,27 +6,31 @@ use std::time::{Duration, Instant};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use http::header::RETRY_AFTER;
-use kubeveil_cache::selector::{NAME_FIELD, Selector, Term};
-use kubeveil_cache::wire::{EventType, FieldPath, Frame};
-use kubeveil_cache::{Change, Ending, Object};
+
+use kubeveil_cache::wire::{EventType, Frame};
+use kubeveil_cache::{Change, Ending, Store};
+use kubeveil_filters::Rules;
 use tokio::time::sleep;
 
-use super::describe::definitions;
-use super::fill::{FillError, fill};
+use super::definition::definition_changed;
+use super::fill::{FillError, Size, fill, has_shrunk};
 use super::resource::Health;
 use super::verify::until_different;
 use super::{CachedResource, Cacher, State, StoreEntry, StoreKey};
 use crate::base::backoff::Backoff;
-use crate::base::cache_status::Bypass;
+
+use crate::base::high_water::Shown;
 use crate::base::request::Query;
-use crate::client::{ClientError, Events, Result, UpstreamRequest};
+use crate::client::{ClientError, Events, Pings, Result, UpstreamRequest};
 
 /// History and watchers are kept through an apiserver's restart, which takes a minute.
 const MAX_OUTAGE: Duration = Duration::from_secs(90);
-/// A store that did not fit, or whose Table cannot be reproduced, is tried again after this long.
+/// A feed that a ready apiserver refuses is given up after this long.
+const MAX_REFUSED: Duration = Duration::from_secs(10);
+/// What cannot be cached by its nature is looked at again after this long.
 const LONG_PAUSE: Duration = Duration::from_secs(60);
-/// The feed of a deleted CRD has this long to deliver the rest, unless the apiserver ends it.
-const LAST_EVENTS: Duration = Duration::from_secs(2);
+/// How often the objects of a store that did not fit are counted.
+const COUNT_INTERVAL: Duration = Duration::from_secs(300);
 /// The longest `Retry-After` that a feed obeys.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(10);
 
@@ -69,32 +73,41 @@ impl StopReason {
 pub(super) async fn run(cacher: Arc<Cacher>, entry: Arc<StoreEntry>) {
     let key = &entry.key;
     let mut backoff = Backoff::up_to(Duration::from_secs(10));
-    let mut lost: Option<(Arc<CachedResource>, Ending)> = None;
+    let mut lost: Option<(Arc<CachedResource>, StopReason, Instant)> = None;
     loop {
         let attempted = Instant::now();
-        let filled = entry
-            .evicted
-            .run_until_cancelled(fill(&cacher, key, entry.is_pinned()))
-            .await;
+        let expired = (lost.as_ref()).filter(|(_, stop, _)| *stop == StopReason::Expired);
+        let filling = fill(&cacher, key, entry.is_pinned(), expired.map(|it| &*it.0));
+        let filled = entry.evicted.run_until_cancelled(filling).await;
         let filled = filled.map(|filled| filled.map(Arc::new));
         if let Some(Ok(cached)) = &filled {
-            entry.state.send_replace(State::Serving(cached.clone()));
+            entry.set_state(State::Serving(cached.clone()));
         }
+        let keeps_watchers = |(old, stop, since): &(Arc<CachedResource>, _, Instant)| match &filled
+        {
+            Some(Ok(new)) => Arc::ptr_eq(&old.store, &new.store),
+            // An apiserver that has just started refuses lists for a moment.
+            Some(Err(FillError::Failed(_))) => {
+                *stop == StopReason::Expired && since.elapsed() < MAX_OUTAGE
+            }
+            _ => false,
+        };
         // Only now, so that its watchers come back to the new store and not to the apiserver.
-        if let Some((cached, ending)) = lost.take() {
-            cached.store.close(ending);
+        if let Some((old, stop, _)) = lost.take_if(|it| !keeps_watchers(it)) {
+            old.store.close(stop.ending());
         }
         let error = match filled {
             None => return,
             Some(Err(error)) => error,
             Some(Ok(cached)) => {
+                lost = None;
                 tracing::info!("caching {key}: {} objects", cached.store.snapshot().len());
                 let stop = serve(&cacher, &entry, &cached).await;
                 tracing::info!("giving up the store of {key}: {}", stop.name());
                 cacher.metrics.count_store_loss(stop.name());
 
                 if stop != StopReason::OverMemory {
-                    lost = Some((cached, stop.ending()));
+                    lost = Some((cached, stop, Instant::now()));
                     if attempted.elapsed() > Duration::from_secs(30) {
                         backoff.reset();
                     }
@@ -102,24 +115,41 @@ pub(super) async fn run(cacher: Arc<Cacher>, entry: Arc<StoreEntry>) {
                     continue;
                 }
                 cached.store.close(stop.ending());
-                FillError::OverMemory
+                FillError::OverMemory(cached.size())
             }
         };
         let (reason, cause) = (error.reason(), Arc::from(error.to_string()));
-        let before = entry
-            .state
-            .send_replace(State::Unavailable(reason, Arc::clone(&cause)));
+        let before = entry.set_state(State::Unavailable(reason, Arc::clone(&cause)));
         if !matches!(before, State::Unavailable(old, _) if old == reason) {
             tracing::info!("not caching {key}: {cause}");
         }
         let failed = Instant::now();
-        match reason {
-            Bypass::MaxMemory | Bypass::Table => sleep(LONG_PAUSE).await,
-            _ => backoff.pause().await,
-        }
+        let pause = async {
+            match error {
+                FillError::OverMemory(size) => until_it_fits(&cacher, key, size).await,
+                FillError::Table | FillError::Uncacheable(_) => sleep(LONG_PAUSE).await,
+                FillError::Failed(_) => backoff.pause().await,
+            }
+        };
+        entry.evicted.run_until_cancelled(pause).await;
         // It is tried again only while somebody asks for it.
-        if cacher.evict_if_idle(&entry, failed.elapsed().max(Duration::from_secs(30))) {
+        if lost.is_none()
+            && cacher.evict_if_idle(&entry, failed.elapsed().max(Duration::from_secs(30)))
+        {
             return;
+        }
+    }
+}
+
+async fn until_it_fits(cacher: &Cacher, key: &StoreKey, size: Size) {
+    let mut counted = Instant::now();
+    while !cacher.has_room(size.bytes) {
+        sleep(Duration::from_secs(1)).await;
+        if counted.elapsed() > COUNT_INTERVAL {
+            counted = Instant::now();
+            if has_shrunk(cacher, key, size).await {
+                return;
+            }
         }
     }
 }
@@ -130,7 +160,10 @@ struct InService<'a>(&'a StoreEntry, &'a CachedResource);
 impl Drop for InService<'_> {
     fn drop(&mut self) {
         self.1.mark_broken();
-        self.0.state.send_replace(State::Filling);
+        // One that is taken out for its size keeps that state, so that no read waits for it.
+        if self.0.serving().is_ok() {
+            self.0.set_state(State::Filling);
+        }
         if std::thread::panicking() {
             self.1.store.close(Ending::Expired);
         }
@@ -152,7 +185,7 @@ async fn serve(
                 .await,
         );
     };
-    if let Some(etcd) = cacher.etcd.clone() {
+    if let Some(etcd) = cacher.etcd_for(cached).cloned() {
         // Ahead of the first fresh read, which would not wait for it.
         let cached = cached.clone();
         tokio::spawn(cacher.tasks.guard("etcd-check", async move {
@@ -200,16 +233,20 @@ enum End {
 
 async fn follow(cacher: &Arc<Cacher>, cached: &Arc<CachedResource>) -> StopReason {
     let mut backoff = Backoff::up_to(Duration::from_secs(3));
-    let mut was_expired = false;
+    let (mut was_expired, mut refused_since) = (false, None::<Instant>);
     loop {
         let opened = Instant::now();
+        let max_staleness = *cacher.rules.get().config().cache.max_staleness;
+        (cached.mark).store(cacher.high_water_mark(&cached.key, max_staleness));
+        let is_changed = |it: &Rules| *it.config().cache.max_staleness != max_staleness;
         let end = tokio::select! {
-            end = watch_once(cacher, cached) => end,
+            end = watch_once(cacher, cached, max_staleness) => end,
+            _ = cacher.rules.when(is_changed) => Ok(End::TimedOut),
             () = cached.should_reconnect.notified() => Err(ClientError::TIMEOUT),
         };
         let error = match end {
             Ok(End::TimedOut) => {
-                was_expired = false;
+                (was_expired, refused_since) = (false, None);
                 continue;
             }
             Ok(End::Lost(stop)) => return stop,
@@ -226,6 +263,11 @@ async fn follow(cacher: &Arc<Cacher>, cached: &Arc<CachedResource>) -> StopReaso
             return StopReason::Outage;
         }
         let code = error.as_ref().and_then(ClientError::code);
+        let is_refused = code == Some(403) && cacher.upstream.is_ready().await;
+        refused_since = is_refused.then(|| refused_since.unwrap_or(opened));
+        if refused_since.is_some_and(|since| since.elapsed() > MAX_REFUSED) {
+            return StopReason::Outage;
+        }
         let is_expired_again = std::mem::replace(&mut was_expired, code == Some(410));
         match code {
             // A restarted apiserver has no history, but etcd may show that none is needed.
@@ -266,11 +308,23 @@ pub fn watch_from(key: &StoreKey, version: u64, seconds: u64) -> UpstreamRequest
     key.request("", &Query::new(query))
 }
 
-async fn watch_once(cacher: &Cacher, cached: &CachedResource) -> Result<End> {
+async fn watch_once(
+    cacher: &Cacher,
+    cached: &CachedResource,
+    max_staleness: Duration,
+) -> Result<End> {
     let length = Duration::from_secs(fastrand::u64(300..600));
     let opened = Instant::now();
     let outgoing = watch_from(&cached.key, cached.store.position(), length.as_secs());
-    let mut events = Events::of(cacher.upstream.open_feed(outgoing).await?).await?;
+    let mut pings = Pings {
+        last_heard: cached.connection_heard.clone(),
+        ..Pings::default()
+    };
+    if !max_staleness.is_zero() {
+        // A quiet feed must show that it is alive well within that time.
+        pings.interval = (max_staleness / 3).max(Duration::from_millis(100));
+    }
+    let mut events = Events::of(cacher.upstream.open_feed(outgoing, &pings).await?).await?;
     if let Some(table) = &cached.table
         && !table.is_current(&cacher.upstream, &cached.key).await?
     {
@@ -297,10 +351,21 @@ async fn watch_once(cacher: &Cacher, cached: &CachedResource) -> Result<End> {
 async fn apply_all(cached: &CachedResource, events: &mut Events) -> Result<bool> {
     while let Some(first) = events.next().await? {
         *cached.last_heard.lock() = Instant::now();
-        // All that has arrived is applied together, and published as one snapshot.
+        if !cached.apply(&cached.store, first, events)? {
+            return Ok(false);
+        }
+        cached.drop_compared_if_passed();
+    }
+    Ok(true)
+}
+
+impl CachedResource {
+    /// Applies `first` and all that has arrived behind it, and publishes them as one snapshot. False
+    /// if an event does not follow from `store`.
+    pub(super) fn apply(&self, store: &Store, first: Frame, events: &mut Events) -> Result<bool> {
         let (mut changes, mut failure) = (Vec::new(), None);
         for frame in std::iter::once(Ok(first)).chain(events.ready()) {
-            match frame.and_then(|frame| cached.change(&frame)) {
+            match frame.and_then(|frame| self.change(&frame)) {
                 Ok(change) => changes.push(change),
                 Err(error) => {
                     failure = Some(error);
@@ -308,21 +373,22 @@ async fn apply_all(cached: &CachedResource, events: &mut Events) -> Result<bool>
                 }
             }
         }
+        let last_change = changes.iter().rev().find_map(|change| match change {
+            Change::Put(object) | Change::Delete(object) => Some(object.version()),
+            Change::Progress(_) => None,
+        });
         // Before they are published, so that whoever sees a change also sees that it is recent.
-        if changes.iter().any(|it| !matches!(it, Change::Progress(_))) {
-            *cached.changed_at.lock() = Instant::now();
+        if let Some(version) = last_change {
+            *self.changed_at.lock() = Instant::now();
+            self.record_shown(Shown::Version(version));
         }
-        if let Err(error) = cached.store.apply(changes) {
-            tracing::warn!("the feed of {}: {error}", cached.key);
+        if let Err(error) = store.apply(changes) {
+            tracing::warn!("the feed of {}: {error}", self.key);
             return Ok(false);
         }
-        cached.drop_compared_if_passed();
-        failure.map_or(Ok(()), Err)?;
+        failure.map_or(Ok(true), Err)
     }
-    Ok(true)
-}
 
-impl CachedResource {
     /// What an event of its feed means for the store. An ERROR event is an error.
     pub fn change(&self, frame: &Frame) -> Result<Change> {
         if frame.kind == EventType::Error {
@@ -338,45 +404,5 @@ impl CachedResource {
             EventType::Deleted => Change::Delete(object),
             _ => Change::Put(object),
         })
-    }
-}
-
-/// Returns when the store's CRD is changed or deleted; never, if it has none that can be watched.
-async fn definition_changed(cacher: &Arc<Cacher>, cached: &CachedResource) {
-    let Some((uid, generation)) = &cached.description.definition else {
-        return std::future::pending().await;
-    };
-    let name = cached.key.resource.name();
-    let paths = ["uid", "generation"].map(|key| FieldPath::of(["metadata", key]));
-    let is_same = |definition: &Object| {
-        let found = definition.document().read_all(&[&paths[0], &paths[1]]);
-        let found = found.unwrap_or_default();
-        found
-            .iter()
-            .filter_map(|it| it.scalar())
-            .eq([uid, generation])
-    };
-    let entry = cacher.pin(&StoreKey::metadata(definitions()));
-    let selector = Selector {
-        fields: vec![Term::equals(NAME_FIELD, name)],
-        ..Selector::default()
-    };
-    loop {
-        let store = entry.filled().await.store.clone();
-        let snapshot = store.snapshot();
-        if snapshot.get("", name).is_some_and(|it| !is_same(it)) {
-            return;
-        }
-        if let Ok(watcher) = store.watch(selector.clone(), snapshot.version()) {
-            while let Ok(notice) = watcher.next().await {
-                match &notice.event.after {
-                    Some(definition) if is_same(definition) => {}
-                    Some(_) => return,
-                    // The deletions of its objects came first, but travel on another connection.
-                    None => return sleep(LAST_EVENTS).await,
-                }
-            }
-        }
-        tokio::task::yield_now().await;
     }
 }

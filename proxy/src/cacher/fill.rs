@@ -9,27 +9,23 @@ use kubeveil_cache::{Ingest, Object, Snapshot, Store};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::catch_up::CatchUp;
 use super::describe::{PROBE_NAME, describe};
+use super::pages::Pages;
 use super::resource::Health;
 use super::segments::Segments;
 use super::{CachedResource, Cacher, Form, StoreKey, Table};
 use crate::base::cache_status::Bypass;
+
 use crate::base::request::Query;
 use crate::cacher::freshness::Proofs;
-use crate::client::{ClientError, Reply, Upstream};
+use crate::client::{ClientError, LastHeard, Reply};
 
-const MIN_PAGE: usize = 200;
-/// Each page costs the apiserver a walk of all that is left, so a larger list gets no more pages
-/// than this, but larger ones.
-const PAGES: usize = 16;
-/// Pages keep the memory that a fill takes, here and in the apiserver, near the store's own.
-const MAX_PAGE_BYTES: usize = 16 << 20;
-
-/// The size of the page after one of `objects` in `bytes`, in a list of at least `total`.
-fn next_page_size(objects: usize, bytes: usize, total: usize) -> usize {
-    let object_size = bytes.checked_div(objects).unwrap_or(0);
-    let fitting = MAX_PAGE_BYTES / object_size.clamp(1, MAX_PAGE_BYTES);
-    (total / PAGES).max(MIN_PAGE).min(fitting)
+/// What a store took, or would have taken.
+#[derive(Clone, Copy, Debug)]
+pub struct Size {
+    pub objects: usize,
+    pub bytes: usize,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -39,7 +35,7 @@ pub enum FillError {
     #[error("its Table cannot be reproduced")]
     Table,
     #[error("it does not fit in cache.maxMemory")]
-    OverMemory,
+    OverMemory(Size),
     /// The probe's name would send the reader looking for an object.
     #[error("{}", .0.to_string().replace(&format!(" {PROBE_NAME:?}"), ""))]
     Failed(#[from] ClientError),
@@ -53,7 +49,7 @@ impl FillError {
         match self {
             Self::Uncacheable(_) => Bypass::Uncacheable,
             Self::Table => Bypass::Table,
-            Self::OverMemory => Bypass::MaxMemory,
+            Self::OverMemory(_) => Bypass::MaxMemory,
             Self::Failed(error) => match error.code() {
                 Some(403) => Bypass::ProxyForbidden,
                 Some(404) => Bypass::Uncacheable,
@@ -69,41 +65,6 @@ impl From<Malformed> for FillError {
     }
 }
 
-/// Lists `namespace` (empty for all) as the proxy, page by page, and returns the list's version.
-pub async fn list_pages<E: From<ClientError>>(
-    upstream: &Upstream,
-    key: &StoreKey,
-    namespace: &str,
-    query: &Query,
-    mut on_page: impl FnMut(&Reply, &List<'_>) -> Result<(), E>,
-) -> Result<u64, E> {
-    let (mut query, mut page_size, mut read) = (query.clone(), MIN_PAGE, 0);
-    loop {
-        query = query.with("limit", &page_size.to_string());
-        let reply = match upstream.fetch_own(key.request(namespace, &query)).await {
-            // These objects are far larger than those before them.
-            Err(ClientError::TooLarge) if page_size > 1 => {
-                page_size = page_size.div_ceil(16);
-                continue;
-            }
-            reply => reply?.success()?,
-        };
-        let list = reply.list().map_err(ClientError::from)?;
-        if reply.encoding() != Ok(key.encoding) || list.meta.version == 0 {
-            return Err(ClientError::from(Malformed("list")).into());
-        }
-        on_page(&reply, &list)?;
-        if list.meta.next.is_empty() {
-            return Ok(list.meta.version);
-        }
-        read += list.items.len();
-        // The apiserver says how many remain only of a list without a selector.
-        let total = read.saturating_add(list.meta.remaining.unwrap_or(0) as usize);
-        page_size = next_page_size(list.items.len(), reply.body.len(), total);
-        query = query.with("continue", &list.meta.next);
-    }
-}
-
 /// An item of a list, or a row if the store is of a `table`.
 pub(super) fn object_of_item(
     ingest: &Ingest,
@@ -116,10 +77,26 @@ pub(super) fn object_of_item(
     }
 }
 
+/// Whether a store of `size` did not fit, and now would by its number of objects. Costs one small list.
+pub(super) async fn has_shrunk(cacher: &Cacher, key: &StoreKey, size: Size) -> bool {
+    let metadata = StoreKey {
+        form: Form::Metadata,
+        ..key.clone()
+    };
+    let first = metadata.request("", &Query::new("limit=1"));
+    let count = async {
+        let reply = cacher.upstream.fetch_own(first).await.ok()?;
+        Some(1 + reply.list().ok()?.meta.remaining.unwrap_or(0) as usize)
+    };
+    (count.await).is_some_and(|count| cacher.has_room(size.bytes / size.objects.max(1) * count))
+}
+
+/// With the store `before`, whose feed could not go on, its unaffected watchers are kept.
 pub(super) async fn fill(
     cacher: &Cacher,
     key: &StoreKey,
     may_overflow: bool,
+    before: Option<&CachedResource>,
 ) -> Result<CachedResource, FillError> {
     let all_rules = cacher.rules.get();
     let rules = all_rules.of(key.resource.name()).clone();
@@ -157,23 +134,39 @@ pub(super) async fn fill(
         let others: usize = cacher.filled().map(|it| it.store.stats().bytes).sum();
         match may_overflow || snapshot.bytes() + others <= budget {
             true => Ok(()),
-            false => Err(FillError::OverMemory),
+            false => {
+                let objects = snapshot.len() + list.meta.remaining.unwrap_or(0) as usize;
+                let bytes = snapshot.bytes() / snapshot.len().max(1) * objects;
+                Err(FillError::OverMemory(Size { objects, bytes }))
+            }
         }
     };
-    let version = list_pages(&cacher.upstream, key, "", &Query::default(), on_page).await?;
+    let max_staleness = *all_rules.config().cache.max_staleness;
+    let mark = cacher.high_water_mark(key, max_staleness);
+    let began = Instant::now();
+    let version = Pages::of(&cacher.upstream, key).read(on_page).await?;
     let mut shape = shape.ok_or(Malformed("list"))?;
     if let Some(bookmark) = bookmark.filter(|_| table.is_none()) {
         shape.learn_bookmark(&bookmark)?;
     }
     let room = budget.saturating_sub(snapshot.bytes() + cacher.bytes());
-    Ok(CachedResource {
+    let snapshot = snapshot.at_version(version);
+    let kept = before
+        .filter(|it| it.rules == rules && it.description.definition == description.definition);
+    let kept = kept.filter(|it| it.store.relist(snapshot.clone(), u64::MAX).is_ok());
+    let cached = CachedResource {
         table: table.map(Arc::new),
         segments: Segments::new(room),
         changed_at: Mutex::new(Instant::now()),
         upstream: cacher.upstream.clone(),
         tasks: cacher.tasks.clone(),
         key: key.clone(),
-        store: Store::new(snapshot.at_version(version)),
+        store: kept.map_or_else(|| Store::new(snapshot), |it| it.store.clone()),
+        catch_up: CatchUp::default(),
+        mark: mark.into(),
+        confirmed_at: Mutex::new(began),
+        connection_heard: LastHeard::new(began.into()),
+        verified: Notify::new(),
         shape: Arc::new(shape),
         ingest,
         description,
@@ -188,26 +181,7 @@ pub(super) async fn fill(
         feed_broke: Notify::new(),
         should_verify: Notify::new(),
         should_reconnect: Notify::new(),
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn pages_grow_with_the_list_until_their_bytes_are_the_bound() {
-        for (objects, object_size, total, expected) in [
-            (0, 0, 0, 200),
-            (200, 1000, 1000, 200),
-            (200, 1000, 100_000, 6250),
-            (200, 1 << 20, 100_000, 16),
-            (1, 64 << 20, 10, 1),
-        ] {
-            assert_eq!(
-                next_page_size(objects, objects * object_size, total),
-                expected
-            );
-        }
-    }
+    };
+    cached.confirm(&cached.store.snapshot(), began);
+    Ok(cached)
 }

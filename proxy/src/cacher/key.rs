@@ -11,6 +11,8 @@ pub struct StoreKey {
     pub resource: Resource,
     pub encoding: Encoding,
     pub form: Form,
+    /// Empty for all. A store has one only where the proxy may not read the whole cluster.
+    pub namespace: String,
 }
 
 /// How much of each object a store has.
@@ -39,6 +41,7 @@ impl StoreKey {
             resource,
             encoding: Encoding::Json,
             form: Form::Whole,
+            namespace: String::new(),
         }
     }
 
@@ -50,8 +53,13 @@ impl StoreKey {
         }
     }
 
-    /// A list of `namespace` (empty for all) in this representation, or a watch if `query` says so.
+    /// A list of `namespace` (empty for all that it holds), or a watch if `query` says so.
     pub fn request(&self, namespace: &str, query: &Query) -> UpstreamRequest {
+        let namespace = if namespace.is_empty() {
+            &self.namespace
+        } else {
+            namespace
+        };
         let (path, is_list) = (
             self.resource.path(namespace, ""),
             query.get("watch").is_none(),
@@ -77,6 +85,10 @@ impl StoreKey {
 impl std::fmt::Display for StoreKey {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let (name, version) = (self.resource.name(), self.resource.version());
-        write!(f, "{name}/{version} ({})", self.representation())
+        write!(f, "{name}/{version} ({})", self.representation())?;
+        match self.namespace.as_str() {
+            "" => Ok(()),
+            namespace => write!(f, " in {namespace}"),
+        }
     }
 }

@@ -9,7 +9,7 @@ use kubeveil_filters::Rules;
 use kubeveil_filters::config::PreloadEncoding;
 use parking_lot::Mutex;
 
-use super::fill::FillError;
+use super::fill::{FillError, Size};
 use super::{Cacher, State, StoreKey};
 use crate::base::request::Resource;
 
@@ -101,6 +101,12 @@ impl Cacher {
         }
     }
 
+    /// Whether a store of so many bytes would fit now, with a tenth to spare so that it stays.
+    pub(super) fn has_room(&self, bytes: usize) -> bool {
+        let others: usize = self.filled().map(|it| it.store.stats().bytes).sum();
+        others + bytes + bytes / 10 <= *self.rules.get().config().cache.max_memory
+    }
+
     /// Compressed segments may have the room that objects leave, and give way first.
     fn limit_segments(&self, max_memory: usize) {
         let room = max_memory.checked_sub(self.bytes());
@@ -127,18 +133,18 @@ impl Cacher {
                 false => Duration::ZERO,
             };
             if !self.evict_if_idle(&entry, idle) && stats.bytes > 0 {
-                candidates.push((entry, stats.bytes));
+                let (objects, bytes) = (stats.objects, stats.bytes);
+                candidates.push((entry, Size { objects, bytes }));
             }
         }
         self.limit_segments(*cache.max_memory);
         // The largest goes first: that costs the fewest resources their cache.
-        candidates.sort_by_key(|(_, bytes)| *bytes);
+        candidates.sort_by_key(|(_, size)| size.bytes);
         while self.bytes() > *cache.max_memory
-            && let Some((entry, _)) = candidates.pop()
+            && let Some((entry, size)) = candidates.pop()
         {
-            let error = FillError::OverMemory;
-            (entry.state)
-                .send_replace(State::Unavailable(error.reason(), error.to_string().into()));
+            let error = FillError::OverMemory(size);
+            entry.set_state(State::Unavailable(error.reason(), error.to_string().into()));
         }
     }
 }

@@ -1,5 +1,8 @@
 //! The registry of stores, the feeds that keep them current, and the proofs that they are.
 
+mod catch_up;
+mod definition;
+mod demand;
 mod describe;
 mod discovery;
 mod feed;
@@ -7,7 +10,9 @@ mod fill;
 mod freshness;
 mod key;
 mod maintenance;
+mod namespace_watch;
 mod namespaces;
+mod pages;
 mod resource;
 mod segments;
 mod table;
@@ -23,15 +28,18 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+pub use demand::{InFlight, Load};
 pub use describe::{definitions, probe};
 pub use discovery::{DiscoveryDocument, DiscoveryKey, Fetched};
-pub use fill::list_pages;
-pub use freshness::{Etcd, EtcdArgs, WaitPolicy};
+pub use freshness::{CROWD_WORTH_REVIEWS, Etcd, EtcdArgs, FreshRead, Method};
 pub use key::{Form, StoreKey};
-pub use namespaces::{NamespaceWatch, Namespaces, NamespacesError};
+pub use namespace_watch::NamespaceWatch;
+pub use namespaces::{Namespaces, NamespacesError};
+pub use pages::Pages;
 pub use resource::{CachedResource, Health};
 pub use segments::{Piece, Segment};
 pub use table::{AgeText, Cells, Table};
+pub use verify::{Proven, Scope, Selection};
 
 use crate::base::cache_status::Bypass;
 use crate::base::metrics::Metrics;
@@ -39,6 +47,8 @@ use crate::base::request::Resource;
 use crate::base::rules::CurrentRules;
 use crate::base::tasks::Tasks;
 use crate::client::Upstream;
+
+const MAX_PASSED_ON: usize = 2;
 
 #[derive(Clone)]
 pub enum State {
@@ -56,11 +66,28 @@ pub struct StoreEntry {
     /// The proxy's own work reads it, so it is never evicted.
     is_pinned: AtomicBool,
     evicted: CancellationToken,
+    /// The first few clients whose reads did not wait for the fill that is under way.
+    passed_on: Mutex<Vec<[u8; 32]>>,
 }
 
 impl StoreEntry {
     pub fn state(&self) -> State {
         self.state.borrow().clone()
+    }
+
+    fn set_state(&self, state: State) -> State {
+        self.passed_on.lock().clear();
+        self.state.send_replace(state)
+    }
+
+    /// Whether `client` is one of the first few to read during this fill. Many clients are a crowd
+    /// even if their reads do not overlap.
+    pub fn may_pass_on(&self, client: [u8; 32]) -> bool {
+        let mut clients = self.passed_on.lock();
+        if clients.len() < MAX_PASSED_ON && !clients.contains(&client) {
+            clients.push(client);
+        }
+        clients.contains(&client)
     }
 
     pub fn serving(&self) -> Result<Arc<CachedResource>, Bypass> {
@@ -107,7 +134,7 @@ impl StoreEntry {
         self.last_used.lock().elapsed()
     }
 
-    fn touch(&self) {
+    pub fn touch(&self) {
         *self.last_used.lock() = Instant::now();
     }
 }
@@ -121,6 +148,8 @@ pub struct Cacher {
     entries: DashMap<StoreKey, Arc<StoreEntry>>,
     preload: maintenance::Preload,
     documents: discovery::DiscoveryCache,
+    demand: Arc<demand::Demand>,
+    sent_ahead: namespace_watch::SentAhead,
 }
 
 impl Cacher {
@@ -131,7 +160,7 @@ impl Cacher {
         metrics: Arc<Metrics>,
         tasks: Tasks,
     ) -> Arc<Self> {
-        let (entries, preload, documents) = Default::default();
+        let (entries, preload, documents, demand, sent_ahead) = Default::default();
         Arc::new(Self {
             upstream,
             etcd,
@@ -141,6 +170,8 @@ impl Cacher {
             entries,
             preload,
             documents,
+            demand,
+            sent_ahead,
         })
     }
 
@@ -151,6 +182,44 @@ impl Cacher {
 
     pub fn has_etcd(&self) -> bool {
         self.etcd.is_some()
+    }
+
+    /// The entry that would answer a read of `namespace`, if there is one. It turns `key` into
+    /// that of the namespace alone where the proxy may not read the whole cluster.
+    pub fn find(&self, key: &mut StoreKey, namespace: &str) -> Option<Arc<StoreEntry>> {
+        let entry = self.entries.get(key)?.clone();
+        let is_forbidden = matches!(
+            &*entry.state.borrow(),
+            State::Unavailable(Bypass::ProxyForbidden, _)
+        );
+        if !is_forbidden || namespace == key.namespace {
+            return Some(entry);
+        }
+        // So that the refusal is remembered for as long as it is of use.
+        entry.touch();
+        namespace.clone_into(&mut key.namespace);
+        self.entries.get(key).map(|entry| entry.clone())
+    }
+
+    /// Opens the store for a read of `namespace`, and gives it up to `time_limit` to be filled.
+    pub async fn serving_within(
+        self: &Arc<Self>,
+        key: &StoreKey,
+        namespace: &str,
+        time_limit: Duration,
+    ) -> Result<Arc<CachedResource>, Bypass> {
+        let (mut key, started) = (key.clone(), Instant::now());
+        loop {
+            self.find(&mut key, namespace);
+            let entry = self.open(&key)?;
+            match entry
+                .serving_within(time_limit.saturating_sub(started.elapsed()))
+                .await
+            {
+                Err(Bypass::ProxyForbidden) if namespace != key.namespace => {}
+                settled => return settled,
+            }
+        }
     }
 
     /// The entry of a store that a client wants, whose fill starts now if it has not.
@@ -172,12 +241,16 @@ impl Cacher {
         }
     }
 
-    /// RBAC allows any version of a resource, so a user can ask for many that do not exist. They
-    /// must not keep out one that does.
+    /// RBAC allows any version of a resource, so a user can ask for many that do not exist, or for
+    /// many namespaces that the proxy may not read. They must not keep out a store that works.
     fn evict_uncacheable(&self) -> bool {
         let mut entries = self.entries();
         entries.retain(|entry| {
-            !entry.is_pinned() && matches!(entry.serving(), Err(Bypass::Uncacheable))
+            !entry.is_pinned()
+                && matches!(
+                    entry.serving(),
+                    Err(Bypass::Uncacheable | Bypass::ProxyForbidden)
+                )
         });
         let idlest = entries.iter().max_by_key(|entry| entry.idle_for());
         idlest.is_some_and(|entry| self.evict_if_idle(entry, Duration::ZERO))
@@ -198,6 +271,7 @@ impl Cacher {
                 last_used: Mutex::new(Instant::now()),
                 is_pinned: AtomicBool::new(false),
                 evicted: CancellationToken::new(),
+                passed_on: Mutex::default(),
             });
             (self.tasks).run_to_end("feed", (self.clone(), entry.clone()), |it| {
                 feed::run(it.0, it.1)
@@ -222,9 +296,9 @@ impl Cacher {
         let forms = [Encoding::Protobuf, Encoding::Json].map(|it| [(it, false), (it, true)]);
         (forms.into_iter().flatten()).filter_map(|(encoding, is_metadata_only)| {
             self.serving(&StoreKey {
-                resource: resource.clone(),
                 encoding,
                 form: Form::of(is_metadata_only),
+                ..StoreKey::json(resource.clone())
             })
         })
     }

@@ -6,21 +6,23 @@ use std::time::{Duration, Instant};
 use arc_swap::ArcSwapOption;
 use http::HeaderValue;
 use kubeveil_cache::wire::{Malformed, Shape};
-use kubeveil_cache::{Ingest, Object, Snapshot, Store};
+use kubeveil_cache::{Ingest, Object, Snapshot, Store, StoreStats};
 use kubeveil_filters::ResourceRules;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::catch_up::CatchUp;
 use super::describe::Description;
-use super::fill::object_of_item;
+use super::fill::{Size, object_of_item};
 use super::freshness::Proofs;
 use super::segments::Segments;
 use super::{StoreKey, Table};
+use crate::base::high_water::{HighWaterMark, Shown};
 use crate::base::tasks::Tasks;
-use crate::client::Upstream;
+use crate::client::{LastHeard, Upstream};
 
 /// For this long, a store without a feed still answers those who accept any age.
-const MAX_STALENESS: Duration = Duration::from_secs(15);
+const MAX_TIME_WITHOUT_FEED: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Health {
@@ -48,6 +50,14 @@ pub struct CachedResource {
     /// What the apiserver says with every read of it, such as that the API is deprecated.
     pub warnings: Vec<HeaderValue>,
     pub(super) proofs: Proofs,
+    pub(super) catch_up: CatchUp,
+    /// Set while `cache.maxStaleness` is.
+    pub(super) mark: ArcSwapOption<HighWaterMark>,
+    /// The store has every write that finished before this time.
+    pub(super) confirmed_at: Mutex<Instant>,
+    /// When the feed's connection last carried anything, be it the answer to a ping.
+    pub(super) connection_heard: LastHeard,
+    pub(super) verified: Notify,
     /// Held while an index is built.
     pub indexing: tokio::sync::Mutex<()>,
     pub(super) health: Mutex<Health>,
@@ -70,6 +80,11 @@ impl CachedResource {
         self.store.stats().bytes + self.segments.bytes()
     }
 
+    pub(super) fn size(&self) -> Size {
+        let StoreStats { objects, bytes, .. } = self.store.stats();
+        Size { objects, bytes }
+    }
+
     /// An item of a list in the store's representation.
     pub fn object(&self, item: &[u8]) -> Result<Object, Malformed> {
         object_of_item(&self.ingest, self.table.as_deref(), item)
@@ -82,6 +97,55 @@ impl CachedResource {
     /// Whether a proof of freshness can be built on it.
     pub fn is_live(&self) -> bool {
         self.health() == Health::Live
+    }
+
+    /// Waits until it is live, which an unverified store is once it has been compared.
+    pub async fn until_live(&self) {
+        loop {
+            let verified = self.verified.notified();
+            if self.is_live() {
+                return;
+            }
+            verified.await;
+        }
+    }
+
+    /// A comparison that began in the state `health` found no difference.
+    pub(super) fn mark_verified(&self, health: Health) {
+        let mut now = self.health.lock();
+        if *now == health {
+            *now = Health::Live;
+            self.verified.notify_waiters();
+        }
+    }
+
+    /// Records that `proven` has every write that finished before `began`.
+    pub(super) fn confirm(&self, proven: &Snapshot, began: Instant) {
+        if let Some(mark) = &*self.mark.load() {
+            mark.confirm(proven, began);
+        }
+        let mut confirmed_at = self.confirmed_at.lock();
+        *confirmed_at = began.max(*confirmed_at);
+    }
+
+    /// Raises the resource's high-water mark by what a client is about to be shown.
+    pub fn record_shown(&self, shown: Shown<'_>) {
+        if self.mark.load().is_some() {
+            let (key, marks) = (&self.key, &self.upstream.marks);
+            marks.record(key.resource.name(), &key.namespace, shown);
+        }
+    }
+
+    /// The newest state at hand, which may be that of the last comparison.
+    pub fn newest(&self) -> Arc<Snapshot> {
+        let (compared, current) = (self.compared.load_full(), self.store.snapshot());
+        (compared.filter(|it| it.version() > current.version())).unwrap_or(current)
+    }
+
+    /// A state with every write that finished before `time`, if a proof has begun since.
+    pub fn proven_since(&self, time: Instant) -> Option<Arc<Snapshot>> {
+        let is_proven = *self.confirmed_at.lock() > time && self.is_live();
+        is_proven.then(|| self.newest())
     }
 
     /// A state no older than `version`, if one is at hand without a new proof.
@@ -98,11 +162,12 @@ impl CachedResource {
         if (self.compared.load().as_ref()).is_some_and(|it| it.version() <= position) {
             self.compared.store(None);
         }
+        self.drop_held_if_passed(position);
     }
 
     /// Whether it is too far behind even for `resourceVersion=0`.
     pub fn is_stale(&self) -> bool {
-        matches!(self.health(), Health::Broken(since) if since.elapsed() > MAX_STALENESS)
+        matches!(self.health(), Health::Broken(since) if since.elapsed() > MAX_TIME_WITHOUT_FEED)
     }
 
     /// Something suggests that the store is wrong: it serves no fresh read until it is compared.
@@ -153,6 +218,7 @@ impl CachedResource {
         self.feed_broke.notify_waiters();
         // What answers next may be a restored cluster, where that version means another state.
         self.compared.store(None);
+        self.drop_held_if_passed(u64::MAX);
         since.elapsed()
     }
 

@@ -1,40 +1,111 @@
-//! Comparing a store with a consistent list of metadata.
+//! Comparing a store, or a part of it, with a consistent list of metadata.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use kubeveil_cache::selector::{NAME_FIELD, Selector, Term};
 use kubeveil_cache::wire::{Encoding, List};
 use kubeveil_cache::{Ingest, Snapshot};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use super::pages::Pages;
 use super::resource::Health;
-use super::{CachedResource, Cacher, Form, StoreKey, list_pages};
-use crate::base::request::Query;
-use crate::client::ClientError;
+use super::{CachedResource, Cacher, Form, StoreKey};
+use crate::base::request::{Query, name_selector};
+use crate::client::{ClientError, Credentials};
 
 /// How long the feed has to deliver what the list showed.
 const CATCH_UP: Duration = Duration::from_secs(3);
 /// A store whose feed delivers nothing through this many comparisons that it fails is wrong.
 const MAX_STUCK: u32 = 3;
+/// Metadata is small, and each further page is one more request.
+const PAGE: usize = 5000;
+
+/// A part of a resource that the apiserver can select. By default all of it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Scope {
+    pub namespace: String,
+    pub labels: String,
+    pub fields: String,
+}
+
+/// A scope, and the selector that picks the same objects from a store.
+#[derive(Clone, Default)]
+pub struct Selection {
+    pub scope: Scope,
+    pub selector: Selector,
+}
+
+impl Selection {
+    /// The objects of `namespace` (empty for all), or the one of them that has `name`.
+    pub fn of(namespace: &str, name: &str) -> Self {
+        let mut selection = Self::default();
+        if !namespace.is_empty() {
+            selection.scope.namespace = namespace.to_owned();
+            selection.selector.namespaces = Some(vec![namespace.to_owned()]);
+        }
+        if !name.is_empty() {
+            selection.scope.fields = name_selector(name);
+            selection.selector.fields = vec![Term::equals(NAME_FIELD, name)];
+        }
+        selection
+    }
+}
+
+impl Scope {
+    pub fn is_all_of(&self, key: &StoreKey) -> bool {
+        (self.namespace.is_empty() || self.namespace == key.namespace)
+            && self.labels.is_empty()
+            && self.fields.is_empty()
+    }
+
+    fn query(&self) -> Query {
+        let terms = [
+            ("labelSelector", &self.labels),
+            ("fieldSelector", &self.fields),
+        ];
+        let terms = terms.into_iter().filter(|(_, text)| !text.is_empty());
+        terms.fold(Query::default(), |query, (key, text)| query.with(key, text))
+    }
+}
+
+/// The apiserver's state at a version no older than the start of its proof.
+#[derive(Clone)]
+pub struct Proven {
+    pub snapshot: Arc<Snapshot>,
+    /// If not, it holds only for the scope that was compared, and must serve no other.
+    pub is_whole: bool,
+}
+
+impl Proven {
+    pub fn whole(snapshot: Arc<Snapshot>) -> Self {
+        let is_whole = true;
+        Self { snapshot, is_whole }
+    }
+}
 
 pub enum Verdict {
-    /// This is the apiserver's state at a version no older than the start of the comparison.
     /// The store's position must not move to it: an object may have come and gone in between.
-    Same(Arc<Snapshot>),
+    Same(Proven),
     Different,
     /// The list shows changes that the feed has not delivered.
     Lagging,
     Unknown,
 }
 
-pub async fn verify(cached: &CachedResource) -> Verdict {
-    let store = &cached.store;
+/// Lists as `caller`, or else as the proxy.
+pub async fn verify(
+    cached: &CachedResource,
+    Selection { scope, selector }: &Selection,
+    caller: Option<&Credentials>,
+) -> Verdict {
+    let (store, is_whole) = (&cached.store, scope.is_all_of(&cached.key));
     let position_before = store.position();
     let key = StoreKey {
-        resource: cached.key.resource.clone(),
         encoding: Encoding::Protobuf,
         form: Form::Metadata,
+        ..cached.key.clone()
     };
     let ingest = Ingest::new(key.encoding, Vec::new(), None);
     let mut listed = HashMap::new();
@@ -45,31 +116,40 @@ pub async fn verify(cached: &CachedResource) -> Verdict {
         }
         Ok::<_, ClientError>(())
     };
-    let Ok(version) = list_pages(&cached.upstream, &key, "", &Query::default(), on_page).await
-    else {
+    let pages = Pages {
+        caller,
+        namespace: &scope.namespace,
+        query: scope.query(),
+        size: PAGE,
+        ..Pages::of(&cached.upstream, &key)
+    };
+    let Ok(version) = pages.read(on_page).await else {
         return Verdict::Unknown;
     };
     if version < position_before {
         return Verdict::Different;
     }
     let agrees = |snapshot: &Snapshot| {
-        snapshot.len() == listed.len()
-            && (snapshot.iter()).all(|it| listed.get(it.key()) == Some(&it.version()))
+        let selected = snapshot.select(selector, None, None).objects;
+        selected.len() == listed.len()
+            && (selected.iter()).all(|it| listed.get(it.key()) == Some(&it.version()))
     };
     let deadline = Instant::now() + CATCH_UP;
     loop {
         let current = store.snapshot();
         if current.version() >= version {
             return match store.snapshot_at(version) {
-                Some(then) if agrees(&then) => Verdict::Same(then),
+                Some(then) if agrees(&then) => Verdict::Same(Proven::whole(then)),
                 Some(_) => Verdict::Different,
                 None => Verdict::Unknown,
             };
         }
         if agrees(&current) {
-            let compared = Arc::new(Snapshot::clone(&current).at_version(version));
-            cached.compared.store(Some(compared.clone()));
-            return Verdict::Same(compared);
+            let snapshot = Arc::new(Snapshot::clone(&current).at_version(version));
+            if is_whole {
+                cached.compared.store(Some(snapshot.clone()));
+            }
+            return Verdict::Same(Proven { snapshot, is_whole });
         }
         // No event that is still to come can put right a change that the position has passed.
         let is_missed = |(key, version): (&Arc<str>, &u64)| {
@@ -89,7 +169,7 @@ pub async fn verify(cached: &CachedResource) -> Verdict {
 /// Compares the store with the apiserver now and then, and whenever it is unverified. Returns when
 /// they differ.
 pub(super) async fn until_different(cacher: &Cacher, cached: &CachedResource) {
-    let mut stuck = 0;
+    let (mut stuck, all) = (0, Selection::default());
     loop {
         let interval = *cacher.rules.get().config().cache.verify_interval;
         let unverified = async {
@@ -102,14 +182,13 @@ pub(super) async fn until_different(cacher: &Cacher, cached: &CachedResource) {
         if matches!(health, Health::Broken(_)) {
             continue;
         }
-        let verdict = cached.unless_feed_breaks(verify(cached));
+        let began = std::time::Instant::now();
+        let verdict = cached.unless_feed_breaks(verify(cached, &all, None));
         match verdict.await.unwrap_or(Verdict::Unknown) {
-            Verdict::Same(_) => {
+            Verdict::Same(proven) => {
                 stuck = 0;
-                let mut now = cached.health.lock();
-                if *now == health {
-                    *now = Health::Live;
-                }
+                cached.confirm(&proven.snapshot, began);
+                cached.mark_verified(health);
             }
             Verdict::Different => return,
             Verdict::Lagging => {

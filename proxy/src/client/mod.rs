@@ -3,10 +3,13 @@
 mod discovery;
 mod error;
 mod events;
+mod heard;
 mod kube;
 mod kubeconfig;
+mod refusals;
 mod reply;
 mod request;
+mod shown;
 mod transport;
 
 use std::path::PathBuf;
@@ -28,14 +31,20 @@ use tokio::sync::Notify;
 pub use discovery::Discovered;
 pub use error::{ClientError, Result};
 pub use events::Events;
+pub use heard::LastHeard;
 pub use kube::{api_resource, refusal_code};
 pub use kubeconfig::KubeconfigArgs;
+pub use refusals::AUTHORIZER_LAG;
 pub use reply::{Reply, encoding_of};
 pub use request::{Credentials, JSON, MERGE_PATCH, UpstreamRequest, is_impersonation};
+pub use shown::version_of;
+pub use transport::Pings;
 
 use crate::base::body::{self, Body, BoxError};
 use crate::base::files::FileWatch;
-use transport::{Client, Transport};
+use crate::base::high_water::HighWaterMarks;
+use shown::PendingWrite;
+use transport::Transport;
 
 /// The apiserver gives up on a request after 60 s, so it has had its say by then.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
@@ -43,6 +52,9 @@ pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
 pub struct Upstream {
     /// The namespace of the kubeconfig's context.
     pub default_namespace: String,
+    /// Every write is recorded in them as it passes.
+    pub marks: HighWaterMarks,
+    refusals: refusals::Refusals,
     transport: ArcSwap<Transport>,
     source: KubeconfigArgs,
     files: ArcSwap<Vec<PathBuf>>,
@@ -67,6 +79,8 @@ impl Upstream {
         let (transport, loaded) = connect(args).await?;
         Ok(Self {
             default_namespace: loaded.config.default_namespace,
+            marks: HighWaterMarks::default(),
+            refusals: refusals::Refusals::default(),
             transport: ArcSwap::from_pointee(transport),
             source: loaded.source,
             files: ArcSwap::from_pointee(loaded.files),
@@ -207,17 +221,26 @@ impl Upstream {
         credentials: &Credentials,
         outgoing: UpstreamRequest,
     ) -> Result<Reply> {
-        let response = self.open(credentials, outgoing).await?;
-        in_time(Reply::collect(response)).await
+        let write = PendingWrite::of(&self.marks, &outgoing);
+        let reply = in_time(Reply::collect(self.open(credentials, outgoing).await?)).await?;
+        write.answered(&reply);
+        Ok(reply)
     }
 
     /// As [`fetch`](Self::fetch), with the proxy's own identity.
     pub async fn fetch_own(&self, outgoing: UpstreamRequest) -> Result<Reply> {
-        self.fetch(Credentials::OWN, outgoing).await
+        match outgoing.method {
+            Method::GET => in_time(Reply::collect(self.open_own(outgoing).await?)).await,
+            _ => self.fetch(Credentials::OWN, outgoing).await,
+        }
     }
 
     /// Opens a watch of the proxy's own, on a connection that notices a silent peer.
-    pub async fn open_feed(&self, outgoing: UpstreamRequest) -> Result<Response<Body>> {
+    pub async fn open_feed(
+        &self,
+        outgoing: UpstreamRequest,
+        pings: &Pings,
+    ) -> Result<Response<Body>> {
         let transport = self.transport.load_full();
         let own = Credentials::OWN;
         let request = address(
@@ -228,8 +251,7 @@ impl Upstream {
             outgoing.headers,
         )
         .await?;
-        let client: Client = transport.dedicated();
-        let response = client.request(request.map(|()| body::full(outgoing.body)));
+        let response = transport.request_alone(request.map(|()| body::full(outgoing.body)), pings);
         let response = tokio::time::timeout(Duration::from_secs(15), response).await;
         self.received(own, response.map_err(|_| ClientError::TIMEOUT)?)
     }

@@ -5,7 +5,7 @@
 //! up nobody else. A feed has an HTTP/2 connection to itself, whose pings notice a silent peer.
 
 use std::future::{Ready, ready};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use arc_swap::ArcSwap;
@@ -24,11 +24,12 @@ use tokio::net::TcpStream;
 use tower::util::BoxCloneSyncService;
 use tower::{Layer, ServiceExt};
 
+use super::heard::{Heard, LastHeard};
 use super::kubeconfig::Loaded;
 use crate::base::body::{Body, BoxError};
 
 type Tcp = BoxCloneSyncService<Uri, TokioIo<TcpStream>, BoxError>;
-pub type Client = hyper_util::client::legacy::Client<HttpsConnector<Tcp>, Body>;
+type Client = hyper_util::client::legacy::Client<HttpsConnector<Tcp>, Body>;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Below the idle time-outs of the apiserver (90 s) and of common balancers (60 s), so that a
@@ -47,6 +48,22 @@ pub struct Transport {
     for_feeds: HttpsConnector<Tcp>,
     auth: Option<AuthLayer>,
     extra_headers: ExtraHeadersLayer,
+}
+
+/// How the connection of a feed shows that it is alive.
+pub struct Pings {
+    /// After so long in silence, or sooner, the peer is pinged.
+    pub interval: Duration,
+    pub last_heard: LastHeard,
+}
+
+impl Default for Pings {
+    fn default() -> Self {
+        Self {
+            interval: PING_INTERVAL,
+            last_heard: LastHeard::new(Instant::now().into()),
+        }
+    }
 }
 
 /// Kept connections with one TLS identity.
@@ -148,15 +165,18 @@ impl Transport {
         })
     }
 
-    /// A client with the proxy's own certificate that shares no connection.
-    pub fn dedicated(&self) -> Client {
+    /// Sends `request` with the proxy's own certificate, on a connection of its own.
+    pub fn request_alone(&self, request: Request<Body>, pings: &Pings) -> ResponseFuture {
+        let heard = pings.last_heard.clone();
+        let connector = (self.for_feeds.clone()).map_response(move |io| Heard(io, heard));
         pool()
             .pool_max_idle_per_host(0)
-            .http2_keep_alive_interval(PING_INTERVAL)
+            .http2_keep_alive_interval(pings.interval.min(PING_INTERVAL))
             .http2_keep_alive_timeout(PING_TIMEOUT)
             // hyper counts a connection as idle once its client is dropped, open stream or not.
             .http2_keep_alive_while_idle(true)
-            .build(self.for_feeds.clone())
+            .build(connector)
+            .request(request)
     }
 
     /// The headers of the proxy's own identity, with a token that is refreshed as needed.

@@ -10,6 +10,7 @@ use kubeveil_filters::{Plan, ResourceRules, Rules};
 
 use crate::auth::{Attributes, Authorizer, Caller};
 use crate::base::body::Body;
+use crate::base::high_water::Shown;
 use crate::base::request::{Accept, Query, RequestInfo};
 use crate::client::{Reply, Upstream, UpstreamRequest};
 use crate::handlers::error::Result;
@@ -41,6 +42,11 @@ impl RequestContext {
 
     pub fn is_upgrade(&self) -> bool {
         self.head.headers.contains_key(UPGRADE)
+    }
+
+    /// Raises the resource's high-water mark by what the caller is about to be shown.
+    pub fn record_shown(&self, shown: Shown<'_>) {
+        (self.upstream.marks).record(self.resource(), &self.info.namespace, shown);
     }
 
     pub async fn may(&self, attributes: &Attributes<'_>) -> Result<bool> {

@@ -204,10 +204,15 @@ impl Encoder {
             object: table.into(),
         }
         .write(out, Encoding::Json);
+        self.omit_columns();
+        Ok(())
+    }
+
+    /// A watch of a Table gets the columns with its first event only.
+    pub fn omit_columns(&mut self) {
         self.rows
             .iter_mut()
             .for_each(|it| it.has_sent_columns = true);
-        Ok(())
     }
 
     /// `ends_initial` marks the bookmark that closes a WatchList's initial state.

@@ -231,7 +231,7 @@ async fn a_written_kubeconfig_acts_as_the_proxy_and_lends_nothing_to_others() {
 }
 
 #[tokio::test]
-async fn a_proxy_with_rights_in_one_namespace_forwards() {
+async fn a_proxy_with_rights_in_one_namespace_serves_that_one() {
     let cluster = cluster().await;
     let ns = cluster.namespace().await;
     let developer = cluster
@@ -246,14 +246,14 @@ async fn a_proxy_with_rights_in_one_namespace_forwards() {
         .await;
     let caller = proxy.called_by(&developer.credential);
 
-    let start = caller.create(ns.pods(), pod("a")).await;
+    caller.create(ns.pods(), pod("a")).await;
     let list = Request::get(ns.pods()).at("0");
-    caller.lists(&list, Forwarded, &["a"]).await;
-    caller.agree(&list, Forwarded).await;
+    caller.lists(&list, Hit, &["a"]).await;
+    let start = decode(&caller.agree(&list, Hit).await);
     let mut events = caller
         .watch(Request::get(ns.pods()).at(start.version()))
         .await
-        .served(Forwarded);
+        .served(Hit);
     caller.create(ns.pods(), pod("b")).await;
     events.expect("ADDED", "b").await;
 

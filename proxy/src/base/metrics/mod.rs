@@ -113,10 +113,9 @@ impl Metrics {
                 .get_or_create(&[("reason", reason.name())])
                 .inc();
         }
-        let source = if source == Some(Source::Hit) {
-            "cache"
-        } else {
-            "upstream"
+        let source = match source {
+            Some(Source::Hit | Source::Bounded) => "cache",
+            _ => "upstream",
         };
         let labels = RequestLabels {
             verb,

@@ -1,7 +1,7 @@
 //! Proofs from the API alone.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use futures::future::BoxFuture;
@@ -9,141 +9,185 @@ use kubeveil_cache::{Change, Snapshot};
 use parking_lot::Mutex;
 use tokio::time::{sleep, sleep_until, timeout};
 
-use super::WaitPolicy;
 use super::batch::Batch;
-use super::demand::{BRIEF, Demand};
+use super::cost::{Fallback, Method};
 use crate::cacher::feed::watch_from;
 use crate::cacher::verify::{Verdict, verify};
-use crate::cacher::{self, CachedResource};
-use crate::client::Credentials;
-use crate::client::Events;
+use crate::cacher::{self, CachedResource, Proven, Scope, Selection};
+use crate::client::{Credentials, Events};
 
-const SHARED_PROOF_TIMEOUT: Duration = Duration::from_secs(8);
-/// Up to this size, listing a resource's metadata is quicker than waiting for a bookmark.
-const SMALL_STORE: usize = 1000;
-/// How many unproven reads at once make a burst, on a small store and on a large one.
-const BURST: (usize, usize) = (4, 12);
+const TIMEOUT: Duration = Duration::from_secs(20);
 /// The apiserver sends a bookmark about 2 s before a watch ends, and none to a shorter watch.
-const BOOKMARK_WATCH_SECONDS: u64 = 3;
+pub const BOOKMARK_WATCH_SECONDS: u64 = 3;
 /// An apiserver that sent no bookmark is not asked for one again for this long.
 const BOOKMARK_PAUSE: Duration = Duration::from_secs(300);
-/// Between comparisons, so that steady demand does not keep the apiserver listing.
-const COMPARISON_PAUSE: Duration = Duration::from_millis(20);
-/// A burst on a store that is not moving waits for the shared proof anyway, so it probes seldom.
-const BURST_PROBE_PAUSE: Duration = Duration::from_millis(50);
+/// Between comparisons, so that the readers of one can come back in time for the next.
+const COMPARISON_PAUSE: Duration = Duration::from_millis(5);
+/// Those who wait for a bookmark wait long anyway, so they share few probes.
+const BOOKMARK_PROBE_PAUSE: Duration = Duration::from_millis(50);
+/// How many paged lists keep the state that was proven for their scope alone.
+const MAX_HELD: usize = 8;
 
 #[derive(Default)]
 pub(super) struct State {
     probes: Batch<u64>,
+    bookmark_probes: Batch<u64>,
     bookmarks: Batch<()>,
-    comparisons: Batch<Arc<Snapshot>>,
-    next_comparison: Mutex<Option<Instant>>,
+    comparisons: Mutex<HashMap<Scope, Weak<Comparisons>>>,
     no_bookmarks_since: Mutex<Option<Instant>>,
-    /// The position at which a probe last found the store behind.
-    behind_at: AtomicU64,
-    demand: Demand,
+    /// Newest first.
+    held: Mutex<Vec<(Scope, Arc<Snapshot>)>>,
 }
 
-impl State {
-    /// Whether only a new event could make a probe succeed.
-    fn is_stuck(&self, cached: &CachedResource) -> bool {
-        self.behind_at.load(Relaxed) == cached.store.position()
+/// Those of one scope.
+#[derive(Default)]
+struct Comparisons {
+    rounds: Batch<Proven>,
+    not_before: Mutex<Option<Instant>>,
+}
+
+impl CachedResource {
+    /// Keeps a state for the later pages of a list of `scope`.
+    pub fn hold(&self, scope: &Scope, state: &Proven) {
+        if state.is_whole {
+            self.store.hold(&state.snapshot);
+        } else if self.held(scope, state.snapshot.version()).is_none() {
+            let mut held = self.proofs.api.held.lock();
+            held.truncate(MAX_HELD - 1);
+            held.insert(0, (scope.clone(), state.snapshot.clone()));
+        }
+    }
+
+    /// The state at `version` that was proven for `scope` alone.
+    pub fn held(&self, scope: &Scope, version: u64) -> Option<Proven> {
+        let held = self.proofs.api.held.lock();
+        let (_, snapshot) = (held.iter()).find(|it| it.0 == *scope && it.1.version() == version)?;
+        let (snapshot, is_whole) = (snapshot.clone(), false);
+        Some(Proven { snapshot, is_whole })
+    }
+
+    /// Once the position has passed such a state, history has it.
+    pub(in crate::cacher) fn drop_held_if_passed(&self, position: u64) {
+        (self.proofs.api.held.lock()).retain(|(_, it)| it.version() > position);
     }
 }
 
-/// The snapshot, with the name of the proof that gave it.
+/// The state, with the name of the proof that gave it.
 pub(super) async fn prove(
     cached: &Arc<CachedResource>,
-    policy: WaitPolicy,
-    arrived: Instant,
-) -> Option<(&'static str, Arc<Snapshot>)> {
-    let state = &cached.proofs.api;
-    let is_small = cached.store.snapshot().len() <= SMALL_STORE;
-    let demand = &state.demand;
-    let burst = if is_small { BURST.0 } else { BURST.1 };
-    let _waiting = demand.arrive(arrived, burst, policy);
-    if policy == WaitPolicy::BriefUnlessFutile
-        && state.is_stuck(cached)
-        && demand.is_waiting_futile()
-    {
-        return None;
-    }
-    let caught_up = async {
-        let version = probe(cached).await?;
-        if let Some(known) = cached.known_at(version) {
-            return Some(("probe", known));
-        }
-        cached.store.reached(version).await;
-        Some(("probe", cached.store.snapshot()))
+    selection: &Selection,
+    method: Method,
+    caller: &Credentials,
+) -> Option<(&'static str, Proven)> {
+    let (state, all) = (&cached.proofs.api, Selection::default());
+    let by_probe = async |wait: Duration| {
+        let version = probe(cached, &state.probes, Duration::ZERO).await?;
+        let reached = timeout(wait, reach(cached, version)).await.ok();
+        cached.proofs.traffic.note_probe(reached.is_some());
+        reached
     };
-    let shared = async {
-        if !(is_small && policy == WaitPolicy::Full) {
-            sleep_until((arrived + BRIEF).into()).await;
-        }
-        if policy != WaitPolicy::Full && !demand.is_burst() {
-            return None;
-        }
-        // A bookmark moves the store's position, and so completes `caught_up`.
-        while !is_small && fetch_bookmark(cached).await.is_some() {}
-        Some(("comparison", compare(cached).await?))
-    };
-    let either = async {
+    let by_bookmark = async || {
+        let reached = async {
+            let version = probe(cached, &state.bookmark_probes, BOOKMARK_PROBE_PAUSE).await?;
+            Some(reach(cached, version).await)
+        };
+        // A bookmark moves the store's position, and so completes `reached`.
+        let bookmarks = async { while fetch_bookmark(cached).await.is_some() {} };
         tokio::select! {
             biased;
-            proven = caught_up => proven,
-            proven = shared => proven,
+            reached = reached => reached,
+            () = bookmarks => None,
         }
     };
-    let proven = timeout(SHARED_PROOF_TIMEOUT, either).await.ok().flatten();
-    demand.note_outcome(proven.is_some());
-    proven
+    let proven = async {
+        let probed = match (method.fallback, method.probe) {
+            (Fallback::Bookmark, _) => by_bookmark().await,
+            (_, Some(wait)) => by_probe(wait).await,
+            (_, None) => None,
+        };
+        if let Some(snapshot) = probed {
+            return Some(("probe", Proven::whole(snapshot)));
+        }
+        let compared = match method.fallback {
+            Fallback::Forward => return None,
+            _ if method.is_as_caller => {
+                judge(cached, verify(cached, selection, Some(caller)).await)
+            }
+            Fallback::CompareScope => compare(cached, selection).await,
+            Fallback::CompareStore | Fallback::Bookmark => compare(cached, &all).await,
+        };
+        Some(("comparison", compared?))
+    };
+    timeout(TIMEOUT, proven).await.ok().flatten()
+}
+
+async fn reach(cached: &CachedResource, version: u64) -> Arc<Snapshot> {
+    if let Some(known) = cached.known_at(version) {
+        return known;
+    }
+    cached.store.reached(version).await;
+    cached.store.snapshot()
 }
 
 /// The version of the resource's storage, read after this call began.
-async fn probe(cached: &Arc<CachedResource>) -> Option<u64> {
-    let fetch = with(cached, |cached| async move {
-        let state = &cached.proofs.api;
-        if state.is_stuck(&cached) && state.demand.is_burst() {
-            sleep(BURST_PROBE_PAUSE).await;
-        }
-        let position = cached.store.position();
-        let (resource, is_namespaced) = (&cached.key.resource, cached.description.is_namespaced);
-        let probe = cacher::probe(&cached.upstream, resource, is_namespaced);
+async fn probe(cached: &Arc<CachedResource>, rounds: &Batch<u64>, pause: Duration) -> Option<u64> {
+    let fetch = with(cached, move |cached| async move {
+        let (key, position) = (&cached.key, cached.store.position());
+        let is_namespaced = cached.description.is_namespaced;
+        let probe = cacher::probe(
+            &cached.upstream,
+            &key.resource,
+            is_namespaced,
+            &key.namespace,
+        );
         // The next round waits for this one, so a dead connection must not hold it for long.
-        let version = timeout(SHARED_PROOF_TIMEOUT, probe).await.ok()?.ok()?;
+        let version = timeout(TIMEOUT / 2, probe).await.ok()?.ok()?;
         if version < position {
             cached.mark_unverified();
             return None;
         }
-        if version > position {
-            state.behind_at.store(position, Relaxed);
+        if !pause.is_zero() && version > position {
+            sleep(pause).await;
         }
         Some(version)
     });
-    cached.proofs.api.probes.join(&cached.tasks, fetch).await
+    rounds.join(&cached.tasks, fetch).await
 }
 
-/// The state at a version read after this call began, from a list of all metadata.
-pub(super) async fn compare(cached: &Arc<CachedResource>) -> Option<Arc<Snapshot>> {
-    let fetch = with(cached, |cached| async move {
-        let state = &cached.proofs.api;
-        let not_before = *state.next_comparison.lock();
-        sleep(not_before.map_or(Duration::ZERO, |it| it - Instant::now())).await;
-        let verdict = verify(&cached).await;
-        *state.next_comparison.lock() = Some(Instant::now() + COMPARISON_PAUSE);
-        match verdict {
-            Verdict::Same(snapshot) => return Some(snapshot),
-            Verdict::Different => cached.mark_unverified(),
-            Verdict::Lagging | Verdict::Unknown => {}
+/// The state of `selection` at a version read after this call began, from a list of its metadata.
+pub(super) async fn compare(cached: &Arc<CachedResource>, selection: &Selection) -> Option<Proven> {
+    let comparisons = {
+        let mut by_scope = cached.proofs.api.comparisons.lock();
+        by_scope.retain(|_, it| it.strong_count() > 0);
+        let known = by_scope.entry(selection.scope.clone()).or_default();
+        let comparisons = known.upgrade().unwrap_or_default();
+        *known = Arc::downgrade(&comparisons);
+        comparisons
+    };
+    let shared = (Arc::downgrade(&comparisons), Arc::new(selection.clone()));
+    let fetch = with(cached, move |cached| {
+        let (comparisons, selection) = (shared.0.upgrade(), shared.1.clone());
+        async move {
+            let not_before = &comparisons?.not_before;
+            let due = *not_before.lock();
+            if let Some(due) = due {
+                sleep_until(due.into()).await;
+            }
+            let verdict = verify(&cached, &selection, None).await;
+            *not_before.lock() = Some(Instant::now() + COMPARISON_PAUSE);
+            judge(&cached, verdict)
         }
-        None
     });
-    cached
-        .proofs
-        .api
-        .comparisons
-        .join(&cached.tasks, fetch)
-        .await
+    comparisons.rounds.join(&cached.tasks, fetch).await
+}
+
+fn judge(cached: &CachedResource, verdict: Verdict) -> Option<Proven> {
+    match verdict {
+        Verdict::Same(proven) => return Some(proven),
+        Verdict::Different => cached.mark_unverified(),
+        Verdict::Lagging | Verdict::Unknown => {}
+    }
+    None
 }
 
 /// Moves a quiet store's position by a bookmark from a second, short watch. `None` if none comes.
@@ -158,11 +202,7 @@ async fn fetch_bookmark(cached: &Arc<CachedResource>) -> Option<()> {
         }
         let (store, start) = (&cached.store, cached.store.position());
         let outgoing = watch_from(&cached.key, start, BOOKMARK_WATCH_SECONDS);
-        let opened = cached
-            .upstream
-            .open(Credentials::OWN, outgoing)
-            .await
-            .ok()?;
+        let opened = cached.upstream.open_own(outgoing).await.ok()?;
         let mut events = Events::of(opened).await.ok()?;
         let limit = Duration::from_secs(BOOKMARK_WATCH_SECONDS + 1);
         let Some(frame) = timeout(limit, events.next()).await.ok()?.ok()? else {

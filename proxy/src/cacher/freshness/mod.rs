@@ -5,75 +5,142 @@
 
 mod api;
 mod batch;
-mod demand;
+mod bounded;
+mod cost;
 #[cfg(feature = "etcd")]
 mod etcd;
 #[cfg(not(feature = "etcd"))]
 #[path = "no_etcd.rs"]
 mod etcd;
 mod etcd_args;
+mod traffic;
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use kubeveil_cache::Snapshot;
 
+pub(super) use api::BOOKMARK_WATCH_SECONDS;
 pub(super) use batch::Batch;
+pub use cost::{CROWD_WORTH_REVIEWS, Method};
 pub use etcd::Etcd;
 pub use etcd_args::EtcdArgs;
+pub use traffic::FreshRead;
 
-use super::{CachedResource, Cacher};
-
-/// What a read does without a proof decides how long it waits for one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum WaitPolicy {
-    /// Forwarding it costs no more than a probe would, so only etcd is asked.
-    EtcdOnly,
-    /// As `Brief`, but it is cheap to forward, so it does not wait where that has been futile.
-    BriefUnlessFutile,
-    /// Alone it waits a moment; in a burst, for the proof that all share.
-    Brief,
-    /// Forwarding it would cost a list of everything.
-    Full,
-}
+use super::{CachedResource, Cacher, Proven, Selection};
+use crate::base::request::Verb;
+use crate::client::Credentials;
 
 /// The proofs that are under way for one store.
 #[derive(Default)]
 pub struct Proofs {
     api: api::State,
     etcd: etcd::Trust,
+    traffic: traffic::Traffic,
 }
 
 impl Cacher {
-    /// A snapshot with every write that finished before this call, if that can be shown in time.
+    /// etcd shows changes by resource, so it can say nothing of the store of one namespace.
+    pub(super) fn etcd_for(&self, cached: &CachedResource) -> Option<&Arc<Etcd>> {
+        (self.etcd.as_ref()).filter(|_| cached.key.namespace.is_empty())
+    }
+
+    /// Whether a proof from etcd is to be expected.
+    pub fn can_prove_by_etcd(&self, cached: &CachedResource) -> bool {
+        self.etcd_for(cached).is_some_and(|it| it.may_hold(cached))
+    }
+
+    /// A snapshot with every write that finished before this call. It costs the apiserver nothing.
+    pub async fn prove_by_etcd(&self, cached: &Arc<CachedResource>) -> Option<Arc<Snapshot>> {
+        let (etcd, began) = (
+            self.etcd_for(cached).filter(|_| cached.is_live())?,
+            Instant::now(),
+        );
+        let outcome = etcd
+            .prove(cached)
+            .await
+            .map(|it| ("etcd", Proven::whole(it)));
+        self.conclude(cached, outcome, began).map(|it| it.snapshot)
+    }
+
+    /// The state of `selection` with every write that finished before this call.
+    pub async fn prove_by_api(
+        &self,
+        cached: &Arc<CachedResource>,
+        selection: &Selection,
+        method: Method,
+        caller: &Credentials,
+    ) -> Option<Proven> {
+        let began = Instant::now();
+        let outcome = match cached.is_live() {
+            true => Box::pin(api::prove(cached, selection, method, caller)).await,
+            false => None,
+        };
+        self.conclude(cached, outcome, began)
+    }
+
+    /// The same by any proof, for a reader that cannot do without.
     pub async fn prove(
         &self,
         cached: &Arc<CachedResource>,
-        policy: WaitPolicy,
+        selection: &Selection,
+    ) -> Option<Proven> {
+        if let Some(snapshot) = self.prove_by_etcd(cached).await {
+            return Some(Proven::whole(snapshot));
+        }
+        let in_flight = self.count_in_flight(&cached.key, &selection.scope);
+        let read = FreshRead {
+            selection,
+            load: in_flight.load(),
+            verb: Verb::List,
+            limit: None,
+            is_verified: true,
+            is_allowed: true,
+            needs_store: true,
+            is_filtered: false,
+            may_be_bounded: false,
+        };
+        let method = cached.choose_proof(&read)?;
+        (self.prove_by_api(cached, selection, method, Credentials::OWN)).await
+    }
+
+    /// The state at `version`, or a later one if a quiet store's position has not got there.
+    pub async fn state_at(
+        &self,
+        cached: &Arc<CachedResource>,
+        version: u64,
     ) -> Option<Arc<Snapshot>> {
-        if !cached.is_live() {
-            return None;
+        if version <= cached.store.position() {
+            return cached.past_state(version).await;
         }
-        let started = Instant::now();
-        let mut outcome = None;
-        if let Some(etcd) = &self.etcd
-            && let Some(snapshot) = etcd.prove(cached).await
-        {
-            outcome = Some(("etcd", snapshot));
-        } else if policy != WaitPolicy::EtcdOnly {
-            outcome = Box::pin(api::prove(cached, policy, started)).await;
-        }
+        let later = match cached.known_at(version) {
+            Some(known) => known,
+            None => self.prove(cached, &Selection::default()).await?.snapshot,
+        };
+        cached.store.snapshot_at(version).or(Some(later))
+    }
+
+    fn conclude(
+        &self,
+        cached: &CachedResource,
+        outcome: Option<(&'static str, Proven)>,
+        began: Instant,
+    ) -> Option<Proven> {
         let outcome = outcome.filter(|_| cached.is_live());
         let proof = outcome.as_ref().map_or("none", |(proof, _)| proof);
-        self.metrics.count_proof(proof, started.elapsed());
-        outcome.map(|(_, snapshot)| snapshot)
+        self.metrics.count_proof(proof, began.elapsed());
+        let (_, proven) = outcome?;
+        if proven.is_whole {
+            cached.confirm(&proven.snapshot, began);
+        }
+        Some(proven)
     }
 
     /// Moves the position of a store that has no feed to the present, if etcd shows that its resource
     /// has not changed. Returns whether it moved.
     pub(super) async fn skip_ahead(&self, cached: &Arc<CachedResource>) -> bool {
         let position = cached.store.position();
-        if let Some(etcd) = &self.etcd {
+        if let Some(etcd) = self.etcd_for(cached) {
             etcd.prove(cached).await;
         }
         cached.store.position() > position

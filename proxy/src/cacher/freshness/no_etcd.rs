@@ -25,6 +25,10 @@ impl Etcd {
         match *self {}
     }
 
+    pub fn may_hold(&self, _: &CachedResource) -> bool {
+        match *self {}
+    }
+
     pub fn note_lag(&self, _: &CachedResource) {
         match *self {}
     }

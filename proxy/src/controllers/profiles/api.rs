@@ -6,7 +6,7 @@ use kubeveil_filters::{Manifest, Payload};
 use serde_json::Value;
 
 use crate::base::request::{Query, Resource};
-use crate::cacher::{self, StoreKey};
+use crate::cacher::{Pages, StoreKey};
 use crate::client::{JSON, MERGE_PATCH, Upstream, UpstreamRequest};
 use crate::controllers::initializers::delete_unchanged;
 use crate::controllers::{ControllerError, Result};
@@ -33,7 +33,11 @@ impl Api<'_> {
     /// Every object, each with its kind.
     pub async fn list(self, key: &StoreKey, query: &Query) -> Result<Vec<Live>> {
         let mut all = Vec::new();
-        let listed = cacher::list_pages(self.0, key, "", query, |_, page| {
+        let pages = Pages {
+            query: query.clone(),
+            ..Pages::of(self.0, key)
+        };
+        let listed = pages.read(|_, page| {
             for item in &page.items {
                 let mut item: serde_json::Map<_, _> =
                     serde_json::from_slice(item).map_err(ControllerError::invalid)?;

@@ -2,13 +2,18 @@
 
 mod cached;
 mod forwarded;
+mod handover;
+mod miss;
 mod options;
 
-use std::sync::Arc;
+use std::borrow::Cow;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use http::Response;
 use http::header::USER_AGENT;
-use kubeveil_cache::selector::{BadSelector, parse_labels};
+use kubeveil_cache::Snapshot;
+use kubeveil_cache::selector::{BadSelector, Selector, parse_labels};
 use kubeveil_filters::{Plan, Status};
 
 pub(super) use forwarded::VERSION_AND_PAGING;
@@ -23,7 +28,7 @@ use crate::base::metrics::Metrics;
 use crate::base::request::Verb;
 use crate::base::rules::CurrentRules;
 use crate::base::shutdown::Shutdown;
-use crate::cacher::{Cacher, NamespaceWatch};
+use crate::cacher::{Cacher, InFlight, NamespaceWatch, Namespaces};
 use crate::render::{GzipArgs, compress};
 
 pub struct ReadHandler {
@@ -60,6 +65,9 @@ struct Read<'a> {
     plan: Plan,
     /// `None` if the apiserver would refuse it.
     paging: Option<VersionAndPaging>,
+    arrived: Instant,
+    /// Set once it has found no answer at hand. It counts until its reply begins, from wherever.
+    in_flight: OnceLock<Box<InFlight>>,
 }
 
 impl ReadHandler {
@@ -72,7 +80,9 @@ impl ReadHandler {
     ) -> Result<Response<Body>> {
         if !request.info.carries_object() {
             *source = Source::Forwarded(Bypass::Subresource);
-            return Box::pin(request.forward(body)).await;
+            let forwarded =
+                async { miss::record_shown(request, request.forward(body).await?).await };
+            return Box::pin(forwarded).await;
         }
         let mut plan = match plan(request).await {
             Err(ApiError::Selector(BadSelector::Syntax(_))) => {
@@ -87,19 +97,12 @@ impl ReadHandler {
         if plan.has_derived_terms() {
             self.metrics.count_filter("derived-labels", "selected");
         }
-        let paging = VersionAndPaging::parse(&request.info, &request.query);
-        let read = Read {
-            handler: self,
-            request,
-            plan,
-            paging,
-        };
+        let read = Read::new(self, request, plan);
         match cached::serve(&read, source).await {
             Ok(response) => Ok(response),
             Err(Miss::Refuse(error)) => Err(error),
             Err(Miss::Forward(reason)) => {
-                *source = Source::Forwarded(reason);
-                Box::pin(forwarded::serve(&read, body)).await
+                Box::pin(miss::forward(&read, body, reason, source)).await
             }
         }
     }
@@ -135,7 +138,18 @@ async fn sees_uninitialized(request: &RequestContext) -> bool {
     viewers().any(|viewer| name == Some(viewer))
 }
 
-impl Read<'_> {
+impl<'a> Read<'a> {
+    fn new(handler: &'a Arc<ReadHandler>, request: &'a RequestContext, plan: Plan) -> Self {
+        Self {
+            handler,
+            request,
+            plan,
+            paging: VersionAndPaging::parse(&request.info, &request.query),
+            arrived: Instant::now(),
+            in_flight: OnceLock::new(),
+        }
+    }
+
     /// A watch that resumes from before a change of the rules has seen other labels.
     fn check_rules_since(&self, version: u64) -> Result<()> {
         match self
@@ -151,7 +165,7 @@ impl Read<'_> {
 
     /// An informer that lists in pages names its last version when it lists again, and so gets
     /// exactly that state. If a watch from there is refused it would loop, so it gets 410 now.
-    async fn check_relist(&self) -> Result<()> {
+    async fn check_relist(&self, view: Option<(&Snapshot, &Selector)>) -> Result<()> {
         if let Some(VersionAndPaging {
             version: Version::Exactly(version),
             is_relist: true,
@@ -160,7 +174,8 @@ impl Read<'_> {
         {
             self.check_rules_since(version)?;
             let scope = (self.plan.selector(&self.request.info.namespace, Vec::new())).namespaces;
-            Box::pin(self.watch_namespaces(scope.as_deref(), version)).await?;
+            let watch = Box::pin(self.watch_namespaces(scope.as_deref(), version)).await?;
+            watch.map_or(Ok(()), |mut it| it.check(view))?;
         }
         Ok(())
     }
@@ -171,6 +186,12 @@ impl Read<'_> {
 
     fn cacher(&self) -> &Arc<Cacher> {
         &self.handler.cacher
+    }
+
+    /// The namespaces with every change up to `version` or, for `None`, up to now.
+    async fn namespaces(&self, version: Option<u64>) -> Result<Namespaces> {
+        let namespace = &self.request.info.namespace;
+        Ok(Namespaces::reaching(self.cacher(), &self.plan, namespace, version).await?)
     }
 
     async fn watch_namespaces(
@@ -215,23 +236,40 @@ impl Read<'_> {
         Ok(())
     }
 
-    /// Whether the caller may make this read, in `namespace` if that is not empty. The review
-    /// has the selectors that the apiserver would see, and the `name` that they require.
+    /// Whether the caller may make this read, in `namespace` if that is not empty.
     async fn is_allowed_in(&self, namespace: &str, name: &str) -> Result<bool> {
-        let (request, labels) = (self.request, self.plan.stored_selector());
-        let fields = request.query.text("fieldSelector");
-        let mut attributes = Attributes::to(&request.info);
+        let (request, selectors) = (self.request, self.selectors());
+        let mut attributes = self.attributes(name, &selectors);
         if !namespace.is_empty() {
             attributes.namespace = namespace;
         }
-        if request.info.verb != Verb::Get && !request.info.is_legacy_watch {
-            (
-                attributes.name,
-                attributes.field_selector,
-                attributes.label_selector,
-            ) = (name, &fields, &labels);
-        }
         Ok((request.authorizer.allows_read(&request.caller, &attributes)).await?)
+    }
+
+    /// The label and field selectors that the apiserver would see.
+    fn selectors(&self) -> (String, Cow<'a, str>) {
+        (
+            self.plan.stored_selector(),
+            self.request.query.text("fieldSelector"),
+        )
+    }
+
+    /// What the apiserver authorizes for this read, whose `selectors` require `name`.
+    fn attributes<'b>(
+        &'b self,
+        name: &'b str,
+        selectors: &'b (String, Cow<'_, str>),
+    ) -> Attributes<'b> {
+        let info = &self.request.info;
+        match info.verb == Verb::Get || info.is_legacy_watch {
+            true => Attributes::to(info),
+            false => Attributes {
+                name,
+                label_selector: &selectors.0,
+                field_selector: &selectors.1,
+                ..Attributes::to(info)
+            },
+        }
     }
 }
 

@@ -48,7 +48,7 @@ pub enum Version {
 
 /// What `resourceVersion`, its match, `limit` and `continue` ask for together. The cached and the
 /// forwarded path both go by this one reading.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct VersionAndPaging {
     pub version: Version,
     pub limit: Option<usize>,

@@ -62,7 +62,13 @@ pub(super) async fn by_derived_terms(
     );
     let listed = request.look_up(outgoing).await?.success()?;
     let list = listed.list()?;
-    let namespaces = Namespaces::reaching(cacher, &plan, Some(list.meta.version)).await?;
+    let namespaces = Namespaces::reaching(
+        cacher,
+        &plan,
+        &request.info.namespace,
+        Some(list.meta.version),
+    )
+    .await?;
     let mut names = Vec::new();
     for item in &list.items {
         let object = filter.ingest(Encoding::Json, item)?;

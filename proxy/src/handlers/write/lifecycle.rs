@@ -17,7 +17,7 @@ use super::errors::conflict;
 use super::{WriteRequest, provision};
 use crate::auth::Attributes;
 use crate::base::request::Verb;
-use crate::cacher::{self, StoreKey, WaitPolicy};
+use crate::cacher::{self, StoreKey};
 use crate::client::ClientError;
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
@@ -199,7 +199,7 @@ async fn namespace(
         && !write.handler.deleted_namespaces.0.contains_key(name)
     {
         let proven = match minds_deletion {
-            true => cacher.prove(&cached, WaitPolicy::EtcdOnly).await,
+            true => cacher.prove_by_etcd(&cached).await,
             false => Some(cached.store.snapshot()),
         };
         let known = match proven {

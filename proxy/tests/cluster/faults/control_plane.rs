@@ -10,12 +10,14 @@ use crate::support::*;
 
 const ACCOUNTS: &str = "/api/v1/namespaces/default/serviceaccounts";
 
+const BOUNDED_MODE: usize = 1;
+
 struct Scene<'a> {
     cluster: &'a Cluster,
     /// Stands for the apiservers' load balancer.
     balancer: Relay,
     direct: Api,
-    /// With the proof from the API, and then from etcd if the build has it.
+    /// With the proof from the API, with `cache.maxStaleness`, and with etcd if the build has it.
     proxies: Vec<Veil<'a>>,
 }
 
@@ -24,12 +26,18 @@ async fn nothing_is_stale_lost_or_doubled_while_the_control_plane_fails() {
     let cluster = Cluster::private(&[]).await;
     let balancer = Relay::to(cluster.plane.apiserver().endpoint()).await;
     let mut proxies = Vec::new();
-    for etcd in [false, true]
+    let modes = [
+        (false, "{}"),
+        (false, "cache: {maxStaleness: 5s}"),
+        (true, "{}"),
+    ];
+    for (etcd, config) in modes
         .into_iter()
-        .filter(|etcd| !etcd || cfg!(feature = "etcd"))
+        .filter(|it| !it.0 || cfg!(feature = "etcd"))
     {
         let options = ProxyOptions {
             etcd,
+            config: Some(config.to_owned()),
             ..ProxyOptions::default()
         };
         proxies.push(cluster.proxy_via(balancer.endpoint(), options).await);
@@ -75,12 +83,15 @@ async fn newly_allowed_read(proxy: &Veil<'_>) -> Request {
 
 impl Scene<'_> {
     async fn traffic(&self) -> Vec<Traffic> {
-        let start = async |proxy: &Veil<'_>| {
-            let traffic = Traffic::start(&self.direct, proxy).await;
+        let start = async |(mode, proxy): (usize, &Veil<'_>)| {
+            let traffic = match mode {
+                BOUNDED_MODE => Traffic::writing_through(&self.direct, proxy).await,
+                _ => Traffic::start(&self.direct, proxy).await,
+            };
             traffic.flows().await;
             traffic
         };
-        join_all(self.proxies.iter().map(start)).await
+        join_all(self.proxies.iter().enumerate().map(start)).await
     }
 
     /// Long enough for the feeds' pings to fail.
@@ -106,7 +117,10 @@ impl Scene<'_> {
             .user_with(None, &[rule("list", "serviceaccounts")])
             .await;
         last.agree(ACCOUNTS, FRESH).await;
-        let mut quiet = last.watch_from(Request::get(ACCOUNTS).at("0"), Hit).await;
+        let mut quiet = Vec::new();
+        for proxy in &self.proxies {
+            quiet.push(proxy.watch_from(Request::get(ACCOUNTS).at("0"), Hit).await);
+        }
         let read = newly_allowed_read(&self.proxies[0]).await;
 
         cluster.plane.apiserver().kill();
@@ -145,11 +159,17 @@ impl Scene<'_> {
         .await;
         join_all(traffic.iter().map(Traffic::flows)).await;
 
-        // The new apiserver has no history, but etcd shows that this watcher has missed nothing.
-        if cfg!(feature = "etcd") {
-            last.agree(ACCOUNTS, Hit).await;
-            cluster.create(ACCOUNTS, named("after")).await;
-            quiet.expect("ADDED", "after").await;
+        // The new apiserver has no history, but etcd or a new list shows that these missed nothing.
+        for proxy in &self.proxies {
+            eventually("a live store", async || {
+                let labels = ["resource=serviceaccounts", "state=live"];
+                same(proxy.counted("store_state", &labels).await, 1)
+            })
+            .await;
+        }
+        cluster.create(ACCOUNTS, named("after")).await;
+        for events in &mut quiet {
+            events.expect("ADDED", "after").await;
         }
     }
 

@@ -81,6 +81,7 @@ async fn after_a_410_watchers_list_again_but_not_all_at_once() {
     traffic.flows().await;
     let ns = cluster.namespace().await;
     let quiet = Request::get(ns.config_maps()).at("0");
+    let mut unaffected = proxy.watch_from(quiet.clone().labels("later"), Hit).await;
     let mut idle = join_all((0..600).map(|_| proxy.watch_from(&quiet, Hit))).await;
 
     tap.refuse(Some(503));
@@ -101,6 +102,10 @@ async fn after_a_410_watchers_list_again_but_not_all_at_once() {
     let relisted = proxy.send(&quiet).await;
     Hit.check(relisted.header("cache-status")).unwrap();
     assert_eq!(names(&relisted), ["missed"]);
+    cluster
+        .create(ns.config_maps(), config_map("later").labelled("later", ""))
+        .await;
+    unaffected.expect("ADDED", "later").await;
     assert!(traffic.finish().await.relists >= 2);
     assert_eq!(
         proxy

@@ -4,4 +4,6 @@
 mod control_plane;
 mod divergence;
 mod feed;
+mod refusals;
+mod restarts;
 mod shutdown;

@@ -3,15 +3,95 @@
 use crate::support::*;
 
 const REPLICAS: usize = 3;
+/// No kubelet reports for the node, which that controller would answer with taints.
+const FLAGS: [&str; 2] = ["--controllers=*,-nodelifecycle", "--kube-api-qps=200"];
 
-#[tokio::test]
-async fn the_controller_manager_and_the_scheduler_work_from_the_cache() {
+async fn cluster_with_a_node() -> Cluster {
     let cluster = Cluster::private(&[]).await;
     let room = json!({"cpu": "8", "memory": "8Gi", "pods": "100"});
     let node = named("node").with("status", json!({"capacity": room, "allocatable": room}));
     cluster.create("/api/v1/nodes", node).await;
     let untainted = json!({"spec": {"taints": null}});
     cluster.patch("/api/v1/nodes/node", untainted).await;
+    cluster
+}
+
+/// Reads and reviews that the apiserver has finished. It counts a watch when that ends.
+async fn reads_and_reviews(cluster: &Cluster) -> u64 {
+    let count = |line: &str| {
+        let (series, value) = line
+            .strip_prefix("apiserver_request_total{")?
+            .rsplit_once(' ')?;
+        let is_read = ["GET", "LIST", "WATCH"]
+            .iter()
+            .any(|it| series.contains(&format!("verb=\"{it}\"")));
+        (is_read || series.contains("reviews\"")).then(|| value.parse::<u64>().unwrap())
+    };
+    cluster
+        .send("/metrics")
+        .await
+        .text()
+        .lines()
+        .filter_map(count)
+        .sum()
+}
+
+/// What a start of the controller manager costs, until it has collected garbage, for which it
+/// needs every resource.
+async fn cost_of_a_start(cluster: &Cluster, endpoint: &Endpoint) -> u64 {
+    let ns = cluster.namespace().await;
+    let owner = json!([{"apiVersion": "v1", "kind": "ConfigMap", "name": "gone", "uid": "0"}]);
+    let orphan = config_map("orphan").with("metadata.ownerReferences", owner);
+    let orphan = cluster.create(ns.config_maps(), orphan).await;
+    let mut events = cluster
+        .watch(
+            Request::get(ns.config_maps())
+                .fields("metadata.name=orphan")
+                .at(orphan.version()),
+        )
+        .await;
+    let before = reads_and_reviews(cluster).await;
+    let manager = cluster.controller_manager(endpoint, &FLAGS);
+    events.expect("DELETED", "orphan").await;
+    drop(manager);
+    let mut last = 0;
+    eventually("its watches to be counted", async || {
+        let now = reads_and_reviews(cluster).await;
+        same(std::mem::replace(&mut last, now) + 2 >= now, true)
+    })
+    .await;
+    last - before
+}
+
+#[tokio::test]
+async fn without_etcd_a_start_costs_little_more_than_direct_and_bounded_reads_change_nothing() {
+    let cluster = cluster_with_a_node().await;
+    let proxy = cluster.proxy("{}").await;
+    cost_of_a_start(&cluster, proxy.endpoint()).await;
+    let direct = cost_of_a_start(&cluster, cluster.plane.apiserver().endpoint()).await;
+    let proxied = cost_of_a_start(&cluster, proxy.endpoint()).await;
+    eprintln!("a start costs {proxied} reads and reviews, and {direct} direct");
+    assert!(proxied <= 2 * direct, "{proxied} against {direct}");
+
+    std::fs::write(
+        proxy.server.config_file().unwrap(),
+        "cache: {maxStaleness: 5s}",
+    )
+    .unwrap();
+    eventually("the reload", async || {
+        same(
+            proxy.send("/api/v1/nodes").await.header("cache-status"),
+            BOUNDED,
+        )
+    })
+    .await;
+    run_workload(&cluster, proxy.endpoint()).await;
+}
+
+#[cfg(feature = "etcd")]
+#[tokio::test]
+async fn the_controller_manager_and_the_scheduler_work_from_the_cache() {
+    let cluster = cluster_with_a_node().await;
     let options = ProxyOptions {
         etcd: true,
         ..ProxyOptions::default()
@@ -37,6 +117,7 @@ async fn the_controller_manager_and_the_scheduler_work_from_the_cache() {
 
 /// Waits until every store answers a fresh get. Only the proof from etcd can make that a hit, so
 /// the store is then filled, live, and known to be in this etcd.
+#[cfg(feature = "etcd")]
 async fn wait_until_stores_are_trusted(cluster: &Cluster, proxy: &Veil<'_>) {
     let status = proxy.admin_port().json("/status").await;
     for store in status["stores"].as_array().unwrap() {
@@ -66,6 +147,7 @@ async fn wait_until_stores_are_trusted(cluster: &Cluster, proxy: &Veil<'_>) {
 }
 
 /// The hits and the total, without the resources that are never cached.
+#[cfg(feature = "etcd")]
 async fn lists_and_watches(proxy: &Veil<'_>) -> (u64, u64) {
     let (mut hits, mut all) = (0, 0);
     for verb in ["verb=list", "verb=watch"] {
@@ -83,10 +165,8 @@ async fn lists_and_watches(proxy: &Veil<'_>) -> (u64, u64) {
 }
 
 async fn run_workload(cluster: &Cluster, proxy: &Endpoint) {
-    // No kubelet reports for the node, which this controller would answer with taints.
-    let flags = ["--controllers=*,-nodelifecycle", "--kube-api-qps=200"];
     let _processes = (
-        cluster.controller_manager(proxy, &flags),
+        cluster.controller_manager(proxy, &FLAGS),
         cluster.scheduler(proxy),
     );
     let ns = cluster.namespace().await;

@@ -4,11 +4,14 @@ use std::time::Duration;
 
 use crate::support::*;
 
-async fn tapped(etcd: bool) -> (&'static Cluster, Tap, Veil<'static>) {
+const MAX_STALENESS: &str = "cache: {maxStaleness: 5s}";
+
+async fn tapped(etcd: bool, config: &str) -> (&'static Cluster, Tap, Veil<'static>) {
     let cluster = cluster().await;
     let tap = Tap::on("configmaps", cluster.plane.apiserver().endpoint()).await;
     let options = ProxyOptions {
         etcd,
+        config: Some(config.to_owned()),
         ..ProxyOptions::default()
     };
     let proxy = cluster.proxy_via(tap.endpoint(), options).await;
@@ -16,8 +19,7 @@ async fn tapped(etcd: bool) -> (&'static Cluster, Tap, Veil<'static>) {
 }
 
 /// Waits for hits at each delay, since a forwarded read would pass the check with no proof at all.
-async fn run_with_a_slow_and_broken_feed(cluster: &Cluster, tap: &Tap, proxy: &Api) -> Traffic {
-    let traffic = Traffic::start(cluster, proxy).await;
+async fn run_with_a_slow_and_broken_feed(tap: &Tap, traffic: Traffic) -> Traffic {
     for delay in [0, 15, 100] {
         tap.delay(Duration::from_millis(delay));
         traffic.until("hits", 120, |it| it.list_hits).await;
@@ -29,8 +31,9 @@ async fn run_with_a_slow_and_broken_feed(cluster: &Cluster, tap: &Tap, proxy: &A
 
 #[tokio::test]
 async fn reads_proven_from_the_api_are_linearizable() {
-    let (cluster, tap, proxy) = tapped(false).await;
-    let traffic = run_with_a_slow_and_broken_feed(cluster, &tap, &proxy).await;
+    let (cluster, tap, proxy) = tapped(false, "{}").await;
+    let traffic =
+        run_with_a_slow_and_broken_feed(&tap, Traffic::start(cluster, &proxy).await).await;
     traffic.finish().await;
     assert!(
         proxy
@@ -43,8 +46,9 @@ async fn reads_proven_from_the_api_are_linearizable() {
 #[cfg(feature = "etcd")]
 #[tokio::test]
 async fn reads_proven_from_etcd_are_linearizable() {
-    let (cluster, tap, proxy) = tapped(true).await;
-    let traffic = run_with_a_slow_and_broken_feed(cluster, &tap, &proxy).await;
+    let (cluster, tap, proxy) = tapped(true, "{}").await;
+    let traffic =
+        run_with_a_slow_and_broken_feed(&tap, Traffic::start(cluster, &proxy).await).await;
     traffic
         .until("gets from the cache", 10, |it| it.get_hits)
         .await;
@@ -59,9 +63,39 @@ async fn reads_proven_from_etcd_are_linearizable() {
 }
 
 #[tokio::test]
+async fn bounded_reads_see_all_that_the_proxy_has_acknowledged_or_shown() {
+    let (cluster, tap, proxy) = tapped(false, MAX_STALENESS).await;
+    let traffic = Traffic::writing_through(cluster, &proxy).await;
+    let traffic = run_with_a_slow_and_broken_feed(&tap, traffic).await;
+    tap.delay(Duration::from_millis(15));
+    traffic.until("bounded reads", 100, |it| it.bounded).await;
+    tap.refuse(Some(503));
+    tap.cut();
+    traffic
+        .until("forwarded lists", 20, |it| it.lists - it.list_hits)
+        .await;
+    tap.refuse(None);
+    traffic.until("bounded reads", 100, |it| it.bounded).await;
+    traffic.finish().await;
+}
+
+#[tokio::test]
+async fn the_same_check_fails_for_bounded_reads_of_writes_that_bypass_the_proxy() {
+    let (cluster, tap, proxy) = tapped(false, MAX_STALENESS).await;
+    let traffic = Traffic::start(cluster, &proxy).await;
+    tap.delay(Duration::from_millis(100));
+    eventually("a stale read", async || {
+        let violations = traffic.tally().violations;
+        let is_stale = |it: &String| it.starts_with("stale:") && it.contains(BOUNDED);
+        same(violations.iter().any(is_stale), true)
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn the_same_check_fails_for_reads_that_need_no_proof() {
-    let (cluster, tap, proxy) = tapped(false).await;
-    let traffic = Traffic::start_with(cluster, &proxy, "0").await;
+    let (cluster, tap, proxy) = tapped(false, "{}").await;
+    let traffic = Traffic::start_with(cluster, cluster, &proxy, "0").await;
     tap.delay(Duration::from_millis(100));
     eventually("a stale list", async || {
         let violations = traffic.tally().violations;

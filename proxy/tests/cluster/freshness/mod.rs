@@ -1,8 +1,9 @@
 //! A read with no resourceVersion sees every write that finished before it began.
 
-mod concurrent_reads;
-#[cfg(feature = "etcd")]
+mod bounded;
+mod cold_start;
 mod controllers;
 #[cfg(feature = "etcd")]
 mod etcd;
 mod linearizability;
+mod upstream_cost;

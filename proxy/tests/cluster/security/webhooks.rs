@@ -89,12 +89,18 @@ async fn lists_work_while_reviews_fail(cluster: &Cluster) {
     // If each of these waited for its review, they would not end in time.
     let are_forwarded = async |caller: &Pair| {
         let rounds = async {
-            for list in lists.iter().cycle().take(10) {
+            for (round, list) in lists.iter().cycle().take(10).enumerate() {
                 assert_eq!(caller.direct.send(list).await.status, 200);
                 let reply = caller.send(list).await;
                 assert_eq!(reply.status, 200, "{reply:?}");
                 assert_eq!(names(&reply), ["shown"]);
-                Forwarded.check(reply.header("cache-status")).unwrap();
+                // A forwarded list is an access decision, so later ones need no review.
+                let source = if round < lists.len() {
+                    Forwarded
+                } else {
+                    Either
+                };
+                source.check(reply.header("cache-status")).unwrap();
             }
         };
         in_time("lists without reviews", rounds).await;

@@ -9,6 +9,9 @@ use serde_json::Value;
 
 use super::{Api, Event, Events, Object, decode, eventually};
 
+/// The `Cache-Status` of a hit by `cache.maxStaleness`.
+pub const BOUNDED: &str = "kubeveil; hit; detail=bounded";
+
 /// Where the proxy must say that an answer came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {

@@ -14,7 +14,7 @@ use super::revisions::{self, TIMEOUT, folder_of};
 use crate::base::request::{Query, Resource};
 use crate::cacher::freshness::api;
 use crate::cacher::freshness::batch::Batch;
-use crate::cacher::{CachedResource, StoreKey};
+use crate::cacher::{CachedResource, Selection, StoreKey};
 
 /// A check that came to no verdict is repeated after this long.
 const RECHECK: Duration = Duration::from_secs(2);
@@ -124,6 +124,14 @@ impl Etcd {
         trust.verified(epoch)
     }
 
+    /// False if the store's resource is known not to be in this etcd, or etcd does not answer.
+    pub(in crate::cacher) fn may_hold(&self, cached: &CachedResource) -> bool {
+        let (trust, revisions) = (&cached.proofs.etcd, self.revisions.borrow());
+        revisions.client.is_some()
+            && (trust.needs_check(revisions.epoch)
+                || matches!(*trust.location.lock(), Location::Here(_)))
+    }
+
     /// Tries to show that the store's resource lives in this etcd, unless that is settled.
     pub async fn verify_storage(self: &Arc<Self>, cached: &Arc<CachedResource>) {
         let shared = (self.clone(), cached.clone());
@@ -167,7 +175,7 @@ impl Etcd {
         }
         // The watch says nothing of the time before it began, so the store must be known past that.
         if cached.known_at(start).is_none() {
-            let compared = api::compare(cached).await;
+            let compared = api::compare(cached, &Selection::default()).await;
             compared.context("the store is older than the watch of etcd")?;
         }
         Ok(start)

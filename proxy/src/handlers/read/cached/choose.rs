@@ -1,183 +1,194 @@
-//! Choosing the store for a read, or finding that none is sure to answer as the apiserver would.
+//! Choosing between a store and the apiserver, before the read has cost the apiserver anything.
 
-use std::time::Duration;
+use std::sync::Arc;
 
-use kubeveil_cache::ComputedValue;
-use kubeveil_cache::selector::{NAME_FIELD, NAMESPACE_FIELD, Selector, Term};
-use kubeveil_cache::wire::Encoding;
-use kubeveil_filters::BadTerm;
+use super::parse::{Parsed, require};
+use crate::base::cache_status::{Bypass, Source};
+use crate::base::request::Verb;
+use crate::cacher::{
+    CROWD_WORTH_REVIEWS, CachedResource, FreshRead, Health, Load, Method, Proven, StoreEntry,
+};
+use crate::handlers::read::Read;
+use crate::handlers::read::options::Version;
 
-use super::{CachedRead, Output};
-use crate::base::cache_status::Bypass;
-use crate::base::request::{Format, Verb, View};
-use crate::cacher::{CachedResource, Form, StoreKey};
-use crate::handlers::ApiError;
-use crate::handlers::read::options::{Options, Version, VersionAndPaging};
-use crate::handlers::read::{Miss, Read};
-use crate::render::RowObject;
-
-/// A watch that is forwarded stays with the apiserver for minutes, so it is worth a short wait.
-const WATCH_WAITS_FOR_FILL: Duration = Duration::from_secs(1);
-/// Forwarding a derived selector costs as much as the fill itself.
-const DERIVED_WAITS_FOR_FILL: Duration = Duration::from_secs(20);
-
-/// A read in a form that a store could answer.
-pub(super) struct Parsed<'a> {
-    pub selector: Selector,
-    paging: &'a VersionAndPaging,
-    options: Options,
-    key: StoreKey,
-    output: Output,
+pub(super) struct Choice {
+    /// `None` if the read is to wait for it.
+    pub store: Option<Arc<CachedResource>>,
+    pub freshness: Freshness,
 }
 
-fn require(holds: bool, otherwise: Bypass) -> Result<(), Bypass> {
-    holds.then_some(()).ok_or(otherwise)
+/// How the read gets a state that is new enough.
+pub(super) enum Freshness {
+    /// It needs no proof, or expects one from etcd or from the fill.
+    Undecided,
+    Known(Proven, Source),
+    ByApi(Method),
 }
 
-pub(super) fn parse<'a>(read: &'a Read<'_>) -> Result<Parsed<'a>, Bypass> {
-    let (request, info) = (read.request, &read.request.info);
-    require(info.subresource.is_empty(), Bypass::Subresource)?;
-    require(info.is_canonical, Bypass::Path)?;
-    require(!request.is_upgrade(), Bypass::Upgrade)?;
-    require(request.rules.may_cache(request.resource()), Bypass::Never)?;
-    let mut options = Options::parse(info, &request.query)?;
-    let paging = read.paging.as_ref().ok_or(Bypass::Parameter)?;
-    let (key, output) = store_for(read, &options.fields)?;
-    let is_fresh_get = info.verb == Verb::Get && paging.version == Version::Fresh;
-    require(!is_fresh_get || read.cacher().has_etcd(), Bypass::Unproven)?;
-    let selector = (read.plan).selector(&info.namespace, std::mem::take(&mut options.fields));
-    Ok(Parsed {
-        selector,
-        paging,
-        options,
-        key,
-        output,
-    })
-}
-
-/// The store for the first media type that the apiserver could serve too.
-fn store_for(read: &Read<'_>, fields: &[Term]) -> Result<(StoreKey, Output), Bypass> {
-    let (info, plan) = (&read.request.info, &read.plan);
-    let is_identity = |term: &Term| term.key == NAME_FIELD || term.key == NAMESPACE_FIELD;
-    let needs_whole = plan.needs_whole_object() || !fields.iter().all(is_identity);
-    let metadata_view = View::of(true, info.verb == Verb::List);
-    for offer in read.request.accept.certain() {
-        let row_object = RowObject::of(&read.request.query);
-        let (form, cuts_to_metadata) = match offer.view {
-            _ if offer.format == Format::Yaml || offer.is_pretty => break,
-            View::Table if offer.format != Format::Json => break,
-            View::Table if offer.is_beta => return Err(Bypass::Table),
-            View::Table => (
-                Form::Table,
-                row_object.ok_or(Bypass::Parameter)? != RowObject::Whole,
-            ),
-            View::Whole => (Form::Whole, false),
-            view if view != metadata_view || offer.is_beta => break,
-            _ => (Form::of(!needs_whole), needs_whole),
-        };
-        let encoding = offer.format.encoding();
-        let exists =
-            encoding == Encoding::Json || form == Form::Metadata || info.resource.is_built_in();
-        if exists && plan.works_in(encoding) {
-            let resource = info.resource.clone();
-            let output = Output {
-                cuts_to_metadata,
-                drops_managed_fields: offer.drops_managed_fields,
-                row_object: row_object.unwrap_or(RowObject::Metadata),
-            };
-            return Ok((
-                StoreKey {
-                    resource,
-                    encoding,
-                    form,
-                },
-                output,
-            ));
+/// Fails with the reason to forward it.
+pub(super) async fn choose(read: &Read<'_>, parsed: &mut Parsed<'_>) -> Result<Choice, Bypass> {
+    require(!read.request.caller.is_anonymous(), Bypass::Unauthorized)?;
+    let entry = (read.cacher()).find(&mut parsed.key, &read.request.info.namespace);
+    let is_fresh = parsed.paging.version == Version::Fresh;
+    let cached = match entry.as_ref().map(|it| it.serving()) {
+        Some(Ok(cached)) if !(is_fresh && matches!(cached.health(), Health::Unverified(_))) => {
+            cached
         }
-    }
-    Err(Bypass::MediaType)
+        Some(Err(reason)) if reason != Bypass::Filling => return Err(reason),
+        _ => return wait_or_forward(read, parsed, entry.as_deref()),
+    };
+    parsed.check_fit(read, &cached)?;
+    let freshness = freshness(read, parsed, &cached).await?;
+    let store = Some(cached);
+    Ok(Choice { store, freshness })
 }
 
-pub(super) async fn store<'a>(
-    read: &'a Read<'a>,
-    parsed: Parsed<'a>,
-    is_per_namespace: bool,
-) -> Result<CachedRead<'a>, Miss> {
-    let Parsed {
-        selector,
-        paging,
-        options,
-        key,
-        output,
-    } = parsed;
-    let (cacher, plan, info) = (read.cacher(), &read.plan, &read.request.info);
-
-    let wait = match info.verb {
-        _ if plan.has_derived_terms() => DERIVED_WAITS_FOR_FILL,
-        Verb::Watch => WATCH_WAITS_FOR_FILL,
-        _ => Duration::ZERO,
-    };
-
-    let cached = cacher.open(&key)?.serving_within(wait).await?;
-    require(cached.rules == *plan.rules(), Bypass::Filling)?;
-    require(!cached.is_stale(), Bypass::FeedDown)?;
-
-    let description = &cached.description;
-    let fits_scope = match description.is_namespaced {
-        true => !info.namespace.is_empty() || info.name.is_empty(),
-        false => info.namespace.is_empty(),
-    };
-    require(fits_scope, Bypass::Path)?;
-    let has_field = |term: &Term| match term.key.as_str() {
-        NAME_FIELD => true,
-        NAMESPACE_FIELD => description.selects_namespace,
-        name => description.fields.iter().any(|field| field.name() == name),
-    };
-    require(selector.fields.iter().all(has_field), Bypass::Selector)?;
-    let is_supported = !options.is_watch_list || description.has_watch_list;
-    require(is_supported, Bypass::Parameter)?;
-    // A bookmark is a row too, which only the apiserver can show.
-    let lacks_bookmark = (cached.table.as_ref()).is_some_and(|it| it.bookmark.is_none());
-    require(!(lacks_bookmark && options.wants_bookmarks), Bypass::Table)?;
-    if !selector.computed.is_empty() {
-        Box::pin(index(&cached, &selector)).await?;
+/// A crowd waits for one fill, and so does a read that would cost the apiserver as much as the fill.
+fn wait_or_forward(
+    read: &Read<'_>,
+    parsed: &Parsed<'_>,
+    entry: Option<&StoreEntry>,
+) -> Result<Choice, Bypass> {
+    let reads = load(read, parsed).reads;
+    if !parsed.can_hit_alone(read) {
+        require(reads >= CROWD_WORTH_REVIEWS, Bypass::Unproven)?;
+    } else if !needs_fill(read, parsed) {
+        let is_alone =
+            reads == 1 && entry.is_none_or(|it| it.may_pass_on(read.request.caller.identity));
+        let is_verifying = entry.is_some_and(|it| it.serving().is_ok());
+        require(
+            !is_alone,
+            if is_verifying {
+                Bypass::FeedDown
+            } else {
+                Bypass::Filling
+            },
+        )?;
     }
-    Ok(CachedRead {
-        read,
-        paging,
-        options,
-        selector,
-        cached,
-        output,
-        is_per_namespace,
-    })
+    let (store, freshness) = (None, Freshness::Undecided);
+    Ok(Choice { store, freshness })
 }
 
-/// Indexes the selector's computed labels on their first use.
-async fn index(cached: &CachedResource, selector: &Selector) -> Result<(), ApiError> {
-    for (label, _) in &selector.computed {
-        if !cached.store.uses_index(label.key()) {
-            // One at a time: concurrent readers then build their index once, and take one core at most.
-            let _permit = cached.indexing.lock().await;
-            if !cached.store.uses_index(label.key()) {
-                let (store, label) = (cached.store.clone(), label.clone());
-                // Without the index, the query scans.
-                let _ = tokio::task::spawn_blocking(move || store.index(&label)).await;
+/// Forwarding a derived selector lists everything, and a forwarded watch cannot tell which relabels
+/// concern it.
+pub(super) fn needs_store(read: &Read<'_>) -> bool {
+    let is_watch = read.request.info.verb == Verb::Watch;
+    read.plan.has_derived_terms() || (is_watch && read.plan.overlay().reads_namespaces())
+}
+
+pub(super) fn needs_fill(read: &Read<'_>, parsed: &Parsed<'_>) -> bool {
+    let (info, query) = (&read.request.info, &read.request.query);
+    let reads_all = info.name.is_empty()
+        && info.namespace == parsed.key.namespace
+        && ["labelSelector", "fieldSelector"]
+            .iter()
+            .all(|it| query.text(it).is_empty())
+        && parsed
+            .paging
+            .limit
+            .is_none_or(|it| it >= FreshRead::USUAL_PAGE)
+        && !matches!(parsed.paging.version, Version::Exactly(_));
+    reads_all || needs_store(read)
+}
+
+/// Counts the read as in flight, if it is not yet.
+pub(super) fn load(read: &Read<'_>, parsed: &Parsed<'_>) -> Load {
+    let count = || (read.cacher()).count_in_flight(&parsed.key, &parsed.selection(read).scope);
+    read.in_flight.get_or_init(|| Box::new(count())).load()
+}
+
+async fn freshness(
+    read: &Read<'_>,
+    parsed: &Parsed<'_>,
+    cached: &CachedResource,
+) -> Result<Freshness, Bypass> {
+    match parsed.paging.version {
+        Version::Exactly(version) if read.request.info.verb == Verb::Watch => {
+            let can_start = cached.store_from(version).is_some()
+                || needs_store(read)
+                || cached.is_worth_catching_up(load(read, parsed).reads);
+            return require(can_start, Bypass::History).map(|()| Freshness::Undecided);
+        }
+        Version::AtLeast(version) | Version::Exactly(version)
+            if cached.known_at(version).is_some() =>
+        {
+            return Ok(Freshness::Undecided);
+        }
+        Version::Exactly(version) => {
+            if let Some(held) = cached.held(&parsed.selection(read).scope, version) {
+                return Ok(Freshness::Known(held, Source::Hit));
             }
+            // Only etcd is sure to move the position of a quiet store there.
+            let has_etcd = read.cacher().can_prove_by_etcd(cached);
+            return require(has_etcd, Bypass::Unproven).map(|()| Freshness::Undecided);
         }
-        // Objects that the caller may not read must neither fail the query nor show through it.
-        let snapshot = cached.store.snapshot();
-        if snapshot.names_composite(label.key()) == Some(true) {
-            let readable = Selector {
-                computed: Vec::new(),
-                ..selector.clone()
-            };
-            let objects = snapshot.select(&readable, None, None).objects;
-            if (objects.iter()).any(|it| matches!(it.computed(&**label), ComputedValue::Composite))
-            {
-                return Err(BadTerm::Composite(label.key().to_string()).into());
-            }
-        }
+        Version::AtLeast(_) | Version::Fresh => {}
     }
-    Ok(())
+    require(cached.is_live(), Bypass::FeedDown)?;
+    let bounded = bounded(read, parsed, cached).await;
+    if let Ok(state) = bounded {
+        return Ok(Freshness::Known(state, Source::Bounded));
+    }
+    if read.cacher().can_prove_by_etcd(cached) {
+        return Ok(Freshness::Undecided);
+    }
+    let (request, selectors) = (read.request, read.selectors());
+    let attributes = read.attributes(parsed.authorized_name(read)?, &selectors);
+    let is_allowed = Box::pin(
+        request
+            .authorizer
+            .has_allowed_read(&request.caller, &attributes),
+    )
+    .await;
+    let may_be_bounded = bounded.is_err_and(|it| it == Unbounded::UntilProven);
+    proof(read, parsed, cached, is_allowed, may_be_bounded).map(Freshness::ByApi)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Unbounded {
+    Always,
+    /// A proof of the whole store would let such reads do without again.
+    UntilProven,
+}
+
+/// A state by `cache.maxStaleness`.
+pub(super) async fn bounded(
+    read: &Read<'_>,
+    parsed: &Parsed<'_>,
+    cached: &CachedResource,
+) -> Result<Proven, Unbounded> {
+    let (info, max_staleness) = (&read.request.info, parsed.max_staleness(read));
+    if max_staleness.is_zero() {
+        return Err(Unbounded::Always);
+    }
+    let state = (cached.bounded(max_staleness).await).ok_or(Unbounded::UntilProven)?;
+    // Controllers take NotFound as leave to delete, as the garbage collector does for an owner.
+    match info.verb == Verb::Get && state.get(&info.namespace, &info.name).is_none() {
+        true => Err(Unbounded::Always),
+        false => Ok(Proven::whole(state)),
+    }
+}
+
+/// The proof from the API, unless forwarding costs less.
+pub(super) fn proof(
+    read: &Read<'_>,
+    parsed: &Parsed<'_>,
+    cached: &CachedResource,
+    is_allowed: bool,
+    may_be_bounded: bool,
+) -> Result<Method, Bypass> {
+    let (request, verb) = (read.request, read.request.info.verb);
+    let method = cached.choose_proof(&FreshRead {
+        selection: &parsed.selection(read),
+        load: load(read, parsed),
+        verb,
+        limit: parsed.paging.limit,
+        is_verified: is_allowed || !request.caller.is_unverified,
+        is_allowed,
+        needs_store: needs_store(read)
+            || (verb == Verb::Watch && cached.description.fails_watch_list),
+        is_filtered: read.plan.overlay().reads_namespaces(),
+        may_be_bounded,
+    });
+    method.ok_or(Bypass::Unproven)
 }

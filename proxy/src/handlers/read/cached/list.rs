@@ -5,24 +5,29 @@ use std::sync::Arc;
 use http::Response;
 use kubeveil_cache::selector::{NAME_FIELD, NAMESPACE_FIELD, Selector};
 use kubeveil_cache::wire::ListMeta;
-use kubeveil_cache::{ContinueToken, Page, Snapshot};
+use kubeveil_cache::{ContinueToken, Page};
 
 use super::{CachedRead, State};
 use crate::base::body::{self, Body};
 use crate::base::cache_status::Bypass;
 use crate::base::request::Verb;
+use crate::cacher::Proven;
 
 use crate::handlers::read::Miss;
 use crate::render::{ListReply, SegmentedList, mark_gzipped};
 
 impl CachedRead<'_> {
     pub(super) fn list(&self, state: State, page: Page) -> Result<Response<Body>, Miss> {
-        let meta = self.list_meta(&state.snapshot, &page);
+        let meta = self.list_meta(&state, &page);
         // The apiserver narrows the first page of such a list to that namespace, and its token with
         // it, but not the later pages. Only it can give the same pages.
         let is_narrowed = self.read.request.info.namespace.is_empty()
-            && self.selector.required_field(NAMESPACE_FIELD).is_some();
-        if is_narrowed && (self.paging.after.is_some() || !meta.next.is_empty()) {
+            && self
+                .parsed
+                .selector
+                .required_field(NAMESPACE_FIELD)
+                .is_some();
+        if is_narrowed && (self.parsed.paging.after.is_some() || !meta.next.is_empty()) {
             return Err(Bypass::Parameter.into());
         }
         let list = ListReply {
@@ -30,7 +35,7 @@ impl CachedRead<'_> {
             namespaces: state.namespaces,
             objects: page.objects,
             meta,
-            shard: self.options.shard.as_ref().map(ToString::to_string),
+            shard: self.parsed.options.shard.as_ref().map(ToString::to_string),
         };
         let media_type = self.cached.key.encoding.media_type();
         if !(self.read.accepts_gzip() && list.is_large()?) {
@@ -41,8 +46,11 @@ impl CachedRead<'_> {
     }
 
     pub(super) fn select(&self, state: &State) -> Page {
-        let (after, limit) = (self.paging.after.as_deref(), self.paging.limit);
-        let Some(shard) = &self.options.shard else {
+        let (after, limit) = (
+            self.parsed.paging.after.as_deref(),
+            self.parsed.paging.limit,
+        );
+        let Some(shard) = &self.parsed.options.shard else {
             return self.select_unsharded(state, after, limit);
         };
         let (mut page, mut after) = (Page::default(), after.map(Arc::from));
@@ -68,12 +76,12 @@ impl CachedRead<'_> {
             return page;
         }
         if !plan.selects_namespaces() {
-            return snapshot.select(&self.selector, after, limit);
+            return snapshot.select(&self.parsed.selector, after, limit);
         }
         // Terms on the namespace's labels pick shards.
-        let mut selector = self.selector.clone();
+        let mut selector = self.parsed.selector.clone();
         let is_admitted = |name: &&str| plan.admits(namespaces.named(name));
-        let mut admitted: Vec<_> = match &self.selector.namespaces {
+        let mut admitted: Vec<_> = match &self.parsed.selector.namespaces {
             Some(scope) => scope
                 .iter()
                 .map(String::as_str)
@@ -90,17 +98,18 @@ impl CachedRead<'_> {
         snapshot.select(&selector, after, limit)
     }
 
-    fn list_meta(&self, snapshot: &Arc<Snapshot>, page: &Page) -> ListMeta {
-        let (selector, namespace) = (&self.selector, &self.read.request.info.namespace);
+    fn list_meta(&self, state: &State, page: &Page) -> ListMeta {
+        let (snapshot, is_whole) = (&state.snapshot, state.is_whole);
+        let (selector, namespace) = (&self.parsed.selector, &self.read.request.info.namespace);
         let mut meta = ListMeta {
             version: snapshot.version(),
             ..ListMeta::default()
         };
-        let is_full = Some(page.objects.len()) == self.paging.limit;
+        let is_full = Some(page.objects.len()) == self.parsed.paging.limit;
         let Some(last) = page.objects.last().filter(|_| is_full).map(|it| it.key()) else {
             return meta;
         };
-        let is_derived = self.read.plan.has_derived_terms() || self.options.shard.is_some();
+        let is_derived = self.read.plan.has_derived_terms() || self.parsed.options.shard.is_some();
         // The apiserver offers another page while any object follows, matching or not.
         let any_follows = || {
             let scope = Selector {
@@ -111,11 +120,13 @@ impl CachedRead<'_> {
         };
         let is_named = selector.required_field(NAME_FIELD).is_some();
         if page.more || (!is_derived && !is_named && any_follows()) {
-            self.cached.store.hold(snapshot);
+            let (scope, snapshot) = (self.parsed.selection(self.read).scope, snapshot.clone());
+            let proven = Proven { snapshot, is_whole };
+            self.cached.hold(&scope, &proven);
             let (version, after) = (meta.version, last.to_string());
             meta.next = ContinueToken { version, after }.encode(namespace);
             if !is_derived && selector.labels.is_empty() && selector.fields.is_empty() {
-                meta.remaining = Some(snapshot.count_after(namespace, last) as u64);
+                meta.remaining = Some(proven.snapshot.count_after(namespace, last) as u64);
             }
         }
         meta

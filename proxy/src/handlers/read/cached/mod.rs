@@ -3,7 +3,9 @@
 mod authorize;
 mod choose;
 mod list;
+mod parse;
 mod state;
+mod store;
 mod watch;
 mod watch_stream;
 
@@ -12,18 +14,19 @@ use std::sync::Arc;
 use http::Response;
 use http::header::WARNING;
 use kubeveil_cache::Page;
-use kubeveil_cache::selector::Selector;
 
 use kubeveil_filters::Status;
 
-use super::options::{Options, VersionAndPaging};
 use super::{Miss, Read};
 use crate::base::body::{self, Body};
 use crate::base::cache_status::{Bypass, Source};
 use crate::base::request::Verb;
 use crate::cacher::{CachedResource, Cells};
 use crate::render::{Encoder, Renderer, RowObject};
+use choose::Freshness;
+pub(super) use parse::{Parsed, parse};
 use state::State;
+pub(super) use store::FILL_TIMEOUT;
 
 /// How the objects of a store become the reply.
 #[derive(Clone, Copy)]
@@ -38,34 +41,37 @@ struct Output {
 /// An authorized read, and the store that will answer it.
 struct CachedRead<'a> {
     read: &'a Read<'a>,
-    paging: &'a VersionAndPaging,
-    options: Options,
-    selector: Selector,
+    parsed: Parsed<'a>,
     cached: Arc<CachedResource>,
-    output: Output,
+    /// It has waited for the store to be filled.
+    has_waited: bool,
     /// The caller may read the namespaces that the selector lists, but not the whole cluster.
     is_per_namespace: bool,
+    /// It goes on where a forwarded watch left off, which has sent an event.
+    has_sent: bool,
 }
 
 /// The server has authenticated the caller. Any step may find that the read must be forwarded.
 pub(super) async fn serve(read: &Read<'_>, source: &mut Source) -> Result<Response<Body>, Miss> {
-    let parsed = choose::parse(read)?;
+    let mut parsed = parse(read)?;
+    let mut choice = choose::choose(read, &mut parsed).await?;
     // Before any store is opened, so that an unauthorized caller cannot make the proxy fill one.
-    let is_per_namespace = authorize::authorize(read, &parsed.selector).await?;
-    let cached_read = choose::store(read, parsed, is_per_namespace).await?;
+    let is_per_namespace = authorize::authorize(read, &parsed, &mut choice).await?;
+    let cached_read = CachedRead {
+        read,
+        has_waited: choice.store.is_none(),
+        cached: store::store(read, &parsed, choice.store).await?,
+        parsed,
+        is_per_namespace,
+        has_sent: false,
+    };
     // What cannot be recorded here goes to the apiserver, and so to its audit log.
     let record = match &read.handler.audit {
         Some(audit) => Some((Box::pin(audit.begin(read.request)).await).ok_or(Bypass::Audit)?),
         None => None,
     };
     *source = Source::Hit;
-    let mut answer = match cached_read.prove_fresh(source).await {
-        Ok(state) => {
-            let page = cached_read.select(&state);
-            cached_read.render(state, page)
-        }
-        Err(miss) => cached_read.refuse_watch(miss),
-    };
+    let mut answer = cached_read.answer(choice.freshness, source).await;
     match (record, &mut answer) {
         (Some(record), Ok(response)) => record.served(response),
         (Some(record), Err(Miss::Refuse(error))) => record.refused(error),
@@ -74,7 +80,42 @@ pub(super) async fn serve(read: &Read<'_>, source: &mut Source) -> Result<Respon
     answer
 }
 
+/// The rest of a watch that the apiserver has authorized and begun.
+pub(super) async fn take_over(
+    read: &Read<'_>,
+    cached: Arc<CachedResource>,
+    has_sent: bool,
+) -> Result<Response<Body>, Miss> {
+    let mut parsed = parse(read)?;
+    parsed.check_fit(read, &cached)?;
+    let timeout = &mut parsed.options.timeout;
+    *timeout = timeout.map(|it| it.saturating_sub(read.arrived.elapsed()));
+    let cached_read = CachedRead {
+        read,
+        has_waited: false,
+        cached: store::store(read, &parsed, Some(cached)).await?,
+        parsed,
+        is_per_namespace: false,
+        has_sent,
+    };
+    (cached_read.answer(Freshness::Undecided, &mut Source::Hit)).await
+}
+
 impl CachedRead<'_> {
+    async fn answer(
+        &self,
+        freshness: Freshness,
+        source: &mut Source,
+    ) -> Result<Response<Body>, Miss> {
+        match self.prove_fresh(freshness, source).await {
+            Ok(state) => {
+                let page = self.select(&state);
+                self.render(state, page)
+            }
+            Err(miss) => self.refuse_watch(miss),
+        }
+    }
+
     fn render(&self, state: State, page: Page) -> Result<Response<Body>, Miss> {
         let is_reproducible = |object: &Arc<_>| Cells::of(object).are_reproducible();
         if self.cached.table.is_some() && !page.objects.iter().all(is_reproducible) {
@@ -105,7 +146,7 @@ impl CachedRead<'_> {
             cuts_to_metadata,
             drops_managed_fields,
             row_object,
-        } = self.output;
+        } = self.parsed.output;
         let renderer = Renderer::new(&self.read.plan, cuts_to_metadata, drops_managed_fields);
         let shape = &self.cached.shape;
         match &self.cached.table {

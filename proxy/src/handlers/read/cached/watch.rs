@@ -1,12 +1,14 @@
 //! Starting a watch on a store.
 
+use std::sync::Arc;
+
 use http::Response;
 use kubeveil_cache::Page;
 
 use kubeveil_filters::Status;
 use kubeveil_filters::initializers::UNINITIALIZED;
 
-use super::watch_stream::{Start, WatchStream};
+use super::watch_stream::{Origin, Start, WatchStream};
 use super::{CachedRead, State};
 use crate::base::body::{self, Body};
 use crate::base::cache_status::Bypass;
@@ -29,38 +31,54 @@ impl CachedRead<'_> {
         }
     }
 
+    /// The apiserver may remember more, but has no one watch for several namespaces.
+    pub(super) fn too_old(&self, version: u64, oldest: u64) -> Miss {
+        match self.is_per_namespace {
+            true => {
+                Status::expired(format!("too old resource version: {version} ({oldest})")).into()
+            }
+            false => Bypass::History.into(),
+        }
+    }
+
     pub(super) fn watch(&self, state: State, page: Page) -> Result<Response<Body>, Miss> {
-        let (store, version) = (&self.cached.store, state.snapshot.version());
-        if !store.has_room_for(&self.selector) {
+        let version = state.snapshot.version();
+        let store = (self.cached.store_from(version)).unwrap_or_else(|| self.cached.store.clone());
+        if !store.has_room_for(&self.parsed.selector) {
             return Err(Bypass::Selector.into());
         }
-        let hiding =
-            (self.options.wants_bookmarks && self.read.plan.is_hiding()).then_some(UNINITIALIZED);
-        let watcher = match store.watch_hiding(self.selector.clone(), version, hiding) {
-            Ok(watcher) => watcher,
-            // The apiserver may remember more, but has no one watch for several namespaces.
-            Err(too_old) if self.is_per_namespace => {
-                let message = format!("too old resource version: {version} ({})", too_old.oldest);
-                return Err(Status::expired(message).into());
-            }
-            Err(_) => return Err(Bypass::History.into()),
-        };
+        let hiding = (self.parsed.options.wants_bookmarks && self.read.plan.is_hiding())
+            .then_some(UNINITIALIZED);
+        let watcher = store.watch_hiding(self.parsed.selector.clone(), version, hiding);
+        let watcher = watcher.map_err(|it| self.too_old(version, it.oldest))?;
+        let past = (!Arc::ptr_eq(&store, &self.cached.store)).then_some(store);
+        let origin = (past.is_some() || state.namespace_watch.is_some()).then(|| Origin {
+            cached: self.cached.clone(),
+            selector: self.parsed.selector.clone(),
+            hiding,
+            past,
+        });
+        let mut encoder = self.encoder();
+        if self.has_sent {
+            encoder.omit_columns();
+        }
 
         // An apiserver that has WatchList closes the initial state of a plain watch too.
-        let closes = self.options.wants_bookmarks && self.cached.description.has_watch_list;
+        let closes = self.parsed.options.wants_bookmarks && self.cached.description.has_watch_list;
         let start = Start {
             version,
-            closes_initial: closes && !matches!(self.paging.version, Version::Exactly(_)),
+            closes_initial: closes && !matches!(self.parsed.paging.version, Version::Exactly(_)),
             initial: page.objects,
+            origin: origin.map(Box::new),
         };
         let (handler, encoding) = (self.read.handler, self.cached.key.encoding);
         let stream = WatchStream::new(
             handler,
-            &self.options,
+            &self.parsed.options,
             start,
             watcher,
             state.namespace_watch,
-            self.encoder(),
+            encoder,
         );
         Ok(body::ok(encoding.stream_media_type(), stream.into_body()))
     }

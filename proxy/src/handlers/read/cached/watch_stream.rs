@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use kubeveil_cache::selector::Selector;
 use kubeveil_cache::wire::EventType;
-use kubeveil_cache::{Ending, Notice, Object, Watcher};
+use kubeveil_cache::{Ending, Notice, Object, Store, Watcher};
 use kubeveil_filters::Status;
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 use tokio_util::sync::WaitForCancellationFutureOwned;
 
 use crate::base::body::{self, Body, CHUNK};
 use crate::base::request::Shard;
-use crate::cacher::{NamespaceWatch, Namespaces, NamespacesError};
+use crate::cacher::{CachedResource, NamespaceWatch, Namespaces, NamespacesError};
 use crate::handlers::ReadHandler;
 use crate::handlers::error::{ApiError, Result};
 
@@ -36,11 +37,23 @@ pub(super) struct Start {
     pub initial: Vec<Arc<Object>>,
     /// Whether a bookmark marks the end of `initial`.
     pub closes_initial: bool,
+    /// Kept only by a watch that may need it, since there can be very many.
+    pub origin: Option<Box<Origin>>,
+}
+
+/// What a watch selects from where.
+pub(super) struct Origin {
+    pub cached: Arc<CachedResource>,
+    pub selector: Selector,
+    pub hiding: Option<&'static str>,
+    /// The store that it catches up on, if it began before the history of `cached`.
+    pub past: Option<Arc<Store>>,
 }
 
 pub(super) struct WatchStream {
     handler: Arc<ReadHandler>,
     watcher: Watcher,
+    origin: Option<Box<Origin>>,
     namespace_watch: Option<Box<NamespaceWatch>>,
     encoder: Encoder,
     shard: Option<Shard>,
@@ -59,7 +72,7 @@ enum Wake {
     HiddenEvent,
     Timer,
     Draining,
-    Relabelled(NamespacesError),
+    Relabel(Result<(), NamespacesError>),
 }
 
 impl WatchStream {
@@ -77,6 +90,7 @@ impl WatchStream {
         let mut stream = Self {
             handler: handler.clone(),
             watcher,
+            origin: start.origin,
             namespace_watch,
             encoder,
             shard: options.shard.clone(),
@@ -127,6 +141,7 @@ impl WatchStream {
             self.write_initial(out)?;
         }
         while out.is_empty() {
+            let is_idle = self.namespace_watch.is_some() && self.watcher.caught_up().is_some();
             let draining = async {
                 match &mut self.draining {
                     Some(draining) => draining.await,
@@ -139,15 +154,19 @@ impl WatchStream {
                 () = draining => Wake::Draining,
                 event = self.watcher.next() => Wake::Event(event),
                 () = self.watcher.hid_event(), if self.wants_bookmarks => Wake::HiddenEvent,
-                error = NamespaceWatch::broken(self.namespace_watch.as_deref_mut()) => Wake::Relabelled(error),
+                relabel = NamespaceWatch::relabel(self.namespace_watch.as_deref_mut()) => Wake::Relabel(relabel),
             };
             match wake {
-                Wake::Event(Ok(notice)) => self.write_queued(out, notice).await?,
+                Wake::Event(Ok(notice)) => self.write_queued(out, notice, is_idle).await?,
                 Wake::Event(Err(Ending::Overflowed)) => {
                     self.handler.metrics.slow_watchers.inc();
                     return Ok(false);
                 }
-                Wake::Event(Err(Ending::Retired)) => return Ok(false),
+                Wake::Event(Err(Ending::Retired)) => {
+                    if !self.leave_past() {
+                        return Ok(false);
+                    }
+                }
                 Wake::Event(Err(Ending::Expired)) => {
                     let shutdown = &self.handler.shutdown;
                     let delay = shutdown.spread(Duration::from_millis(5), MAX_EXPIRY_SPREAD);
@@ -155,7 +174,13 @@ impl WatchStream {
                     let message = format!("too old resource version: {}", self.sent);
                     return Err(Status::expired(message).into());
                 }
-                Wake::Relabelled(error) => return Err(error.into()),
+                Wake::Relabel(relabel) => {
+                    relabel?;
+                    // Otherwise an event is waiting, and it is checked before that.
+                    if let Some(version) = self.watcher.caught_up() {
+                        Box::pin(self.check_relabels(version)).await?;
+                    }
+                }
                 Wake::HiddenEvent => {
                     let due = (self.timer.deadline()).min(Instant::now() + BOOKMARK_AFTER_HIDDEN);
                     self.timer.as_mut().reset(due);
@@ -182,6 +207,39 @@ impl WatchStream {
         Ok(true)
     }
 
+    /// Moves from the store that it has caught up on to the current one, if it was on such a one.
+    fn leave_past(&mut self) -> bool {
+        let moved = self.origin.as_mut().and_then(|origin| {
+            let version = origin.past.take()?.position().max(self.sent);
+            let store = &origin.cached.store;
+            store
+                .watch_hiding(origin.selector.clone(), version, origin.hiding)
+                .ok()
+        });
+        moved.map(|watcher| self.watcher = watcher).is_some()
+    }
+
+    /// Fails if a relabel concerns an object that the client has at `version`.
+    async fn check_relabels(&mut self, version: u64) -> Result<()> {
+        if let (Some(watch), Some(origin)) = (&mut self.namespace_watch, &self.origin)
+            && watch.has_relabels()
+        {
+            let state = self.handler.cacher.state_at(&origin.cached, version).await;
+            watch.check(state.as_deref().map(|it| (it, &origin.selector)))?;
+        }
+        Ok(())
+    }
+
+    /// Whether the watch shows `object` at `version`, as far as its namespace decides.
+    async fn admit(&mut self, object: &Object, version: u64, is_new: bool) -> Result<bool> {
+        if let Some(watch) = &mut self.namespace_watch {
+            watch.advance(version, is_new).await?;
+            watch.await_namespace(object).await?;
+        }
+        self.check_relabels(version - 1).await?;
+        Ok((self.namespace_watch.as_ref()).map_or(Ok(true), |it| it.admits(object))?)
+    }
+
     fn write_initial(&mut self, out: &mut Vec<u8>) -> Result<()> {
         if self.initial.len() > 16 {
             out.reserve(CHUNK + CHUNK / 4);
@@ -201,14 +259,19 @@ impl WatchStream {
     }
 
     /// Writes `first` and the events queued behind it, so that a burst takes few writes.
-    async fn write_queued(&mut self, out: &mut Vec<u8>, first: Notice) -> Result<()> {
+    async fn write_queued(
+        &mut self,
+        out: &mut Vec<u8>,
+        first: Notice,
+        mut is_new: bool,
+    ) -> Result<()> {
         let mut next = Some(first);
         while let Some(notice) = next {
             let (object, version) = (notice.object()?, notice.event.version);
             let mut is_shown = self.shard.as_ref().is_none_or(|it| it.contains(object));
-            if let Some(namespace_watch) = &mut self.namespace_watch {
-                Box::pin(namespace_watch.reach(version)).await?;
-                is_shown &= namespace_watch.admits(object)?;
+            if self.namespace_watch.is_some() {
+                is_shown &=
+                    Box::pin(self.admit(object, version, std::mem::take(&mut is_new))).await?;
             }
             if is_shown {
                 self.write(out, notice.kind, object)?;
@@ -235,8 +298,9 @@ impl WatchStream {
         let reached = self.watcher.caught_up().filter(|it| *it > self.sent);
         if let Some(version) = reached.filter(|_| self.wants_bookmarks) {
             if let Some(namespace_watch) = &mut self.namespace_watch {
-                namespace_watch.reach(version).await?;
+                namespace_watch.advance(version, false).await?;
             }
+            self.check_relabels(version).await?;
             self.encoder.write_bookmark(out, version, false)?;
             self.sent = version;
         }

@@ -42,7 +42,7 @@ pub(super) async fn serve(read: &Read<'_>, body: Body) -> Result<Response<Body>>
     let response = answer(read, body).await?;
     // Only now, so that an unauthorized caller learns nothing about namespaces.
     if response.status().is_success() {
-        read.check_relist().await?;
+        read.check_relist(None).await?;
     }
     Ok(response)
 }
@@ -124,7 +124,7 @@ async fn list(read: &Read<'_>, filter: &Filter, query: Query) -> Result<Response
     let mut namespaces = Namespaces::default();
     if plan.overlay().reads_namespaces() {
         let version = reply.list()?.meta.version;
-        namespaces = Namespaces::reaching(read.cacher(), plan, Some(version)).await?;
+        namespaces = read.namespaces(Some(version)).await?;
     }
     Ok(filter.list(&[reply], &namespaces, None, |_| true)?)
 }
@@ -153,7 +153,7 @@ async fn list_each(read: &Read<'_>, filter: &Filter, chosen: &[String]) -> Resul
         .map(|it| it.list())
         .transpose()?
         .map_or(0, |it| it.meta.version);
-    let namespaces = Namespaces::reaching(read.cacher(), plan, Some(version)).await?;
+    let namespaces = read.namespaces(Some(version)).await?;
     let meta = ListMeta {
         version,
         ..ListMeta::default()

@@ -5,6 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures::FutureExt;
 use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, Response, StatusCode};
 use kubeveil_cache::Object;
@@ -15,7 +16,7 @@ use super::VERSION_AND_PAGING;
 use crate::base::body::{self, Body};
 use crate::base::request::{Query, name_selector};
 use crate::cacher::NamespaceWatch;
-use crate::cacher::{Form, Namespaces, StoreKey};
+use crate::cacher::{Form, Namespaces, NamespacesError, StoreKey};
 use crate::client::{ClientError, Events, encoding_of};
 use crate::handlers::error::{ApiError, Result};
 use crate::handlers::read::options::Version;
@@ -92,6 +93,7 @@ pub(super) async fn serve(
         matching: HashMap::new(),
         remembered_bytes: 0,
         columns: None,
+        is_new: false,
     };
     match stream.start(read, query).await {
         Err(error) if error.status().code == 410 => {
@@ -123,6 +125,15 @@ struct Stream {
     remembered_bytes: usize,
     /// A Table's columns come once, so they wait here while its first events are dropped.
     columns: Option<Vec<u8>>,
+    /// Whether the watch had to wait for the event at hand.
+    is_new: bool,
+}
+
+async fn next_frame(events: &mut Events) -> (Result<Option<Frame>, ClientError>, bool) {
+    match events.next().now_or_never() {
+        Some(frame) => (frame, false),
+        None => (events.next().await, true),
+    }
 }
 
 impl Stream {
@@ -134,11 +145,10 @@ impl Stream {
             .namespaces;
         let version = match resumed {
             Some(version) => read.check_rules_since(version).map(|()| version)?,
-            None => Namespaces::reaching(read.cacher(), plan, None)
-                .await?
-                .version(),
+            None => read.namespaces(None).await?.version(),
         };
         self.namespace_watch = read.watch_namespaces(scope.as_deref(), version).await?;
+        self.check_relabels()?;
         if resumed.is_none() || !plan.has_derived_terms() {
             return Ok(());
         }
@@ -161,9 +171,9 @@ impl Stream {
         let (request, plan, encoding) = (read.request, &read.plan, self.events.encoding);
         let (resource, namespace) = (&request.info.resource, &request.info.namespace);
         let key = StoreKey {
-            resource: resource.clone(),
             encoding,
             form: Form::of(self.filter.negotiated().is_metadata_only),
+            ..StoreKey::json(resource.clone())
         };
         let cached = read
             .cacher()
@@ -213,8 +223,14 @@ impl Stream {
             let frame = tokio::select! {
                 biased;
                 status = &mut self.interrupted => return status.map_or(Ok(None), |it| Err(it.into())),
-                error = NamespaceWatch::broken(self.namespace_watch.as_deref_mut()) => return Err(error.into()),
-                frame = self.events.next() => frame?,
+                relabel = NamespaceWatch::relabel(self.namespace_watch.as_deref_mut()) => {
+                    relabel?;
+                    return Err(NamespacesError::Relabelled.into());
+                }
+                (frame, is_new) = next_frame(&mut self.events) => {
+                    self.is_new = is_new;
+                    frame?
+                }
             };
             let Some(frame) = frame else {
                 return Ok(None);
@@ -233,7 +249,7 @@ impl Stream {
             Single::Table(table) => return self.translate_table(frame, &table).await,
             Single::Object(object, envelope) => (Arc::new(object), envelope),
         };
-        self.reach(object.version()).await?;
+        self.reach(object.version(), Some(&object)).await?;
         if frame.kind == EventType::Bookmark {
             let object = self.filter.bookmark(self.events.encoding, &frame.object)?;
             return Ok(Some(Frame { object, ..*frame }));
@@ -254,11 +270,12 @@ impl Stream {
         if let Some(columns @ [b'[', ..]) = json::member(&frame.object, "columnDefinitions")? {
             self.columns = Some(columns.to_vec());
         }
-        self.reach(table.meta.version).await?;
+        self.reach(table.meta.version, None).await?;
         let (mut kind, mut rows) = (frame.kind, Vec::new());
         for row in &table.items {
             match self.filter.object_of_row(row)?.map(Arc::new) {
                 Some(object) if frame.kind != EventType::Bookmark => {
+                    self.reach(table.meta.version, Some(&object)).await?;
                     let Some(judged) = self.judge(frame.kind, &object)? else {
                         return Ok(None);
                     };
@@ -276,11 +293,21 @@ impl Stream {
         Ok(Some(Frame { kind, object }))
     }
 
-    async fn reach(&mut self, version: u64) -> Result<()> {
-        match &mut self.namespace_watch {
-            Some(namespace_watch) => Ok(namespace_watch.reach(version).await?),
-            None => Ok(()),
+    async fn reach(&mut self, version: u64, object: Option<&Object>) -> Result<()> {
+        if let Some(namespace_watch) = &mut self.namespace_watch {
+            namespace_watch
+                .advance(version, std::mem::take(&mut self.is_new))
+                .await?;
+            if let Some(object) = object {
+                namespace_watch.await_namespace(object).await?;
+            }
         }
+        self.check_relabels()
+    }
+
+    /// With no store to show which objects the client has, any relabel in its scope ends the watch.
+    fn check_relabels(&mut self) -> Result<()> {
+        Ok((self.namespace_watch.as_mut()).map_or(Ok(()), |it| it.check(None))?)
     }
 
     /// The event that the client gets, if any. For an object that leaves the selector by a change,

@@ -15,8 +15,9 @@ use tokio::time::Instant;
 
 use super::WriteRequest;
 use crate::base::backoff::Backoff;
+use crate::base::high_water::Shown;
 use crate::base::request::{Query, name_selector};
-use crate::client::{ClientError, Credentials, Events, Reply, UpstreamRequest};
+use crate::client::{ClientError, Events, Reply, UpstreamRequest};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::Result;
 
@@ -132,7 +133,7 @@ impl Wait<'_> {
             .with("resourceVersion", &self.version)
             .with_field_term(&name_selector(&self.name));
         let outgoing = self.to_upstream(query.on(&info.resource.path(&info.namespace, "")));
-        let mut events = Events::of(upstream.open(Credentials::OWN, outgoing).await?).await?;
+        let mut events = Events::of(upstream.open_own(outgoing).await?).await?;
         while let Some(frame) = events
             .next()
             .await?
@@ -169,6 +170,9 @@ impl Wait<'_> {
             return Ok(Some(End::Deleted));
         }
         object.resource_version().clone_into(&mut self.version);
+        // The creator learns of this version, whoever wrote it.
+        let (request, shown) = (self.request, self.version.parse());
+        request.record_shown(shown.map_or(Shown::Unknown, Shown::Version));
         let marks = Marks::of(&object);
         let end = match &marks {
             _ if object.is_being_deleted() => Some(End::Deleted),

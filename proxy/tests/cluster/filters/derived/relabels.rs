@@ -166,3 +166,101 @@ async fn a_resumed_metadata_watch_gets_only_metadata(source: Source) {
         assert!(!departed.to_string().contains("hidden"), "{departed}");
     }
 }
+
+/// Widgets that get the label `team` from their namespace.
+fn team_rule(widgets: &Widgets) -> Value {
+    json!({"derivedLabels": [{"resources": [widgets.crd.resource], "key": "team", "namespaceLabel": "team"}]})
+}
+
+#[tokio::test]
+async fn a_relabel_spares_the_watches_with_no_object_there_and_the_relists_are_hits() {
+    let widgets = Widgets::create(2, 10).await;
+    let (cluster, empty) = (widgets.cluster, widgets.cluster.namespace().await);
+    let (_tap, proxy) = widgets.warm_proxy(team_rule(&widgets)).await;
+    let all = Request::get(widgets.crd.everywhere());
+    let start = decode(&proxy.warm(all.clone().at("0")).await)
+        .version()
+        .to_owned();
+    let mut of_all = proxy.watch(all.clone().at(&start)).await.served(Hit);
+    let mut of_none = proxy
+        .watch(all.clone().labels("n=later").at(&start))
+        .await
+        .served(Hit);
+
+    cluster
+        .patch(empty.itself(), json!({}).labelled("team", "a"))
+        .await;
+    // A fresh list shows that the proxy has the relabel.
+    proxy.send(&all).await;
+    cluster
+        .create(widgets.crd.within(&empty), widgets.crd.object("new"))
+        .await;
+    assert_eq!(of_all.expect("ADDED", "new").await.label("team"), Some("a"));
+
+    cluster
+        .patch(widgets.ns.itself(), json!({}).labelled("team", "b"))
+        .await;
+    expect_gone(of_all).await;
+    for version in ["0", &start, ""] {
+        let reply = proxy.send(all.clone().labels("n=0").at(version)).await;
+        Hit.check(reply.header("cache-status")).unwrap();
+        assert_eq!(items(&reply)[0].label("team"), Some("b"));
+    }
+    widgets.patch("w1", json!({}).labelled("n", "later")).await;
+    assert_eq!(of_none.expect("ADDED", "w1").await.label("team"), Some("b"));
+}
+
+#[tokio::test]
+async fn an_event_waits_for_no_proof_and_a_late_relabel_still_reaches_a_client_that_left() {
+    let widgets = Widgets::create(1, 10).await;
+    let cluster = widgets.cluster;
+    let tap = Tap::on("namespaces", cluster.plane.apiserver().endpoint()).await;
+    let options = ProxyOptions {
+        config: Some(team_rule(&widgets).to_string()),
+        ..ProxyOptions::default()
+    };
+    let proxy = cluster.proxy_via(tap.endpoint(), options).await;
+    let mut events = proxy.watch_from(widgets.list().at("0"), Hit).await;
+    events.expect("ADDED", "w0").await;
+    eventually("the feed", async || same(tap.open_watches(), 1)).await;
+
+    tap.delay(std::time::Duration::from_secs(3600));
+    let lists = tap.requests("limit=").len();
+    cluster
+        .patch(widgets.ns.itself(), json!({}).labelled("team", "late"))
+        .await;
+    widgets.patch("w0", json!({}).labelled("k", "v")).await;
+    let seen = events.expect("MODIFIED", "w0").await;
+    assert_eq!(
+        (seen.label("team"), tap.requests("limit=").len()),
+        (None, lists)
+    );
+    drop(events);
+
+    tap.delay(std::time::Duration::ZERO);
+    tap.cut();
+    eventually("the relabel", async || {
+        let get = Request::get(widgets.path() + "/w0").at("0");
+        same(proxy.json(get).await.label("team"), Some("late"))
+    })
+    .await;
+    expect_gone(proxy.watch(widgets.list().at(seen.version())).await).await;
+}
+
+#[tokio::test]
+async fn a_new_proxy_sends_no_410_for_changes_of_namespaces_that_alter_no_label() {
+    let widgets = Widgets::create(1, 10).await;
+    let (cluster, before) = (widgets.cluster, widgets.write_elsewhere().await);
+    cluster
+        .namespace_from(named(&unique("empty")).labelled("team", "a"))
+        .await;
+    cluster
+        .patch(widgets.ns.itself(), json!({}).annotated("k", "v"))
+        .await;
+    let (_tap, proxy) = widgets.cold_proxy(team_rule(&widgets)).await;
+    let mut events = proxy
+        .watch(Request::get(widgets.crd.everywhere()).at(before))
+        .await;
+    widgets.patch("w0", json!({}).labelled("k", "v")).await;
+    events.expect("MODIFIED", "w0").await;
+}

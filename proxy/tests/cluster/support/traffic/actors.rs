@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 use super::Ledger;
 use super::steps::{self, Steps};
 use crate::support::wire::protobuf_event;
-use crate::support::{Client, Hit, JSON, Namespace, Object, Request, decode, items};
+use crate::support::{BOUNDED, Client, Hit, JSON, Namespace, Object, Request, decode, items};
 
 const PAUSE: Duration = Duration::from_millis(30);
 /// A request through the proxy is given up after this long, as it may be in a black hole.
@@ -21,6 +21,7 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub struct Actor {
     pub direct: Client,
+    pub writer: Client,
     pub proxied: Client,
     pub ns: Namespace,
     pub version: &'static str,
@@ -39,9 +40,14 @@ impl Ledger {
         self.known[writer] = self.known[writer].max(first);
     }
 
+    fn count_hit(&mut self, source: &str) -> usize {
+        self.tally.bounded += usize::from(source == BOUNDED);
+        usize::from(source == BOUNDED || Hit.check(source).is_ok())
+    }
+
     fn check_state(&mut self, source: &str, known: Steps, objects: &[Value]) -> Result<Steps> {
         self.tally.lists += 1;
-        self.tally.list_hits += usize::from(Hit.check(source).is_ok());
+        self.tally.list_hits += self.count_hit(source);
         let Some(steps) = steps::of_state(objects) else {
             (self.tally.violations).push(format!("wrong: [{source}] shows {objects:?}"));
             anyhow::bail!("no state");
@@ -76,7 +82,7 @@ impl Actor {
         for step in steps::FIRST + 1.. {
             self.ledger.lock().sent[writer] = step;
             let (request, if_repeated) = steps::request(&self.ns, writer, step);
-            while !(self.direct.send(&request).await)
+            while !(self.writer.send(&request).await)
                 .is_ok_and(|reply| reply.status.is_success() || reply.status == if_repeated)
             {
                 sleep(PAUSE * 5).await;
@@ -141,7 +147,7 @@ impl Actor {
         let found = (reply.status == 200).then(|| decode(&reply));
         let (source, mut ledger) = (reply.header("cache-status"), self.ledger.lock());
         ledger.tally.gets += 1;
-        ledger.tally.get_hits += usize::from(Hit.check(source).is_ok());
+        ledger.tally.get_hits += ledger.count_hit(source);
         let steps = steps::of_get(number, found.as_ref());
         ledger.check(&format!("a get [{source}]"), 0, known, steps);
         Ok(())
@@ -225,6 +231,7 @@ impl Actor {
                 let (writer, step) = steps::of_event(&kind, &object);
                 let last = std::mem::replace(&mut ledger.watched[watcher][writer], step);
                 ledger.tally.events += 1;
+                ledger.known[writer] = step.max(ledger.known[writer]);
                 if step != last + 1 {
                     (ledger.tally.violations)
                         .push(format!("a watch went from step {last} to {step}"));

@@ -1,9 +1,12 @@
 //! Writers, readers and watchers that run through a test, and check every answer.
 //!
-//! Each writer goes straight to the apiserver and takes numbered [`steps`], so any state or event
+//! Each writer takes numbered [`steps`], so any state or event
 //! tells how far it had come. That makes it a register with one writer and rising values. Reads of
 //! such a register are linearizable exactly if none returns less than a write or a read that had
 //! finished before it began, and none returns more than has been sent.
+//!
+//! Writers go straight to the apiserver. With `cache.maxStaleness` they go through the proxy, and the
+//! same rule is then read-your-writes and monotonic reads.
 
 mod actors;
 mod steps;
@@ -27,6 +30,8 @@ pub struct Tally {
     pub lists: usize,
     /// Those of them that the cache served.
     pub list_hits: usize,
+    /// Gets and lists that the cache served with no proof.
+    pub bounded: usize,
     /// Gets that were checked.
     pub gets: usize,
     /// Those of them that the cache served.
@@ -64,11 +69,21 @@ pub struct Traffic {
 impl Traffic {
     /// Starts once the cache holds ConfigMaps. Reads must be fresh.
     pub async fn start(direct: &Api, proxied: &Api) -> Self {
-        Self::start_with(direct, proxied, "").await
+        Self::start_with(direct, direct, proxied, "").await
     }
 
-    /// The same with reads that name this resourceVersion.
-    pub async fn start_with(direct: &Api, proxied: &Api, version: &'static str) -> Self {
+    /// The same with writers that go through the proxy.
+    pub async fn writing_through(direct: &Api, proxied: &Api) -> Self {
+        Self::start_with(direct, proxied, proxied, "").await
+    }
+
+    /// The same with any writer, and reads that name this resourceVersion.
+    pub async fn start_with(
+        direct: &Api,
+        writer: &Api,
+        proxied: &Api,
+        version: &'static str,
+    ) -> Self {
         let name = super::named(&super::unique("traffic"));
         let ns = Namespace::named(direct.create("/api/v1/namespaces", name).await.name());
         for writer in 0..WRITERS {
@@ -90,6 +105,7 @@ impl Traffic {
         };
         let actor = Actor {
             direct: direct.client.clone(),
+            writer: writer.client.clone(),
             proxied: proxied.client.clone(),
             ns,
             version,

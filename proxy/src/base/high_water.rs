@@ -1,0 +1,251 @@
+//! For each resource, the newest state that this replica has shown or acknowledged to anyone.
+//!
+//! An answer that has no proof of freshness must not be older than that. Marks exist only for
+//! stores that may give such answers, so nothing is recorded without `cache.maxStaleness`.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use dashmap::DashMap;
+use kubeveil_cache::Snapshot;
+use parking_lot::Mutex;
+
+/// Beyond this many, the oldest counts as a state of unknown version.
+const MAX_GONE: usize = 64;
+/// The apiserver gives a request 60 s, and a write whose reply was lost can land until then.
+const IN_DOUBT: Duration = Duration::from_secs(65);
+
+/// What a reply or an event has told of a resource.
+#[derive(Clone, Copy)]
+pub enum Shown<'a> {
+    /// An object at this version.
+    Version(u64),
+    /// All that a store holds.
+    State(&'a Snapshot),
+    /// The object of this name is gone, or on its way.
+    Gone(&'a str),
+    /// Some state up to now.
+    Unknown,
+    /// A write that may yet happen.
+    InDoubt,
+}
+
+/// Why a snapshot is too old.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Shortfall {
+    /// An event that is on its way may mend it.
+    Behind,
+    NeedsProof,
+}
+
+pub struct HighWaterMark {
+    /// That of its stores; empty for all.
+    namespace: String,
+    level: Mutex<Level>,
+}
+
+struct Level {
+    version: u64,
+    /// Of the state at `version`, where that is known. A quiet store that is behind only in its
+    /// position shows by this that it has the same objects.
+    digest: Option<u64>,
+    raised_at: Instant,
+    /// Only a proof that begins after this time covers all that has been shown.
+    unknown_until: Option<Instant>,
+    /// Namespace, name and time. Each matters only to a snapshot that still has the object.
+    gone: VecDeque<(String, String, Instant)>,
+}
+
+impl Level {
+    fn raise(&mut self, version: u64, digest: Option<u64>) {
+        if version > self.version || (version == self.version && digest.is_some()) {
+            (self.version, self.digest, self.raised_at) = (version, digest, Instant::now());
+        }
+    }
+
+    fn needs_proof_after(&mut self, time: Instant) {
+        self.unknown_until = self.unknown_until.max(Some(time));
+    }
+}
+
+impl HighWaterMark {
+    fn record(&self, namespace: &str, shown: Shown<'_>) {
+        let (mut level, now) = (self.level.lock(), Instant::now());
+        let (is_same_scope, is_wider) = (self.namespace == namespace, self.namespace.is_empty());
+        match shown {
+            _ if !(is_same_scope || is_wider || namespace.is_empty()) => {}
+            Shown::InDoubt => level.needs_proof_after(now + IN_DOUBT),
+            Shown::State(it) if is_same_scope => level.raise(it.version(), Some(it.digest())),
+            Shown::Version(version) if is_same_scope || is_wider => level.raise(version, None),
+            Shown::Gone(name) => {
+                (level.gone).push_back((namespace.to_owned(), name.to_owned(), now));
+                if level.gone.len() > MAX_GONE
+                    && let Some((.., at)) = level.gone.pop_front()
+                {
+                    level.needs_proof_after(at);
+                }
+            }
+            _ => level.needs_proof_after(now),
+        }
+    }
+
+    /// Records that `proven` has every write that finished before `began`.
+    pub fn confirm(&self, proven: &Snapshot, began: Instant) {
+        let mut level = self.level.lock();
+        // A restored cluster goes back to lower versions.
+        if level.raised_at < began {
+            level.version = 0;
+        }
+        level.raise(proven.version(), Some(proven.digest()));
+        level.unknown_until.take_if(|until| *until < began);
+        level.gone.retain(|(.., at)| *at >= began);
+    }
+
+    /// Whether a proof that begins now would let later reads do without.
+    pub fn can_be_confirmed(&self) -> bool {
+        (self.level.lock().unknown_until).is_none_or(|until| until <= Instant::now())
+    }
+
+    /// The version at which `snapshot` may be shown.
+    pub fn admit(&self, snapshot: &Snapshot) -> Result<u64, Shortfall> {
+        let level = self.level.lock();
+        if level.unknown_until.is_some() {
+            return Err(Shortfall::NeedsProof);
+        }
+        if snapshot.version() < level.version && level.digest != Some(snapshot.digest()) {
+            return Err(Shortfall::Behind);
+        }
+        let mut gone = level.gone.iter();
+        match gone.any(|(namespace, name, _)| snapshot.get(namespace, name).is_some()) {
+            true => Err(Shortfall::Behind),
+            false => Ok(snapshot.version().max(level.version)),
+        }
+    }
+}
+
+/// By resource. All its versions and representations share a mark.
+#[derive(Default)]
+pub struct HighWaterMarks(DashMap<String, Vec<Weak<HighWaterMark>>>);
+
+/// Two groups serve the same Events, and a Binding changes its pod.
+fn stored_as(resource: &str) -> &str {
+    match resource {
+        "events.events.k8s.io" => "events",
+        "bindings" => "pods",
+        _ => resource,
+    }
+}
+
+impl HighWaterMarks {
+    /// The mark is kept for as long as it is held. A new one admits nothing until it is confirmed.
+    pub fn track(&self, resource: &str, namespace: &str) -> Arc<HighWaterMark> {
+        self.0.retain(|_, marks| {
+            marks.retain(|it| it.strong_count() > 0);
+            !marks.is_empty()
+        });
+        let mut marks = self.0.entry(stored_as(resource).to_owned()).or_default();
+        let known = (marks.iter().filter_map(Weak::upgrade)).find(|it| it.namespace == namespace);
+        known.unwrap_or_else(|| {
+            let level = Mutex::new(Level {
+                version: 0,
+                digest: None,
+                raised_at: Instant::now(),
+                unknown_until: Some(Instant::now()),
+                gone: VecDeque::new(),
+            });
+            let namespace = namespace.to_owned();
+            let mark = Arc::new(HighWaterMark { namespace, level });
+            marks.push(Arc::downgrade(&mark));
+            mark
+        })
+    }
+
+    pub fn is_tracked(&self, resource: &str) -> bool {
+        self.0.contains_key(stored_as(resource))
+    }
+
+    /// Must come before a client can learn of `shown`, which is about `namespace` (empty for all).
+    pub fn record(&self, resource: &str, namespace: &str, shown: Shown<'_>) {
+        if let Some(marks) = self.0.get(stored_as(resource)) {
+            for mark in marks.iter().filter_map(Weak::upgrade) {
+                mark.record(namespace, shown);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kubeveil_cache::Ingest;
+    use kubeveil_cache::wire::Encoding;
+
+    use super::Shortfall::{Behind, NeedsProof};
+    use super::*;
+
+    /// Objects of the namespace `a`, each named as its version.
+    fn state(version: u64, objects: &[u64]) -> Snapshot {
+        let mut snapshot = Snapshot::default();
+        for it in objects {
+            let metadata = format!(r#""name":"{it}","namespace":"a","resourceVersion":"{it}""#);
+            let json = format!(r#"{{"metadata":{{{metadata}}}}}"#);
+            let object = Ingest::new(Encoding::Json, Vec::new(), None).object(json.as_bytes());
+            snapshot.insert(Arc::new(object.unwrap()));
+        }
+        snapshot.at_version(version)
+    }
+
+    fn soon() -> Instant {
+        Instant::now() + Duration::from_millis(1)
+    }
+
+    fn confirmed(namespace: &str) -> (HighWaterMarks, Arc<HighWaterMark>) {
+        let marks = HighWaterMarks::default();
+        let mark = marks.track("pods", namespace);
+        assert_eq!(mark.admit(&state(10, &[5])), Err(NeedsProof));
+        mark.confirm(&state(10, &[5]), soon());
+        (marks, mark)
+    }
+
+    #[test]
+    fn a_store_that_is_behind_only_in_its_position_answers_at_the_newest_version() {
+        let (marks, mark) = confirmed("");
+        assert_eq!(mark.admit(&state(7, &[5])), Ok(10));
+        assert_eq!(mark.admit(&state(4, &[])), Err(Behind));
+        marks.record("pods", "a", Shown::Version(12));
+        assert_eq!(mark.admit(&state(10, &[5])), Err(Behind));
+        assert_eq!(mark.admit(&state(12, &[5, 12])), Ok(12));
+    }
+
+    #[test]
+    fn a_deleted_object_keeps_back_only_the_snapshots_that_have_it() {
+        let (marks, mark) = confirmed("");
+        marks.record("pods", "a", Shown::Gone("5"));
+        assert_eq!(mark.admit(&state(10, &[5])), Err(Behind));
+        assert_eq!(mark.admit(&state(11, &[])), Ok(11));
+        (0..MAX_GONE).for_each(|_| marks.record("pods", "a", Shown::Gone("other")));
+        assert_eq!(mark.admit(&state(11, &[])), Err(NeedsProof));
+    }
+
+    #[test]
+    fn only_a_later_proof_covers_an_unknown_state_and_none_covers_a_write_in_doubt() {
+        let ((marks, mark), earlier, state) = (confirmed(""), Instant::now(), state(10, &[5]));
+        marks.record("bindings", "a", Shown::Unknown);
+        mark.confirm(&state, earlier);
+        assert_eq!(mark.admit(&state), Err(NeedsProof));
+        mark.confirm(&state, soon());
+        assert_eq!(mark.admit(&state), Ok(10));
+        marks.record("pods", "a", Shown::InDoubt);
+        mark.confirm(&state, soon());
+        assert_eq!(mark.admit(&state), Err(NeedsProof));
+    }
+
+    #[test]
+    fn the_mark_of_a_namespace_minds_that_namespace_and_the_whole_cluster() {
+        let ((marks, mark), state) = (confirmed("a"), state(10, &[5]));
+        marks.record("pods", "b", Shown::Version(20));
+        assert_eq!(mark.admit(&state), Ok(10));
+        marks.record("pods", "", Shown::Unknown);
+        assert_eq!(mark.admit(&state), Err(NeedsProof));
+    }
+}

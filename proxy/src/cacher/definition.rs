@@ -1,0 +1,54 @@
+//! Noticing that the CRD of a store has changed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kubeveil_cache::Object;
+use kubeveil_cache::selector::{NAME_FIELD, Selector, Term};
+use kubeveil_cache::wire::FieldPath;
+use tokio::time::sleep;
+
+use super::{CachedResource, Cacher, StoreKey, definitions};
+
+/// The feed of a deleted CRD has this long to deliver the rest, unless the apiserver ends it.
+const LAST_EVENTS: Duration = Duration::from_secs(2);
+
+/// Returns when the store's CRD is changed or deleted; never, if it has none that can be watched.
+pub(super) async fn definition_changed(cacher: &Arc<Cacher>, cached: &CachedResource) {
+    let Some((uid, generation)) = &cached.description.definition else {
+        return std::future::pending().await;
+    };
+    let name = cached.key.resource.name();
+    let paths = ["uid", "generation"].map(|key| FieldPath::of(["metadata", key]));
+    let is_same = |definition: &Object| {
+        let found = definition.document().read_all(&[&paths[0], &paths[1]]);
+        let found = found.unwrap_or_default();
+        found
+            .iter()
+            .filter_map(|it| it.scalar())
+            .eq([uid, generation])
+    };
+    let entry = cacher.pin(&StoreKey::metadata(definitions()));
+    let selector = Selector {
+        fields: vec![Term::equals(NAME_FIELD, name)],
+        ..Selector::default()
+    };
+    loop {
+        let store = entry.filled().await.store.clone();
+        let snapshot = store.snapshot();
+        if snapshot.get("", name).is_some_and(|it| !is_same(it)) {
+            return;
+        }
+        if let Ok(watcher) = store.watch(selector.clone(), snapshot.version()) {
+            while let Ok(notice) = watcher.next().await {
+                match &notice.event.after {
+                    Some(definition) if is_same(definition) => {}
+                    Some(_) => return,
+                    // The deletions of its objects came first, but travel on another connection.
+                    None => return sleep(LAST_EVENTS).await,
+                }
+            }
+        }
+        tokio::task::yield_now().await;
+    }
+}

@@ -1,0 +1,229 @@
+//! Moving a forwarded watch onto a store, as soon as one has all that follows its last event.
+//!
+//! The apiserver authorizes a watch once, as it starts, so the move needs no review.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use http::Response;
+use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
+use http_body_util::{BodyDataStream, BodyExt};
+use kubeveil_cache::wire::{Encoding, EventType, Frame, Frames};
+use kubeveil_filters::{Plan, Status};
+
+use super::cached::{self, Parsed};
+use super::options::Version;
+use super::{Read, ReadHandler};
+use crate::base::body::{self, Body, BoxError};
+use crate::base::cache_status::Bypass;
+use crate::base::high_water::Shown;
+use crate::base::request::Verb;
+use crate::cacher::{CachedResource, Form, StoreKey};
+use crate::client::{encoding_of, version_of};
+use crate::handlers::RequestContext;
+
+/// How often a store that is down is looked at again.
+const RETRY: Duration = Duration::from_secs(1);
+
+/// A watch that a store could take over.
+pub(super) struct Handover {
+    handler: Arc<ReadHandler>,
+    /// As the client sent it.
+    request: RequestContext,
+    /// With bookmarks, which alone move the position of a quiet watch.
+    upstream_request: Option<Box<RequestContext>>,
+    plan: Plan,
+    key: StoreKey,
+    arrived: Instant,
+    wants_bookmarks: bool,
+    /// The client has every change up to here. `None` during its initial state, which has no order.
+    position: Option<u64>,
+    has_sent: bool,
+    /// False once a store has turned it down.
+    may_move: bool,
+}
+
+impl Handover {
+    pub fn of(read: &Read<'_>, parsed: &Parsed<'_>, reason: Bypass) -> Option<Self> {
+        use Bypass::{FeedDown, Filling, History, Relabelled, Unproven};
+        let will_pass = matches!(reason, Filling | Unproven | History | FeedDown | Relabelled);
+        if read.request.info.verb != Verb::Watch || !will_pass {
+            return None;
+        }
+        let mut upstream_request = Box::new(read.request.clone());
+        upstream_request.head.headers.remove(ACCEPT_ENCODING);
+        // The first event of a Table has its columns, and so must not be one that is left out.
+        if parsed.key.form != Form::Table {
+            upstream_request.query = read.request.query.with("allowWatchBookmarks", "true");
+        }
+        Some(Self {
+            handler: read.handler.clone(),
+            request: read.request.clone(),
+            upstream_request: Some(upstream_request),
+            plan: read.plan.clone(),
+            key: parsed.key.clone(),
+            arrived: read.arrived,
+            wants_bookmarks: parsed.options.wants_bookmarks,
+            position: match parsed.paging.version {
+                Version::Exactly(version) => Some(version),
+                _ => None,
+            },
+            has_sent: false,
+            may_move: true,
+        })
+    }
+
+    pub fn upstream_read(&self) -> Read<'_> {
+        let request = self.upstream_request.as_deref().unwrap_or(&self.request);
+        Read::new(&self.handler, request, self.plan.clone())
+    }
+
+    /// `response` is the answer to [`upstream_read`](Self::upstream_read).
+    pub fn wrap(mut self, response: Response<Body>) -> Response<Body> {
+        let headers = response.headers();
+        let encoding = encoding_of(headers).ok();
+        let Some(encoding) = encoding.filter(|_| !headers.contains_key(CONTENT_ENCODING)) else {
+            return response;
+        };
+        (self.upstream_request, self.may_move) = (None, encoding == self.key.encoding);
+        response.map(|body| {
+            let upstream = Forwarded {
+                chunks: body.into_data_stream(),
+                frames: Frames::new(encoding),
+                encoding,
+            };
+            let steps = futures::stream::try_unfold(Some((self, upstream)), async |state| {
+                let Some((mut handover, mut upstream)) = state else {
+                    return Ok::<_, BoxError>(None);
+                };
+                Ok(handover.step(&mut upstream).await?.map(|step| match step {
+                    Step::Events(events) => (once(events), Some((handover, upstream))),
+                    Step::Rest(rest) => (Box::pin(rest.into_data_stream()) as Chunks, None),
+                }))
+            });
+            body::stream(steps.try_flatten())
+        })
+    }
+
+    async fn step(&mut self, upstream: &mut Forwarded) -> Result<Option<Step>, BoxError> {
+        let mut out = Vec::new();
+        while out.is_empty() {
+            let chunk = tokio::select! {
+                biased;
+                cached = self.store(self.position), if self.may_move && self.position.is_some() => {
+                    match self.take_over(cached).await {
+                        Some(rest) => return Ok(Some(Step::Rest(rest))),
+                        None => self.may_move = false,
+                    }
+                    continue;
+                }
+                chunk = upstream.chunks.next() => chunk,
+            };
+            let Some(chunk) = chunk.transpose()? else {
+                return Ok(None);
+            };
+            upstream.frames.push(&chunk);
+            while let Some(frame) = upstream.frames.pop()? {
+                if self.failed_to_start(&frame, upstream.encoding)
+                    && let Ok(cached) =
+                        tokio::time::timeout(cached::FILL_TIMEOUT, self.store(None)).await
+                    && let Some(rest) = self.take_over(cached).await
+                {
+                    return Ok(Some(Step::Rest(rest)));
+                }
+                if self.pass(&frame, upstream.encoding) {
+                    frame.write(&mut out, upstream.encoding);
+                }
+            }
+        }
+        Ok(Some(Step::Events(out.into())))
+    }
+
+    /// On an old etcd the apiserver cannot give the initial state, but a store can.
+    fn failed_to_start(&self, frame: &Frame, encoding: Encoding) -> bool {
+        let status = || Status::from_body(encoding, &frame.object);
+        frame.kind == EventType::Error
+            && (self.may_move && !self.has_sent && self.position.is_none())
+            && status().is_some_and(|it| it.code >= 500)
+    }
+
+    /// Moves the position past `frame`, and returns whether the client gets it.
+    fn pass(&mut self, frame: &Frame, encoding: Encoding) -> bool {
+        let version = version_of(encoding, &frame.object);
+        let is_bookmark = frame.kind == EventType::Bookmark;
+        self.may_move &= frame.kind != EventType::Error && version.is_some();
+        if !is_bookmark && let Some(version) = version {
+            self.request.record_shown(Shown::Version(version));
+        }
+        // A client that allows bookmarks may be owed the one that ends the initial state.
+        let is_change = frame.kind != EventType::Added && !self.wants_bookmarks;
+        if self.position.is_some() || is_bookmark || is_change {
+            self.position = self.position.max(version);
+        }
+        let is_sent = !is_bookmark || self.wants_bookmarks;
+        self.has_sent |= is_sent;
+        is_sent
+    }
+
+    /// Waits for a live store that can go on after `position`. `None` if there will be none.
+    fn store(&self, position: Option<u64>) -> impl Future<Output = Option<Arc<CachedResource>>> {
+        let (cacher, key, namespace) = (
+            &self.handler.cacher,
+            &self.key,
+            &self.request.info.namespace,
+        );
+        async move {
+            loop {
+                match cacher.serving_within(key, namespace, RETRY).await {
+                    Ok(cached) if cached.is_live() => {
+                        let Some(position) = position else {
+                            return Some(cached);
+                        };
+                        let caught_up = cached.catch_up(position, false);
+                        match cached.unless_feed_breaks(caught_up).await {
+                            Some(Some(_)) => return Some(cached),
+                            // The next event or bookmark brings a later position.
+                            Some(None) => return pending().await,
+                            None => {}
+                        }
+                    }
+                    Err(Bypass::Filling) => {}
+                    Ok(_) | Err(Bypass::FeedDown) => tokio::time::sleep(RETRY).await,
+                    Err(_) => return None,
+                }
+            }
+        }
+    }
+
+    async fn take_over(&self, cached: Option<Arc<CachedResource>>) -> Option<Body> {
+        let mut read = Read::new(&self.handler, &self.request, self.plan.clone());
+        read.arrived = self.arrived;
+        if let (Some(paging), Some(position)) = (&mut read.paging, self.position) {
+            paging.version = Version::Exactly(position);
+        }
+        let response = Box::pin(cached::take_over(&read, cached?, self.has_sent)).await;
+        response.ok().map(Response::into_body)
+    }
+}
+
+struct Forwarded {
+    chunks: BodyDataStream<Body>,
+    frames: Frames,
+    encoding: Encoding,
+}
+
+enum Step {
+    Events(Bytes),
+    /// All that follows, from a store.
+    Rest(Body),
+}
+
+type Chunks = BoxStream<'static, Result<Bytes, BoxError>>;
+
+fn once(events: Bytes) -> Chunks {
+    futures::stream::iter([Ok(events)]).boxed()
+}

@@ -1,0 +1,132 @@
+//! A read that no store answers: forwarding it, and learning from the apiserver's reply.
+//!
+//! The reply is an access decision that cost no review. So a store is opened only after it, and the
+//! next such read can be a hit.
+
+use std::time::Instant;
+
+use http::{Response, StatusCode};
+
+use super::cached::{self, Parsed};
+use super::handover::Handover;
+use super::{Read, forwarded};
+use crate::base::body::Body;
+use crate::base::cache_status::{Bypass, Source};
+use crate::base::high_water::Shown;
+use crate::base::request::Verb;
+use crate::client::{Reply, encoding_of, in_time, version_of};
+use crate::handlers::RequestContext;
+use crate::handlers::error::Result;
+
+pub(super) async fn forward(
+    read: &Read<'_>,
+    body: Body,
+    reason: Bypass,
+    source: &mut Source,
+) -> Result<Response<Body>> {
+    *source = Source::Forwarded(reason);
+    let is_anonymous = read.request.caller.is_anonymous();
+    let Some(mut parsed) = cached::parse(read).ok().filter(|_| !is_anonymous) else {
+        return record_shown(read.request, forwarded::serve(read, body).await?).await;
+    };
+    let (handover, sent) = (Handover::of(read, &parsed, reason), Instant::now());
+    let answer = match &handover {
+        Some(handover) => forwarded::serve(&handover.upstream_read(), body).await,
+        None => forwarded::serve(read, body).await,
+    };
+    let code = match &answer {
+        // A gateway's own page says nothing of the caller's rights.
+        Ok(response) if response.status() == 200 && encoding_of(response.headers()).is_err() => 0,
+        Ok(response) => response.status().as_u16(),
+        Err(error) => error.status().code.try_into().unwrap_or(0),
+    };
+    let reason = match code {
+        200 => {
+            let opened = open_store(read, &mut parsed);
+            if opened == Ok(true) {
+                record_decision(read, &parsed, Some(sent)).await;
+            }
+            opened.err().unwrap_or(reason)
+        }
+        401 | 403 => {
+            record_decision(read, &parsed, None).await;
+            Bypass::Unauthorized
+        }
+        // NotFound comes after authorization, but is kept as no decision: a gateway can say it too.
+        404 if read.request.info.verb == Verb::Get => {
+            open_store(read, &mut parsed).err().unwrap_or(reason)
+        }
+        404 if reason == Bypass::Filling => Bypass::Uncacheable,
+        _ => reason,
+    };
+    *source = Source::Forwarded(reason);
+    let response = record_shown(read.request, answer?).await?;
+    match handover {
+        Some(handover) if code == 200 => {
+            if reason == Bypass::Unproven {
+                *source = Source::Forwarded(Bypass::InitialState);
+            }
+            Ok(handover.wrap(response))
+        }
+        _ => Ok(response),
+    }
+}
+
+/// Starts the fill, if that can serve such reads. Returns whether there is a store, and fails if
+/// there is no room for one.
+fn open_store(read: &Read<'_>, parsed: &mut Parsed<'_>) -> Result<bool, Bypass> {
+    let entry = read
+        .cacher()
+        .find(&mut parsed.key, &read.request.info.namespace);
+    match parsed.can_hit_alone(read) {
+        true => read.cacher().open(&parsed.key).map(|_| true),
+        false => Ok(entry.is_some()),
+    }
+}
+
+/// Records that the read was allowed when it was sent, or else refused.
+async fn record_decision(read: &Read<'_>, parsed: &Parsed<'_>, allowed_at: Option<Instant>) {
+    // A read of chosen namespaces may have been answered one namespace at a time.
+    let Some(name) = parsed
+        .authorized_name(read)
+        .ok()
+        .filter(|_| read.chosen_namespaces().is_none())
+    else {
+        return;
+    };
+    let (request, selectors) = (read.request, read.selectors());
+    let (authorizer, attributes) = (&request.authorizer, read.attributes(name, &selectors));
+    match allowed_at {
+        Some(sent) => (authorizer.record_allowed(&request.caller, &attributes, sent)).await,
+        None => authorizer.record_denied(&request.caller, &attributes).await,
+    }
+}
+
+/// Raises the resource's high-water mark by a forwarded reply, before the client has it.
+pub(super) async fn record_shown(
+    request: &RequestContext,
+    response: Response<Body>,
+) -> Result<Response<Body>> {
+    let info = &request.info;
+    let shows_object = info.carries_object() || info.subresource == "scale";
+    if !shows_object || !request.upstream.marks.is_tracked(request.resource()) {
+        return Ok(response);
+    }
+    match (info.verb, response.status()) {
+        (Verb::Get, StatusCode::NOT_FOUND) => request.record_shown(Shown::Gone(&info.name)),
+        (Verb::Get, StatusCode::OK) => {
+            let reply = in_time(Reply::collect(response)).await?;
+            let version = reply
+                .encoding()
+                .ok()
+                .and_then(|it| version_of(it, &reply.body));
+            request.record_shown(version.map_or(Shown::Unknown, Shown::Version));
+            return Ok(reply.into_response());
+        }
+        (_, StatusCode::OK | StatusCode::SWITCHING_PROTOCOLS) => {
+            request.record_shown(Shown::Unknown)
+        }
+        _ => {}
+    }
+    Ok(response)
+}
