@@ -312,6 +312,44 @@ fn history_and_a_stalled_watcher_hold_bounded_memory() {
 }
 
 #[test]
+fn after_a_relist_only_watchers_of_what_differs_or_from_in_between_are_ended() {
+    let list = |version: u64, objects: &[(&str, u64)]| {
+        let mut snapshot = Snapshot::default();
+        for &(key, version) in objects {
+            let values = [None; 4];
+            snapshot.insert(Arc::new(object(key, &Pod { version, values })));
+        }
+        snapshot.at_version(version)
+    };
+    let of = |namespace: &str| Selector {
+        namespaces: Some(vec![namespace.to_owned()]),
+        ..Selector::default()
+    };
+    let before = list(10, &[("same/a", 1), ("changed/a", 2), ("gone/a", 3)]);
+    let store = Store::new(before.clone());
+    let starts = [
+        ("same", 10),
+        ("changed", 10),
+        ("gone", 10),
+        ("new", 10),
+        ("same", 15),
+    ];
+    let watchers = starts.map(|(namespace, version)| store.watch(of(namespace), version).unwrap());
+    let after = list(20, &[("same/a", 1), ("changed/a", 12), ("new/a", 13)]);
+    store.relist(after.clone(), 10).unwrap();
+
+    let expected = [false, true, true, true, true];
+    assert_eq!(watchers.each_ref().map(Watcher::has_ended), expected);
+    assert_eq!(
+        starts.map(|(namespace, version)| store.watch(of(namespace), version).is_err()),
+        expected
+    );
+    assert_eq!(store.snapshot_at(10).unwrap().digest(), before.digest());
+    assert_ne!(before.digest(), after.digest());
+    assert!(store.snapshot_at(15).is_none() && store.relist(before, u64::MAX).is_err());
+}
+
+#[test]
 fn a_change_that_does_not_follow_is_refused() {
     let store = Store::new(Snapshot::default().at_version(5));
     let pod = |version| {

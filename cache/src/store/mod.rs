@@ -135,9 +135,9 @@ impl Store {
         result
     }
 
-    /// Goes on from a later list, when the events up to it are lost. A watcher expires if an object
-    /// that it selects differs, or if it began after `known_through`: it may then have seen an
-    /// object that came and went in between. The others go on.
+    /// Goes on from a later list, when the events up to it are lost. A watcher that began after
+    /// `known_through` is retired, since it may have seen an object that came and went in between.
+    /// Any other expires if an object that it selects differs, and else goes on.
     pub fn relist(&self, listed: Snapshot, known_through: u64) -> Result<(), Inconsistent> {
         let mut writer = self.writer.lock();
         let (old, version) = (&writer.state, listed.version);
@@ -155,7 +155,9 @@ impl Store {
         let gone = gone.map(|it| Event::inferred(version, Some(it.clone()), None));
         let (events, gap): (Vec<_>, _) = (changed.chain(gone).collect(), old.version + 1..version);
         for subscriber in writer.watchers.everyone.values() {
-            if subscriber.is_ahead_of(known_through) || subscriber.would_miss(&events) {
+            if subscriber.is_ahead_of(known_through) {
+                subscriber.end(Ending::Retired);
+            } else if subscriber.would_miss(&events) {
                 subscriber.end(Ending::Expired);
             }
         }

@@ -10,7 +10,7 @@ use kubeveil_cache::wire::List;
 use kubeveil_cache::{Ending, Snapshot, Store};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::CachedResource;
 use super::feed::watch_from;
@@ -40,8 +40,15 @@ struct State {
     wanted: Vec<u64>,
     /// The apiserver could not help with this version, and is not asked about older ones.
     refused_through: u64,
-    lists: u32,
+    /// How many there have been, each soon after the one before, and when the last began.
+    lists: Option<(u32, Instant)>,
     past: Option<Arc<Store>>,
+}
+
+impl State {
+    fn recent_lists(&self) -> u32 {
+        (self.lists.filter(|(_, at)| at.elapsed() < 5 * KEEP)).map_or(0, |(count, _)| count)
+    }
 }
 
 /// Counts a version as wanted for as long as a watch waits for it.
@@ -69,7 +76,7 @@ impl CachedResource {
     /// Whether `more` watches from before its history, with those that wait, are worth a list.
     pub fn is_worth_catching_up(&self, more: usize) -> bool {
         let state = self.catch_up.state.lock();
-        let factor = 1 << state.lists.saturating_sub(EASY_LISTS).min(16);
+        let factor = 1 << state.recent_lists().saturating_sub(EASY_LISTS).min(16);
         state.wanted.len() + more >= MIN_WATCHES * factor
     }
 
@@ -87,7 +94,11 @@ impl CachedResource {
             if version <= shared.state.lock().refused_through {
                 return None;
             }
-            if is_needed || self.is_worth_catching_up(0) {
+            let is_worth_it = self.is_worth_catching_up(0);
+            if is_needed && !is_worth_it && shared.state.lock().recent_lists() >= 2 * EASY_LISTS {
+                return None;
+            }
+            if is_needed || is_worth_it {
                 let cached = self.clone();
                 let list = move || cached.clone().list_past();
                 shared.lists.join(&self.tasks, list).await?;
@@ -123,10 +134,15 @@ impl CachedResource {
         let Some(&oldest) = wanted.first() else {
             return Some(());
         };
-        match self.list_at(oldest).await {
+        let count = shared.state.lock().recent_lists() + 1;
+        let listed = self.list_at(oldest).await;
+        if !listed.as_ref().is_err_and(|it| it.code() == Some(410)) {
+            shared.state.lock().lists = Some((count, Instant::now()));
+        }
+        match listed {
             Ok(snapshot) => {
                 let (past, mut state) = (Store::new(snapshot), shared.state.lock());
-                (state.past, state.lists) = (Some(past.clone()), state.lists + 1);
+                state.past = Some(past.clone());
                 tokio::spawn(self.tasks.guard("catch-up", self.clone().serve_past(past)));
             }
             // Giving up the older half finds a version that is left within a few requests.
@@ -190,7 +206,7 @@ impl CachedResource {
                 watch_from(&self.key, past.position(), seconds),
                 Pings::default(),
             );
-            let opened = tokio::time::Instant::now();
+            let opened = Instant::now();
             let mut events = Events::of(self.upstream.open_feed(outgoing, &pings).await?).await?;
             while let Some(first) = events.next().await? {
                 if !self.apply(past, first, &mut events)? || self.store.remembers(past.position()) {

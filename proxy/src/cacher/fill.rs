@@ -153,7 +153,11 @@ pub(super) async fn fill(
     let snapshot = snapshot.at_version(version);
     let kept = before
         .filter(|it| it.rules == rules && it.description.definition == description.definition);
-    let kept = kept.filter(|it| it.store.relist(snapshot.clone(), u64::MAX).is_ok());
+    let kept = kept.filter(|it| {
+        it.store
+            .relist(snapshot.clone(), it.known_through())
+            .is_ok()
+    });
     let cached = CachedResource {
         table: table.map(Arc::new),
         segments: Segments::new(room),
@@ -166,6 +170,8 @@ pub(super) async fn fill(
         mark: mark.into(),
         confirmed_at: Mutex::new(began),
         connection_heard: LastHeard::new(began.into()),
+        ahead: Mutex::default(),
+        heard_before_break: Mutex::new(began),
         verified: Notify::new(),
         shape: Arc::new(shape),
         ingest,

@@ -71,6 +71,11 @@ impl StoreKey {
         UpstreamRequest::get(target).accept(&Offer::new(self.encoding.into(), view).header())
     }
 
+    /// Whether `cache.maxStaleness` applies. Two holders of one Lease must never both believe it.
+    pub fn may_be_bounded(&self) -> bool {
+        self.resource.name() != "leases.coordination.k8s.io"
+    }
+
     pub fn representation(&self) -> &'static str {
         match (self.encoding, self.form) {
             (_, Form::Table) => "table",

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::NamespacesError::Relabelled;
-use super::namespaces::{Result, reach, store};
+use super::namespaces::{Result, live_store, reach, store};
 use super::{CachedResource, Cacher, Namespaces};
 
 /// Without etcd, a proof for each event would cost the apiserver more than the watch saves. An
@@ -165,14 +165,13 @@ impl NamespaceWatch {
     /// Must succeed, and then [`check`](Self::check) too, before the client is sent anything at
     /// `version`. An event `is_new` if the watch was waiting for it.
     pub async fn advance(&mut self, version: u64, is_new: bool) -> Result<()> {
-        let (cacher, cached) = (&self.cacher, &self.cached);
-        let mut is_known = cached.known_at(version).is_some();
-        if !is_known && !cached.is_live() {
-            is_known = reach(cacher, cached, "", Some(version))
-                .await
-                .map(|_| true)?;
+        if !self.cached.is_live() && self.cached.known_at(version).is_none() {
+            // If a new fill has not kept the watcher, `drain` fails.
+            self.cached = live_store(&self.cacher).await?;
         }
-        is_known = is_known || cacher.prove_by_etcd(cached).await.is_some();
+        let (cacher, cached) = (&self.cacher, &self.cached);
+        let mut is_known =
+            cached.known_at(version).is_some() || cacher.prove_by_etcd(cached).await.is_some();
         if !is_known && is_new {
             is_known = timeout(FEED_SKEW, cached.store.reached(version))
                 .await

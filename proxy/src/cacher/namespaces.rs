@@ -1,7 +1,7 @@
 //! The namespaces that derived labels come from, in step with the objects of a reply.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kubeveil_cache::wire::Encoding;
 use kubeveil_cache::{Ingest, Object, Snapshot};
@@ -9,6 +9,7 @@ use kubeveil_filters::Plan;
 
 use self::NamespacesError::Unavailable;
 use super::{CachedResource, Cacher, Form, Selection, StoreEntry, StoreKey};
+use crate::base::cache_status::Bypass;
 use crate::base::request::Resource;
 use crate::client::{ClientError, UpstreamRequest};
 
@@ -54,6 +55,18 @@ pub(super) async fn store(cacher: &Arc<Cacher>) -> Result<Arc<CachedResource>> {
     let entry = cacher.namespaces();
     let serving = entry.serving_within(WAIT).await;
     serving.map_err(|reason| Unavailable(reason.name().into()))
+}
+
+/// After a break of its feed, the store is compared or filled again first.
+pub(super) async fn live_store(cacher: &Arc<Cacher>) -> Result<Arc<CachedResource>> {
+    let started = Instant::now();
+    while started.elapsed() < WAIT {
+        let cached = store(cacher).await?;
+        if (tokio::time::timeout(WAIT / 50, cached.until_live()).await).is_ok() {
+            return Ok(cached);
+        }
+    }
+    Err(Unavailable(Bypass::FeedDown.name().into()))
 }
 
 /// The namespaces for one reply.
@@ -128,9 +141,11 @@ pub(super) async fn reach(
         return Ok(known);
     }
     let proven = async {
-        // After a break of its feed, the store is compared first.
-        tokio::time::timeout(WAIT, cached.until_live()).await.ok()?;
-        cacher.prove(cached, &Selection::of("", namespace)).await
+        (cacher.prove(
+            &live_store(cacher).await.ok()?,
+            &Selection::of("", namespace),
+        ))
+        .await
     };
     let proven = Box::pin(proven).await.map(|it| it.snapshot);
     proven.ok_or_else(|| Unavailable("unproven".into()))

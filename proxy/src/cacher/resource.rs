@@ -57,6 +57,11 @@ pub struct CachedResource {
     pub(super) confirmed_at: Mutex<Instant>,
     /// When the feed's connection last carried anything, be it the answer to a ping.
     pub(super) connection_heard: LastHeard,
+    /// The lowest version, ahead of the position, from which a watch has begun since the feed was
+    /// last heard, and when the last such watch began.
+    pub(super) ahead: Mutex<Option<(u64, Instant)>>,
+    /// When the feed was last heard before it broke.
+    pub(super) heard_before_break: Mutex<Instant>,
     pub(super) verified: Notify,
     /// Held while an index is built.
     pub indexing: tokio::sync::Mutex<()>,
@@ -207,12 +212,34 @@ impl CachedResource {
         }
     }
 
+    /// Notes a watch that begins after `version`. If that is ahead of a feed which has gone silent,
+    /// its client may have an object that the store never gets.
+    pub fn note_watch(&self, version: u64) {
+        if version > self.store.position() {
+            let (heard, mut ahead) = (*self.connection_heard.lock(), self.ahead.lock());
+            let lowest = ahead
+                .filter(|(_, at)| *at > heard)
+                .map_or(version, |it| it.0.min(version));
+            *ahead = Some((lowest, Instant::now()));
+        }
+    }
+
+    /// Watchers that began up to this version have nothing that the broken feed did not deliver.
+    pub(super) fn known_through(&self) -> u64 {
+        let heard = *self.heard_before_break.lock();
+        let unheard = self.ahead.lock().filter(|(_, at)| *at > heard);
+        unheard.map_or(u64::MAX, |(version, _)| version - 1)
+    }
+
     /// Records that the feed is down, and returns for how long it has been.
     pub(super) fn mark_broken(&self) -> Duration {
         let mut health = self.health.lock();
         let since = match *health {
             Health::Broken(since) => since,
-            _ => Instant::now(),
+            _ => {
+                *self.heard_before_break.lock() = *self.connection_heard.lock();
+                Instant::now()
+            }
         };
         *health = Health::Broken(since);
         self.feed_broke.notify_waiters();

@@ -21,7 +21,15 @@ impl<T: Read + Unpin> Read for Heard<T> {
         buffer: ReadBufCursor<'_>,
     ) -> Poll<io::Result<()>> {
         let read = Pin::new(&mut self.0).poll_read(cx, buffer);
-        read.map_ok(|()| *self.1.lock() = Instant::now())
+        // An orderly end comes after all that the peer has sent, even without TLS's own notice.
+        let is_heard = match &read {
+            Poll::Ready(Err(error)) => error.kind() == io::ErrorKind::UnexpectedEof,
+            read => read.is_ready(),
+        };
+        if is_heard {
+            *self.1.lock() = Instant::now();
+        }
+        read
     }
 }
 

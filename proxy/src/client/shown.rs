@@ -43,9 +43,16 @@ impl<'a> PendingWrite<'a> {
     pub fn answered(mut self, reply: &Reply) {
         if let Some(info) = self.info.take()
             && self.marks.is_tracked(info.resource.name())
-            && let Some(shown) = shown_by_write(&info, reply)
         {
-            (self.marks).record(info.resource.name(), &info.namespace, shown);
+            // An object that waits for its finalizers is at that version, and may be new to a store.
+            let of_delete = (info.verb == Verb::Delete && reply.status.is_success())
+                .then(|| version_of(reply.encoding().ok()?, &reply.body).map(Shown::Version));
+            for shown in shown_by_write(&info, reply)
+                .into_iter()
+                .chain(of_delete.flatten())
+            {
+                (self.marks).record(info.resource.name(), &info.namespace, shown);
+            }
         }
     }
 }
@@ -59,7 +66,6 @@ impl Drop for PendingWrite<'_> {
 }
 
 fn shown_by_write<'a>(info: &'a RequestInfo, reply: &Reply) -> Option<Shown<'a>> {
-    let removes = info.verb == Verb::Delete || info.subresource == "eviction";
     Some(match reply.status {
         // Admission comes before storage, and a broken webhook can fail writes for hours.
         StatusCode::INTERNAL_SERVER_ERROR
@@ -77,7 +83,7 @@ fn shown_by_write<'a>(info: &'a RequestInfo, reply: &Reply) -> Option<Shown<'a>>
         StatusCode::CONFLICT => Shown::Unknown,
         status if !status.is_success() => return None,
         // The reply is a Status, or an object that may have its version from before.
-        _ if removes => Shown::Gone(&info.name),
+        _ if info.verb == Verb::Delete => Shown::Gone(&info.name),
         _ if info.subresource == "token" => return None,
         _ => {
             let object = reply.encoding().ok().filter(|_| info.carries_object());

@@ -19,9 +19,7 @@ impl Cacher {
         key: &StoreKey,
         max_staleness: Duration,
     ) -> Option<Arc<HighWaterMark>> {
-        // Two holders of one Lease must never both believe it.
-        let is_lease = key.resource.name() == "leases.coordination.k8s.io";
-        (!max_staleness.is_zero() && !is_lease)
+        (!max_staleness.is_zero() && key.may_be_bounded())
             .then(|| (self.upstream.marks).track(key.resource.name(), &key.namespace))
     }
 }

@@ -30,6 +30,11 @@ const SMALL_STORE: Duration = Duration::from_millis(30);
 /// Beside a read that is this costly, a review does not count.
 const DWARFS_REVIEW: Duration = Duration::from_millis(100);
 
+/// How long a store has to reach the version of a probe, besides half of what the read would take.
+const PROBE_WAIT: Duration = Duration::from_millis(15);
+const PROBE_WAIT_FOR_BOUNDED: Duration = Duration::from_millis(100);
+const MAX_PROBE_WAIT: Duration = Duration::from_millis(500);
+
 /// The cost of a list that looks at `candidates` objects, and sends `objects` of `bytes` in all.
 pub(super) fn of_list(candidates: usize, objects: usize, bytes: usize) -> Duration {
     let times = |cost: Duration, count: usize| cost * u32::try_from(count).unwrap_or(u32::MAX);
@@ -93,22 +98,31 @@ impl Situation {
         let (shared, is_worth_review) = self.shared_proof();
         let is_large = self.compare_scope.mul_f64(1.5) + 2 * REQUEST <= self.forward;
         let is_worth_comparing = self.is_list && (is_large || self.is_filtered);
+        // Forwarding would only keep later reads from being bounded, and they need reviews anyway.
+        let restores_bounded = self.forwarded_since_proof.is_some() && self.is_probe_promising;
         let may_review = self.is_allowed
+            || restores_bounded
             || is_worth_review
             || self.needs_store
             || (self.is_probe_promising && self.forward >= DWARFS_REVIEW);
         let fallback = match shared.filter(|_| may_review) {
             Some(shared) => shared,
             None if is_worth_comparing || self.needs_store => Fallback::CompareScope,
+            None if restores_bounded => Fallback::Forward,
             None if may_review && self.is_probe_promising && self.is_list => Fallback::Forward,
             None => return None,
         };
         let is_probe_cheaper = match fallback {
-            Fallback::CompareScope => self.compare_scope > 2 * REQUEST,
+            Fallback::CompareScope => self.compare_scope > 2 * REQUEST || restores_bounded,
             Fallback::CompareStore => self.compare_store > 2 * REQUEST,
             Fallback::Forward | Fallback::Bookmark => true,
         };
-        let wait = (Duration::from_millis(15) + self.forward / 2).min(Duration::from_millis(500));
+        let least = if restores_bounded {
+            PROBE_WAIT_FOR_BOUNDED
+        } else {
+            PROBE_WAIT
+        };
+        let wait = (least + self.forward / 2).min(MAX_PROBE_WAIT);
         let probes = may_review && self.is_probe_promising && is_probe_cheaper;
         Some(Method {
             probe: probes.then_some(wait),
@@ -233,6 +247,21 @@ mod tests {
             };
             assert_eq!(fallback(situation), expected);
         }
+    }
+
+    #[test]
+    fn a_new_callers_get_probes_if_that_lets_later_reads_be_bounded() {
+        let situation = Situation {
+            forwarded_since_proof: Some(Duration::ZERO),
+            is_probe_promising: true,
+            is_list: false,
+            ..list_of(1)
+        };
+        assert!(
+            situation
+                .choose()
+                .is_some_and(|it| it.probe.is_some() && !it.is_as_caller)
+        );
     }
 
     #[test]

@@ -110,6 +110,11 @@ impl Cacher {
         cached: &Arc<CachedResource>,
         version: u64,
     ) -> Option<Arc<Snapshot>> {
+        // A fill after a lost feed keeps the store, but makes its proofs anew.
+        let refilled = self
+            .serving(&cached.key)
+            .filter(|it| Arc::ptr_eq(&it.store, &cached.store));
+        let cached = refilled.as_ref().unwrap_or(cached);
         if version <= cached.store.position() {
             return cached.past_state(version).await;
         }

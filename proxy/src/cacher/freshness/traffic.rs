@@ -14,6 +14,8 @@ use crate::cacher::{CachedResource, Load, Selection};
 /// A probe that fails is a wasted request, so this many reads then go without. It doubles with
 /// each failure in a row, up to 16 times.
 const READS_BETWEEN_PROBES: u32 = 16;
+/// A store that has changed within this time is likely to change again before a probe gives up.
+const BUSY: Duration = Duration::from_millis(50);
 const MAX_RECENT_WATCHES: usize = 256;
 
 /// A read that needs a proof.
@@ -93,6 +95,7 @@ impl CachedResource {
             && (self.mark.load().as_ref()).is_some_and(|it| it.can_be_confirmed());
 
         let (now, confirmed_at) = (Instant::now(), Some(*self.confirmed_at.lock()));
+        let is_busy = self.changed_at.lock().elapsed() < BUSY;
         let mut counts = self.proofs.traffic.0.lock();
         if counts.forwarded.0 != confirmed_at {
             counts.forwarded = (confirmed_at, Duration::ZERO);
@@ -112,7 +115,7 @@ impl CachedResource {
             load: read.load,
             recent_watches,
             forwarded_since_proof: serves_later.then_some(counts.forwarded.1),
-            is_probe_promising: counts.reads_until_probe == 0,
+            is_probe_promising: counts.reads_until_probe == 0 || (serves_later && is_busy),
             is_allowed: read.is_allowed,
             is_list: read.verb == Verb::List,
             needs_store: read.needs_store,

@@ -49,8 +49,11 @@ pub(super) struct Handover {
 
 impl Handover {
     pub fn of(read: &Read<'_>, parsed: &Parsed<'_>, reason: Bypass) -> Option<Self> {
-        use Bypass::{FeedDown, Filling, History, Relabelled, Unproven};
-        let will_pass = matches!(reason, Filling | Unproven | History | FeedDown | Relabelled);
+        use Bypass::{FeedDown, Filling, History, Relabelled, Unauthorized, Unproven};
+        let will_pass = matches!(
+            reason,
+            Filling | Unproven | History | FeedDown | Relabelled | Unauthorized
+        );
         if read.request.info.verb != Verb::Watch || !will_pass {
             return None;
         }

@@ -115,6 +115,62 @@ async fn if_the_apiserver_has_restarted_too_only_those_that_missed_a_change_get_
 }
 
 #[tokio::test]
+async fn one_that_is_too_old_costs_the_others_no_410() {
+    let widgets = Widgets::create(1, 10).await;
+    let versions = change_often(&widgets, 3).await;
+    let (tap, proxy) = widgets.warm_proxy(json!({})).await;
+    tap.forget_before(&versions[1]);
+    let from = |step: usize| {
+        widgets
+            .list()
+            .labels("field.kubeveil.io/spec.parity=0")
+            .at(&versions[step])
+    };
+    let (mut old, mut recent) = tokio::join!(proxy.watch(from(0)), proxy.watch(from(2)));
+    assert_eq!(old.next_change().await.object["code"], 410);
+    // It may be ended cleanly once, and then resumes.
+    let event = match recent.next().await {
+        Some(event) => event,
+        None => proxy.watch(from(2)).await.next_change().await,
+    };
+    assert_eq!((&*event.kind, event.object.name()), ("ADDED", "w0"));
+}
+
+#[tokio::test]
+async fn a_watcher_that_is_ahead_of_a_silent_feed_does_not_outlast_a_new_fill() {
+    let widgets = Widgets::create(1, 10).await;
+    let cluster = widgets.cluster;
+    let tap = Tap::on("widgets", cluster.plane.apiserver().endpoint()).await;
+    let proxy = cluster
+        .proxy_via(tap.endpoint(), ProxyOptions::default())
+        .await;
+    proxy.warm(widgets.list().at("0")).await;
+    eventually("the feed", async || same(tap.open_watches(), 1)).await;
+    widgets.patch("w0", json!({}).labelled("heard", "")).await;
+    proxy
+        .lists(widgets.list().labels("heard").at("0"), Hit, &["w0"])
+        .await;
+
+    tap.delay(std::time::Duration::from_secs(3600));
+    let seen = cluster
+        .create(widgets.path(), widgets.crd.object("brief"))
+        .await;
+    let mut events = proxy
+        .watch(widgets.list().at(seen.version()))
+        .await
+        .served(Hit);
+    cluster.delete(widgets.path() + "/brief").await;
+    tap.forget_before(&widgets.write_elsewhere().await);
+    // A comparison finds the feed behind, and the proxy gives up its connection.
+    widgets.patch("w0", json!({}).labelled("missed", "")).await;
+    proxy
+        .send(widgets.list().labels("field.kubeveil.io/metadata.name=w0"))
+        .await;
+    // It is ended cleanly, so that the apiserver decides. Others would get 410 for that change.
+    assert_eq!(events.rest().await, []);
+}
+
+#[tokio::test]
 async fn a_store_that_does_not_fit_is_filled_again_when_there_is_room() {
     let widgets = Widgets::create(8, 1 << 20).await;
     let (tap, proxy) = widgets

@@ -137,6 +137,19 @@ async fn a_read_sees_every_kind_of_write_that_the_proxy_has_acknowledged() {
 }
 
 #[tokio::test]
+async fn a_read_sees_the_delete_of_an_object_that_is_new_to_the_store_and_has_a_finalizer() {
+    let widgets = Widgets::create(1, 10).await;
+    let (_tap, proxy) = stalled("widgets", &widgets.list()).await;
+    let held = widgets
+        .crd
+        .object("held")
+        .with("metadata.finalizers", ["example.com/hold"]);
+    widgets.cluster.create(widgets.path(), held).await;
+    proxy.delete(widgets.path() + "/held").await;
+    assert_eq!(proxy.names(widgets.list()).await, ["held", "w0"]);
+}
+
+#[tokio::test]
 async fn a_write_whose_client_gave_up_is_seen_whenever_it_lands() {
     let widgets = Widgets::create(1, 10).await;
     let (tap, proxy) = stalled("widgets", &widgets.list()).await;

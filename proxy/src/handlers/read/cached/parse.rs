@@ -128,7 +128,11 @@ impl Parsed<'_> {
             let mut directives = values.flat_map(|it| it.to_str().unwrap_or("").split(','));
             directives.any(|it| it.trim().eq_ignore_ascii_case("no-cache"))
         };
-        match allowed.is_zero() || self.paging.version != Version::Fresh || wants_proof() {
+        match allowed.is_zero()
+            || !self.key.may_be_bounded()
+            || self.paging.version != Version::Fresh
+            || wants_proof()
+        {
             true => Duration::ZERO,
             false => allowed,
         }

@@ -204,10 +204,7 @@ impl CachedRead<'_> {
     async fn resume(&self, version: u64) -> Result<State, Miss> {
         let (read, cached, selector) = (self.read, &self.cached, &self.parsed.selector);
         read.check_rules_since(version)?;
-        // Its client may have seen an object that comes and goes before the feed is back.
-        if version > cached.store.position() && !cached.is_live() && !self.is_per_namespace {
-            return Err(Bypass::FeedDown.into());
-        }
+
         if cached.store_from(version).is_none()
             && (choose::needs_store(read)
                 || cached.is_worth_catching_up(choose::load(read, &self.parsed).reads))

@@ -51,6 +51,14 @@ impl CachedRead<'_> {
             .then_some(UNINITIALIZED);
         let watcher = store.watch_hiding(self.parsed.selector.clone(), version, hiding);
         let watcher = watcher.map_err(|it| self.too_old(version, it.oldest))?;
+        // Its client may have seen an object that comes and goes before the feed is back.
+        if version > self.cached.store.position()
+            && !self.cached.is_live()
+            && !self.is_per_namespace
+        {
+            return Err(Bypass::FeedDown.into());
+        }
+        self.cached.note_watch(version);
         let past = (!Arc::ptr_eq(&store, &self.cached.store)).then_some(store);
         let origin = (past.is_some() || state.namespace_watch.is_some()).then(|| Origin {
             cached: self.cached.clone(),

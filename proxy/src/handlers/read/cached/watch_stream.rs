@@ -62,6 +62,7 @@ pub(super) struct WatchStream {
     wants_bookmarks: bool,
     /// The newest version that the client knows.
     sent: u64,
+
     deadline: Instant,
     timer: Pin<Box<Sleep>>,
     draining: Option<Pin<Box<WaitForCancellationFutureOwned>>>,
@@ -98,6 +99,7 @@ impl WatchStream {
             closes_initial: start.closes_initial,
             wants_bookmarks: options.wants_bookmarks,
             sent: start.version,
+
             deadline,
             timer: Box::pin(sleep_until(deadline)),
             draining: Some(Box::pin(
@@ -210,7 +212,9 @@ impl WatchStream {
     /// Moves from the store that it has caught up on to the current one, if it was on such a one.
     fn leave_past(&mut self) -> bool {
         let moved = self.origin.as_mut().and_then(|origin| {
-            let version = origin.past.take()?.position().max(self.sent);
+            // Otherwise its version lies between two lists, and only the apiserver can go on from it.
+            let past = origin.past.take().filter(|it| it.remembers(self.sent))?;
+            let version = past.position().max(self.sent);
             let store = &origin.cached.store;
             store
                 .watch_hiding(origin.selector.clone(), version, origin.hiding)

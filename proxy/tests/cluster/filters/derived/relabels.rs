@@ -264,3 +264,33 @@ async fn a_new_proxy_sends_no_410_for_changes_of_namespaces_that_alter_no_label(
     widgets.patch("w0", json!({}).labelled("k", "v")).await;
     events.expect("MODIFIED", "w0").await;
 }
+
+#[tokio::test]
+async fn a_watch_outlasts_a_new_fill_of_the_namespaces() {
+    let widgets = Widgets::create(1, 10).await;
+    let cluster = widgets.cluster;
+    let tap = Tap::on("namespaces", cluster.plane.apiserver().endpoint()).await;
+    let options = ProxyOptions {
+        config: Some(team_rule(&widgets).to_string()),
+        ..ProxyOptions::default()
+    };
+    let proxy = cluster.proxy_via(tap.endpoint(), options).await;
+    let mut events = proxy.watch_from(widgets.list().at("0"), Hit).await;
+    events.expect("ADDED", "w0").await;
+    tap.refuse(Some(503));
+    tap.cut();
+    eventually("the cut", async || same(tap.open_watches(), 0)).await;
+    tap.forget_before(&widgets.write_elsewhere().await);
+    tap.refuse(None);
+    eventually("the loss", async || {
+        same(
+            proxy
+                .counted("store_losses_total", &["reason=expired"])
+                .await,
+            1,
+        )
+    })
+    .await;
+    widgets.patch("w0", json!({}).labelled("k", "v")).await;
+    events.expect("MODIFIED", "w0").await;
+}
