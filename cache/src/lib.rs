@@ -12,7 +12,7 @@ mod store;
 mod token;
 pub mod wire;
 
-pub use object::{Computed, ComputedValue, Derive, Edit, Ingest, Object};
+pub use object::{Computed, ComputedValue, Derive, Edit, Ingest, Object, live_bytes};
 pub use pairs::Pairs;
 pub use store::{
     Change, Ending, Event, Inconsistent, Notice, Page, Snapshot, Store, StoreStats, TooOld, Watcher,

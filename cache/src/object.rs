@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
@@ -78,6 +79,21 @@ pub struct Object {
     shadowed: Pairs,
     fields: Fields,
     computed: Mutex<Vec<(Arc<str>, ComputedValue)>>,
+    /// Its part of [`live_bytes`].
+    counted: usize,
+}
+
+static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+/// About how much memory all objects take, whoever holds them: a store, a fill or a slow reader.
+pub fn live_bytes() -> usize {
+    LIVE_BYTES.load(Ordering::Relaxed)
+}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        LIVE_BYTES.fetch_sub(self.counted, Ordering::Relaxed);
+    }
 }
 
 pub(crate) fn key(namespace: &str, name: &str) -> String {
@@ -117,6 +133,16 @@ impl Object {
     #[must_use]
     pub fn with_attachment(mut self, attachment: Vec<u8>) -> Self {
         self.attachment = attachment.into();
+        self.recounted()
+    }
+
+    fn recounted(mut self) -> Self {
+        let size = self.size();
+        LIVE_BYTES.fetch_add(size, Ordering::Relaxed);
+        LIVE_BYTES.fetch_sub(
+            std::mem::replace(&mut self.counted, size),
+            Ordering::Relaxed,
+        );
         self
     }
 
@@ -182,7 +208,9 @@ impl Object {
             shadowed: self.shadowed.clone(),
             fields: self.fields.clone(),
             computed: Mutex::new(self.computed.lock().clone()),
-        })
+            counted: 0,
+        }
+        .recounted())
     }
 }
 
@@ -240,13 +268,14 @@ impl Ingest {
             shadowed: Pairs::default(),
             fields: Fields::new(self.field_names.clone(), fields),
             computed: Mutex::default(),
+            counted: 0,
         };
         let edit = match &self.derive {
             Some(derive) => derive.derive(for_derive, &object.labels, document),
             None => Edit::default(),
         };
         object.item = object.apply(&edit, document)?;
-        Ok(object)
+        Ok(object.recounted())
     }
 }
 

@@ -12,7 +12,7 @@ mod watcher_index;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Instant;
 
 use arc_swap::ArcSwap;
@@ -90,6 +90,7 @@ pub struct Store {
     published: ArcSwap<Snapshot>,
     position: watch::Sender<u64>,
     last_change: AtomicU64,
+    replaced_bytes: AtomicUsize,
     held: Mutex<VecDeque<(Instant, Arc<Snapshot>)>>,
     index_uses: Mutex<HashMap<Arc<str>, Instant>>,
 }
@@ -102,6 +103,7 @@ impl Store {
             published: ArcSwap::from_pointee(listed.clone()),
             position: watch::Sender::new(listed.version),
             last_change: AtomicU64::new(newest.unwrap_or(0)),
+            replaced_bytes: AtomicUsize::new(0),
             held: Mutex::default(),
             index_uses: Mutex::default(),
             writer: Mutex::new(Writer {
@@ -121,6 +123,7 @@ impl Store {
         let result = changes.into_iter().try_for_each(|change| {
             if let Some(event) = writer.apply(change)? {
                 self.last_change.store(event.version, Ordering::Release);
+                self.note_replaced(event.before.as_deref().map_or(0, Object::size));
                 writer.watchers.offer(&event);
                 writer.history.push(event, now);
             }
@@ -163,6 +166,7 @@ impl Store {
         }
         let now = Instant::now();
         for event in events {
+            self.note_replaced(event.before.as_deref().map_or(0, Object::size));
             writer.history.push(event, now);
         }
         writer.history.gaps.push(gap);
@@ -173,6 +177,26 @@ impl Store {
         writer.state = listed;
         self.publish(&writer);
         Ok(())
+    }
+
+    fn note_replaced(&self, bytes: usize) {
+        self.replaced_bytes.fetch_add(bytes, Ordering::Relaxed);
+    }
+
+    /// Tells the size of the objects that have been replaced since this call, up to `most`. A
+    /// reader of the present state keeps no more than that alive.
+    pub fn replaced_since_now(
+        self: &Arc<Self>,
+        most: usize,
+    ) -> impl Fn() -> usize + Send + Sync + use<> {
+        let read = |store: &Self| store.replaced_bytes.load(Ordering::Relaxed);
+        let (store, before) = (Arc::downgrade(self), read(self));
+        move || (store.upgrade()).map_or(most, |it| most.min(read(&it).wrapping_sub(before)))
+    }
+
+    /// Gives up the oldest snapshot that is [held](Self::hold), and returns whether there was one.
+    pub fn release_oldest(&self) -> bool {
+        self.held.lock().pop_back().is_some()
     }
 
     /// Whether its history has what a watch after `version` needs.
@@ -285,6 +309,7 @@ impl Store {
     /// Ends every watch, present and future, once it has taken what is queued.
     pub fn close(&self, ending: Ending) {
         let mut writer = self.writer.lock();
+        self.note_replaced(writer.state.bytes());
         let ending = *writer.ending.get_or_insert(ending);
         (writer.watchers.everyone.values()).for_each(|subscriber| subscriber.end(ending));
     }
@@ -298,6 +323,11 @@ impl Store {
     /// Indexes a computed label, in place of the least recently used if there are too many.
     /// It reads every object, so call it where blocking is allowed.
     pub fn index(&self, label: &Arc<dyn Computed>) {
+        self.index_while(label, || true);
+    }
+
+    /// As [`index`](Self::index), but gives up as soon as it is not wanted.
+    pub fn index_while(&self, label: &Arc<dyn Computed>, is_wanted: impl Fn() -> bool) {
         let base = self.snapshot();
         let mut index = ComputedIndex {
             label: label.clone(),
@@ -305,6 +335,9 @@ impl Store {
             composites: 0,
         };
         for object in base.iter() {
+            if !is_wanted() {
+                return;
+            }
             index.update(object.key(), None, Some(object));
         }
         let mut writer = self.writer.lock();

@@ -23,6 +23,17 @@ pub struct Page {
     pub more: bool,
 }
 
+impl Page {
+    /// Adds `object` if the page has fewer than `limit`, and returns whether it did.
+    pub fn offer(&mut self, object: &Arc<Object>, limit: Option<usize>) -> bool {
+        self.more = Some(self.objects.len()) == limit;
+        if !self.more {
+            self.objects.push(object.clone());
+        }
+        !self.more
+    }
+}
+
 type Objects<'a> = Box<dyn Iterator<Item = &'a Arc<Object>> + 'a>;
 
 /// What the indexes know of a term's key.
@@ -35,22 +46,44 @@ enum Indexed<'a> {
 impl Snapshot {
     /// Up to `limit` objects that match, from those whose key sorts after `after`.
     pub fn select(&self, selector: &Selector, after: Option<&str>, limit: Option<usize>) -> Page {
+        let mut page = Page::default();
+        self.scan(selector, after, usize::MAX, |object| {
+            page.offer(object, limit)
+        });
+        page
+    }
+
+    /// Shows `visit` the objects that match after the key `after`, until it returns false. If
+    /// `effort` is used up first, it returns the key after which to go on. An object takes one unit,
+    /// and four for each term that it is tested against.
+    pub fn scan(
+        &self,
+        selector: &Selector,
+        after: Option<&str>,
+        effort: usize,
+        mut visit: impl FnMut(&Arc<Object>) -> bool,
+    ) -> Option<Arc<str>> {
         let shards = self.shards_in_scope(selector);
         let start = after.map_or(Unbounded, Excluded);
         let mut open: Vec<_> = selector
             .terms()
             .filter(|it| !self.all_meet(&it.0, it.1))
             .collect();
-        let mut matching =
-            (self.candidates(selector, &mut open, shards.as_deref(), start)).filter(|object| {
-                open.iter()
-                    .all(|(subject, term)| subject.meets(object, term))
-            });
-        let page = matching.by_ref().take(limit.unwrap_or(usize::MAX));
-        Page {
-            objects: page.cloned().collect(),
-            more: limit.is_some() && matching.next().is_some(),
+        let candidates = self.candidates(selector, &mut open, shards.as_deref(), start);
+        let most = effort / (1 + 4 * open.len());
+        for (seen, object) in candidates.enumerate() {
+            if open
+                .iter()
+                .all(|(subject, term)| subject.meets(object, term))
+                && !visit(object)
+            {
+                break;
+            }
+            if seen >= most {
+                return Some(object.key().clone());
+            }
         }
+        None
     }
 
     /// How many objects of `namespace` (empty for all) sort after the key `after`.

@@ -199,6 +199,16 @@ impl Watcher {
         self.subscriber.queue.lock().pop()
     }
 
+    /// Tells, for as long as the watch lasts, the size of the objects that wait for it.
+    pub fn backlog(&self) -> impl Fn() -> usize + Send + Sync + use<> {
+        let subscriber = Arc::downgrade(&self.subscriber);
+        move || {
+            (subscriber.upgrade()).map_or(0, |it| {
+                it.queue.lock().notices.iter().map(Notice::size).sum()
+            })
+        }
+    }
+
     /// Whether no more events will be queued.
     pub fn has_ended(&self) -> bool {
         self.subscriber.queue.lock().ending.is_some()

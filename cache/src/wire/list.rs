@@ -6,7 +6,7 @@ use super::json::{self, Cursor};
 use super::proto::{self, Envelope, meta};
 use super::{Encoding, Malformed};
 
-const ITEMS: u32 = 2;
+pub(super) const ITEMS: u32 = 2;
 const REMAINING_ITEM_COUNT: u32 = 4;
 const SHARD_INFO: u32 = 5;
 
@@ -102,6 +102,24 @@ impl<'a> List<'a> {
     /// Whether this is a Table, whose items are rows.
     pub fn is_table(&self) -> bool {
         self.kind == "Table" && self.api_version.starts_with("meta.k8s.io/")
+    }
+
+    /// For a list with no items: what goes before and after items that take `size` bytes. In JSON
+    /// they come first, under [`ListReader::opening`](super::ListReader::opening), so that
+    /// nothing need be known before them.
+    pub fn ends(&self, size: usize) -> Result<(Vec<u8>, Vec<u8>), Malformed> {
+        if self.encoding == Encoding::Json {
+            let key = if self.is_table() { "rows" } else { "items" };
+            let rest = json::with_member(self.bytes.trim_ascii(), key, None)?;
+            return Ok((
+                Vec::new(),
+                [b"],", rest.get(1..).unwrap_or_default(), b"\n"].concat(),
+            ));
+        }
+        let mut head = proto::envelope_head(&self.api_version, &self.kind);
+        proto::put_header(&mut head, 2, self.bytes.len() + size);
+        head.extend_from_slice(self.bytes);
+        Ok((head, proto::ENVELOPE_TAIL.to_vec()))
     }
 
     /// The same list with other items and paging. All else that it holds is kept.

@@ -7,6 +7,7 @@ mod frames;
 pub mod json;
 mod json_skip;
 mod list;
+mod list_reader;
 pub mod proto;
 mod shape;
 
@@ -14,6 +15,7 @@ pub use document::{Document, Found, Owner};
 pub use field_path::{BadFieldPath, FieldPath};
 pub use frames::{EventType, Frame, Frames};
 pub use list::{List, ListMeta};
+pub use list_reader::ListReader;
 pub use shape::Shape;
 
 /// How an object is encoded.

@@ -5,7 +5,7 @@ use prost::encoding::{decode_varint, encode_varint, encoded_len_varint};
 use super::{Malformed, text};
 
 const MALFORMED: Malformed = Malformed("protobuf");
-const MAGIC: &[u8] = b"k8s\0";
+pub(super) const MAGIC: &[u8] = b"k8s\0";
 /// The envelope's empty `contentEncoding` and `contentType`, which the apiserver always writes.
 pub(super) const ENVELOPE_TAIL: &[u8] = b"\x1a\0\x22\0";
 
@@ -52,7 +52,7 @@ pub fn fields(mut message: &[u8]) -> impl Iterator<Item = Result<Field<'_>, Malf
     })
 }
 
-fn first_field(message: &[u8]) -> Option<Field<'_>> {
+pub(super) fn first_field(message: &[u8]) -> Option<Field<'_>> {
     let mut rest = message;
     let tag = decode_varint(&mut rest).ok()?;
     let (mut varint, mut bytes) = (0, &[][..]);

@@ -1,4 +1,4 @@
-//! A one-member etcd.
+//! A member of etcd.
 
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
@@ -23,16 +23,37 @@ pub struct Etcd {
 }
 
 impl Etcd {
-    /// Given an authority, it serves TLS and demands a client certificate.
-    pub(crate) async fn start(
+    /// Starts a cluster. Given an authority, it serves TLS and demands a client certificate.
+    pub(crate) async fn start_members(
+        count: usize,
         binary: &Path,
         tls: Option<&Authority>,
         scratch: &Arc<Scratch>,
+    ) -> Result<Vec<Self>> {
+        let peer_url = |_| Ok(Endpoint::on_free_port(None)?.url());
+        let peer_urls: Vec<String> = (0..count).map(peer_url).collect::<Result<_>>()?;
+        // No member is ready until most of them run.
+        let spawn = |number| Self::spawn(binary, tls, scratch, &peer_urls, number);
+        let members: Vec<Self> = (0..count).map(spawn).collect::<Result<_>>()?;
+        for member in &members {
+            member.process.ready().await?;
+        }
+        Ok(members)
+    }
+
+    fn spawn(
+        binary: &Path,
+        tls: Option<&Authority>,
+        scratch: &Arc<Scratch>,
+        peer_urls: &[String],
+        number: usize,
     ) -> Result<Self> {
         let version = version_in(&run(Command::new(binary).arg("--version"))?)
             .with_context(|| format!("{} does not print an etcd version", binary.display()))?;
         let endpoint = Endpoint::on_free_port(tls.map(Authority::pem))?;
-        let (url, peer_url) = (endpoint.url(), Endpoint::on_free_port(None)?.url());
+        let (url, peer_url) = (endpoint.url(), &peer_urls[number]);
+        let peers =
+            (peer_urls.iter().enumerate()).map(|(number, url)| format!("member{number}={url}"));
         let data_dir = scratch.unique("etcd");
         let mut command = Command::new(binary);
         command.args([
@@ -41,7 +62,8 @@ impl Etcd {
             format!("--advertise-client-urls={url}"),
             format!("--listen-peer-urls={peer_url}"),
             format!("--initial-advertise-peer-urls={peer_url}"),
-            format!("--initial-cluster=default={peer_url}"),
+            format!("--name=member{number}"),
+            format!("--initial-cluster={}", peers.collect::<Vec<_>>().join(",")),
             format!("--quota-backend-bytes={}", 8_u64 << 30),
         ]);
         if version >= FIRST_WITH_NO_FSYNC {
@@ -67,7 +89,6 @@ impl Etcd {
         }
         let probe = Client::new(&endpoint, &credential, Protocol::Http1)?;
         let process = Process::spawn(&command, scratch)?.probed_at(probe, "/health");
-        process.ready().await?;
         Ok(Self {
             process,
             endpoint,

@@ -91,18 +91,26 @@ impl Deref for ApiServer {
 pub struct ControlPlane {
     apiserver: ApiServer,
     etcd: Etcd,
+    other_members: Vec<Etcd>,
     launch: Launch,
 }
 
 impl ControlPlane {
     /// Installs what is missing, starts both servers, and waits until they are ready.
     pub async fn start(options: Options) -> Result<Self> {
+        Self::start_with_members(options, 1).await
+    }
+
+    /// The same with so many members of etcd. Apiservers use the first.
+    pub async fn start_with_members(options: Options, members: usize) -> Result<Self> {
         let launch = Launch::prepare(options)?;
-        let etcd = launch.start_etcd().await?;
+        let mut other_members = launch.start_etcd(members.max(1)).await?;
+        let etcd = other_members.remove(0);
         let apiserver = ApiServer::start(&launch, &etcd, &[]).await?;
         Ok(Self {
             apiserver,
             etcd,
+            other_members,
             launch,
         })
     }
@@ -186,9 +194,14 @@ impl ControlPlane {
         ApiServer::start(&self.launch, &self.etcd, flags).await
     }
 
+    /// Every member of etcd.
+    pub fn etcd_members(&self) -> impl Iterator<Item = &Etcd> {
+        std::iter::once(&self.etcd).chain(&self.other_members)
+    }
+
     /// Starts another, empty etcd that takes the same credentials as the first.
     pub async fn start_etcd(&self) -> Result<Etcd> {
-        self.launch.start_etcd().await
+        Ok(self.launch.start_etcd(1).await?.remove(0))
     }
 
     /// Starts kube-controller-manager without leader election, and does not wait for its controllers.
@@ -282,9 +295,15 @@ impl Launch {
         })
     }
 
-    async fn start_etcd(&self) -> Result<Etcd> {
+    async fn start_etcd(&self, members: usize) -> Result<Vec<Etcd>> {
         let tls = self.options.etcd_tls.then_some(&self.authority);
-        Etcd::start(&self.options.binaries.path("etcd")?, tls, &self.scratch).await
+        Etcd::start_members(
+            members,
+            &self.options.binaries.path("etcd")?,
+            tls,
+            &self.scratch,
+        )
+        .await
     }
 
     fn token(&self, user: &str) -> String {

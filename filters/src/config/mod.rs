@@ -28,6 +28,8 @@ use values::{Key, LabelSelector};
 pub struct Config {
     api_version: Option<ApiVersion>,
     kind: Option<Kind>,
+    #[serde(skip)]
+    states_max_memory: bool,
     /// What is cached, and in how much memory.
     pub cache: Cache,
     /// What clients may hold at once.
@@ -58,6 +60,7 @@ impl Default for Config {
         Self {
             api_version: None,
             kind: None,
+            states_max_memory: false,
             cache: Cache::default(),
             limits: Limits::default(),
             derived_labels: DerivedLabels::default(),
@@ -79,7 +82,8 @@ pub struct Cache {
     pub preload_encodings: Vec<PreloadEncoding>,
     /// Always forwarded. By default Secrets and Events.
     pub never: Vec<ResourcePattern>,
-    /// Above this, stores are evicted and their reads forwarded. By default 2Gi.
+    /// Above this, stores are evicted and their reads forwarded. The process takes up to 1.25 times
+    /// this and 64Mi. By default 2Gi, or what fits the limit of its cgroup.
     pub max_memory: Quantity,
     /// The most stores, one for each resource, version and representation.
     pub max_stores: NonZeroUsize,
@@ -166,10 +170,26 @@ impl Config {
         let mut documents: Vec<Self> = serde_saphyr::from_slice_multiple(bytes)
             .map_err(|error| BadConfig(error.to_string()))?;
         match (documents.pop(), documents.is_empty()) {
-            (config, true) => Ok(config.unwrap_or_default()),
+            (config, true) => {
+                let untyped: Vec<serde_json::Value> =
+                    serde_saphyr::from_slice_multiple(bytes).unwrap_or_default();
+                Ok(Self {
+                    states_max_memory: untyped
+                        .iter()
+                        .any(|it| it.pointer("/cache/maxMemory").is_some()),
+                    ..config.unwrap_or_default()
+                })
+            }
             (_, false) => Err(BadConfig(
                 "it holds several YAML documents; join them".to_owned(),
             )),
+        }
+    }
+
+    /// Lowers `cache.maxMemory` to `bytes`, unless the file sets it.
+    pub fn lower_default_max_memory(&mut self, bytes: usize) {
+        if !self.states_max_memory {
+            self.cache.max_memory.0 = bytes.min(self.cache.max_memory.0);
         }
     }
 

@@ -6,10 +6,10 @@ use prometheus_client::encoding::text;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
-use tokio::runtime::Handle;
 
 use super::Admin;
 use super::report::StoreReport;
+use crate::base::memory;
 use crate::base::metrics::is_plain;
 
 type Labels = Vec<(&'static str, String)>;
@@ -40,7 +40,7 @@ pub(super) fn scrape(admin: &Admin) -> String {
     let version = vec![("version", env!("CARGO_PKG_VERSION").to_owned())];
     build.get_or_create(&version).set(1);
     registry.register("build_info", "The running release", build);
-    let tasks = ConstGauge::new(Handle::current().metrics().num_alive_tasks() as u64);
+    let tasks = ConstGauge::new(admin.runtime.metrics().num_alive_tasks() as u64);
     registry.register("tasks", "Asynchronous tasks that are alive", tasks);
 
     let mut gauge = |name, help, value: f64| registry.register(name, help, ConstGauge::new(value));
@@ -57,6 +57,16 @@ pub(super) fn scrape(admin: &Admin) -> String {
         "cache_limit_bytes",
         "The value of cache.maxMemory",
         max_memory as f64,
+    );
+    gauge(
+        "memory_used_bytes",
+        "Objects and buffers, whoever holds them",
+        memory::used() as f64,
+    );
+    gauge(
+        "memory_limit_bytes",
+        "Above this, memory is taken from whoever holds most",
+        memory::limit() as f64,
     );
     if let Some(is_up) = admin.cacher.is_etcd_connected() {
         gauge(

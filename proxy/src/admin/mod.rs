@@ -44,10 +44,27 @@ pub struct Admin {
     pub metrics: Arc<Metrics>,
     pub shutdown: Arc<Shutdown>,
     pub tasks: Tasks,
+    /// That which serves requests.
+    pub runtime: tokio::runtime::Handle,
+}
+
+/// Serves on a thread of its own, so that no probe waits behind a request.
+pub fn start(admin: Arc<Admin>, listener: TcpListener) -> std::io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let entered = runtime.enter();
+    let listener = Arc::new(TcpListener::from_std(listener.into_std()?)?);
+    (admin.tasks).keep_running("admin", (admin.clone(), listener), |it| serve(it.0, it.1));
+    drop(entered);
+    let thread = std::thread::Builder::new().name("admin".to_owned());
+    thread
+        .spawn(move || runtime.block_on(std::future::pending::<()>()))
+        .map(drop)
 }
 
 /// Runs for ever.
-pub async fn serve(admin: Arc<Admin>, listener: Arc<TcpListener>) {
+async fn serve(admin: Arc<Admin>, listener: Arc<TcpListener>) {
     let mut connections = VecDeque::<AbortOnDropHandle<_>>::new();
     loop {
         let (stream, from) = server::accept(&listener).await;

@@ -1,5 +1,6 @@
 //! The command line, and the wiring of the layers.
 
+mod cgroup;
 mod initializers;
 mod kubeconfig;
 mod logging;

@@ -9,6 +9,7 @@ use kubeveil_filters::Rules;
 use kubeveil_filters::config::{Cache, Config};
 use tokio::sync::Mutex;
 
+use super::cgroup;
 use crate::base::files::{FileWatch, describe_broken};
 use crate::base::metrics::Metrics;
 use crate::base::rules::CurrentRules;
@@ -50,7 +51,7 @@ impl Reloader {
             watch.changed().await;
             match read_changed_config(&path) {
                 Ok(config) => {
-                    self.apply(Some(config)).await;
+                    self.apply(Some(cgroup::fit(config))).await;
                     self.check_names();
                     self.metrics.count_reload("applied");
                     tracing::info!("applied the changed configuration");

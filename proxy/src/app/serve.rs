@@ -2,22 +2,23 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::ensure;
 use futures::FutureExt;
 use kubeveil_filters::Rules;
-use rustix::process::{Resource, getrlimit, setrlimit};
+
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
 
 use super::logging::LogArgs;
 use super::mode::Mode;
 use super::reload::{Reloader, read_config};
-use super::{kubeconfig, welcome};
+use super::{cgroup, kubeconfig, welcome};
 use crate::admin::{self, Admin};
 use crate::auth::{Authenticator, AuthorizationArgs, Authorizer, Rbac};
+use crate::base::descriptors::DESCRIPTORS;
 use crate::base::files::FileWatch;
 use crate::base::metrics::Metrics;
 use crate::base::rules::CurrentRules;
@@ -27,7 +28,9 @@ use crate::cacher::{Cacher, Etcd, EtcdArgs};
 use crate::client::{KubeconfigArgs, Upstream};
 use crate::controllers::initializers::InitializerController;
 use crate::controllers::profiles;
-use crate::handlers::{Audit, AuditArgs, ReadHandler, RecentDeletes, WriteHandler};
+use crate::handlers::{
+    Audit, AuditArgs, CostlyWork, KnownWriters, ReadHandler, RecentDeletes, WriteHandler,
+};
 use crate::render::GzipArgs;
 use crate::server::{self, Callers, Limiter, Router, Tls, TlsArgs};
 
@@ -78,7 +81,7 @@ fn duration(text: &str) -> anyhow::Result<Duration> {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    raise_open_files_limit();
+    LazyLock::force(&DESCRIPTORS);
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut signalled = async || {
@@ -116,7 +119,10 @@ impl Running {
         let tls_watch = FileWatch::new(args.tls.files()).await;
 
         let config = args.config.as_deref().map(read_config).transpose()?;
-        let rules = CurrentRules::new(Rules::new(Arc::new(config.unwrap_or_default()), false));
+        let rules = CurrentRules::new(Rules::new(
+            Arc::new(cgroup::fit(config.unwrap_or_default())),
+            false,
+        ));
         let (metrics, grace) = (Metrics::new(), args.shutdown_grace_period);
         let shutdown = Arc::new(Shutdown {
             grace,
@@ -137,7 +143,7 @@ impl Running {
         let url = format!("https://{}", reachable(listener.local_addr()?));
         let admin_address = reachable(admin_listener.local_addr()?);
         ensure!(
-            upstream.server() != url,
+            upstream.server().split(',').all(|it| it != url),
             "the kubeconfig points at this proxy, {url}; pass the cluster's with --kubeconfig"
         );
         let write = |path| kubeconfig::write(path, &url, &tls, &upstream);
@@ -172,6 +178,7 @@ impl Running {
                 cacher: cacher.clone(),
                 audit: audit.clone(),
                 gzip: args.gzip,
+                costly: CostlyWork::default(),
                 rules: rules.clone(),
                 metrics: metrics.clone(),
                 shutdown: shutdown.clone(),
@@ -180,6 +187,7 @@ impl Running {
                 cacher: cacher.clone(),
                 initializers: initializers.clone(),
                 deleted_namespaces: RecentDeletes::default(),
+                writers: KnownWriters::default(),
                 metrics: metrics.clone(),
                 shutdown: shutdown.clone(),
             },
@@ -191,6 +199,7 @@ impl Running {
             tasks: tasks.clone(),
         };
         let admin = Arc::new(Admin {
+            runtime: tokio::runtime::Handle::current(),
             upstream_url: upstream.server(),
             cacher: cacher.clone(),
             callers: router.callers.clone(),
@@ -211,8 +220,9 @@ impl Running {
         });
         tasks.keep_running("credentials", upstream.clone(), Upstream::follow_rotation);
         make_first_contact(&reloader).await;
-        let admin = (admin, Arc::new(admin_listener));
-        tasks.keep_running("admin", admin, |it| admin::serve(it.0, it.1));
+        admin::start(admin, admin_listener)?;
+        tasks.keep_running("health", upstream.clone(), Upstream::check_servers);
+        tasks.keep_running("memory", cacher.clone(), Cacher::reclaim);
         tasks.keep_running("version", reloader.clone(), Reloader::follow_version);
         tasks.keep_running("rbac", rbac, Rbac::watch);
         tasks.keep_running("stores", cacher, Cacher::maintain);
@@ -273,15 +283,6 @@ async fn make_first_contact(reloader: &Reloader) {
     };
     let server = reloader.upstream.server();
     tracing::warn!("cannot get the version of {server}, and will keep trying: {cause}");
-}
-
-/// Every watch over HTTP/1.1 takes a descriptor, and the usual soft limit is 1,024.
-fn raise_open_files_limit() {
-    let mut limit = getrlimit(Resource::Nofile);
-    limit.current = limit.maximum;
-    if let Err(error) = setrlimit(Resource::Nofile, limit) {
-        tracing::warn!("cannot raise the limit on open files: {error}");
-    }
 }
 
 /// Where a client on this machine finds a listener.

@@ -60,6 +60,22 @@ fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
     (scheme.eq_ignore_ascii_case("bearer") && !token.is_empty()).then_some(token.as_bytes())
 }
 
+/// What one account may do at once, so that its queue holds up nobody else.
+pub struct Permits {
+    /// Reviews that are with the apiserver. They are fewer than the limit for all.
+    pub reviews: Semaphore,
+    pub costly_work: Semaphore,
+}
+
+impl Default for Permits {
+    fn default() -> Self {
+        Self {
+            reviews: Semaphore::new(4),
+            costly_work: Semaphore::new(1),
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Caller {
     pub credentials: Credentials,
@@ -69,8 +85,7 @@ pub struct Caller {
     /// Whether the apiserver has yet to accept its token. Anyone can make up tokens, so until then
     /// its requests count against the client's address too.
     pub is_unverified: bool,
-    /// Bounds the reviews of one account that are with the apiserver at once.
-    pub review_permits: Option<Arc<Semaphore>>,
+    pub permits: Option<Arc<Permits>>,
     /// Who it is without its `Impersonate-*` headers, if it sent any.
     pub impersonator: Option<Box<Caller>>,
     /// The credential and whom it impersonates. Decisions are kept by it.
@@ -160,7 +175,7 @@ impl Caller {
             credentials,
             account,
             is_unverified: false,
-            review_permits: None,
+            permits: None,
             impersonator: None,
             identity,
         }

@@ -113,8 +113,8 @@ impl Reviews {
             return Err(unavailable());
         }
         let exchange = async {
-            let _own_permit = match &caller.review_permits {
-                Some(permits) => permits.acquire().await.ok(),
+            let _own_permit = match &caller.permits {
+                Some(permits) => permits.reviews.acquire().await.ok(),
                 None => None,
             };
             let _permit = self.permits.acquire().await;

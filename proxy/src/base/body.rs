@@ -5,12 +5,12 @@ use std::io::Write;
 use bytes::Bytes;
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use futures::future::BoxFuture;
-use futures::{Stream, StreamExt, TryFutureExt, TryStreamExt};
+
+use futures::{Stream, StreamExt, TryStreamExt};
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderValue, Response};
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Collected, Full, Limited, StreamBody};
+use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::Frame;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -38,13 +38,14 @@ pub fn stream<E: Into<BoxError> + 'static>(
     StreamBody::new(chunks.map_ok(Frame::data).map_err(Into::into)).boxed_unsync()
 }
 
-/// All of a body, or a `LengthLimitError`. Boxed, or rustc cannot show that its callers are `Send`.
-pub fn collect(body: Body, limit: usize) -> BoxFuture<'static, Result<Bytes, BoxError>> {
-    Box::pin(
-        Limited::new(body, limit)
-            .collect()
-            .map_ok(Collected::to_bytes),
-    )
+/// The same body, which keeps `held` until it is dropped.
+pub fn holding(body: Body, held: impl Send + 'static) -> Body {
+    // Unlike `map_frame`, this keeps the body's length.
+    let hold = move |error| {
+        let _held = &held;
+        error
+    };
+    body.map_err(hold).boxed_unsync()
 }
 
 /// A 200 with the headers that the apiserver gives every reply.

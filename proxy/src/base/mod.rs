@@ -3,8 +3,10 @@
 pub mod backoff;
 pub mod body;
 pub mod cache_status;
+pub mod descriptors;
 pub mod files;
 pub mod high_water;
+pub mod memory;
 pub mod metrics;
 pub mod request;
 pub mod rules;

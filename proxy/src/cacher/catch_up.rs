@@ -6,7 +6,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use kubeveil_cache::wire::List;
 use kubeveil_cache::{Ending, Snapshot, Store};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -14,8 +13,10 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::CachedResource;
 use super::feed::watch_from;
+use super::fill::same_or_new;
 use super::freshness::{BOOKMARK_WATCH_SECONDS, Batch};
-use super::pages::Pages;
+use super::pages::{Pages, Part};
+use crate::base::memory;
 use crate::base::request::Query;
 use crate::client::{ClientError, Events, Pings, Result};
 
@@ -157,14 +158,15 @@ impl CachedResource {
 
     async fn list_at(&self, version: u64) -> Result<Snapshot> {
         let (current, mut past) = (self.store.snapshot(), Snapshot::default());
-        let on_page = |_: &_, list: &List<'_>| {
-            for item in &list.items {
-                let object = self.object(item)?;
-                let same =
-                    (current.by_key(object.key())).filter(|it| it.version() == object.version());
-                past.insert(same.cloned().unwrap_or_else(|| Arc::new(object)));
+        let on_page = |part: Part<'_>| {
+            if let Part::Item(item) = part {
+                past.insert(same_or_new(&current, self.object(item)?));
             }
-            Ok::<_, ClientError>(())
+            // The watches can still be forwarded, so nothing is taken from others for them.
+            match memory::used() > memory::limit() {
+                true => Err(ClientError::from(memory::NoRoom)),
+                false => Ok(()),
+            }
         };
         let pages = Pages {
             query: Query::default().at_exactly(version),

@@ -33,6 +33,12 @@ pub struct Description {
     pub printer_columns: Option<Vec<Value>>,
 }
 
+impl Description {
+    pub(super) fn field_names(&self) -> Vec<&str> {
+        self.fields.iter().map(SelectableField::name).collect()
+    }
+}
+
 pub fn definitions() -> Resource {
     Resource::new("apiextensions.k8s.io", "v1", "customresourcedefinitions")
 }
@@ -95,11 +101,7 @@ pub(super) async fn describe(
         description.fields.clear();
     }
     // Which fields there are depends on the apiserver's version and gates, so ask it.
-    let names: Vec<_> = description
-        .fields
-        .iter()
-        .map(SelectableField::name)
-        .collect();
+    let names = description.field_names();
     if !names.is_empty() && !selects_by(upstream, key, &names).await? {
         for field in std::mem::take(&mut description.fields) {
             if selects_by(upstream, key, &[field.name()]).await? {

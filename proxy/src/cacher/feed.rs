@@ -20,6 +20,7 @@ use super::{CachedResource, Cacher, State, StoreEntry, StoreKey};
 use crate::base::backoff::Backoff;
 
 use crate::base::high_water::Shown;
+use crate::base::memory;
 use crate::base::request::Query;
 use crate::client::{ClientError, Events, Pings, Result, UpstreamRequest};
 
@@ -107,7 +108,11 @@ pub(super) async fn run(cacher: Arc<Cacher>, entry: Arc<StoreEntry>) {
                 cacher.metrics.count_store_loss(stop.name());
 
                 if stop != StopReason::OverMemory {
-                    lost = Some((cached, stop, Instant::now()));
+                    // A fill shares the objects of a store whose feed expired, and of no other.
+                    match stop == StopReason::Expired || cacher.has_room(2 * cached.size().bytes) {
+                        true => lost = Some((cached, stop, Instant::now())),
+                        false => cached.store.close(stop.ending()),
+                    }
                     if attempted.elapsed() > Duration::from_secs(30) {
                         backoff.reset();
                     }
@@ -386,6 +391,7 @@ impl CachedResource {
             tracing::warn!("the feed of {}: {error}", self.key);
             return Ok(false);
         }
+        memory::check();
         failure.map_or(Ok(true), Err)
     }
 

@@ -1,17 +1,18 @@
 //! Filling a store from one consistent list.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use http::header::WARNING;
-use kubeveil_cache::wire::{List, Malformed, Shape};
+use kubeveil_cache::wire::{Malformed, Shape};
 use kubeveil_cache::{Ingest, Object, Snapshot, Store};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::catch_up::CatchUp;
 use super::describe::{PROBE_NAME, describe};
-use super::pages::Pages;
+use super::pages::{Pages, Part};
 use super::resource::Health;
 use super::segments::Segments;
 use super::{CachedResource, Cacher, Form, StoreKey, Table};
@@ -19,7 +20,10 @@ use crate::base::cache_status::Bypass;
 
 use crate::base::request::Query;
 use crate::cacher::freshness::Proofs;
-use crate::client::{ClientError, LastHeard, Reply};
+use crate::client::{ClientError, LastHeard};
+
+/// The room is measured after so many bytes of a fill.
+const MEASURE_INTERVAL: usize = 1 << 20;
 
 /// What a store took, or would have taken.
 #[derive(Clone, Copy, Debug)]
@@ -77,6 +81,35 @@ pub(super) fn object_of_item(
     }
 }
 
+/// `object`, or the same one in `known`, so that two states of a resource share their memory.
+pub(super) fn same_or_new(known: &Snapshot, object: Object) -> Arc<Object> {
+    let is_same = |it: &&Arc<Object>| {
+        it.document().bytes == object.document().bytes && it.attachment() == object.attachment()
+    };
+    let same = known.by_key(object.key()).filter(is_same).cloned();
+    same.unwrap_or_else(|| Arc::new(object))
+}
+
+/// Counts a fill among the stores while it lasts, so that several do not each take all the room.
+struct Filling<'a> {
+    cacher: &'a Cacher,
+    bytes: usize,
+}
+
+impl Filling<'_> {
+    fn grow_to(&mut self, bytes: usize) {
+        let more = bytes.saturating_sub(self.bytes);
+        self.bytes += more;
+        self.cacher.filling.fetch_add(more, Relaxed);
+    }
+}
+
+impl Drop for Filling<'_> {
+    fn drop(&mut self) {
+        self.cacher.filling.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
 /// Whether a store of `size` did not fit, and now would by its number of objects. Costs one small list.
 pub(super) async fn has_shrunk(cacher: &Cacher, key: &StoreKey, size: Size) -> bool {
     let metadata = StoreKey {
@@ -117,29 +150,52 @@ pub(super) async fn fill(
     };
 
     let (mut snapshot, mut shape, mut warnings) = (Snapshot::default(), None, Vec::new());
-    let on_page = |reply: &Reply, list: &List<'_>| {
-        let shape = shape.get_or_insert_with(|| Shape::of(list, &description.kind));
-        // Without the right to read CRDs, the form of a list tells who served it.
-        if !is_known && !shape.is_custom() {
-            return Err(FillError::AGGREGATED);
-        }
-        warnings = reply.headers.get_all(WARNING).iter().cloned().collect();
-        for item in &list.items {
-            snapshot.insert(Arc::new(object_of_item(&ingest, table.as_ref(), item)?));
-        }
-        // Segments give way to objects.
-        if snapshot.bytes() + cacher.bytes() > budget {
-            cacher.filled().for_each(|it| it.segments.trim(None));
-        }
-        let others: usize = cacher.filled().map(|it| it.store.stats().bytes).sum();
-        match may_overflow || snapshot.bytes() + others <= budget {
-            true => Ok(()),
-            false => {
-                let objects = snapshot.len() + list.meta.remaining.unwrap_or(0) as usize;
-                let bytes = snapshot.bytes() / snapshot.len().max(1) * objects;
-                Err(FillError::OverMemory(Size { objects, bytes }))
+    let (old, mut total) = (
+        before
+            .filter(|it| {
+                it.rules == rules && it.description.field_names() == description.field_names()
+            })
+            .map(|it| it.store.snapshot()),
+        0,
+    );
+    let (old, mut filling) = (old.unwrap_or_default(), Filling { cacher, bytes: 0 });
+    let on_page = |part: Part<'_>| {
+        match part {
+            Part::Item(item) => {
+                snapshot.insert(same_or_new(
+                    &old,
+                    object_of_item(&ingest, table.as_ref(), item)?,
+                ));
+                if snapshot.bytes() < filling.bytes + MEASURE_INTERVAL {
+                    return Ok(());
+                }
+            }
+            Part::EndOfPage(reply, list) => {
+                let shape = shape.get_or_insert_with(|| Shape::of(list, &description.kind));
+                // Without the right to read CRDs, the form of a list tells who served it.
+                if !is_known && !shape.is_custom() {
+                    return Err(FillError::AGGREGATED);
+                }
+                warnings = reply.headers.get_all(WARNING).iter().cloned().collect();
+                total = snapshot.len() + list.meta.remaining.unwrap_or(0) as usize;
             }
         }
+        filling.grow_to(snapshot.bytes());
+        // Segments give way to objects.
+        if cacher.filling.load(Relaxed) + cacher.bytes() > budget {
+            cacher.filled().for_each(|it| it.segments.trim(None));
+        }
+        if may_overflow || cacher.object_bytes() <= budget {
+            return Ok(());
+        }
+        // Within the first page the total is not known, and it is taken to be far off.
+        let objects = if total > 0 {
+            total.max(snapshot.len())
+        } else {
+            2 * snapshot.len()
+        };
+        let bytes = snapshot.bytes() / snapshot.len().max(1) * objects;
+        Err(FillError::OverMemory(Size { objects, bytes }))
     };
     let max_staleness = *all_rules.config().cache.max_staleness;
     let mark = cacher.high_water_mark(key, max_staleness);
@@ -179,7 +235,7 @@ pub(super) async fn fill(
         rules,
         warnings,
         proofs: Proofs::default(),
-        indexing: tokio::sync::Mutex::default(),
+        indexing: Arc::default(),
         health: Mutex::new(Health::Live),
         compared: Default::default(),
         last_heard: Mutex::new(Instant::now()),

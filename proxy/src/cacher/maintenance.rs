@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::fill::{FillError, Size};
 use super::{Cacher, State, StoreKey};
+use crate::base::memory;
 use crate::base::request::Resource;
 
 /// What the names in `cache.preload` stand for, and whether they have ever all been filled.
@@ -70,12 +71,32 @@ impl Cacher {
         None
     }
 
+    /// Frees memory whenever it is short. Runs for ever.
+    pub async fn reclaim(self: Arc<Self>) {
+        let on_cut = || {
+            self.metrics.memory_cuts.inc();
+        };
+        memory::reclaim(|| self.shrink_caches(), on_cut).await;
+    }
+
+    /// Gives up something that only saves work, and returns whether there was any. The next page of
+    /// a list whose state is gone comes from history or from the apiserver.
+    fn shrink_caches(&self) -> bool {
+        let rules = self.rules.get();
+        self.evict(&rules);
+        if self.filled().filter(|it| it.release_held()).count() > 0 {
+            return true;
+        }
+        let compressed = self.filled().filter(|it| it.segments.bytes() > 0);
+        compressed.map(|it| it.segments.trim(None)).count() > 0
+    }
+
     /// Runs for ever.
     pub async fn maintain(self: Arc<Self>) {
         loop {
             let rules = self.rules.get();
-            self.preload(&rules).await;
             self.evict(&rules);
+            self.preload(&rules).await;
             if let Some(etcd) = &self.etcd {
                 self.filled().for_each(|cached| etcd.note_lag(&cached));
             }
@@ -103,13 +124,13 @@ impl Cacher {
 
     /// Whether a store of so many bytes would fit now, with a tenth to spare so that it stays.
     pub(super) fn has_room(&self, bytes: usize) -> bool {
-        let others: usize = self.filled().map(|it| it.store.stats().bytes).sum();
-        others + bytes + bytes / 10 <= *self.rules.get().config().cache.max_memory
+        self.object_bytes() + bytes + bytes / 10 <= *self.rules.get().config().cache.max_memory
     }
 
     /// Compressed segments may have the room that objects leave, and give way first.
     fn limit_segments(&self, max_memory: usize) {
-        let room = max_memory.checked_sub(self.bytes());
+        // Not what requests hold either, or segments would grow back as soon as they gave way.
+        let room = max_memory.checked_sub(self.bytes().max(memory::used()));
         self.filled().for_each(|cached| cached.segments.trim(room));
     }
 
@@ -146,5 +167,6 @@ impl Cacher {
             let error = FillError::OverMemory(size);
             entry.set_state(State::Unavailable(error.reason(), error.to_string().into()));
         }
+        memory::set_limit(*cache.max_memory, self.object_bytes());
     }
 }

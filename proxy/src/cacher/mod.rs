@@ -19,7 +19,7 @@ mod table;
 mod verify;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
@@ -35,7 +35,7 @@ pub use freshness::{CROWD_WORTH_REVIEWS, Etcd, EtcdArgs, FreshRead, Method};
 pub use key::{Form, StoreKey};
 pub use namespace_watch::NamespaceWatch;
 pub use namespaces::{Namespaces, NamespacesError};
-pub use pages::Pages;
+pub use pages::{Pages, Part};
 pub use resource::{CachedResource, Health};
 pub use segments::{Piece, Segment};
 pub use table::{AgeText, Cells, Table};
@@ -148,6 +148,8 @@ pub struct Cacher {
     entries: DashMap<StoreKey, Arc<StoreEntry>>,
     preload: maintenance::Preload,
     documents: discovery::DiscoveryCache,
+    /// The size of the stores that are being filled.
+    filling: AtomicUsize,
     demand: Arc<demand::Demand>,
     sent_ahead: namespace_watch::SentAhead,
 }
@@ -170,6 +172,7 @@ impl Cacher {
             entries,
             preload,
             documents,
+            filling: AtomicUsize::new(0),
             demand,
             sent_ahead,
         })
@@ -321,6 +324,12 @@ impl Cacher {
 
     fn filled(&self) -> impl Iterator<Item = Arc<CachedResource>> + use<> {
         self.entries().into_iter().flat_map(|it| it.serving())
+    }
+
+    /// The objects of all stores, filled or not yet.
+    fn object_bytes(&self) -> usize {
+        let filled: usize = self.filled().map(|it| it.store.stats().bytes).sum();
+        filled + self.filling.load(Ordering::Relaxed)
     }
 
     fn bytes(&self) -> usize {

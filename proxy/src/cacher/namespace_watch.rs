@@ -21,6 +21,7 @@ use super::{CachedResource, Cacher, Namespaces};
 /// Without etcd, a proof for each event would cost the apiserver more than the watch saves. An
 /// event waits this long instead, for a relabel just before it that travels on another connection.
 const FEED_SKEW: Duration = Duration::from_millis(20);
+const MAX_DELETED: usize = 256;
 const MAX_SENT_AHEAD: usize = 4096;
 
 /// Pairs of a position of the namespaces, and the newest version that was sent while they had it.
@@ -64,10 +65,12 @@ pub struct NamespaceWatch {
     cached: Arc<CachedResource>,
     plan: Plan,
     watcher: Watcher,
-    /// Deleted namespaces stay: the events of their objects may still be to come.
+    /// The store's own snapshot, so that no watch has a copy.
     namespaces: Namespaces,
     /// Whether it began after the watch did, and so may have missed a namespace that came and went.
     began_late: bool,
+    /// The version of the last change that has been taken.
+    taken: u64,
     /// The namespaces whose objects look different now, until [`check`](Self::check) has judged them.
     relabelled: Vec<String>,
 }
@@ -101,7 +104,8 @@ impl NamespaceWatch {
             plan: plan.clone(),
             watcher: watcher.map_err(|_| Relabelled)?,
             began_late: then.version() > known,
-            namespaces: Namespaces(then),
+            namespaces: then.into(),
+            taken: 0,
             relabelled: Vec::new(),
         });
         if watch.began_late {
@@ -113,7 +117,7 @@ impl NamespaceWatch {
 
     /// Finds the relabels between `version`, which is before the store's history, and now.
     async fn compare_with_past(&mut self, selector: &Selector, version: u64) {
-        let mut changed = self.namespaces.0.select(selector, None, None).objects;
+        let mut changed = self.namespaces.state.select(selector, None, None).objects;
         changed.retain(|it| it.version() > version);
         if changed.is_empty() {
             return;
@@ -145,16 +149,30 @@ impl NamespaceWatch {
     }
 
     fn take(&mut self, notice: &Notice) {
-        if let Some(after) = &notice.event.after
-            && let Some(before) = Arc::make_mut(&mut self.namespaces.0).insert(after.clone())
-        {
-            self.note_change(&before, after);
+        match (&notice.event.before, &notice.event.after) {
+            (Some(before), Some(after)) => self.note_change(before, after),
+            (Some(before), None) => {
+                let deleted = &mut self.namespaces.deleted;
+                deleted.drain(..deleted.len().saturating_sub(MAX_DELETED - 1));
+                deleted.push(before.clone());
+            }
+            _ => {}
         }
+        self.taken = notice.event.version;
     }
 
+    /// Moves to a state that has exactly the changes which have been taken.
     fn drain(&mut self) -> Result<()> {
-        while let Some(notice) = self.watcher.try_next() {
-            self.take(&notice);
+        loop {
+            // The store queues a change before it publishes it.
+            self.namespaces.state = self.cached.store.snapshot();
+            while let Some(notice) = self.watcher.try_next() {
+                self.take(&notice);
+            }
+            if self.taken <= self.namespaces.version() || self.watcher.has_ended() {
+                break;
+            }
+            std::thread::yield_now();
         }
         match self.watcher.has_ended() {
             true => Err(Relabelled),
@@ -166,8 +184,11 @@ impl NamespaceWatch {
     /// `version`. An event `is_new` if the watch was waiting for it.
     pub async fn advance(&mut self, version: u64, is_new: bool) -> Result<()> {
         if !self.cached.is_live() && self.cached.known_at(version).is_none() {
-            // If a new fill has not kept the watcher, `drain` fails.
-            self.cached = live_store(&self.cacher).await?;
+            let live = live_store(&self.cacher).await?;
+            if !Arc::ptr_eq(&live.store, &self.cached.store) {
+                return Err(Relabelled);
+            }
+            self.cached = live;
         }
         let (cacher, cached) = (&self.cacher, &self.cached);
         let mut is_known =
@@ -233,6 +254,7 @@ impl NamespaceWatch {
         while !watch.has_relabels() {
             let notice = watch.watcher.next().await.map_err(|_| Relabelled)?;
             watch.take(&notice);
+            watch.drain()?;
         }
         Ok(())
     }

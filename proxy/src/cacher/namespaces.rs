@@ -71,7 +71,18 @@ pub(super) async fn live_store(cacher: &Arc<Cacher>) -> Result<Arc<CachedResourc
 
 /// The namespaces for one reply.
 #[derive(Clone, Default)]
-pub struct Namespaces(pub(super) Arc<Snapshot>);
+pub struct Namespaces {
+    pub(super) state: Arc<Snapshot>,
+    /// A watch keeps the last few that were deleted: the events of their objects may be still to come.
+    pub(super) deleted: Vec<Arc<Object>>,
+}
+
+impl From<Arc<Snapshot>> for Namespaces {
+    fn from(state: Arc<Snapshot>) -> Self {
+        let deleted = Vec::new();
+        Self { state, deleted }
+    }
+}
 
 impl Namespaces {
     pub fn of(&self, object: &Object) -> Option<&Object> {
@@ -79,11 +90,15 @@ impl Namespaces {
     }
 
     pub fn version(&self) -> u64 {
-        self.0.version()
+        self.state.version()
     }
 
     pub fn named(&self, name: &str) -> Option<&Object> {
-        self.0.get("", name).map(|namespace| &**namespace)
+        let deleted = || self.deleted.iter().rfind(|it| it.name() == name);
+        self.state
+            .get("", name)
+            .or_else(deleted)
+            .map(|namespace| &**namespace)
     }
 
     /// For a reply about one `namespace` that no watch follows. Empty if `plan` needs none.
@@ -102,7 +117,7 @@ impl Namespaces {
                 false => Some(cached.store.snapshot()),
             };
             if let Some(known) = known.filter(|it| it.get("", namespace).is_some()) {
-                return Ok(Self(known));
+                return Ok(known.into());
             }
         }
         let found = cacher.fetch_namespace(namespace).await;
@@ -110,7 +125,7 @@ impl Namespaces {
         if let Some(found) = found.map_err(|error| Unavailable(error.to_string()))? {
             only.insert(found);
         }
-        Ok(Self(Arc::new(only)))
+        Ok(Arc::new(only).into())
     }
 
     /// For a reply about `namespace` (empty for all), with every change up to `version` or, for
@@ -125,7 +140,9 @@ impl Namespaces {
             return Ok(Self::default());
         }
         let cached = store(cacher).await?;
-        reach(cacher, &cached, namespace, version).await.map(Self)
+        reach(cacher, &cached, namespace, version)
+            .await
+            .map(Self::from)
     }
 }
 

@@ -3,14 +3,15 @@
 use kubeveil_cache::wire::{List, Malformed};
 
 use super::StoreKey;
+use crate::base::memory;
 use crate::base::request::Query;
-use crate::client::{ClientError, Credentials, Reply, Upstream};
+use crate::client::{ClientError, Credentials, Items, Reply, Upstream};
 
 const MIN_PAGE: usize = 200;
 /// Each page costs the apiserver a walk of all that is left, so a larger list gets no more pages
 /// than this, but larger ones.
 const PAGES: usize = 16;
-/// Pages keep the memory that a fill takes, here and in the apiserver, near the store's own.
+/// Pages bound the memory that a fill takes in the apiserver. Here, items are read as they come.
 const MAX_PAGE_BYTES: usize = 16 << 20;
 
 /// The size of the page after one of `objects` in `bytes`, in a list of at least `total`.
@@ -18,6 +19,12 @@ fn next_page_size(objects: usize, bytes: usize, total: usize) -> usize {
     let object_size = bytes.checked_div(objects).unwrap_or(0);
     let fitting = MAX_PAGE_BYTES / object_size.clamp(1, MAX_PAGE_BYTES);
     (total / PAGES).max(MIN_PAGE).max(objects).min(fitting)
+}
+
+pub enum Part<'a> {
+    Item(&'a [u8]),
+    /// All of a page but its items, which came before it.
+    EndOfPage(&'a Reply, &'a List<'a>),
 }
 
 pub struct Pages<'a> {
@@ -48,36 +55,36 @@ impl<'a> Pages<'a> {
     /// Returns the list's version.
     pub async fn read<E: From<ClientError>>(
         self,
-        mut on_page: impl FnMut(&Reply, &List<'_>) -> Result<(), E>,
+        mut on_part: impl FnMut(Part<'_>) -> Result<(), E>,
     ) -> Result<u64, E> {
-        let (mut query, mut size, mut read) = (self.query, self.size, 0);
+        let (mut query, mut size, mut read) = (self.query, self.size, 0_usize);
         loop {
             query = query.with("limit", &size.to_string());
             let outgoing = self.key.request(self.namespace, &query);
-            let reply = match self.caller {
-                Some(caller) => self.upstream.fetch(caller, outgoing).await,
-                None => self.upstream.fetch_own(outgoing).await,
+            let response = match self.caller {
+                Some(caller) => self.upstream.open(caller, outgoing).await?,
+                None => self.upstream.open_own(outgoing).await?,
             };
-            let reply = match reply {
-                // These objects are far larger than those before them.
-                Err(ClientError::TooLarge) if size > 1 => {
-                    size = size.div_ceil(16);
-                    continue;
-                }
-                reply => reply?.success()?,
-            };
-            let list = reply.list().map_err(ClientError::from)?;
-            if reply.encoding() != Ok(self.key.encoding) || list.meta.version == 0 {
+            let (mut items, mut count, mut bytes) = (Items::of(response).await?, 0, 0);
+            if items.encoding != self.key.encoding {
                 return Err(ClientError::from(Malformed("list")).into());
             }
-            on_page(&reply, &list)?;
+            while let Some(item) = items.next().await? {
+                on_part(Part::Item(&item))?;
+                (count, bytes) = (count + 1, bytes + item.len());
+                memory::check();
+            }
+            let reply = items.rest();
+            let list = reply.list().ok().filter(|it| it.meta.version != 0);
+            let list = list.ok_or(ClientError::from(Malformed("list")))?;
+            on_part(Part::EndOfPage(&reply, &list))?;
             if list.meta.next.is_empty() {
                 return Ok(list.meta.version);
             }
-            read += list.items.len();
+            read += count;
             // The apiserver says how many remain only of a list without a selector.
             let total = read.saturating_add(list.meta.remaining.unwrap_or(0) as usize);
-            size = next_page_size(list.items.len(), reply.body.len(), total);
+            size = next_page_size(count, bytes, total);
             // The token holds the version.
             query = (query.without(&["resourceVersion", "resourceVersionMatch"]))
                 .with("continue", &list.meta.next);

@@ -64,7 +64,7 @@ pub struct CachedResource {
     pub(super) heard_before_break: Mutex<Instant>,
     pub(super) verified: Notify,
     /// Held while an index is built.
-    pub indexing: tokio::sync::Mutex<()>,
+    pub indexing: Arc<tokio::sync::Mutex<()>>,
     pub(super) health: Mutex<Health>,
     /// What the last comparison showed, while that is ahead of the store's position.
     pub(super) compared: ArcSwapOption<Snapshot>,
@@ -236,8 +236,8 @@ impl CachedResource {
         let mut health = self.health.lock();
         let since = match *health {
             Health::Broken(since) => since,
-            _ => {
-                *self.heard_before_break.lock() = *self.connection_heard.lock();
+            Health::Unverified(_) => Instant::now(),
+Health::Live => { *self.heard_before_break.lock() = *self.connection_heard.lock();
                 Instant::now()
             }
         };

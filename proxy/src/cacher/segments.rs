@@ -9,6 +9,8 @@ use dashmap::DashMap;
 use flate2::Crc;
 use parking_lot::Mutex;
 
+use crate::base::memory::Charge;
+
 /// A segment that nobody reads goes after one to two of these.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(300);
 
@@ -29,10 +31,13 @@ pub struct Segment {
     pub was_used: AtomicBool,
 }
 
+/// A segment's entry in the map, and the headers of its allocations.
+const OVERHEAD: usize = 64;
+
 impl Segment {
     fn size(&self) -> usize {
         size_of::<Self>()
-            + 64
+            + OVERHEAD
             + size_of_val(&*self.inputs)
             + size_of_val(&*self.pieces)
             + self.deflated.len()
@@ -42,7 +47,7 @@ impl Segment {
 pub struct Segments {
     by_run: DashMap<u64, Arc<Segment>>,
     hasher: RandomState,
-    bytes: AtomicUsize,
+    charge: Mutex<Charge>,
     limit: AtomicUsize,
     swept: Mutex<Instant>,
 }
@@ -52,7 +57,7 @@ impl Segments {
         Self {
             by_run: DashMap::new(),
             hasher: RandomState::new(),
-            bytes: AtomicUsize::new(0),
+            charge: Mutex::default(),
             limit: AtomicUsize::new(limit),
             swept: Mutex::new(Instant::now()),
         }
@@ -73,16 +78,16 @@ impl Segments {
     pub fn insert(&self, run: u64, segment: &Arc<Segment>) {
         let old = match self.bytes() + segment.size() <= self.limit.load(Relaxed) {
             true => {
-                self.bytes.fetch_add(segment.size(), Relaxed);
+                self.charge.lock().add(segment.size());
                 self.by_run.insert(run, segment.clone())
             }
             false => self.by_run.remove(&run).map(|(_, old)| old),
         };
-        self.bytes.fetch_sub(old.map_or(0, |it| it.size()), Relaxed);
+        self.charge.lock().shrink(old.map_or(0, |it| it.size()));
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.bytes.load(Relaxed)
+        self.charge.lock().bytes()
     }
 
     /// Lets them grow by `room`. With none, all of them go.
@@ -92,8 +97,9 @@ impl Segments {
             *swept = Instant::now();
             self.by_run.retain(|_, segment| {
                 let stays = room.is_some() && segment.was_used.swap(false, Relaxed);
-                self.bytes
-                    .fetch_sub(if stays { 0 } else { segment.size() }, Relaxed);
+                self.charge
+                    .lock()
+                    .shrink(if stays { 0 } else { segment.size() });
                 stays
             });
             self.by_run.shrink_to_fit();

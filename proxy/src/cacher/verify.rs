@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kubeveil_cache::selector::{NAME_FIELD, Selector, Term};
-use kubeveil_cache::wire::{Encoding, List};
+use kubeveil_cache::wire::Encoding;
 use kubeveil_cache::{Ingest, Snapshot};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::pages::Pages;
+use super::pages::{Pages, Part};
 use super::resource::Health;
 use super::{CachedResource, Cacher, Form, StoreKey};
+use crate::base::memory::Charge;
 use crate::base::request::{Query, name_selector};
 use crate::client::{ClientError, Credentials};
 
@@ -21,6 +22,8 @@ const CATCH_UP: Duration = Duration::from_secs(3);
 const MAX_STUCK: u32 = 3;
 /// Metadata is small, and each further page is one more request.
 const PAGE: usize = 5000;
+/// The memory of a key and its version in a map.
+const PER_LISTED: usize = 112;
 
 /// A part of a resource that the apiserver can select. By default all of it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -108,9 +111,10 @@ pub async fn verify(
         ..cached.key.clone()
     };
     let ingest = Ingest::new(key.encoding, Vec::new(), None);
-    let mut listed = HashMap::new();
-    let on_page = |_: &_, list: &List<'_>| {
-        for item in &list.items {
+    let (mut listed, mut charge) = (HashMap::new(), Charge::default());
+    let on_page = |part: Part<'_>| {
+        if let Part::Item(item) = part {
+            charge.add(PER_LISTED);
             let object = ingest.object(item)?;
             listed.insert(object.key().clone(), object.version());
         }

@@ -5,7 +5,8 @@ use std::borrow::Cow;
 use kubeveil_cache::wire::Malformed;
 use kubeveil_filters::Status;
 
-use super::reply::{MAX_HELD, Reply};
+use super::reply::Reply;
+use crate::base::memory::NoRoom;
 
 pub type Result<T, E = ClientError> = std::result::Result<T, E>;
 
@@ -13,8 +14,8 @@ pub type Result<T, E = ClientError> = std::result::Result<T, E>;
 pub enum ClientError {
     #[error("kubeveil cannot reach the apiserver: {0}")]
     Unreachable(Cow<'static, str>),
-    #[error("replies to be filtered exceed kubeveil's limit of {} MiB; list in pages", MAX_HELD >> 20)]
-    TooLarge,
+    #[error(transparent)]
+    NoRoom(#[from] NoRoom),
     #[error("kubeveil cannot read the apiserver's reply: {0}")]
     Malformed(#[from] Malformed),
     /// The apiserver's own refusal.
@@ -42,7 +43,7 @@ impl ClientError {
             Self::Response(reply) => Some(reply.status.as_u16()),
             Self::Watch(status) => status.code.try_into().ok(),
             Self::NotServed(_) => Some(404),
-            Self::Unreachable(_) | Self::TooLarge | Self::Malformed(_) => None,
+            Self::Unreachable(_) | Self::NoRoom(_) | Self::Malformed(_) => None,
         }
     }
 }

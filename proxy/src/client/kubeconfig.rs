@@ -18,9 +18,10 @@ pub struct KubeconfigArgs {
     /// The context to use in place of the current one
     #[arg(long, value_name = "NAME")]
     context: Option<String>,
-    /// The apiserver's address, in place of the one in the kubeconfig
-    #[arg(long, value_name = "URL")]
-    server: Option<http::Uri>,
+    /// The apiserver's address, in place of the one in the kubeconfig. With several, separated by
+    /// commas, requests are spread over those that answer
+    #[arg(long, value_name = "URL", value_delimiter = ',', action = clap::ArgAction::Set)]
+    server: Vec<http::Uri>,
 }
 
 /// A configuration, and what is needed to read it again.
@@ -33,6 +34,16 @@ pub struct Loaded {
     /// Every file that it was read from or that it names.
     pub files: Vec<PathBuf>,
     pub proxy_url: Option<String>,
+}
+
+impl Loaded {
+    /// The URLs of the apiservers. There is at least one.
+    pub fn servers(&self) -> &[http::Uri] {
+        match &self.source.server[..] {
+            [] => std::slice::from_ref(&self.config.cluster_url),
+            given => given,
+        }
+    }
 }
 
 /// kube-client's errors quote the lines round a mistake, and a plugin's environment and output.
@@ -82,7 +93,7 @@ impl KubeconfigArgs {
             false => self.merged(paths).await?,
         };
         let (config, files) = (&mut loaded.config, &mut loaded.files);
-        if let Some(server) = &self.server {
+        for server in self.server.iter().rev() {
             ensure!(
                 server.scheme().is_some(),
                 "--server {server} is no URL such as https://127.0.0.1:6443"

@@ -3,13 +3,18 @@
 mod discovery;
 mod error;
 mod events;
-mod heard;
+mod headers;
+mod items;
 mod kube;
 mod kubeconfig;
+mod multiplexed;
 mod refusals;
 mod reply;
 mod request;
+mod send;
+mod servers;
 mod shown;
+mod socket;
 mod transport;
 
 use std::path::PathBuf;
@@ -19,30 +24,28 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use arc_swap::ArcSwap;
-use http::header::{
-    AUTHORIZATION, CONNECTION, CONTENT_LENGTH, EXPECT, HOST, PROXY_AUTHORIZATION, TE,
-    TRANSFER_ENCODING, UPGRADE,
-};
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode};
-use hyper::body::Body as _;
+
+use http::Method;
+
 use percent_encoding::percent_decode_str;
 use tokio::sync::Notify;
 
 pub use discovery::Discovered;
 pub use error::{ClientError, Result};
 pub use events::Events;
-pub use heard::LastHeard;
+pub use items::Items;
 pub use kube::{api_resource, refusal_code};
 pub use kubeconfig::KubeconfigArgs;
 pub use refusals::AUTHORIZER_LAG;
 pub use reply::{Reply, encoding_of};
 pub use request::{Credentials, JSON, MERGE_PATCH, UpstreamRequest, is_impersonation};
 pub use shown::version_of;
+pub use socket::LastHeard;
 pub use transport::Pings;
 
-use crate::base::body::{self, Body, BoxError};
 use crate::base::files::FileWatch;
 use crate::base::high_water::HighWaterMarks;
+use crate::base::memory::Charge;
 use shown::PendingWrite;
 use transport::Transport;
 
@@ -55,6 +58,7 @@ pub struct Upstream {
     /// Every write is recorded in them as it passes.
     pub marks: HighWaterMarks,
     refusals: refusals::Refusals,
+    servers: servers::Servers,
     transport: ArcSwap<Transport>,
     source: KubeconfigArgs,
     files: ArcSwap<Vec<PathBuf>>,
@@ -81,6 +85,7 @@ impl Upstream {
             default_namespace: loaded.config.default_namespace,
             marks: HighWaterMarks::default(),
             refusals: refusals::Refusals::default(),
+            servers: servers::Servers::new(&transport.bases),
             transport: ArcSwap::from_pointee(transport),
             source: loaded.source,
             files: ArcSwap::from_pointee(loaded.files),
@@ -89,8 +94,9 @@ impl Upstream {
         })
     }
 
+    /// The URLs of the apiservers, joined by commas.
     pub fn server(&self) -> String {
-        self.transport.load().base.clone()
+        self.transport.load().bases.join(",")
     }
 
     pub fn minor_version(&self) -> u32 {
@@ -121,9 +127,7 @@ impl Upstream {
 
     /// Makes the next requests connect anew.
     pub fn drop_idle_connections(&self) {
-        let transport = self.transport.load();
-        transport.own.drop_idle();
-        transport.bare.drop_idle();
+        self.transport.load().drop_idle_connections();
     }
 
     /// Takes up rotated certificates, CAs and tokens. Runs for ever.
@@ -150,69 +154,12 @@ impl Upstream {
         let (transport, loaded) = connect(&self.source).await?;
         // The stores hold one cluster's objects.
         ensure!(
-            transport.base == self.server(),
+            transport.bases.join(",") == self.server(),
             "a new server needs a restart"
         );
         self.transport.store(Arc::new(transport));
         self.files.store(Arc::new(loaded.files));
         Ok(())
-    }
-
-    /// Sends a request once, and returns when the head of the reply is in. Whatever identity
-    /// `headers` claim is replaced by `credentials`.
-    pub async fn send(
-        &self,
-        credentials: &Credentials,
-        (method, path, mut headers): (Method, &str, HeaderMap),
-        body: Body,
-    ) -> Result<Response<Body>> {
-        // Callers share connections, so none may say where a request ends.
-        if headers.remove(CONTENT_LENGTH).is_some()
-            && let Some(length) = body.size_hint().exact()
-        {
-            headers.insert(CONTENT_LENGTH, length.into());
-        }
-        let transport = self.transport.load_full();
-        let client = match credentials.is_own {
-            true => &transport.own,
-            false => &transport.bare,
-        };
-        let request = address(&transport, credentials, method, path, headers).await?;
-        // A kept connection may turn out dead. Only a plain read is safe to send again.
-        let is_plain = request.method() == Method::GET && !request.headers().contains_key(UPGRADE);
-        let again = (is_plain && body.is_end_stream()).then(|| request.clone());
-        let mut response = client.request(request.map(|()| body)).await;
-        if let (Err(error), Some(again)) = (&response, again)
-            && !error.is_connect()
-        {
-            response = client.request(again.map(|()| body::full(""))).await;
-        }
-        self.received(credentials, response)
-    }
-
-    fn received(
-        &self,
-        credentials: &Credentials,
-        response: Result<Response<hyper::body::Incoming>, hyper_util::client::legacy::Error>,
-    ) -> Result<Response<Body>> {
-        let mut response = response.map_err(|error| ClientError::unreachable(&error))?;
-        if credentials.is_own && response.status() == StatusCode::UNAUTHORIZED {
-            self.refused.notify_one();
-        }
-        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-            remove_hop_headers(response.headers_mut());
-        }
-        Ok(response.map(body::boxed))
-    }
-
-    /// Sends `outgoing`, and returns when the head of the reply is in.
-    pub async fn open(
-        &self,
-        credentials: &Credentials,
-        outgoing: UpstreamRequest,
-    ) -> Result<Response<Body>> {
-        let head = (outgoing.method, outgoing.path.as_str(), outgoing.headers);
-        in_time(self.send(credentials, head, body::full(outgoing.body))).await
     }
 
     /// Sends `outgoing`, and reads the whole reply.
@@ -221,8 +168,15 @@ impl Upstream {
         credentials: &Credentials,
         outgoing: UpstreamRequest,
     ) -> Result<Reply> {
-        let write = PendingWrite::of(&self.marks, &outgoing);
-        let reply = in_time(Reply::collect(self.open(credentials, outgoing).await?)).await?;
+        let (write, is_read) = (
+            PendingWrite::of(&self.marks, &outgoing),
+            outgoing.method == Method::GET,
+        );
+        let (response, charge) = (
+            self.open(credentials, outgoing).await?,
+            Charge::of(credentials.share.as_ref()),
+        );
+        let reply = in_time(Reply::collect_for(response, charge, is_read)).await?;
         write.answered(&reply);
         Ok(reply)
     }
@@ -234,98 +188,9 @@ impl Upstream {
             _ => self.fetch(Credentials::OWN, outgoing).await,
         }
     }
-
-    /// Opens a watch of the proxy's own, on a connection that notices a silent peer.
-    pub async fn open_feed(
-        &self,
-        outgoing: UpstreamRequest,
-        pings: &Pings,
-    ) -> Result<Response<Body>> {
-        let transport = self.transport.load_full();
-        let own = Credentials::OWN;
-        let request = address(
-            &transport,
-            own,
-            outgoing.method,
-            &outgoing.path,
-            outgoing.headers,
-        )
-        .await?;
-        let response = transport.request_alone(request.map(|()| body::full(outgoing.body)), pings);
-        let response = tokio::time::timeout(Duration::from_secs(15), response).await;
-        self.received(own, response.map_err(|_| ClientError::TIMEOUT)?)
-    }
 }
 
 pub async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let result = tokio::time::timeout(REQUEST_TIMEOUT, work).await;
     result.unwrap_or(Err(ClientError::TIMEOUT))
-}
-
-async fn address(
-    transport: &Transport,
-    credentials: &Credentials,
-    method: Method,
-    path: &str,
-    mut headers: HeaderMap,
-) -> Result<Request<()>> {
-    let upgrade: Vec<_> = headers.get_all(UPGRADE).iter().cloned().collect();
-    remove_hop_headers(&mut headers);
-    for protocol in upgrade {
-        headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
-        headers.append(UPGRADE, protocol);
-    }
-    // With a front proxy's certificate, the apiserver would believe X-Remote-*.
-    remove_headers(&mut headers, |name| {
-        [AUTHORIZATION, HOST, EXPECT].contains(name)
-            || is_impersonation(name)
-            || name.as_str().starts_with("x-remote-")
-    });
-    if credentials.is_own {
-        let own = transport.own_headers().await;
-        let unusable = |error: BoxError| {
-            let cause = kubeconfig::without_secrets(anyhow::Error::from_boxed(error));
-            tracing::warn!("the upstream credentials are unusable: {cause:#}");
-            ClientError::Unreachable("its own credentials are unusable".into())
-        };
-        let mut own = own.map_err(unusable)?.into_body();
-        if !credentials.headers.is_empty() {
-            remove_headers(&mut own, is_impersonation);
-        }
-        headers.extend(own);
-    }
-    for (name, value) in &credentials.headers {
-        headers.append(name, value.clone());
-    }
-    let uri = [&transport.base, "/", path.strip_prefix('/').unwrap_or(path)].concat();
-    let request = Request::builder().method(method).uri(uri).body(());
-    let mut request = request.map_err(|error| ClientError::unreachable(&error))?;
-    *request.headers_mut() = headers;
-    Ok(request)
-}
-
-fn remove_headers(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderName) -> bool) {
-    let names: Vec<_> = headers
-        .keys()
-        .filter(|name| unwanted(name))
-        .cloned()
-        .collect();
-    for name in names {
-        headers.remove(name);
-    }
-}
-
-/// Removes the headers that concern one connection only.
-fn remove_hop_headers(headers: &mut HeaderMap) {
-    remove_headers(headers, |name| {
-        [
-            CONNECTION,
-            UPGRADE,
-            TE,
-            TRANSFER_ENCODING,
-            PROXY_AUTHORIZATION,
-        ]
-        .contains(name)
-            || matches!(name.as_str(), "keep-alive" | "proxy-connection")
-    });
 }

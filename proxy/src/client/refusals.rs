@@ -9,6 +9,7 @@ use http::{Method, Response, StatusCode};
 use moka::future::Cache;
 use parking_lot::Mutex;
 
+use super::send::Purpose;
 use super::{Credentials, Reply, Result, Upstream, UpstreamRequest, in_time};
 use crate::base::body::Body;
 use crate::base::request::Query;
@@ -52,7 +53,7 @@ impl Upstream {
 
     /// As [`open`](Self::open), with the proxy's own identity.
     pub async fn open_own(&self, outgoing: UpstreamRequest) -> Result<Response<Body>> {
-        let open = |outgoing| self.open(Credentials::OWN, outgoing);
+        let open = |outgoing| self.open_for(Purpose::Own, Credentials::OWN, outgoing);
         self.unless_refused(outgoing, open).await
     }
 
@@ -87,9 +88,9 @@ impl Upstream {
     /// An apiserver that is starting denies everyone until it has read RBAC.
     pub async fn is_ready(&self) -> bool {
         let ask = async {
-            let reply = self.open(Credentials::OWN, UpstreamRequest::get("/readyz"));
-            // A gateway may not pass that path on.
-            (reply.await).is_ok_and(|it| matches!(it.status().as_u16(), 200 | 404))
+            in_time(self.check(self.servers.choose(true), "/readyz"))
+                .await
+                .unwrap_or(false)
         };
         self.refusals.is_ready.get_with((), ask).await
     }

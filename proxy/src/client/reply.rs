@@ -7,43 +7,20 @@ use http_body_util::BodyExt;
 use kubeveil_cache::wire::{Encoding, List, Malformed};
 use kubeveil_filters::Status;
 use serde::de::DeserializeOwned;
-use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::{ClientError, Result};
 use crate::base::body::{self, Body};
+use crate::base::memory::{Charge, SMALL};
 
-/// The most that is held of all large replies together. Beyond it, lists must come in pages.
-pub const MAX_HELD: usize = 512 << 20;
-/// Up to this size a reply is bounded by its user's limit on requests instead. Any one object is.
-const SMALL: usize = 4 << 20;
+/// Any one object fits in this.
+const MAX_OBJECT: usize = 4 << 20;
 
-static HELD: Semaphore = Semaphore::const_new(MAX_HELD);
-
-/// A body with its share of [`MAX_HELD`].
-struct Held {
-    bytes: Vec<u8>,
-    share: Option<SemaphorePermit<'static>>,
-}
+/// A body that counts against the budget for as long as any part of it is held.
+struct Held(Vec<u8>, #[expect(dead_code, reason = "only held")] Charge);
 
 impl AsRef<[u8]> for Held {
     fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
-
-impl Held {
-    fn push(&mut self, chunk: &[u8], budget: &'static Semaphore) -> Result<()> {
-        let large_part = |size: usize| size.saturating_sub(SMALL);
-        let more = large_part(self.bytes.len() + chunk.len()) - large_part(self.bytes.len());
-        let more = u32::try_from(more).ok();
-        let more = more.and_then(|more| budget.try_acquire_many(more).ok());
-        let more = more.ok_or(ClientError::TooLarge)?;
-        match &mut self.share {
-            Some(share) => share.merge(more),
-            None => self.share = Some(more),
-        }
-        self.bytes.extend_from_slice(chunk);
-        Ok(())
+        &self.0
     }
 }
 
@@ -73,19 +50,29 @@ pub fn encoding_of(headers: &HeaderMap) -> Result<Encoding, Malformed> {
 }
 
 impl Reply {
+    /// At the proxy's own expense.
     pub async fn collect(response: Response<Body>) -> Result<Self> {
-        let (head, mut body) = response.into_parts();
-        let (bytes, share) = (Vec::new(), None);
-        let mut held = Held { bytes, share };
+        Self::collect_for(response, Charge::default(), false).await
+    }
+
+    /// Unless it `may_be_refused`, one object is kept even with no room, as the reply to a write must be.
+    pub async fn collect_for(
+        response: Response<Body>,
+        mut charge: Charge,
+        may_be_refused: bool,
+    ) -> Result<Self> {
+        let ((head, mut body), mut bytes) = (response.into_parts(), Vec::new());
+        let unconditional = if may_be_refused { SMALL } else { MAX_OBJECT };
         while let Some(frame) = body.frame().await {
-            if let Some(chunk) = frame
-                .map_err(|error| ClientError::unreachable(&*error))?
-                .data_ref()
-            {
-                held.push(chunk, &HELD)?;
+            let frame = frame.map_err(|error| ClientError::unreachable(&*error))?;
+            let chunk = frame.data_ref().map_or(&[][..], |it| it);
+            match bytes.len() < unconditional {
+                true => charge.add(chunk.len()),
+                false => charge.grow(chunk.len()).await?,
             }
+            bytes.extend_from_slice(chunk);
         }
-        let body = Bytes::from_owner(held);
+        let body = Bytes::from_owner(Held(bytes, charge));
         Ok(Self {
             status: head.status,
             headers: head.headers,
@@ -145,25 +132,5 @@ impl Reply {
         let mut response = Response::new(body::full(self.body));
         (*response.status_mut(), *response.headers_mut()) = (self.status, self.headers);
         response
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn large_replies_share_one_budget_and_give_it_back() {
-        static BUDGET: Semaphore = Semaphore::const_new(10);
-        let hold = |size: usize| {
-            let (bytes, share) = (Vec::new(), None);
-            let mut held = Held { bytes, share };
-            held.push(&vec![0; size], &BUDGET).map(|()| held)
-        };
-        let first = hold(SMALL + 8).unwrap();
-        assert!(hold(SMALL).is_ok());
-        assert!(hold(SMALL + 8).is_err());
-        drop(first);
-        assert!(hold(SMALL + 8).is_ok());
     }
 }

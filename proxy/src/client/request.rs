@@ -1,8 +1,12 @@
 //! A request to the apiserver, and whom it is from.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use http::header::{ACCEPT, CONTENT_TYPE, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
+
+use crate::base::memory::Share;
 
 pub const JSON: &str = "application/json";
 pub const MERGE_PATCH: &str = "application/merge-patch+json";
@@ -15,12 +19,15 @@ pub struct Credentials {
     pub is_own: bool,
     /// `Authorization` and `Impersonate-*`.
     pub headers: Vec<(HeaderName, HeaderValue)>,
+    /// Who pays for the memory that replies take. `None` for the proxy itself.
+    pub share: Option<Arc<Share>>,
 }
 
 impl Credentials {
     pub const OWN: &Self = &Self {
         is_own: true,
         headers: Vec::new(),
+        share: None,
     };
 }
 

@@ -1,17 +1,22 @@
 //! Connections to the apiserver, with and without the proxy's own credentials.
 //!
-//! Forwarded requests use HTTP/1.1, one connection each while they last. So no number of watches
-//! can use up a stream limit, no GOAWAY can strand a write, and a client that stops reading holds
-//! up nobody else. A feed has an HTTP/2 connection to itself, whose pings notice a silent peer.
+//! Watches share HTTP/2 connections. Other requests use HTTP/1.1, one connection each while they
+//! last, so that no GOAWAY can strand a write. A feed has an HTTP/2 connection to itself.
 
 use std::future::{Ready, ready};
+use std::io;
+use std::sync::Arc;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use arc_swap::ArcSwap;
+use futures::FutureExt;
 use futures::future::BoxFuture;
 use http::{HeaderMap, Request, Response, Uri};
-use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
+use hyper_rustls::{
+    FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream,
+};
 use hyper_util::client::legacy::ResponseFuture;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::Tunnel;
@@ -21,15 +26,21 @@ use kube_client::client::ConfigExt;
 use kube_client::client::middleware::{AuthLayer, ExtraHeadersLayer};
 use kube_client::config::AuthInfo;
 use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
 use tower::util::BoxCloneSyncService;
 use tower::{Layer, ServiceExt};
 
-use super::heard::{Heard, LastHeard};
 use super::kubeconfig::Loaded;
+use super::multiplexed::Multiplexed;
+use super::socket::{LastHeard, Socket};
 use crate::base::body::{Body, BoxError};
+use crate::base::descriptors::DESCRIPTORS;
 
 type Tcp = BoxCloneSyncService<Uri, TokioIo<TcpStream>, BoxError>;
-type Client = hyper_util::client::legacy::Client<HttpsConnector<Tcp>, Body>;
+pub type Connector =
+    BoxCloneSyncService<Uri, Socket<MaybeHttpsStream<TokioIo<TcpStream>>>, BoxError>;
+type Client = hyper_util::client::legacy::Client<Connector, Body>;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Below the idle time-outs of the apiserver (90 s) and of common balancers (60 s), so that a
@@ -37,17 +48,30 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(45);
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
+/// What is read ahead for a client that does not read. A reply's head must fit too.
+const READ_BUFFER: usize = 128 << 10;
+
+static FOR_CLIENTS: LazyLock<Arc<Semaphore>> =
+    LazyLock::new(|| Semaphore::new(DESCRIPTORS.upstream).into());
 
 pub struct Transport {
-    /// The server's URL, with its path prefix and without a closing slash.
-    pub base: String,
+    /// The servers' URLs, each with its path prefix and without a closing slash.
+    pub bases: Vec<String>,
     pub has_prefix: bool,
     /// Presents no certificate, so it can carry a caller's credentials or none.
-    pub bare: Pool,
-    pub own: Pool,
+    pub bare: Pools,
+    pub own: Pools,
+    /// For the proxy's own requests. Its sockets come from the reserve.
+    pub reserved: Pool,
     for_feeds: HttpsConnector<Tcp>,
     auth: Option<AuthLayer>,
     extra_headers: ExtraHeadersLayer,
+}
+
+/// The connections with one TLS identity that serve clients.
+pub struct Pools {
+    pub requests: Pool,
+    pub watches: Multiplexed,
 }
 
 /// How the connection of a feed shows that it is alive.
@@ -66,14 +90,14 @@ impl Default for Pings {
     }
 }
 
-/// Kept connections with one TLS identity.
+/// Kept HTTP/1.1 connections.
 pub struct Pool {
-    connector: HttpsConnector<Tcp>,
+    connector: Connector,
     client: ArcSwap<Client>,
 }
 
 impl Pool {
-    fn new(connector: HttpsConnector<Tcp>) -> Self {
+    fn new(connector: Connector) -> Self {
         let client = ArcSwap::from_pointee(pool().build(connector.clone()));
         Self { connector, client }
     }
@@ -82,8 +106,7 @@ impl Pool {
         self.client.load().request(request)
     }
 
-    /// Requests in flight go on.
-    pub fn drop_idle(&self) {
+    fn drop_idle(&self) {
         (self.client).store(pool().build(self.connector.clone()).into());
     }
 }
@@ -94,8 +117,35 @@ fn pool() -> hyper_util::client::legacy::Builder {
         .timer(TokioTimer::new())
         .pool_timer(TokioTimer::new())
         .pool_idle_timeout(IDLE_TIMEOUT)
-        .pool_max_idle_per_host(128);
+        .pool_max_idle_per_host((DESCRIPTORS.upstream / 8).clamp(1, 128))
+        .http1_max_buf_size(READ_BUFFER);
     builder
+}
+
+fn connector(
+    https: HttpsConnector<Tcp>,
+    is_for_clients: bool,
+    last_heard: Option<LastHeard>,
+) -> Connector {
+    Connector::new(tower::service_fn(move |uri| {
+        let (https, last_heard) = (https.clone(), last_heard.clone());
+        let connect = async move {
+            let mut _descriptor = None;
+            if is_for_clients {
+                let free = timeout(CONNECT_TIMEOUT, FOR_CLIENTS.clone().acquire_owned()).await;
+                _descriptor = Some(
+                    free.map_err(|_| io::Error::other("the limit on open files is reached"))??,
+                );
+            }
+            let io = timeout(2 * CONNECT_TIMEOUT, https.oneshot(uri).boxed()).await??;
+            Ok(Socket {
+                io,
+                last_heard,
+                _descriptor,
+            })
+        };
+        connect.boxed()
+    }))
 }
 
 fn tcp(server: &Uri, proxy_url: Option<&str>) -> anyhow::Result<Tcp> {
@@ -133,49 +183,65 @@ fn tcp(server: &Uri, proxy_url: Option<&str>) -> anyhow::Result<Tcp> {
 impl Transport {
     /// May run an exec plugin, so call it where blocking is allowed.
     pub fn new(loaded: &Loaded) -> anyhow::Result<Self> {
-        let config = &loaded.config;
-        let server = &config.cluster_url;
-        if !matches!(server.scheme_str(), Some("https" | "http")) {
+        let (config, servers) = (&loaded.config, loaded.servers());
+        let is_odd = |it: &&Uri| !matches!(it.scheme_str(), Some("https" | "http"));
+        if let Some(server) = servers.iter().find(is_odd) {
             bail!("the server {server} must begin with https://");
         }
-        let tcp = tcp(server, loaded.proxy_url.as_deref())?;
+        let tcp = tcp(&config.cluster_url, loaded.proxy_url.as_deref())?;
         let name = config.tls_server_name.clone().map(TryInto::try_into);
         let name: Option<rustls::pki_types::ServerName<'_>> =
             name.transpose().context("tls-server-name")?;
-        let https = |tls: rustls::ClientConfig| {
-            let builder = HttpsConnectorBuilder::new().with_tls_config(tls);
-            match name.clone().map(FixedServerNameResolver::new) {
+        let https = |tls: &rustls::ClientConfig, offers_http2: bool| {
+            let builder = HttpsConnectorBuilder::new().with_tls_config(tls.clone());
+            let builder = match name.clone().map(FixedServerNameResolver::new) {
                 Some(name) => builder.https_or_http().with_server_name_resolver(name),
                 None => builder.https_or_http(),
+            };
+            match offers_http2 {
+                true => builder.enable_all_versions().wrap_connector(tcp.clone()),
+                false => builder.enable_http1().wrap_connector(tcp.clone()),
             }
+        };
+        let pools = |tls: &rustls::ClientConfig| Pools {
+            requests: Pool::new(connector(https(tls, false), true, None)),
+            watches: Multiplexed::new(connector(https(tls, true), true, None)),
         };
         let mut anonymous = config.clone();
         anonymous.auth_info = AuthInfo::default();
-        let bare = https(anonymous.rustls_client_config()?).enable_http1();
         let own = config.rustls_client_config()?;
-        let for_feeds = https(own.clone()).enable_all_versions();
+        let base = |server: &Uri| server.to_string().trim_end_matches('/').to_owned();
         Ok(Self {
-            base: server.to_string().trim_end_matches('/').to_owned(),
-            has_prefix: !server.path().trim_matches('/').is_empty(),
-            bare: Pool::new(bare.wrap_connector(tcp.clone())),
-            own: Pool::new(https(own).enable_http1().wrap_connector(tcp.clone())),
-            for_feeds: for_feeds.wrap_connector(tcp),
+            bases: servers.iter().map(base).collect(),
+            has_prefix: (servers.iter()).any(|it| !it.path().trim_matches('/').is_empty()),
+            bare: pools(&anonymous.rustls_client_config()?),
+            own: pools(&own),
+            reserved: Pool::new(connector(https(&own, false), false, None)),
+            for_feeds: https(&own, true),
             auth: config.auth_layer()?,
             extra_headers: config.extra_headers_layer()?,
         })
     }
 
+    /// Makes the next requests connect anew. Those in flight go on.
+    pub fn drop_idle_connections(&self) {
+        self.reserved.drop_idle();
+        for pools in [&self.bare, &self.own] {
+            pools.requests.drop_idle();
+            pools.watches.forget_connections();
+        }
+    }
+
     /// Sends `request` with the proxy's own certificate, on a connection of its own.
     pub fn request_alone(&self, request: Request<Body>, pings: &Pings) -> ResponseFuture {
-        let heard = pings.last_heard.clone();
-        let connector = (self.for_feeds.clone()).map_response(move |io| Heard(io, heard));
+        let heard = Some(pings.last_heard.clone());
         pool()
             .pool_max_idle_per_host(0)
             .http2_keep_alive_interval(pings.interval.min(PING_INTERVAL))
             .http2_keep_alive_timeout(PING_TIMEOUT)
             // hyper counts a connection as idle once its client is dropped, open stream or not.
             .http2_keep_alive_while_idle(true)
-            .build(connector)
+            .build(connector(self.for_feeds.clone(), false, heard))
             .request(request)
     }
 

@@ -11,6 +11,7 @@ use kubeveil_filters::{Plan, ResourceRules, Rules};
 use crate::auth::{Attributes, Authorizer, Caller};
 use crate::base::body::Body;
 use crate::base::high_water::Shown;
+use crate::base::memory::Charge;
 use crate::base::request::{Accept, Query, RequestInfo};
 use crate::client::{Reply, Upstream, UpstreamRequest};
 use crate::handlers::error::Result;
@@ -47,6 +48,18 @@ impl RequestContext {
     /// Raises the resource's high-water mark by what the caller is about to be shown.
     pub fn record_shown(&self, shown: Shown<'_>) {
         (self.upstream.marks).record(self.resource(), &self.info.namespace, shown);
+    }
+
+    /// An empty charge to this request.
+    pub fn charge(&self) -> Charge {
+        Charge::of(self.caller.credentials.share.as_ref())
+    }
+
+    /// Says how much memory in objects its reply keeps alive, for when memory is short.
+    pub fn keeps_objects(&self, estimate: impl Fn() -> usize + Send + Sync + 'static) {
+        if let Some(share) = &self.caller.credentials.share {
+            share.keeps_objects(estimate);
+        }
     }
 
     pub async fn may(&self, attributes: &Attributes<'_>) -> Result<bool> {

@@ -10,6 +10,7 @@ use kubeveil_filters::{BadManifest, BadTerm, Status};
 
 use crate::auth::AuthError;
 use crate::base::body::{self, Body};
+use crate::base::memory::NoRoom;
 use crate::base::request::Accept;
 use crate::cacher::NamespacesError;
 use crate::client::ClientError;
@@ -55,10 +56,19 @@ pub enum ApiError {
     LargeHead { headers: usize, bytes: usize },
     #[error("the request body did not arrive within kubeveil's limit clientTimeout")]
     SlowBody,
+    /// The write starts over once it is admitted, so no client gets this.
+    #[error("a filter opened the body before the write was admitted")]
+    Unadmitted,
 }
 
 impl From<Malformed> for ApiError {
     fn from(error: Malformed) -> Self {
+        Self::Client(error.into())
+    }
+}
+
+impl From<NoRoom> for ApiError {
+    fn from(error: NoRoom) -> Self {
         Self::Client(error.into())
     }
 }
@@ -95,6 +105,9 @@ impl ApiError {
                 AuthError::BadImpersonation(_) => (400, "BadRequest"),
                 AuthError::Review(error) => of_upstream(error),
             },
+            Self::Limit(..) | Self::Client(ClientError::NoRoom(_)) => {
+                return Status::new(429, "TooManyRequests", self.to_string()).retry_after(1);
+            }
             Self::Client(error) | Self::Controller(Client(error)) => of_upstream(error),
             Self::Manifest(BadManifest::MediaType(_)) => (415, "UnsupportedMediaType"),
             Self::Manifest(BadManifest::Patch(_)) | Self::Controller(Invalid(_) | Object(..)) => {
@@ -111,9 +124,7 @@ impl ApiError {
             Self::SlowBody => (408, "Timeout"),
             Self::TooLarge(_) => (413, "RequestEntityTooLarge"),
             Self::LargeHead { .. } => (431, "RequestEntityTooLarge"),
-            Self::Limit(..) => {
-                return Status::new(429, "TooManyRequests", self.to_string()).retry_after(1);
-            }
+            Self::Unadmitted => (500, "InternalError"),
         };
         Status::new(code, reason, self.to_string())
     }

@@ -13,5 +13,5 @@ pub use context::RequestContext;
 pub use discovery::DiscoveryRequest;
 pub use error::ApiError;
 pub use forward::{Tunnel, forward};
-pub use read::ReadHandler;
-pub use write::{MAX_BODY, RecentDeletes, WriteHandler};
+pub use read::{CostlyWork, ReadHandler};
+pub use write::{KnownWriters, MAX_BODY, RecentDeletes, WriteHandler};

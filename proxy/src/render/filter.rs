@@ -145,7 +145,7 @@ impl Filter {
     }
 
     /// Appends to `kept` the items of `list` that the plan keeps and that are wanted.
-    pub fn items(
+    fn items(
         &self,
         list: &List<'_>,
         encoding: Encoding,
@@ -154,18 +154,29 @@ impl Filter {
         kept: &mut Vec<Vec<u8>>,
     ) -> Result<()> {
         for item in &list.items {
-            let object = match list.is_table() {
-                true => self.object_of_row(item)?,
-                false => Some(self.ingest(encoding, item)?),
-            };
-            match object {
-                None => kept.push(item.to_vec()),
-                Some(object) if !(is_wanted(&object) && self.keeps(&object, namespaces)?) => {}
-                Some(object) if list.is_table() => kept.push(self.row(item, &object, namespaces)?),
-                Some(object) => kept.push(self.renderer.to_vec(&object, namespaces)?),
-            }
+            kept.extend(self.item((encoding, list.is_table()), item, namespaces, is_wanted)?);
         }
         Ok(())
+    }
+
+    /// An item or a row as the client gets it, unless it is left out.
+    pub fn item(
+        &self,
+        (encoding, is_row): (Encoding, bool),
+        item: &[u8],
+        namespaces: &Namespaces,
+        is_wanted: &impl Fn(&Object) -> bool,
+    ) -> Result<Option<Vec<u8>>> {
+        let object = match is_row {
+            true => self.object_of_row(item)?,
+            false => Some(self.ingest(encoding, item)?),
+        };
+        Ok(match object {
+            None => Some(item.to_vec()),
+            Some(object) if !(is_wanted(&object) && self.keeps(&object, namespaces)?) => None,
+            Some(object) if is_row => Some(self.row(item, &object, namespaces)?),
+            Some(object) => Some(self.renderer.to_vec(&object, namespaces)?),
+        })
     }
 
     /// The reply to a get or a write.
@@ -201,16 +212,35 @@ impl Filter {
         for reply in &replies[1..] {
             self.items(&reply.list()?, encoding, namespaces, &is_wanted, &mut kept)?;
         }
+        self.list_of(first, meta, &kept)
+    }
+
+    /// The list of `reply` with `kept` in place of its items.
+    pub fn list_of(
+        &self,
+        reply: &Reply,
+        meta: Option<ListMeta>,
+        kept: &[Vec<u8>],
+    ) -> Result<Response<Body>> {
+        Ok(self.respond(reply, reply.encoding()?, self.rebuild(reply, meta, kept)?))
+    }
+
+    pub fn rebuild(
+        &self,
+        reply: &Reply,
+        meta: Option<ListMeta>,
+        kept: &[Vec<u8>],
+    ) -> Result<Vec<u8>> {
+        let envelope = reply.list()?;
         let mut meta = meta.unwrap_or_else(|| envelope.meta.clone());
         meta.remaining.take_if(|_| self.selects());
         let is_whole = !(envelope.is_table() || self.negotiated.is_metadata_only);
         let shard = self.negotiated.shard.as_ref().filter(|_| is_whole);
         let shard = shard.map(ToString::to_string);
-        let body = match self.negotiated.cuts_to_metadata {
-            true => Shape::metadata_only(encoding).list(&meta, &kept),
-            false => envelope.rebuild_as_shard(&meta, shard.as_deref(), &kept)?,
-        };
-        Ok(self.respond(first, encoding, body))
+        Ok(match self.negotiated.cuts_to_metadata {
+            true => Shape::metadata_only(reply.encoding()?).list(&meta, kept),
+            false => envelope.rebuild_as_shard(&meta, shard.as_deref(), kept)?,
+        })
     }
 
     /// A refusal of the apiserver, in the format that the client asked for.

@@ -57,6 +57,7 @@ mod tests {
 
     use bytes::Bytes;
     use flate2::read::GzDecoder;
+    use http_body_util::BodyExt;
 
     use super::*;
 
@@ -96,7 +97,7 @@ mod tests {
             .map(|size| Bytes::from_iter((0..size).map(|_| random.u8(b'a'..b'e'))));
         let stream = futures::stream::iter(chunks.clone().map(Ok::<_, body::BoxError>));
         let sent = reply(REMOTE, "gzip", body::stream(stream)).into_body();
-        let sent = body::collect(sent, usize::MAX).await.unwrap();
+        let sent = sent.collect().await.unwrap().to_bytes();
 
         let mut received = Vec::new();
         GzDecoder::new(&*sent).read_to_end(&mut received).unwrap();
@@ -108,6 +109,6 @@ mod tests {
     async fn a_body_that_fails_is_not_closed_as_if_it_were_whole() {
         let chunks = futures::stream::iter([Ok(Bytes::from("begun")), Err("broken")]);
         let sent = reply(REMOTE, "gzip", body::stream(chunks)).into_body();
-        assert!(body::collect(sent, usize::MAX).await.is_err());
+        assert!(sent.collect().await.is_err());
     }
 }

@@ -86,6 +86,19 @@ impl Negotiated {
         })
     }
 
+    /// The same with only the JSON among the media types, if the client accepts any.
+    pub fn in_json(&self) -> Option<Self> {
+        let json = self
+            .accept
+            .split(',')
+            .filter(|it| it.starts_with(Format::Json.media_type()));
+        let accept = json.collect::<Vec<_>>().join(",");
+        (!accept.is_empty()).then(|| Self {
+            accept,
+            ..self.clone()
+        })
+    }
+
     /// `query` with the parameters that the filter needs.
     pub fn query(&self, query: &Query) -> Query {
         let query = query.with("pretty", "false");

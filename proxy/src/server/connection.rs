@@ -34,6 +34,8 @@ enum End {
     /// Its open requests may finish.
     Polite,
     Stalled,
+    /// Its memory is needed.
+    Cut,
 }
 
 fn http(executor: Executor) -> auto::Builder<Executor> {
@@ -77,20 +79,22 @@ pub(super) async fn serve(
     let peer = Arc::new(Peer::new(from, tls, chain.to_vec()));
     let socket = BufferedSocket::new(stream);
 
+    let (mut driver, executor) = Driver::new();
     let service = service_fn(|request: Request<Incoming>| {
+        let abort =
+            (request.version() == http::Version::HTTP_2).then(|| executor.abort_of_next_stream());
         let (router, peer, over_limit) = (router.clone(), peer.clone(), over_limit.cloned());
         // Boxed, so that a watch keeps none of the memory that starting it took.
         Box::pin(async move {
             Ok::<_, Infallible>(match over_limit {
-                None => router.handle(peer, request.map(body::boxed)).await,
+                None => router.handle(peer, abort, request.map(body::boxed)).await,
                 Some(status) => ApiError::from(*status)
                     .into_response(&Accept::of(request.headers()))
-                    .map(|body| TrackedBody::new(body, peer.begin_request(), None)),
+                    .map(|body| TrackedBody::new(body, peer.begin_request(abort), None, None)),
             })
         })
     });
-    let (mut driver, executor) = Driver::new();
-    let http = http(executor);
+    let http = http(executor.clone());
     let mut served =
         Box::pin(http.serve_connection_with_upgrades(TokioIo::new(socket.clone()), service));
 
@@ -101,24 +105,28 @@ pub(super) async fn serve(
             () = peer.has_sent_request(), if over_limit.is_some() => End::Polite,
         }
     };
-    let stalled = peer.stalled(time_limit).map(|()| End::Stalled);
+    let count_stall = || {
+        router.metrics.dropped_clients.inc();
+    };
+    let stalled = peer.stalled(time_limit, count_stall).map(|()| End::Stalled);
+    let cut = peer.cut.cancelled().map(|()| End::Cut);
     // In such a set they are polled when they are due, and not for each reply and event.
-    let mut ends = FuturesUnordered::from_iter([finished.boxed(), stalled.boxed()]);
+    let mut ends = FuturesUnordered::from_iter([finished.boxed(), stalled.boxed(), cut.boxed()]);
     loop {
         tokio::select! {
-            // First, or a busy connection could leave them none of the task's budget.
-            biased;
-            Some(end) = ends.next() => match end {
-                End::Polite => {
-                    served.as_mut().graceful_shutdown();
-                    driver.wake_connection();
+                    // First, or a busy connection could leave them none of the task's budget.
+                    biased;
+                    Some(end) = ends.next() => match end {
+                        End::Polite => {
+                            served.as_mut().graceful_shutdown();
+                            driver.wake_connection();
+                        }
+                        End::Cut => return,
+        End::Stalled => { count_stall();
+                            return tracing::debug!(%from, "dropping a client that has stalled");
+                        }
+                    },
+                    () = poll_fn(|cx| driver.poll(cx, served.as_mut(), |cx| socket.send(cx))) => return,
                 }
-                End::Stalled => {
-                    router.metrics.dropped_clients.inc();
-                    return tracing::debug!(%from, "dropping a client that has stalled");
-                }
-            },
-            () = poll_fn(|cx| driver.poll(cx, served.as_mut(), |cx| socket.send(cx))) => return,
-        }
     }
 }

@@ -10,10 +10,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 
-use futures::StreamExt;
-use futures::future::BoxFuture;
+use futures::future::{AbortHandle, AbortRegistration, Abortable, BoxFuture};
 use futures::stream::FuturesUnordered;
 use futures::task::AtomicWaker;
+use futures::{FutureExt, StreamExt};
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 /// After this many turns of the connection and its streams, other tasks get theirs.
@@ -25,12 +26,28 @@ const POLLING: u8 = 4;
 
 /// Takes the streams that hyper starts.
 #[derive(Clone)]
-pub struct Executor(mpsc::UnboundedSender<BoxFuture<'static, ()>>);
+pub struct Executor {
+    started: mpsc::UnboundedSender<BoxFuture<'static, ()>>,
+    next_abort: Arc<Mutex<Option<AbortRegistration>>>,
+}
+
+impl Executor {
+    /// What resets the next stream. hyper starts each right after it has called the service.
+    pub fn abort_of_next_stream(&self) -> AbortHandle {
+        let (abort, registration) = AbortHandle::new_pair();
+        *self.next_abort.lock() = Some(registration);
+        abort
+    }
+}
 
 impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Executor {
     fn execute(&self, stream: F) {
+        let stream: BoxFuture<'static, ()> = match self.next_abort.lock().take() {
+            Some(registration) => Box::pin(Abortable::new(stream, registration).map(drop)),
+            None => Box::pin(stream),
+        };
         // It fails only once the connection is gone.
-        let _ = self.0.send(Box::pin(stream));
+        let _ = self.started.send(stream);
     }
 }
 
@@ -85,7 +102,14 @@ impl Driver {
             started,
             streams: FuturesUnordered::new(),
         };
-        (driver, Executor(sender))
+        let (started, next_abort) = (sender, Arc::default());
+        (
+            driver,
+            Executor {
+                started,
+                next_abort,
+            },
+        )
     }
 
     /// For a change to the connection that wakes nobody.

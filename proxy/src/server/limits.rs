@@ -5,15 +5,10 @@ use std::sync::atomic::Ordering;
 
 use dashmap::DashMap;
 use kubeveil_filters::config::Limits;
-use tokio::sync::Semaphore;
 
-use crate::auth::Fingerprint;
+use crate::auth::{Fingerprint, Permits};
 use crate::base::shutdown::Shutdown;
 use crate::handlers::ApiError;
-
-/// Access reviews of one account that are with the apiserver at once. It is below the limit for
-/// all, so that one user's queue holds up nobody else.
-const REVIEWS_PER_USER: usize = 4;
 
 /// What a seat is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,7 +34,7 @@ struct Usage {
     /// By [`Kind`].
     seats: [usize; 3],
     bytes: usize,
-    reviews: Arc<Semaphore>,
+    permits: Arc<Permits>,
 }
 
 /// The accounts of credentials and addresses. One exists only while it holds a seat.
@@ -51,7 +46,7 @@ pub struct Limiter {
 /// One connection's or request's share of an account's limits, until it is dropped.
 pub struct Seat {
     limiter: Arc<Limiter>,
-    pub review_permits: Arc<Semaphore>,
+    pub permits: Arc<Permits>,
     account: Fingerprint,
     kind: Kind,
     bytes: usize,
@@ -76,7 +71,7 @@ impl Limiter {
         let mut usage = self.usage.entry(account).or_insert_with(|| Usage {
             seats: [0; 3],
             bytes: 0,
-            reviews: Arc::new(Semaphore::new(REVIEWS_PER_USER)),
+            permits: Arc::default(),
         });
         if usage.seats[kind as usize] >= limit {
             return Err(ApiError::Limit(name, limit));
@@ -90,7 +85,7 @@ impl Limiter {
         (self.shutdown.open_watches).fetch_add((kind == Kind::Watch).into(), Ordering::Relaxed);
         Ok(Seat {
             limiter: self.clone(),
-            review_permits: usage.reviews.clone(),
+            permits: usage.permits.clone(),
             account,
             kind,
             bytes,

@@ -6,6 +6,7 @@ mod connection;
 mod driver;
 mod limits;
 mod peer;
+mod reply;
 mod route;
 mod self_signed;
 mod tls;
@@ -26,10 +27,12 @@ pub use route::Router;
 pub use self_signed::write_private;
 pub use tls::{Tls, TlsArgs, crypto_provider};
 
+use crate::base::descriptors::DESCRIPTORS;
 use crate::base::shutdown::Shutdown;
 use crate::handlers::ApiError;
 use limits::{Kind, Seat};
-use peer::{Peer, TrackedBody};
+use peer::Peer;
+use reply::TrackedBody;
 
 /// Past the limit on connections, this many more are accepted just to be told so.
 const REFUSED_CONNECTIONS: usize = 64;
@@ -67,7 +70,9 @@ pub async fn serve(
     listener: TcpListener,
 ) {
     let connections = TaskTracker::new();
-    let errors = Arc::new(Semaphore::new(REFUSED_CONNECTIONS));
+    let errors = Arc::new(Semaphore::new(
+        REFUSED_CONNECTIONS.min(DESCRIPTORS.clients / 8),
+    ));
     while let Some((stream, from)) = shutdown
         .draining
         .run_until_cancelled(accept(&listener))
@@ -119,6 +124,12 @@ fn admit(router: &Router, from: SocketAddr, open: usize) -> Result<Seat, ApiErro
     let limits = &rules.config().limits;
     if open >= limits.connections.get() {
         return Err(ApiError::Limit("connections", limits.connections.get()));
+    }
+    if open >= DESCRIPTORS.clients {
+        return Err(ApiError::Limit(
+            "on connections, by its limit on open files,",
+            DESCRIPTORS.clients,
+        ));
     }
     router
         .limiter

@@ -2,38 +2,35 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
-use std::pin::Pin;
+
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+
 use std::time::Duration;
 
-use bytes::Bytes;
+use futures::future::AbortHandle;
 use http::HeaderValue;
-use hyper::body::{Body as _, Frame, SizeHint};
+
 use parking_lot::Mutex;
 use rustls::pki_types::CertificateDer;
 use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 
 use super::Tls;
 use crate::auth::{ClientCertificate, Fingerprint, fingerprint};
-use crate::base::body::{Body, BoxError, CHUNK};
-use crate::server::limits::Seat;
+use crate::base::memory::Stream;
 
 /// A connection outlives certificates and CAs, so its chain is verified again this often.
 const REVERIFY: Duration = Duration::from_secs(1);
 /// An idle connection is kept this many client time-outs: by default longer than Go's 90 s, so
 /// that it is the client who closes it.
 const IDLE_TIMEOUTS: u32 = 4;
-/// The most of a reply that hyper gets at once, and so the least that a client must read in one
-/// client time-out.
-const MAX_PIECE: usize = 4 * CHUNK;
 
 struct Progress {
     requests_begun: u64,
     requests_open: usize,
     idle_since: Instant,
     /// By request: since when a chunk of its reply has waited for the client.
-    unread_since: BTreeMap<u64, Instant>,
+    unread_since: BTreeMap<u64, (Instant, Option<AbortHandle>)>,
 }
 
 pub struct Peer {
@@ -41,6 +38,8 @@ pub struct Peer {
     pub address_header: HeaderValue,
     /// Stands for its IP address in the limits.
     pub account: Fingerprint,
+    /// Cancelling it cuts the connection.
+    pub cut: CancellationToken,
     tls: Arc<Tls>,
     chain: Vec<CertificateDer<'static>>,
     verified: Mutex<Option<(Instant, ClientCertificate)>>,
@@ -67,6 +66,7 @@ impl Peer {
             address,
             account: account_of(address),
             address_header: header.unwrap_or(HeaderValue::from_static("unknown")),
+            cut: CancellationToken::new(),
             tls,
             chain,
             verified: Mutex::new(None),
@@ -89,13 +89,15 @@ impl Peer {
         verified.get_or_insert_with(verify).1.clone()
     }
 
-    pub fn begin_request(self: &Arc<Self>) -> Activity {
+    /// In HTTP/2, `abort` resets the request's stream.
+    pub fn begin_request(self: &Arc<Self>, abort: Option<AbortHandle>) -> Activity {
         let mut progress = self.progress.lock();
         progress.requests_begun += 1;
         progress.requests_open += 1;
         Activity {
             peer: self.clone(),
             id: progress.requests_begun,
+            abort,
             must_keep_reading: true,
         }
     }
@@ -115,16 +117,28 @@ impl Peer {
         (self.until(time_limit, |it| it.is_idle_for(time_limit * IDLE_TIMEOUTS))).await;
     }
 
-    /// Returns once the client has spent too long sending a request's head or not reading a reply.
-    pub(super) async fn stalled(&self, time_limit: Duration) {
+    /// Resets each stream whose client does not read it. Returns once the connection itself has
+    /// stalled: in sending a request's head, or with nothing but replies that cannot be reset.
+    pub(super) async fn stalled(&self, time_limit: Duration, on_reset: impl Fn()) {
         let has_stalled = |it: &Progress| {
             let allowed = if it.requests_begun == 0 {
                 1
             } else {
                 IDLE_TIMEOUTS + 2
             };
-            it.is_idle_for(time_limit * allowed)
-                || (it.unread_since.values()).any(|since| since.elapsed() > time_limit)
+            let mut stuck = 0;
+            for (_, abort) in (it.unread_since.values()).filter(|it| it.0.elapsed() > time_limit) {
+                match abort {
+                    None => return true,
+                    // Its last bytes are with h2, which gives no way to take them back.
+                    Some(abort) if abort.is_aborted() => stuck += 1,
+                    Some(abort) => {
+                        abort.abort();
+                        on_reset();
+                    }
+                }
+            }
+            it.is_idle_for(time_limit * allowed) || (stuck > 0 && stuck == it.requests_open)
         };
         self.until(time_limit / 4, has_stalled).await;
     }
@@ -140,7 +154,27 @@ impl Progress {
 pub struct Activity {
     peer: Arc<Peer>,
     id: u64,
+    abort: Option<AbortHandle>,
     pub must_keep_reading: bool,
+}
+
+impl Activity {
+    pub fn stream(&self) -> Stream {
+        Stream {
+            abort: self.abort.clone(),
+            close_connection: self.peer.cut.clone(),
+        }
+    }
+
+    pub fn waits_for_client(&self, waits: bool) {
+        if self.must_keep_reading {
+            let unread = &mut self.peer.progress.lock().unread_since;
+            match waits {
+                true => unread.insert(self.id, (Instant::now(), self.abort.clone())),
+                false => unread.remove(&self.id),
+            };
+        }
+    }
 }
 
 impl Drop for Activity {
@@ -149,97 +183,5 @@ impl Drop for Activity {
         progress.requests_open -= 1;
         progress.idle_since = Instant::now();
         progress.unread_since.remove(&self.id);
-    }
-}
-
-/// A reply's body. hyper asks it for more only while the client reads, which reveals a stall at
-/// the socket and one in HTTP/2 flow control alike.
-pub struct TrackedBody {
-    body: Body,
-    /// What is left of a large frame.
-    rest: Bytes,
-    open: Arc<Open>,
-}
-
-struct Open {
-    activity: Activity,
-    _seat: Option<Seat>,
-}
-
-/// hyper drops a body as soon as it has its last bytes. These keep the request open until they
-/// are written, so that unread replies cannot pile up outside the limits.
-struct LastBytes {
-    bytes: Bytes,
-    _open: Arc<Open>,
-}
-
-impl AsRef<[u8]> for LastBytes {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
-
-impl TrackedBody {
-    pub fn new(body: Body, activity: Activity, seat: Option<Seat>) -> Self {
-        let open = Arc::new(Open {
-            activity,
-            _seat: seat,
-        });
-        let rest = Bytes::new();
-        let tracked = Self { body, rest, open };
-        tracked.waits_for_client(true);
-        tracked
-    }
-
-    fn waits_for_client(&self, waits: bool) {
-        let activity = &self.open.activity;
-        if activity.must_keep_reading {
-            let unread = &mut activity.peer.progress.lock().unread_since;
-            match waits {
-                true => unread.insert(activity.id, Instant::now()),
-                false => unread.remove(&activity.id),
-            };
-        }
-    }
-
-    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        if self.rest.is_empty() {
-            let frame = ready!(Pin::new(&mut self.body).poll_frame(cx)?);
-            match frame.map(Frame::into_data) {
-                Some(Ok(data)) => self.rest = data,
-                other => return Poll::Ready(other.and_then(Result::err).map(Ok)),
-            }
-        }
-        let mut bytes = self.rest.split_to(self.rest.len().min(MAX_PIECE));
-        if self.is_end_stream() {
-            let _open = self.open.clone();
-            bytes = Bytes::from_owner(LastBytes { bytes, _open });
-        }
-        Poll::Ready(Some(Ok(Frame::data(bytes))))
-    }
-}
-
-impl hyper::body::Body for TrackedBody {
-    type Data = Bytes;
-    type Error = BoxError;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let frame = self.poll_piece(cx);
-        self.waits_for_client(frame.is_ready());
-        frame
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.rest.is_empty() && self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        let exact = self.body.size_hint().exact();
-        exact.map_or_else(SizeHint::new, |size| {
-            SizeHint::with_exact(size + self.rest.len() as u64)
-        })
     }
 }

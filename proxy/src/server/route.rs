@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use futures::future::AbortHandle;
 use http::header::{CONNECTION, UPGRADE};
 use http::request::Parts;
 use http::{HeaderValue, Request, Response};
@@ -11,10 +12,12 @@ use hyper::body::Body as _;
 use kubeveil_filters::Rules;
 
 use super::limits::{Kind, Limiter, Seat};
+use super::peer::Activity;
 use super::{Callers, Peer, TrackedBody};
 use crate::auth::{Authenticator, Authorizer, Caller};
 use crate::base::body::Body;
 use crate::base::cache_status::{Bypass, Source};
+use crate::base::memory::{Charge, SMALL, Share};
 use crate::base::metrics::Metrics;
 use crate::base::request::{Accept, Query, RequestInfo};
 use crate::base::rules::CurrentRules;
@@ -46,10 +49,11 @@ impl Router {
     pub(super) async fn handle(
         &self,
         peer: Arc<Peer>,
+        abort: Option<AbortHandle>,
         request: Request<Body>,
     ) -> Response<TrackedBody> {
         let started = Instant::now();
-        let mut activity = peer.begin_request();
+        let mut activity = peer.begin_request(abort);
         let (mut head, body) = request.into_parts();
         tidy_headers(&mut head, &peer);
         let query = Query::new(head.uri.query().unwrap_or(""));
@@ -60,7 +64,7 @@ impl Router {
         let mut is_read = info.as_ref().is_some_and(|it| it.verb.is_read());
         let claim = Claim::of(&head, info.as_ref(), &body);
         let caller = self
-            .authenticate(&rules, &peer, &head, claim, &mut seats)
+            .authenticate(&rules, (&peer, &activity), &head, claim, &mut seats)
             .await;
         let unverified =
             (caller.as_ref().ok()).and_then(|it| it.is_unverified.then_some(it.account));
@@ -127,13 +131,13 @@ impl Router {
                 drop(seat);
             }));
         }
-        response.map(|body| TrackedBody::new(body, activity, seat))
+        response.map(|body| TrackedBody::new(body, activity, seat, seats.share))
     }
 
     async fn authenticate(
         &self,
         rules: &Rules,
-        peer: &Peer,
+        (peer, activity): (&Peer, &Activity),
         head: &Parts,
         claim: Claim,
         seats: &mut Seats,
@@ -147,11 +151,26 @@ impl Router {
             (self.authenticator).authenticate(&certificate, peer.account, &head.headers)?;
         let (limits, bytes) = (&rules.config().limits, claim.head_bytes + claim.body_bytes);
         let take = |account, kind| self.limiter.take(limits, account, kind, bytes);
-        let mut charged = &*seats.own.insert(take(caller.account, claim.kind)?);
+        let mut charged = (
+            caller.account,
+            &*seats.own.insert(take(caller.account, claim.kind)?),
+        );
         if caller.is_unverified {
-            charged = seats.of_address.insert(take(peer.account, Kind::Request)?);
+            charged = (
+                peer.account,
+                seats.of_address.insert(take(peer.account, Kind::Request)?),
+            );
         }
-        caller.review_permits = Some(charged.review_permits.clone());
+        let share = Share::new(charged.0, activity.stream());
+        (caller.permits, caller.credentials.share) =
+            (Some(charged.1.permits.clone()), Some(share.clone()));
+        // With no room, this is where the account that holds most is refused.
+        let large_head = if claim.head_bytes > SMALL {
+            2 * claim.head_bytes
+        } else {
+            0
+        };
+        seats._head = Some(seats.share.insert(share).reserve(large_head).await?);
         if self.upstream.could_leave_prefix(head.uri.path()) {
             return Err(ApiError::Unsupported("pass on a path with . or .. in it"));
         }
@@ -190,6 +209,8 @@ struct Seats {
     own: Option<Seat>,
     /// Held until the reply begins.
     of_address: Option<Seat>,
+    _head: Option<Charge>,
+    share: Option<Arc<Share>>,
 }
 
 fn tidy_headers(head: &mut Parts, peer: &Peer) {

@@ -49,6 +49,7 @@ pub struct Metrics {
     pub feed_breaks: Counter,
     pub slow_watchers: Counter,
     pub dropped_clients: Counter,
+    pub memory_cuts: Counter,
 }
 
 fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
@@ -86,7 +87,8 @@ impl Metrics {
             reviews: add(r, "reviews", "Access and identity reviews sent to the apiserver"),
             feed_breaks: add(r, "feed_breaks", "Upstream watches that ended before their time"),
             slow_watchers: add(r, "slow_watchers", "Watches that were ended for falling behind"),
-            dropped_clients: add(r, "dropped_clients", "Connections that were cut for stalling"),
+            memory_cuts: add(r, "memory_cuts", "Replies that were cut to free memory"),
+            dropped_clients: add(r, "dropped_clients", "Streams and connections that were cut for stalling"),
             initializers: InitializerMetrics::new(r),
             reads: Reads::default(),
             registry,

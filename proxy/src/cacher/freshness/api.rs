@@ -66,6 +66,11 @@ impl CachedResource {
         Some(Proven { snapshot, is_whole })
     }
 
+    /// Gives up the oldest state that is kept for later pages, and returns whether there was one.
+    pub(in crate::cacher) fn release_held(&self) -> bool {
+        self.store.release_oldest() || self.proofs.api.held.lock().pop().is_some()
+    }
+
     /// Once the position has passed such a state, history has it.
     pub(in crate::cacher) fn drop_held_if_passed(&self, position: u64) {
         (self.proofs.api.held.lock()).retain(|(_, it)| it.version() > position);

@@ -24,7 +24,7 @@ pub const CROWD_WORTH_REVIEWS: usize = 8;
 /// A bookmark takes a second or two, so lists wait for it only if they would wait as long direct.
 const LISTS_WORTH_BOOKMARK: Duration = Duration::from_secs(2);
 /// Watches start once, and can wait for it when they cost this much in a second.
-const WATCHES_WORTH_BOOKMARK: Duration = Duration::from_millis(200);
+const WATCHES_WORTH_BOOKMARK: Duration = Duration::from_millis(75);
 /// A store that is compared this quickly needs no bookmark.
 const SMALL_STORE: Duration = Duration::from_millis(30);
 /// Beside a read that is this costly, a review does not count.
@@ -139,7 +139,7 @@ impl Situation {
         let two_comparisons = 2 * self.compare_store;
         let is_small = self.compare_store <= SMALL_STORE;
         let is_crowd = self.load.reads >= CROWD && in_flight >= two_comparisons;
-        let are_many_watches = self.recent_watches >= CROWD_WORTH_REVIEWS
+        let are_many_watches = self.recent_watches >= CROWD
             && of_watches >= two_comparisons.min(WATCHES_WORTH_BOOKMARK);
         let pays_later = (self.forwarded_since_proof)
             .is_some_and(|spent| spent + self.forward + 8 * REQUEST >= two_comparisons);

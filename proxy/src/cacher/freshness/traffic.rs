@@ -16,6 +16,9 @@ use crate::cacher::{CachedResource, Load, Selection};
 const READS_BETWEEN_PROBES: u32 = 16;
 /// A store that has changed within this time is likely to change again before a probe gives up.
 const BUSY: Duration = Duration::from_millis(50);
+/// A read is measured before it is authorized, so that must be quick.
+const MEASURING_EFFORT: usize = 20_000;
+const MAX_MEASURED_TERMS: usize = 16;
 const MAX_RECENT_WATCHES: usize = 256;
 
 /// A read that needs a proof.
@@ -68,7 +71,18 @@ fn measure(snapshot: &Snapshot, read: &FreshRead<'_>, candidates: usize) -> (usi
     let objects = match read.verb {
         Verb::Get => 1,
         _ if scope.labels.is_empty() && scope.fields.is_empty() => candidates,
-        _ if read.is_verified => snapshot.select(selector, None, None).objects.len(),
+        _ if read.is_verified
+            && selector.labels.len() + selector.fields.len() <= MAX_MEASURED_TERMS =>
+        {
+            let mut matching = 0;
+            let count = |_: &_| {
+                matching += 1;
+                true
+            };
+            // What is not reached counts as not selected, which errs towards forwarding.
+            snapshot.scan(selector, None, MEASURING_EFFORT, count);
+            matching
+        }
         _ => candidates / 100,
     };
     (objects, mean)

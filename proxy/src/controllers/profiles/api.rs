@@ -6,7 +6,7 @@ use kubeveil_filters::{Manifest, Payload};
 use serde_json::Value;
 
 use crate::base::request::{Query, Resource};
-use crate::cacher::{Pages, StoreKey};
+use crate::cacher::{Pages, Part, StoreKey};
 use crate::client::{JSON, MERGE_PATCH, Upstream, UpstreamRequest};
 use crate::controllers::initializers::delete_unchanged;
 use crate::controllers::{ControllerError, Result};
@@ -32,15 +32,21 @@ impl Api<'_> {
 
     /// Every object, each with its kind.
     pub async fn list(self, key: &StoreKey, query: &Query) -> Result<Vec<Live>> {
-        let mut all = Vec::new();
+        let (mut all, mut items) = (Vec::new(), Vec::new());
         let pages = Pages {
             query: query.clone(),
             ..Pages::of(self.0, key)
         };
-        let listed = pages.read(|_, page| {
-            for item in &page.items {
-                let mut item: serde_json::Map<_, _> =
-                    serde_json::from_slice(item).map_err(ControllerError::invalid)?;
+        let listed = pages.read(|part| {
+            let page = match part {
+                Part::EndOfPage(_, page) => page,
+                Part::Item(item) => {
+                    let item = serde_json::from_slice::<serde_json::Map<_, _>>(item);
+                    items.push(item.map_err(ControllerError::invalid)?);
+                    return Ok(());
+                }
+            };
+            for mut item in items.drain(..) {
                 let kind = page.kind.strip_suffix("List").unwrap_or(&page.kind);
                 item.entry("kind").or_insert(kind.into());
                 item.entry("apiVersion")

@@ -115,7 +115,7 @@ pub(super) async fn record_shown(
     match (info.verb, response.status()) {
         (Verb::Get, StatusCode::NOT_FOUND) => request.record_shown(Shown::Gone(&info.name)),
         (Verb::Get, StatusCode::OK) => {
-            let reply = in_time(Reply::collect(response)).await?;
+            let reply = in_time(Reply::collect_for(response, request.charge(), true)).await?;
             let version = reply
                 .encoding()
                 .ok()

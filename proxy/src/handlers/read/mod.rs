@@ -1,6 +1,7 @@
 //! Gets, lists and watches: from a store where that is sure to be right, else from the apiserver.
 
 mod cached;
+mod costly;
 mod forwarded;
 mod handover;
 mod miss;
@@ -16,6 +17,7 @@ use kubeveil_cache::Snapshot;
 use kubeveil_cache::selector::{BadSelector, Selector, parse_labels};
 use kubeveil_filters::{Plan, Status};
 
+pub use costly::CostlyWork;
 pub(super) use forwarded::VERSION_AND_PAGING;
 
 use self::options::{Version, VersionAndPaging};
@@ -38,6 +40,7 @@ pub struct ReadHandler {
     pub metrics: Arc<Metrics>,
     pub shutdown: Arc<Shutdown>,
     pub gzip: GzipArgs,
+    pub costly: CostlyWork,
 }
 
 /// Why the cached path gave no answer.

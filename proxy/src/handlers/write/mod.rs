@@ -1,6 +1,7 @@
 //! Writes: each filter may refuse or edit one, and then it goes to the apiserver as its caller's.
 //! [`attempt`] shows the steps in order.
 
+mod admission;
 mod authorize;
 mod delete_collection;
 mod derived;
@@ -14,16 +15,17 @@ mod request;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, WARNING};
+use http::header::WARNING;
 use http::{Response, StatusCode};
-use http_body_util::LengthLimitError;
+
 use kubeveil_filters::{BadManifest, Plan};
 
+pub use admission::KnownWriters;
 pub use lifecycle::RecentDeletes;
 
 use super::RequestContext;
 use super::error::{ApiError, Result};
-use crate::base::body::{self, Body};
+use crate::base::body::Body;
 use crate::base::metrics::Metrics;
 use crate::base::request::Verb;
 use crate::base::shutdown::Shutdown;
@@ -42,6 +44,7 @@ pub struct WriteHandler {
     pub cacher: Arc<Cacher>,
     pub initializers: Arc<InitializerController>,
     pub deleted_namespaces: RecentDeletes,
+    pub writers: KnownWriters,
     pub metrics: Arc<Metrics>,
     pub shutdown: Arc<Shutdown>,
 }
@@ -73,7 +76,7 @@ impl WriteHandler {
         if request.info.is_long_running() || (is_upgrade && !request.info.carries_object()) {
             return request.forward(body).await;
         }
-        let body = read_body(request, body).await?;
+        let (body, _charge) = self.writers.read_body(request, body).await?;
         if request.info.verb == Verb::DeleteCollection
             && let Some(response) =
                 delete_collection::by_derived_terms(&self.cacher, request, &body).await?
@@ -116,10 +119,19 @@ impl WriteHandler {
         body: Bytes,
         negotiated: Option<&Negotiated>,
     ) -> Result<Reply> {
-        let (mut attempts, mut lost_at) = (0, None);
+        let (mut attempts, mut lost_at, mut parsed) = (0, None, None);
         loop {
-            let mut write = WriteRequest::new(self, request, body.clone(), negotiated);
+            let mut write = WriteRequest::new(self, request, body.clone(), negotiated, &mut parsed);
             let outcome = attempt(&mut write).await;
+            if matches!(outcome, Err(ApiError::Unadmitted)) {
+                if !self.writers.contains(request) {
+                    self.writers.admit(request).await?;
+                }
+                let mut charge = request.charge();
+                charge.grow(admission::parsed_size(&body)).await?;
+                parsed = Some(charge);
+                continue;
+            }
             attempts += 1;
             let is_conflict = match &outcome {
                 Ok(reply) => reply.status == StatusCode::CONFLICT,
@@ -139,33 +151,14 @@ impl WriteHandler {
                 Err(ApiError::Client(ClientError::Response(reply))) => *reply,
                 outcome => outcome?,
             };
+            if reply.status.is_success() && !self.writers.contains(request) {
+                self.writers.insert(request).await;
+            }
             for warning in write.warnings() {
                 reply.headers.append(WARNING, warning);
             }
             return Ok(reply);
         }
-    }
-}
-
-async fn read_body(request: &RequestContext, body: Body) -> Result<Bytes> {
-    // A body that is only somewhat too long is read, so that its sender gets to see the refusal.
-    let stated = request
-        .head
-        .headers
-        .get(CONTENT_LENGTH)
-        .and_then(|it| it.to_str().ok());
-    if stated
-        .and_then(|it| it.parse::<usize>().ok())
-        .is_some_and(|it| it > 4 * MAX_BODY)
-    {
-        return Err(ApiError::TooLarge(MAX_BODY));
-    }
-    let time_limit = *request.rules.config().limits.client_timeout;
-    match tokio::time::timeout(time_limit, body::collect(body, MAX_BODY)).await {
-        Ok(Ok(body)) => Ok(body),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(ApiError::TooLarge(MAX_BODY)),
-        Ok(Err(error)) => Err(BadManifest::Syntax(error.to_string()).into()),
-        Err(_) => Err(ApiError::SlowBody),
     }
 }
 

@@ -13,6 +13,7 @@ use super::request::{WriteRequest, is_dry_run};
 use super::{WriteHandler, initializers, profiles};
 use crate::auth::{Attributes, Caller};
 use crate::base::backoff::Backoff;
+use crate::base::memory::Charge;
 use crate::base::request::{Accept, Query, RequestInfo, Resource, Verb};
 use crate::client::{JSON, UpstreamRequest};
 use crate::handlers::context::RequestContext;
@@ -42,7 +43,8 @@ pub(super) async fn make_namespace(
     let name = &request.info.namespace;
     let own = own_create(request)?;
     let object = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
-    let mut write = WriteRequest::new(handler, &own, object.to_string().into(), None);
+    let mut parsed = Some(Charge::default());
+    let mut write = WriteRequest::new(handler, &own, object.to_string().into(), None, &mut parsed);
     profiles::admit_new(&mut write, request).await?;
     let follow_up = initializers::admit(&mut write).await?;
     let reply = write.send().await?;

@@ -11,10 +11,12 @@ use http::header::CONTENT_TYPE;
 use kubeveil_filters::{BadManifest, Manifest, Payload};
 
 use super::WriteHandler;
+use super::admission::parsed_size;
+use crate::base::memory::Charge;
 use crate::base::request::{Query, Verb};
 use crate::client::{JSON, Reply, UpstreamRequest};
 use crate::handlers::context::RequestContext;
-use crate::handlers::error::Result;
+use crate::handlers::error::{ApiError, Result};
 use crate::render::Negotiated;
 
 /// The object as it is stored.
@@ -38,6 +40,8 @@ pub struct WriteRequest<'a> {
     negotiated: Option<&'a Negotiated>,
     body: Bytes,
     payload: Option<Payload>,
+    /// For the parsed body. It is there once the write has been admitted.
+    parsed: &'a mut Option<Charge>,
     is_edited: bool,
     stored: Option<Option<Arc<Stored>>>,
     warnings: Vec<String>,
@@ -49,6 +53,7 @@ impl<'a> WriteRequest<'a> {
         request: &'a RequestContext,
         body: Bytes,
         negotiated: Option<&'a Negotiated>,
+        parsed: &'a mut Option<Charge>,
     ) -> Self {
         Self {
             handler,
@@ -60,6 +65,7 @@ impl<'a> WriteRequest<'a> {
             negotiated,
             body,
             payload: None,
+            parsed,
             is_edited: false,
             stored: None,
             warnings: Vec::new(),
@@ -82,6 +88,15 @@ impl<'a> WriteRequest<'a> {
     }
 
     fn open(&mut self) -> Result<&mut Payload> {
+        if self.parsed.is_none() {
+            let mut charge = self.request.charge();
+            if !self.handler.writers.contains(self.request)
+                || charge.try_grow(parsed_size(&self.body)).is_err()
+            {
+                return Err(ApiError::Unadmitted);
+            }
+            *self.parsed = Some(charge);
+        }
         let payload = match self.payload.take() {
             Some(payload) => payload,
             None => Payload::parse(self.content_type(), &self.body)?,

@@ -6,4 +6,5 @@ mod divergence;
 mod feed;
 mod refusals;
 mod restarts;
+mod several_servers;
 mod shutdown;

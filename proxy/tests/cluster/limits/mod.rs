@@ -1,8 +1,11 @@
 //! Past a limit the refusal names it, and nobody else pays.
 
 mod input;
+mod memory;
 mod stalls;
 mod stores;
+mod strangers;
+mod upstream;
 mod users;
 
 use std::sync::Arc;

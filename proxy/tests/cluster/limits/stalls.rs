@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use http_body_util::Empty;
+use http_body_util::{BodyExt, Empty};
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::AsyncWriteExt;
@@ -12,7 +12,11 @@ use super::{assert_refusal, connect, head, limited, until_closed};
 use crate::support::*;
 
 /// Sends a GET over HTTP/2 and takes one byte of the reply. The task ends with the connection.
-async fn unread_stream(proxy: &Veil<'_>, token: &str, path: &str) -> impl Future + use<> {
+pub(super) async fn unread_stream(
+    proxy: &Veil<'_>,
+    token: &str,
+    path: &str,
+) -> impl Future + use<> {
     let (mut sender, connection) = http2::Builder::new(TokioExecutor::new())
         .initial_stream_window_size(1)
         .handshake(TokioIo::new(connect(proxy, "").await))
@@ -98,6 +102,49 @@ async fn a_client_that_stops_reading_is_dropped_and_its_slots_are_freed() {
     watcher
         .answers(list.watching().query("timeoutSeconds", "1"), 200)
         .await;
+}
+
+#[tokio::test]
+async fn an_unread_stream_is_reset_and_its_connection_goes_on() {
+    let widgets = Widgets::create(4, 500_000).await;
+    let proxy = limited(json!({"clientTimeout": "2s"})).await;
+    let list = widgets.list().at("0");
+    proxy.warm(&list).await;
+    let (mut sender, connection) = http2::Builder::new(TokioExecutor::new())
+        .initial_stream_window_size(1 << 16)
+        .handshake(TokioIo::new(connect(&proxy, "").await))
+        .await
+        .unwrap();
+    tokio::spawn(connection);
+    let mut get = async |read: Request| {
+        let request = http::Request::get(format!("{}{}", proxy.endpoint().url(), read.target))
+            .header(
+                "authorization",
+                format!("Bearer {}", widgets.cluster.plane.token("admin")),
+            )
+            .body(Empty::<bytes::Bytes>::new());
+        sender
+            .send_request(request.unwrap())
+            .await
+            .unwrap()
+            .into_body()
+    };
+    let mut healthy = get(list.clone().labels("later").watching()).await;
+    let unread = get(list).await;
+    eventually("the reset", async || {
+        same(proxy.counted("dropped_clients_total", &[]).await, 1)
+    })
+    .await;
+    assert!(in_time("its end", unread.collect()).await.is_err());
+    widgets
+        .cluster
+        .create(
+            widgets.path(),
+            widgets.crd.object("new").labelled("later", ""),
+        )
+        .await;
+    let frame = in_time("an event", healthy.frame()).await.unwrap().unwrap();
+    assert!(frame.data_ref().unwrap().starts_with(br#"{"type":"ADDED""#));
 }
 
 #[tokio::test]

@@ -80,7 +80,12 @@ impl Cluster {
     }
 
     /// The same with any options.
-    pub async fn private_with(mut options: Options) -> Self {
+    pub async fn private_with(options: Options) -> Self {
+        Self::private_with_members(options, 1).await
+    }
+
+    /// The same with so many members of etcd.
+    pub async fn private_with_members(mut options: Options, members: usize) -> Self {
         options
             .users
             .extend((0..USERS).map(|number| User::new(format!("user-{number}"), &[])));
@@ -89,7 +94,9 @@ impl Cluster {
             &["system:masters"],
         ));
         options.users.push(User::new("system:kube-scheduler", &[]));
-        let plane = ControlPlane::start(options).await.unwrap();
+        let plane = ControlPlane::start_with_members(options, members)
+            .await
+            .unwrap();
         Self {
             api: Api {
                 client: plane.client(),

@@ -36,6 +36,7 @@ pub struct Relay {
     endpoint: Endpoint,
     faults: watch::Sender<Faults>,
     received: Arc<AtomicUsize>,
+    accepted: Arc<AtomicUsize>,
     _accepting: AbortOnDropHandle<()>,
 }
 
@@ -47,11 +48,13 @@ impl Relay {
         let (faults, current) = watch::channel(Faults::default());
         let target = target.address;
         let received = Arc::new(AtomicUsize::new(0));
-        let counter = received.clone();
+        let (counter, accepted) = (received.clone(), Arc::new(AtomicUsize::new(0)));
+        let count = accepted.clone();
         let accepting = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             loop {
                 let (client, _) = listener.accept().await.unwrap();
+                count.fetch_add(1, Ordering::Relaxed);
                 while connections.try_join_next().is_some() {}
                 let (faults, at_open) = (current.clone(), *current.borrow());
                 let target = at_open.redirected.unwrap_or(target);
@@ -68,6 +71,7 @@ impl Relay {
             endpoint,
             faults,
             received,
+            accepted,
             _accepting: AbortOnDropHandle::new(accepting),
         }
     }
@@ -75,6 +79,11 @@ impl Relay {
     /// The target, as reached through the relay.
     pub fn endpoint(&self) -> &Endpoint {
         &self.endpoint
+    }
+
+    /// How many connections have been made to it.
+    pub fn connections(&self) -> usize {
+        self.accepted.load(Ordering::Relaxed)
     }
 
     /// How many bytes the target has sent so far.

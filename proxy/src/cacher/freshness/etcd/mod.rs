@@ -1,5 +1,6 @@
 //! The proof from etcd: read its revision, and learn from a watch whether the resource changed.
 
+mod members;
 mod revisions;
 mod trust;
 
@@ -15,7 +16,8 @@ use super::EtcdArgs;
 use super::batch::Batch;
 use crate::base::tasks::Tasks;
 use crate::cacher::CachedResource;
-use revisions::{Revisions, TIMEOUT};
+use members::TIMEOUT;
+use revisions::Revisions;
 pub(super) use trust::Trust;
 
 pub struct Etcd {
@@ -30,7 +32,7 @@ pub struct Etcd {
 
 impl Etcd {
     pub fn start(args: EtcdArgs, tasks: &Tasks) -> anyhow::Result<Arc<Self>> {
-        revisions::connect_options(&args)?;
+        members::connect_options(&args)?;
         for server in &args.etcd_servers {
             let is_url = server
                 .parse::<http::Uri>()
@@ -47,7 +49,7 @@ impl Etcd {
             reads: Batch::default(),
             should_reconnect: Notify::new(),
         });
-        tasks.keep_running("etcd-watch", etcd.clone(), revisions::follow);
+        tasks.keep_running("etcd-watch", etcd.clone(), members::follow);
         Ok(etcd)
     }
 
@@ -101,7 +103,7 @@ impl Etcd {
     }
 
     pub fn is_connected(&self) -> bool {
-        self.revisions.borrow().client.is_some()
+        !self.revisions.borrow().members.is_empty()
     }
 
     /// Tells a store of the last change that etcd has shown for it, to measure its lag by.
@@ -123,18 +125,18 @@ impl Etcd {
         let fetch = move || {
             let etcd = etcd.clone();
             async move {
-                let (client, epoch) = etcd.connection()?;
                 let mut revisions = etcd.revisions.subscribe();
                 let read = async {
-                    let revision = revisions::current(&client).await.ok()?;
+                    let (epoch, revision) = etcd.current().await?;
                     let seen = revisions.wait_for(|it| it.seen >= revision || it.epoch != epoch);
-                    timeout(TIMEOUT, seen).await.ok().map(|_| revision)
+                    timeout(TIMEOUT, seen).await.ok().map(|_| (epoch, revision))
                 };
-                let revision = read.await;
-                if revision.is_none() {
+                etcd.is_connected().then_some(())?;
+                let read = read.await;
+                if read.is_none() {
                     etcd.should_reconnect.notify_waiters();
                 }
-                Some((epoch, revision?))
+                read
             }
         };
         self.reads.join(tasks, fetch).await
@@ -142,6 +144,6 @@ impl Etcd {
 
     fn connection(&self) -> Option<(Client, u64)> {
         let revisions = self.revisions.borrow();
-        Some((revisions.client.clone()?, revisions.epoch))
+        Some((revisions.members.first()?.1.clone(), revisions.epoch))
     }
 }

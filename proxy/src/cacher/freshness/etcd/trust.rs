@@ -10,7 +10,8 @@ use serde::Deserialize;
 use tokio::time::timeout;
 
 use super::Etcd;
-use super::revisions::{self, TIMEOUT, folder_of};
+use super::members::{self, TIMEOUT};
+use super::revisions::folder_of;
 use crate::base::request::{Query, Resource};
 use crate::cacher::freshness::api;
 use crate::cacher::freshness::batch::Batch;
@@ -116,7 +117,7 @@ impl Etcd {
         let trust = &cached.proofs.etcd;
         let epoch = {
             let revisions = self.revisions.borrow();
-            revisions.client.is_some().then_some(revisions.epoch)?
+            (!revisions.members.is_empty()).then_some(revisions.epoch)?
         };
         if trust.needs_check(epoch) {
             let _ = Box::pin(timeout(CHECK_TIMEOUT, self.verify_storage(cached))).await;
@@ -127,7 +128,7 @@ impl Etcd {
     /// False if the store's resource is known not to be in this etcd, or etcd does not answer.
     pub(in crate::cacher) fn may_hold(&self, cached: &CachedResource) -> bool {
         let (trust, revisions) = (&cached.proofs.etcd, self.revisions.borrow());
-        revisions.client.is_some()
+        !revisions.members.is_empty()
             && (trust.needs_check(revisions.epoch)
                 || matches!(*trust.location.lock(), Location::Here(_)))
     }
@@ -190,14 +191,14 @@ impl Etcd {
         resource: &Resource,
     ) -> anyhow::Result<bool> {
         let outgoing = StoreKey::metadata(resource.clone()).request("", &Query::new("limit=1"));
-        let before = revisions::current(client).await?;
+        let before = members::current(client).await?;
         let listed: Listed = cached
             .upstream
             .fetch_own(outgoing)
             .await?
             .success()?
             .json()?;
-        let after = revisions::current(client).await?;
+        let after = members::current(client).await?;
         let version: u64 = listed.metadata.resource_version.parse()?;
         ensure!((before..=after).contains(&version), Elsewhere::Revision);
 

@@ -45,40 +45,44 @@ impl CachedRead<'_> {
         Ok(mark_gzipped(body::ok(media_type, body)))
     }
 
-    pub(super) fn select(&self, state: &State) -> Page {
-        let (after, limit) = (
-            self.parsed.paging.after.as_deref(),
-            self.parsed.paging.limit,
-        );
-        let Some(shard) = &self.parsed.options.shard else {
-            return self.select_unsharded(state, after, limit);
-        };
-        let (mut page, mut after) = (Page::default(), after.map(Arc::from));
-        loop {
-            let part = self.select_unsharded(state, after.as_deref(), limit.map(|it| it.max(256)));
-            after = part.objects.last().map(|it| it.key().clone());
-            (page.objects).extend(part.objects.into_iter().filter(|it| shard.contains(it)));
-            page.more = limit.is_some_and(|limit| page.objects.len() > limit);
-            if page.more || !part.more {
-                page.objects.truncate(limit.unwrap_or(usize::MAX));
-                return page;
-            }
-        }
-    }
-
-    fn select_unsharded(&self, state: &State, after: Option<&str>, limit: Option<usize>) -> Page {
+    pub(super) async fn select(&self, state: &State) -> Page {
         let (plan, info) = (&self.read.plan, &self.read.request.info);
-        let (snapshot, namespaces) = (&state.snapshot, &state.namespaces);
+        let snapshot = &state.snapshot;
         if info.verb == Verb::Get {
             let mut page = Page::default();
             page.objects
                 .extend(snapshot.get(&info.namespace, &info.name).cloned());
             return page;
         }
-        if !plan.selects_namespaces() {
-            return snapshot.select(&self.parsed.selector, after, limit);
-        }
-        // Terms on the namespace's labels pick shards.
+        let (paging, shard, mut page) = (
+            self.parsed.paging,
+            &self.parsed.options.shard,
+            Page::default(),
+        );
+        let by_namespace = plan.selects_namespaces().then(|| self.admitted(state));
+        let query = (
+            &**snapshot,
+            by_namespace.as_ref().unwrap_or(&self.parsed.selector),
+        );
+        let visit = |object: &Arc<_>| {
+            shard.as_ref().is_some_and(|it| !it.contains(object))
+                || page.offer(object, paging.limit)
+        };
+        let (costly, caller) = (&self.read.handler.costly, &self.read.request.caller);
+        (costly.scan(caller, query, paging.after.as_deref(), visit)).await;
+        page
+    }
+
+    /// The selector with the namespaces that meet the terms on their labels.
+    fn admitted(
+        &self,
+        State {
+            snapshot,
+            namespaces,
+            ..
+        }: &State,
+    ) -> Selector {
+        let plan = &self.read.plan;
         let mut selector = self.parsed.selector.clone();
         let is_admitted = |name: &&str| plan.admits(namespaces.named(name));
         let mut admitted: Vec<_> = match &self.parsed.selector.namespaces {
@@ -95,7 +99,7 @@ impl CachedRead<'_> {
         };
         admitted.sort_unstable();
         selector.namespaces = Some(admitted.into_iter().map(str::to_owned).collect());
-        snapshot.select(&selector, after, limit)
+        selector
     }
 
     fn list_meta(&self, state: &State, page: &Page) -> ListMeta {

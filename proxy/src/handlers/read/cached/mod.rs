@@ -20,6 +20,7 @@ use kubeveil_filters::Status;
 use super::{Miss, Read};
 use crate::base::body::{self, Body};
 use crate::base::cache_status::{Bypass, Source};
+use crate::base::memory::{Charge, NoRoom};
 use crate::base::request::Verb;
 use crate::cacher::{CachedResource, Cells};
 use crate::render::{Encoder, Renderer, RowObject};
@@ -109,11 +110,33 @@ impl CachedRead<'_> {
     ) -> Result<Response<Body>, Miss> {
         match self.prove_fresh(freshness, source).await {
             Ok(state) => {
-                let page = self.select(&state);
-                self.render(state, page)
+                let page = self.select(&state).await;
+                let charge = self.charge_for(&state, &page).await?;
+                let response = self.render(state, page)?;
+                Ok(match charge {
+                    Some(charge) => response.map(|it| body::holding(it, charge)),
+                    None => response,
+                })
             }
             Err(miss) => self.refuse_watch(miss),
         }
+    }
+
+    /// Reserves room for sending a page that takes more than a few chunks, and says what its
+    /// objects keep alive while the client reads.
+    async fn charge_for(&self, state: &State, page: &Page) -> Result<Option<Charge>, NoRoom> {
+        let (request, count) = (self.read.request, page.objects.len());
+        let mean = state.snapshot.bytes() / state.snapshot.len().max(1);
+        if count * mean <= 4 * body::CHUNK {
+            return Ok(None);
+        }
+        let mut charge = request.charge();
+        charge
+            .grow(page.objects.capacity() * size_of::<usize>())
+            .await?;
+        request.keeps_objects(self.cached.store.replaced_since_now(count * mean));
+        // A watch gives the page up once it has sent it.
+        Ok((request.info.verb != Verb::Watch).then_some(charge))
     }
 
     fn render(&self, state: State, page: Page) -> Result<Response<Body>, Miss> {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use kubeveil_cache::ComputedValue;
 use kubeveil_cache::selector::Selector;
+use kubeveil_cache::{ComputedValue, Object};
 use kubeveil_filters::BadTerm;
 use tokio::time::{Instant, timeout_at};
 
@@ -13,6 +13,7 @@ use super::parse::Parsed;
 use crate::base::cache_status::Bypass;
 use crate::cacher::{CachedResource, Health};
 use crate::handlers::ApiError;
+use crate::handlers::read::costly::turn_of;
 use crate::handlers::read::options::Version;
 use crate::handlers::read::{Miss, Read};
 
@@ -34,7 +35,7 @@ pub(super) async fn store(
     // Only an authorized read keeps a store from going idle.
     read.cacher().open(&cached.key)?;
     if !parsed.selector.computed.is_empty() {
-        Box::pin(index(&cached, &parsed.selector)).await?;
+        Box::pin(index(read, &cached, &parsed.selector)).await?;
     }
     Ok(cached)
 }
@@ -77,15 +78,25 @@ async fn usable_by(
 }
 
 /// Indexes the selector's computed labels on their first use.
-async fn index(cached: &CachedResource, selector: &Selector) -> Result<(), ApiError> {
+async fn index(
+    read: &Read<'_>,
+    cached: &CachedResource,
+    selector: &Selector,
+) -> Result<(), ApiError> {
     for (label, _) in &selector.computed {
         if !cached.store.uses_index(label.key()) {
+            let _turn = turn_of(&read.request.caller).await;
             // One at a time: concurrent readers then build their index once, and take one core at most.
-            let _permit = cached.indexing.lock().await;
+            let permit = cached.indexing.clone().lock_owned().await;
             if !cached.store.uses_index(label.key()) {
-                let (store, label) = (cached.store.clone(), label.clone());
+                let (store, label, caller) = (cached.store.clone(), label.clone(), Arc::new(()));
+                let waiting = Arc::downgrade(&caller);
+                let build = move || {
+                    store.index_while(&label, || waiting.strong_count() > 0);
+                    drop(permit);
+                };
                 // Without the index, the query scans.
-                let _ = tokio::task::spawn_blocking(move || store.index(&label)).await;
+                let _ = tokio::task::spawn_blocking(build).await;
             }
         }
         // Objects that the caller may not read must neither fail the query nor show through it.
@@ -95,9 +106,17 @@ async fn index(cached: &CachedResource, selector: &Selector) -> Result<(), ApiEr
                 computed: Vec::new(),
                 ..selector.clone()
             };
-            let objects = snapshot.select(&readable, None, None).objects;
-            if (objects.iter()).any(|it| matches!(it.computed(&**label), ComputedValue::Composite))
-            {
+            let mut is_composite = false;
+            let visit = |it: &Arc<Object>| {
+                is_composite = matches!(it.computed(&**label), ComputedValue::Composite);
+                !is_composite
+            };
+            (read
+                .handler
+                .costly
+                .scan(&read.request.caller, (&snapshot, &readable), None, visit))
+            .await;
+            if is_composite {
                 return Err(BadTerm::Composite(label.key().to_string()).into());
             }
         }

@@ -59,6 +59,27 @@ impl CachedRead<'_> {
             return Err(Bypass::FeedDown.into());
         }
         self.cached.note_watch(version);
+        let (initial, mean) = (
+            page.objects.len(),
+            state.snapshot.bytes() / state.snapshot.len().max(1),
+        );
+        let mut charge = self.read.request.charge();
+        charge.add(page.objects.capacity() * size_of::<usize>());
+        let (charge, backlog) = (Arc::new(charge), watcher.backlog());
+        let (is_sending, replaced) = (
+            Arc::downgrade(&charge),
+            store.replaced_since_now(initial * mean),
+        );
+        let of_initial = move || {
+            if is_sending.strong_count() > 0 {
+                replaced()
+            } else {
+                0
+            }
+        };
+        self.read
+            .request
+            .keeps_objects(move || backlog() + of_initial());
         let past = (!Arc::ptr_eq(&store, &self.cached.store)).then_some(store);
         let origin = (past.is_some() || state.namespace_watch.is_some()).then(|| Origin {
             cached: self.cached.clone(),
@@ -76,6 +97,7 @@ impl CachedRead<'_> {
         let start = Start {
             version,
             closes_initial: closes && !matches!(self.parsed.paging.version, Version::Exactly(_)),
+            initial_charge: (initial > 0).then_some(charge),
             initial: page.objects,
             origin: origin.map(Box::new),
         };

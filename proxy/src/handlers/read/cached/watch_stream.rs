@@ -13,6 +13,7 @@ use tokio::time::{Instant, Sleep, sleep, sleep_until};
 use tokio_util::sync::WaitForCancellationFutureOwned;
 
 use crate::base::body::{self, Body, CHUNK};
+use crate::base::memory::Charge;
 use crate::base::request::Shard;
 use crate::cacher::{CachedResource, NamespaceWatch, Namespaces, NamespacesError};
 use crate::handlers::ReadHandler;
@@ -35,6 +36,8 @@ const BOOKMARK_AFTER_HIDDEN: Duration = Duration::from_millis(100);
 pub(super) struct Start {
     pub version: u64,
     pub initial: Vec<Arc<Object>>,
+    /// Held until `initial` has been sent.
+    pub initial_charge: Option<Arc<Charge>>,
     /// Whether a bookmark marks the end of `initial`.
     pub closes_initial: bool,
     /// Kept only by a watch that may need it, since there can be very many.
@@ -58,6 +61,7 @@ pub(super) struct WatchStream {
     encoder: Encoder,
     shard: Option<Shard>,
     initial: std::vec::IntoIter<Arc<Object>>,
+    initial_charge: Option<Arc<Charge>>,
     closes_initial: bool,
     wants_bookmarks: bool,
     /// The newest version that the client knows.
@@ -96,6 +100,7 @@ impl WatchStream {
             encoder,
             shard: options.shard.clone(),
             initial: start.initial.into_iter(),
+            initial_charge: start.initial_charge,
             closes_initial: start.closes_initial,
             wants_bookmarks: options.wants_bookmarks,
             sent: start.version,
@@ -254,7 +259,7 @@ impl WatchStream {
             self.write(out, EventType::Added, &object)?;
         }
         if self.initial.len() == 0 {
-            self.initial = Vec::new().into_iter();
+            (self.initial, self.initial_charge) = (Vec::new().into_iter(), None);
             if std::mem::take(&mut self.closes_initial) {
                 self.encoder.write_bookmark(out, self.sent, true)?;
             }

@@ -2,23 +2,24 @@
 
 mod gather;
 
+mod list;
 mod untouched;
 mod watch;
 
 use http::{Response, StatusCode};
 use kubeveil_cache::Object;
 use kubeveil_cache::selector::parse_labels;
-use kubeveil_cache::wire::ListMeta;
+use kubeveil_cache::wire::{Encoding, ListMeta};
 
 pub use gather::VERSION_AND_PAGING;
 use gather::gather;
 
 use super::Read;
 use super::options::{Version, VersionAndPaging};
-use crate::base::body::Body;
+use crate::base::body::{self, Body};
 use crate::base::request::{Format, Query, Shard, Verb};
 use crate::cacher::Namespaces;
-use crate::client::ClientError;
+use crate::client::{ClientError, encoding_of};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
 use crate::render::Filter;
@@ -69,13 +70,14 @@ async fn answer(read: &Read<'_>, body: Body) -> Result<Response<Body>> {
         return untouched::serve(read, &query, body).await;
     }
     let filter = Filter::new(plan, request.negotiate(plan)?);
+    let refusals = Filter::new(plan, filter.negotiated().clone());
     let filtered = match request.info.verb {
         Verb::Watch => return watch::serve(read, filter, &query).await,
         Verb::Get => get(read, &filter).await,
-        _ => list(read, &filter, query).await,
+        _ => list(read, filter, query).await,
     };
     match filtered {
-        Err(ApiError::Client(ClientError::Response(reply))) => Ok(filter.refusal(*reply)),
+        Err(ApiError::Client(ClientError::Response(reply))) => Ok(refusals.refusal(*reply)),
         filtered => Ok(read.compress(filtered?)),
     }
 }
@@ -112,21 +114,26 @@ fn past_relabels(read: &Read<'_>, query: Query) -> Query {
     }
 }
 
-async fn list(read: &Read<'_>, filter: &Filter, query: Query) -> Result<Response<Body>> {
-    let (request, plan) = (read.request, &read.plan);
-    let reply = request
-        .fetch(request.negotiated(filter.negotiated(), &query))
+async fn list(read: &Read<'_>, filter: Filter, query: Query) -> Result<Response<Body>> {
+    let (request, negotiated) = (read.request, filter.negotiated().clone());
+    let response = request
+        .open(request.negotiated(&negotiated, &query))
         .await?;
-    if let (StatusCode::FORBIDDEN, Some(chosen)) = (reply.status, read.chosen_namespaces()) {
-        return list_each(read, filter, chosen).await;
+    if let (StatusCode::FORBIDDEN, Some(chosen)) = (response.status(), read.chosen_namespaces()) {
+        return list_each(read, &filter, chosen).await;
     }
-    let reply = reply.success()?;
-    let mut namespaces = Namespaces::default();
-    if plan.overlay().reads_namespaces() {
-        let version = reply.list()?.meta.version;
-        namespaces = read.namespaces(Some(version)).await?;
+    let is_protobuf = encoding_of(response.headers()) == Ok(Encoding::Protobuf);
+    match (
+        list::filter(read, filter, response).await,
+        negotiated.in_json(),
+    ) {
+        // It might never fit, and JSON needs no room.
+        (Err(ApiError::Client(ClientError::NoRoom(_))), Some(in_json)) if is_protobuf => {
+            let response = request.open(request.negotiated(&in_json, &query)).await?;
+            list::filter(read, Filter::new(&read.plan, in_json), response).await
+        }
+        (filtered, _) => filtered,
     }
-    Ok(filter.list(&[reply], &namespaces, None, |_| true)?)
 }
 
 /// For a caller who may list some namespaces but not the cluster. All that is left comes in one
@@ -158,6 +165,12 @@ async fn list_each(read: &Read<'_>, filter: &Filter, chosen: &[String]) -> Resul
         version,
         ..ListMeta::default()
     };
+    // The items are copied twice on their way into the reply.
+    let mut copies = request.charge();
+    copies
+        .grow(replies.iter().map(|it| 2 * it.body.len()).sum())
+        .await?;
     let is_left = |object: &Object| after.is_none_or(|after| **object.key() > *after);
-    Ok(filter.list(&replies, &namespaces, Some(meta), is_left)?)
+    let response = filter.list(&replies, &namespaces, Some(meta), is_left)?;
+    Ok(response.map(|it| body::holding(it, copies)))
 }

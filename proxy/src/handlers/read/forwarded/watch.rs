@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytes::Bytes;
 use futures::FutureExt;
@@ -14,18 +15,20 @@ use kubeveil_filters::Status;
 
 use super::VERSION_AND_PAGING;
 use crate::base::body::{self, Body};
+use crate::base::memory::{self, Charge};
 use crate::base::request::{Query, name_selector};
 use crate::cacher::NamespaceWatch;
 use crate::cacher::{Form, Namespaces, NamespacesError, StoreKey};
-use crate::client::{ClientError, Events, encoding_of};
+use crate::client::{ClientError, Events, Items, encoding_of};
 use crate::handlers::error::{ApiError, Result};
 use crate::handlers::read::options::Version;
 use crate::handlers::read::{Read, rules_changed};
 use crate::render::{Filter, Single, error_event, failed_watch};
 
 /// An object that leaves the selector is sent as it last matched, while all such forms take less
-/// than this. Beyond it, it is sent as it is now.
+/// than this and memory is not short. Beyond it, it is sent as it is now.
 const MAX_REMEMBERED_BYTES: usize = 8 << 20;
+const PER_KEY: usize = 96;
 
 /// Returns when a forwarded watch must end: with a 410 to send, or else cleanly.
 pub(super) fn interrupted(read: &Read<'_>) -> impl Future<Output = Option<Status>> + Send + use<> {
@@ -91,10 +94,13 @@ pub(super) async fn serve(
         namespace_watch: None,
         interrupted: Box::pin(interrupted(read)),
         matching: HashMap::new(),
-        remembered_bytes: 0,
+        remembered_bytes: Arc::default(),
+        charge: request.charge(),
         columns: None,
         is_new: false,
     };
+    let remembered = stream.remembered_bytes.clone();
+    request.keeps_objects(move || remembered.load(Relaxed));
     match stream.start(read, query).await {
         Err(error) if error.status().code == 410 => {
             return Ok(failed_watch(encoding, &error.status()));
@@ -122,7 +128,10 @@ struct Stream {
     interrupted: Pin<Box<dyn Future<Output = Option<Status>> + Send>>,
     /// The objects that the client holds, where derived terms decide that.
     matching: HashMap<Arc<str>, Option<Arc<Object>>>,
-    remembered_bytes: usize,
+    /// Shared with the budget, which ranks replies by it.
+    remembered_bytes: Arc<AtomicUsize>,
+    /// For the keys in `matching`.
+    charge: Charge,
     /// A Table's columns come once, so they wait here while its first events are dropped.
     columns: Option<Vec<u8>>,
     /// Whether the watch had to wait for the event at hand.
@@ -152,22 +161,24 @@ impl Stream {
         if resumed.is_none() || !plan.has_derived_terms() {
             return Ok(());
         }
-        let namespaces = self.namespaces();
-        for object in self.state_at(read, query, version).await? {
-            if self.filter.keeps(&object, &namespaces)? {
-                self.remember(object);
-            }
+        self.remember_state_at(read, query, version).await
+    }
+
+    fn remember_if_kept(&mut self, object: Arc<Object>, namespaces: &Namespaces) -> Result<()> {
+        if self.filter.keeps(&object, namespaces)? {
+            self.remember(object);
         }
         Ok(())
     }
 
-    /// At least the objects that the watch's stored terms selected at `version`.
-    async fn state_at(
+    /// Remembers the objects that the watch selected at `version`.
+    async fn remember_state_at(
         &mut self,
         read: &Read<'_>,
         query: &Query,
         version: u64,
-    ) -> Result<Vec<Arc<Object>>> {
+    ) -> Result<()> {
+        let namespaces = self.namespaces();
         let (request, plan, encoding) = (read.request, &read.plan, self.events.encoding);
         let (resource, namespace) = (&request.info.resource, &request.info.namespace);
         let key = StoreKey {
@@ -181,9 +192,9 @@ impl Stream {
             .filter(|it| it.rules == *plan.rules());
         let from_store = cached.and_then(|cached| cached.store.snapshot_at(version));
         if let Some(snapshot) = from_store {
-            return Ok(snapshot
-                .select(&plan.selector(namespace, Vec::new()), None, None)
-                .objects);
+            let selected = snapshot.select(&plan.selector(namespace, Vec::new()), None, None);
+            return (selected.objects.into_iter())
+                .try_for_each(|it| self.remember_if_kept(it, &namespaces));
         }
         let mut query = query
             .without(VERSION_AND_PAGING)
@@ -193,15 +204,17 @@ impl Stream {
             query = query.with_field_term(&name_selector(&request.info.name));
         }
         let outgoing = key.request(namespace, &query);
-        let reply = request.look_up(outgoing).await?.success()?;
-        let list = reply.list()?;
-        let objects = list
-            .items
-            .iter()
-            .map(|item| self.filter.ingest(encoding, item));
-        Ok(objects
-            .map(|it| it.map(Arc::new))
-            .collect::<Result<_, _>>()?)
+        let mut response = request.open(outgoing.clone()).await?;
+        // The apiserver has just allowed the watch, which shows as much as this list does.
+        if response.status() == StatusCode::FORBIDDEN {
+            response = request.upstream.open_own(outgoing).await?;
+        }
+        let mut items = Items::of(response).await?;
+        while let Some(item) = items.next().await? {
+            self.remember_if_kept(Arc::new(self.filter.ingest(encoding, &item)?), &namespaces)?;
+            self.charge.grow(0).await?;
+        }
+        Ok(())
     }
 
     fn namespaces(&self) -> Namespaces {
@@ -212,8 +225,11 @@ impl Stream {
 
     fn remember(&mut self, object: Arc<Object>) {
         let size = object.document().bytes.len();
-        let fits = self.remembered_bytes + size <= MAX_REMEMBERED_BYTES;
-        self.remembered_bytes += if fits { size } else { 0 };
+        let fits = self.remembered_bytes.load(Relaxed) + size <= MAX_REMEMBERED_BYTES
+            && memory::used() + size <= memory::limit() / 8 * 7;
+        self.remembered_bytes
+            .fetch_add(if fits { size } else { 0 }, Relaxed);
+        self.charge.add(PER_KEY);
         self.matching
             .insert(object.key().clone(), fits.then_some(object));
     }
@@ -325,7 +341,12 @@ impl Stream {
         }
         let before = self.matching.remove(object.key());
         let last_form = before.clone().flatten();
-        self.remembered_bytes -= last_form.as_ref().map_or(0, |it| it.document().bytes.len());
+        self.remembered_bytes.fetch_sub(
+            last_form.as_ref().map_or(0, |it| it.document().bytes.len()),
+            Relaxed,
+        );
+        self.charge
+            .shrink(if before.is_some() { PER_KEY } else { 0 });
         let matches =
             kind != EventType::Deleted && self.filter.keeps(object, &self.namespaces())?;
         if matches {

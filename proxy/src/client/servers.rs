@@ -1,0 +1,127 @@
+//! The apiservers of the cluster, and which of them answer.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::Upstream;
+
+/// Together they bound how long a frozen server goes unnoticed.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const CHECK_TIMEOUT: Duration = Duration::from_millis(2500);
+/// A slow etcd slows all of them alike, and is no reason to move.
+const CHECK: &str = "/readyz?exclude=etcd&exclude=etcd-readiness";
+
+/// The best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Health {
+    Ready,
+    /// It is starting or stopping. What it has begun, it finishes.
+    Unready,
+    Silent,
+}
+
+pub struct Server {
+    /// Its URL, with its path prefix and without a closing slash.
+    pub base: String,
+    state: Mutex<(Health, CancellationToken)>,
+}
+
+impl Server {
+    pub fn health(&self) -> Health {
+        self.state.lock().0
+    }
+
+    /// Is cancelled when the server is silent while another answers.
+    pub fn given_up(&self) -> CancellationToken {
+        self.state.lock().1.clone()
+    }
+}
+
+pub struct Servers {
+    all: Vec<Server>,
+    next: AtomicUsize,
+    /// The proxy's own requests keep to one server, whose cache its probes and feeds then share.
+    home: AtomicUsize,
+}
+
+impl Servers {
+    pub fn new(bases: &[String]) -> Self {
+        let server = |base: &String| Server {
+            base: base.clone(),
+            state: Mutex::new((Health::Ready, CancellationToken::new())),
+        };
+        Self {
+            all: bases.iter().map(server).collect(),
+            next: AtomicUsize::new(0),
+            home: AtomicUsize::new(fastrand::usize(..bases.len())),
+        }
+    }
+
+    pub fn all(&self) -> &[Server] {
+        &self.all
+    }
+
+    /// One of the healthiest. If none answers, that is any of them.
+    pub fn choose(&self, is_own_work: bool) -> &Server {
+        let best = self.all.iter().map(Server::health).min();
+        let healthiest = || (0..self.all.len()).filter(|it| Some(self.all[*it].health()) <= best);
+        let home = self.home.load(Relaxed);
+        if is_own_work && healthiest().any(|it| it == home) {
+            return &self.all[home];
+        }
+        let turn = self.next.fetch_add(1, Relaxed) % healthiest().count().max(1);
+        let chosen = healthiest().nth(turn).unwrap_or(home);
+        if is_own_work {
+            self.home.store(chosen, Relaxed);
+        }
+        &self.all[chosen]
+    }
+
+    pub fn set_health(&self, server: &Server, health: Health) {
+        if self.all.len() == 1 {
+            return;
+        }
+        let before = std::mem::replace(&mut server.state.lock().0, health);
+        if before != health {
+            tracing::warn!("the apiserver {} is {health:?}", server.base);
+        }
+        // With all of them overloaded, starting each read again would only add to that.
+        let has_other = self.all.iter().any(|it| it.health() != Health::Silent);
+        for server in &self.all {
+            let (health, given_up) = &mut *server.state.lock();
+            if *health == Health::Silent && has_other {
+                given_up.cancel();
+            } else if given_up.is_cancelled() {
+                *given_up = CancellationToken::new();
+            }
+        }
+    }
+}
+
+impl Upstream {
+    /// Runs for ever. A lone server is not checked, since there is nowhere else to go.
+    pub async fn check_servers(self: Arc<Self>) {
+        if self.servers.all.len() == 1 {
+            return std::future::pending().await;
+        }
+        let this = &*self;
+        let follow = |server| async move {
+            loop {
+                let health = match timeout(CHECK_TIMEOUT, this.check(server, CHECK)).await {
+                    Ok(Ok(true)) => Health::Ready,
+                    Ok(Ok(false)) => Health::Unready,
+                    _ => Health::Silent,
+                };
+                this.servers.set_health(server, health);
+                sleep(CHECK_INTERVAL).await;
+            }
+        };
+        let checks: Vec<_> = self.servers.all.iter().map(follow).collect();
+        futures::future::join_all(checks).await;
+    }
+}

@@ -1,0 +1,88 @@
+//! The connections that forwarded watches take, and the limit on open files.
+
+use futures::future::join_all;
+
+use crate::support::*;
+
+#[tokio::test]
+async fn forwarded_watches_share_connections_up_to_the_servers_limit_and_end_when_it_is_silent() {
+    const WATCHES: usize = 100;
+    let cluster = Cluster::private(&["--http2-max-streams-per-connection=20"]).await;
+    let ns = cluster.namespace().await;
+    let relay = Relay::to(cluster.plane.apiserver().endpoint()).await;
+    let proxy = cluster
+        .proxy_via(relay.endpoint(), ProxyOptions::default())
+        .await;
+    let secrets = Request::get(ns.path("secrets")).at("0");
+    eventually("the proxy's own stores", async || {
+        same(proxy.counted("store_state", &["state=live"]).await, 4)
+    })
+    .await;
+
+    // Its client never reads, and is sent more than the window of a stream.
+    let unread = secrets.clone().watching().labels("large");
+    let _unread =
+        super::stalls::unread_stream(&proxy, &cluster.plane.token("admin"), &unread.target).await;
+    let before = relay.connections();
+    let small = secrets.labels("!large");
+    let mut watches = join_all((0..WATCHES).map(|_| proxy.watch(&small))).await;
+    let made = relay.connections() - before;
+    assert!(
+        (WATCHES / 20..WATCHES / 5).contains(&made),
+        "{made} connections"
+    );
+
+    // The apiserver ends a connection that has carried a bad token.
+    let stranger = proxy.called_by(&Credential::Token("unknown".into()));
+    assert_eq!(stranger.send(small.clone().watching()).await.status, 401);
+    watches.push(proxy.watch(&small).await);
+    for number in 0..4 {
+        let large = named(&format!("large-{number}")).labelled("large", "");
+        cluster
+            .create(
+                ns.path("secrets"),
+                large.with("data.key", "eHh4".repeat(200_000)),
+            )
+            .await;
+    }
+    cluster.create(ns.path("secrets"), named("small")).await;
+    join_all(watches.iter_mut().map(|it| it.expect("ADDED", "small"))).await;
+
+    relay.hold();
+    for events in &mut watches {
+        let ended = in_time("the watch to end", events.watch.next_frame()).await;
+        assert!(!matches!(ended, Ok(Some(_))), "{ended:?}");
+    }
+}
+
+#[tokio::test]
+async fn at_the_limit_on_open_files_clients_are_refused_and_probes_and_fills_work() {
+    let cluster = cluster().await;
+    let script = format!("#!/bin/sh\nulimit -n 200\nexec {KUBEVEIL} \"$@\"\n");
+    let wrapper = cluster.file(&unique("limited"), script);
+    std::fs::set_permissions(
+        &wrapper,
+        std::os::unix::fs::PermissionsExt::from_mode(0o755),
+    )
+    .unwrap();
+    let proxy = eventually("the start", async || {
+        cluster.plane.spawn_proxy(&wrapper, ProxyOptions::default())
+    })
+    .await;
+    proxy.ready().await.unwrap();
+    let client = Api::new(proxy.endpoint(), &cluster.plane.admin());
+    client.json("/version").await;
+
+    let connect = |_| tokio::net::TcpStream::connect(proxy.endpoint().address);
+    let _idle = join_all((0..400).map(connect)).await;
+    let admin = Api::new(proxy.admin_endpoint(), &Credential::Anonymous);
+    assert_eq!(admin.send("/livez").await.status, 200);
+    client
+        .warm(Request::get("/api/v1/podtemplates").at("0"))
+        .await;
+    assert!(
+        !proxy.log().contains("cannot accept"),
+        "{}",
+        proxy.log_tail()
+    );
+}
