@@ -9,7 +9,7 @@ use crate::{
     client::Protocol,
     dataset::{APP_SIZE, NODE_SIZE},
     floor,
-    scenarios::{Scale, Scenario, everyday::Part},
+    scenarios::{Scale, Scenario, everyday::Part, overload::Case},
     session::Settings,
     setup::kubeveil_version,
 };
@@ -58,15 +58,8 @@ pub enum Command {
         #[arg(long, default_value_t = 100_000, value_parser = at_least(100 * APP_SIZE))]
         objects: usize,
     },
-    /// Churn and reconnect, and check that memory, tasks and sockets stay flat
-    Soak {
-        /// How many objects stand in the store meanwhile
-        #[arg(long, default_value_t = 1000)]
-        objects: usize,
-        /// How long to go on
-        #[arg(long, default_value = "10", value_parser = |text: &str| duration(text, 60.0))]
-        minutes: Duration,
-    },
+    /// Check that nothing piles up under churn, and that overload neither swells the proxy nor stalls others
+    Soak(Soak),
     /// Feed one store with synthetic updates while it is read, without a cluster
     Feed {
         /// How many pods the store holds
@@ -113,6 +106,64 @@ impl Compare {
         }
         let chosen = |one: &Scenario| self.only.is_empty() || self.only.contains(one);
         let all = Scenario::value_variants().iter().copied();
+        Ok(all.filter(|one| chosen(one) && !barred(one)).collect())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum SoakPart {
+    /// Churn and reconnects
+    Churn,
+    /// The overload cases
+    Overload,
+}
+
+#[derive(Args)]
+pub struct Soak {
+    /// The one part to run [default: both]
+    #[arg(long, value_name = "PART")]
+    only: Option<SoakPart>,
+    /// How many objects stand in the store during the churn
+    #[arg(long, default_value_t = 1000)]
+    pub objects: usize,
+    /// How long the churn goes on
+    #[arg(long, default_value = "10", value_parser = |text: &str| duration(text, 60.0))]
+    pub minutes: Duration,
+    /// Run only these overload cases, joined by commas, and no churn
+    #[arg(long, value_delimiter = ',', value_name = "CASES")]
+    case: Vec<Case>,
+    /// How long each overload case goes on
+    // The writers of longer cases would fill etcd.
+    #[arg(long, default_value_t = 12, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=120))]
+    pub case_seconds: u64,
+    /// How many objects costly-selectors selects from, if that is more than --objects
+    #[arg(long, default_value_t = 10_000, value_name = "OBJECTS")]
+    pub selector_objects: usize,
+    /// Enforce each overload case's memory bound with a cgroup, and add the case cgroup-default
+    #[arg(long)]
+    pub memory_cap: bool,
+}
+
+impl Soak {
+    pub fn has_churn(&self) -> bool {
+        self.only != Some(SoakPart::Overload) && self.case.is_empty()
+    }
+
+    /// The overload cases to run, or why these options do not go together.
+    pub fn cases(&self) -> Result<Vec<Case>> {
+        if self.only == Some(SoakPart::Churn) {
+            ensure!(
+                self.case.is_empty() && !self.memory_cap,
+                "--case and --memory-cap are for the overload cases, which --only churn leaves out"
+            );
+            return Ok(Vec::new());
+        }
+        let barred = |one: &Case| *one == Case::CgroupDefault && !self.memory_cap;
+        if let Some(one) = self.case.iter().find(|one| barred(one)) {
+            bail!("{} needs --memory-cap", one.name());
+        }
+        let chosen = |one: &Case| self.case.is_empty() || self.case.contains(one);
+        let all = Case::value_variants().iter().copied();
         Ok(all.filter(|one| chosen(one) && !barred(one)).collect())
     }
 }
@@ -216,6 +267,34 @@ mod tests {
             panic!("another command");
         };
         assert_eq!(only, Some(Part::Crowd));
+    }
+
+    /// Whether the churn runs, and which cases do.
+    fn soak(arguments: &str) -> Result<(bool, Vec<Case>)> {
+        let words = ["run", "soak"]
+            .into_iter()
+            .chain(arguments.split_whitespace());
+        let Some(Command::Soak(options)) = Cli::try_parse_from(words)?.command else {
+            panic!("another command");
+        };
+        Ok((options.has_churn(), options.cases()?))
+    }
+
+    #[test]
+    fn a_soak_runs_the_parts_that_are_named() {
+        assert_eq!(soak("--only=churn").unwrap(), (true, Vec::new()));
+        assert_eq!(
+            soak("--case=strangers,large-fill").unwrap(),
+            (false, vec![Case::LargeFill, Case::Strangers])
+        );
+        assert!(soak("--only=churn --case=strangers").is_err());
+    }
+
+    #[test]
+    fn the_case_without_max_memory_needs_a_cgroup() {
+        let has_it = |arguments| soak(arguments).unwrap().1.contains(&Case::CgroupDefault);
+        assert!(has_it("--memory-cap") && !has_it(""));
+        assert!(soak("--case=cgroup-default").is_err());
     }
 
     #[test]

@@ -222,12 +222,20 @@ impl Connection {
         })
     }
 
-    async fn send(
+    pub fn is_closed(&self) -> bool {
+        match &self.sender {
+            Sender::Http1(sender) => sender.is_closed(),
+            Sender::Http2(sender) => sender.is_closed(),
+        }
+    }
+
+    /// Starts a request with a body of JSON text, and leaves the reply's body to the caller.
+    pub async fn send(
         &mut self,
         method: Method,
         path: &str,
         accept: Encoding,
-        body: Option<&Value>,
+        body: Option<Bytes>,
     ) -> Result<Response<Incoming>> {
         let Endpoint {
             url,
@@ -239,7 +247,7 @@ impl Connection {
             Method::PATCH => "application/merge-patch+json",
             _ => "application/json",
         };
-        let mut request = Request::new(Full::from(body.map(Value::to_string).unwrap_or_default()));
+        let mut request = Request::new(Full::new(body.clone().unwrap_or_default()));
         *request.method_mut() = method;
         let prefix = match protocol {
             Protocol::Http1 => url.path().to_owned(),
@@ -288,6 +296,7 @@ impl Connection {
         accept: Encoding,
         body: Option<&Value>,
     ) -> Result<Response<Bytes>> {
+        let body = body.map(|json| json.to_string().into());
         let (head, body) = self.send(method, path, accept, body).await?.into_parts();
         let body = tokio::time::timeout(TIMEOUT, body.collect()).await??;
         Ok(Response::from_parts(head, body.to_bytes()))

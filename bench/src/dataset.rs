@@ -114,7 +114,7 @@ pub struct Loader<'a> {
 }
 
 impl Loader<'_> {
-    async fn create(
+    pub async fn create(
         &self,
         what: &str,
         indexes: Range<usize>,
@@ -205,17 +205,23 @@ impl Loader<'_> {
     /// Lets the accounts of the home namespace read what the benchmark reads, and write ConfigMaps.
     pub async fn rights(&self) -> Result<()> {
         self.namespaces(&[HOME.to_owned()]).await?;
-        let role = json!({"metadata": {"name": HOME}, "rules": [
+        let rules = json!([
             {
                 "apiGroups": [""],
                 "resources": ["pods", "pods/status", "configmaps", "namespaces"],
                 "verbs": ["get", "list", "watch"],
             },
             {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["create", "patch", "delete"]},
-        ]});
+        ]);
+        self.grant(HOME, rules).await
+    }
+
+    /// Binds a new ClusterRole to the accounts of the home namespace.
+    pub async fn grant(&self, name: &str, rules: Value) -> Result<()> {
+        let role = json!({"metadata": {"name": name}, "rules": rules});
         let binding = json!({
-            "metadata": {"name": HOME},
-            "roleRef": {"kind": "ClusterRole", "name": HOME},
+            "metadata": {"name": name},
+            "roleRef": {"kind": "ClusterRole", "name": name},
             "subjects": [{"kind": "Group", "name": format!("system:serviceaccounts:{HOME}")}],
         });
         let objects = [("clusterroles", role), ("clusterrolebindings", binding)];

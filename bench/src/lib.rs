@@ -1,6 +1,7 @@
 //! Measures kubeveil beside kube-apiserver. The method is in `bench/README.md`.
 
 mod agent;
+mod cgroup;
 mod changes;
 mod check;
 mod cli;
@@ -23,7 +24,7 @@ mod stats;
 pub mod synthetic;
 mod watch;
 
-use std::process::ExitCode;
+use std::{process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::Parser;
@@ -32,7 +33,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::Builder;
 
 use crate::{
-    cli::{Cli, Command, Common, Compare},
+    cgroup::Hierarchy,
+    cli::{Cli, Command, Common, Compare, Soak},
     cluster::Cluster,
     progress::Progress,
     report::Report,
@@ -100,11 +102,9 @@ async fn run(
             session.survive("growth", outcome);
             publish(&session.report, "growth")
         }
-        Some(Command::Soak { objects, minutes }) => {
-            let (mut session, _plane) = own_cluster(&common).await?;
-            let outcome = scenarios::soak::run(&mut session, objects, minutes).await;
-            session.survive("soak", outcome);
-            Ok(publish(&session.report, "soak")? && session.report.all_met())
+        Some(Command::Soak(options)) => {
+            let report = soak(options, &common).await?;
+            Ok(publish(&report, "soak")? && report.all_met())
         }
         Some(Command::Feed { pods }) => {
             let mut report = setup::blank_report()?;
@@ -156,6 +156,27 @@ async fn compare(options: Compare, common: &Common) -> Result<Report> {
     session.calibrate().await?;
     scenarios::run(&mut session, &chosen).await?;
     session.progress.say("done");
+    Ok(session.report)
+}
+
+async fn soak(options: Soak, common: &Common) -> Result<Report> {
+    let cases = options.cases()?;
+    // Before any child is started, and so that a want of rights shows at once.
+    let cgroups = options.memory_cap.then(Hierarchy::open).transpose()?;
+    let (mut session, _plane) = own_cluster(common).await?;
+    if options.has_churn() {
+        let outcome = scenarios::soak::run(&mut session, options.objects, options.minutes).await;
+        session.survive("soak", outcome);
+    }
+    if !cases.is_empty() {
+        let settings = scenarios::overload::Settings {
+            time: Duration::from_secs(options.case_seconds),
+            small_objects: options.selector_objects.max(options.objects),
+            cgroups: cgroups.as_ref(),
+        };
+        let outcome = scenarios::overload::run(&mut session, &cases, &settings).await;
+        session.survive("overload", outcome);
+    }
     Ok(session.report)
 }
 

@@ -3,7 +3,7 @@
 use std::{
     net::{Ipv4Addr, SocketAddr},
     path::PathBuf,
-    process::Command,
+    process::{Command, ExitStatus},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,9 +11,10 @@ use std::{
 use anyhow::{Context, Result, bail};
 use kubeveil_cache::wire::Encoding;
 use kubeveil_local::{Authority, Credential, Scratch, free_port};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
+    cgroup::Cgroup,
     client::{Endpoint, TIMEOUT},
     cluster::Cluster,
     dataset,
@@ -24,6 +25,16 @@ use crate::{
 
 const POLL: Duration = Duration::from_millis(25);
 pub const MAX_STALENESS: &str = "5s";
+
+/// How one start of kubeveil differs from the usual.
+#[derive(Default)]
+pub struct Launch<'a> {
+    /// It compresses for clients on loopback as it does for remote ones.
+    pub gzip: bool,
+    /// In place of the benchmark's rules.
+    pub configuration: Option<Value>,
+    pub cgroup: Option<&'a Cgroup>,
+}
 
 /// A server on loopback, which stops when this is dropped.
 pub struct Running {
@@ -41,13 +52,12 @@ fn free_address() -> Result<SocketAddr> {
 }
 
 impl Running {
-    /// `None` for kube-apiserver, which runs already. With `gzip`, kubeveil compresses for clients
-    /// on loopback as it does for remote ones.
+    /// `None` for kube-apiserver, which runs already.
     pub async fn start(
         server: Server,
         cluster: &Cluster,
         settings: &Settings,
-        gzip: bool,
+        launch: Launch<'_>,
     ) -> Result<Option<Self>> {
         let scratch = Arc::new(Scratch::new()?);
         let authority = Authority::new("kubeveil-bench", &scratch)?;
@@ -92,7 +102,9 @@ impl Running {
                 admin = Some(Endpoint::plain(format!("http://{admin_address}").parse()?));
                 command.arg(format!("--admin-listen={admin_address}"));
                 command.arg("--kubeconfig").arg(&cluster.kubeconfig);
-                let mut rules = dataset::proxy_configuration(cluster.local.is_some());
+                let mut rules = launch
+                    .configuration
+                    .unwrap_or_else(|| dataset::proxy_configuration(cluster.local.is_some()));
                 if server == Server::KubeveilMaxStaleness {
                     rules["cache"] = json!({"maxStaleness": MAX_STALENESS});
                 }
@@ -103,7 +115,7 @@ impl Running {
                     kubeconfig = scratch.unique("written-kubeconfig");
                     command.arg("--write-kubeconfig").arg(&kubeconfig);
                 }
-                if gzip {
+                if launch.gzip {
                     command.arg("--gzip-on-loopback");
                 }
                 if server.uses_etcd() {
@@ -118,6 +130,10 @@ impl Running {
             }
         };
 
+        let command = match launch.cgroup {
+            Some(cgroup) => cgroup.enclose(&command),
+            None => command,
+        };
         let child = kubeveil_local::Process::spawn(&command, &scratch)?;
         let start = Instant::now();
         loop {
@@ -152,5 +168,10 @@ impl Running {
 
     pub fn process(&self) -> Process {
         Process(self.child.pid())
+    }
+
+    /// How it ended, if it has.
+    pub fn exit_status(&self) -> Result<Option<ExitStatus>> {
+        self.child.exit_status()
     }
 }

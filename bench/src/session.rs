@@ -16,7 +16,7 @@ use crate::{
     process::Process,
     progress::Progress,
     report::{Report, Server},
-    servers::Running,
+    servers::{Launch, Running},
 };
 
 const FILL_LIMIT: Duration = Duration::from_secs(60);
@@ -130,19 +130,23 @@ impl Session {
     }
 
     pub async fn start(&self, server: Server) -> Result<Target> {
-        self.launch(server, false).await
+        self.launch(server, Launch::default()).await
     }
 
     /// The same for clients that accept gzip, as remote ones do.
     pub async fn start_with_gzip(&self, server: Server) -> Result<Target> {
-        let mut target = self.launch(server, true).await?;
+        let launch = Launch {
+            gzip: true,
+            ..Launch::default()
+        };
+        let mut target = self.launch(server, launch).await?;
         target.endpoint = target.endpoint.with_gzip();
         Ok(target)
     }
 
-    async fn launch(&self, server: Server, gzip: bool) -> Result<Target> {
+    pub async fn launch(&self, server: Server, launch: Launch<'_>) -> Result<Target> {
         let token = self.token.as_deref();
-        let running = Running::start(server, &self.cluster, &self.settings, gzip).await;
+        let running = Running::start(server, &self.cluster, &self.settings, launch).await;
         let running = running.with_context(|| format!("starting {server}"))?;
         let endpoint = running
             .as_ref()

@@ -1,6 +1,7 @@
 //! What a run found, and whether that meets the targets.
 
 mod chart;
+mod overload;
 mod table;
 
 use std::{fs, path::Path};
@@ -13,6 +14,7 @@ use crate::{
     stats::Latency,
 };
 
+pub use overload::{Bystander, Endings, Overload};
 pub use table::time;
 
 pub const MIB: f64 = 1024.0 * 1024.0;
@@ -157,6 +159,8 @@ pub struct Report {
     pub rows: Vec<Row>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub requests: Vec<Count>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub overload: Vec<Overload>,
     pub notes: Vec<String>,
 }
 

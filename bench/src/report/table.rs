@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::{Goal, MIB, Outcome, Report, Row, Server, Verdict, ratio};
+use super::{Goal, MIB, Outcome, Report, Row, Server, Verdict, overload, ratio};
 
 /// Three significant digits, or all that stand before the point.
 pub fn figure(value: f64) -> String {
@@ -160,6 +160,10 @@ pub fn render(report: &Report) -> String {
             ),
         ),
         ("Requests", requests(report)),
+        (
+            "Overload",
+            table(&overload::HEAD, report.overload.iter().map(overload::cells)),
+        ),
         ("Notes", list(&report.notes)),
     ];
     let filled = sections.iter().filter(|(_, text)| !text.is_empty());

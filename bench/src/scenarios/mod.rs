@@ -9,6 +9,7 @@ pub mod growth;
 mod gzip_list;
 mod kubectl;
 mod memory;
+pub mod overload;
 mod quiet_readers;
 mod reads;
 pub mod soak;
