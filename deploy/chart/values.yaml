@@ -54,7 +54,8 @@ tls:
     # Besides those of the Service.
     dnsNames: []
 
-# Accepts client certificates from the CAs in a ConfigMap; the cluster's own are in kube-root-ca.crt.
+# Accepts client certificates from the CAs in a ConfigMap. Copy those that the apiserver accepts from
+# the key client-ca-file of kube-system/extension-apiserver-authentication.
 # This grants the proxy impersonation, which equals cluster-admin.
 clientCA:
   configMapName: ""

@@ -11,7 +11,7 @@ pub mod profiles;
 mod rules;
 mod status;
 
-pub use manifest::{BadManifest, Manifest, Payload, is_housekeeping};
+pub use manifest::{BadManifest, DuplicateKeys, Manifest, Payload, is_housekeeping};
 pub use plan::{BadTerm, Plan};
 pub use rules::{ResourceRules, Rules};
 pub use status::{Cause, Details, Status};

@@ -79,8 +79,7 @@ impl Endpoint {
         {
             roots.add(authority?)?;
         }
-        #[expect(deprecated, reason = "loopback needs no post-quantum key exchange")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let builder = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots);

@@ -6,9 +6,9 @@ use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
+use aws_lc_rs::hmac;
+use aws_lc_rs::rand::SystemRandom;
 use rcgen::KeyPair;
-use ring::hmac;
-use ring::rand::SystemRandom;
 
 use crate::process::path_flag;
 use crate::{

@@ -1,7 +1,7 @@
 //! The mapping from any text to a legal label value.
 
+use aws_lc_rs::digest::{SHA256, digest};
 use kubeveil_cache::selector::is_label_value;
-use ring::digest::{SHA256, digest};
 
 const MARK: &str = "_h_";
 const HASH_DIGITS: usize = 32;

@@ -18,7 +18,8 @@ pub(crate) use matching::has_rule;
 pub use matching::{NewObject, selects_namespaces};
 pub use reconcile::{PendingObject, ReconcileAction};
 pub use writes::{
-    Fault, Revision, carries_marks, keep_released, mark_new, own_list, revise_pending,
+    Fault, Revision, carries_marks, drop_inherited_marks, keep_released, mark_new, own_list,
+    revise_pending,
 };
 
 /// The label that hides an object, and the name of the scheduling gate that holds a pod.

@@ -12,6 +12,7 @@ use super::{FAILURE, Marks, PENDING, SINCE, UNINITIALIZED, edit, gate};
 use crate::manifest::{child, leading_to, patched};
 use crate::{BadManifest, Cause, Manifest, Payload};
 
+const REVISION: &str = "deployment.kubernetes.io/revision";
 const PENDING_POINTER: &str = "/metadata/annotations/kubeveil.io~1pending-initializers";
 
 /// Why a write cannot go ahead.
@@ -46,6 +47,23 @@ pub fn carries_marks(object: &Manifest) -> bool {
         || has(PENDING)
         || has(FAILURE)
         || field_of(object).is_some_and(|field| !field.is_null())
+}
+
+fn drop_annotations(object: &mut Manifest) -> Result<(), BadManifest> {
+    [PENDING, FAILURE, SINCE]
+        .into_iter()
+        .try_for_each(|key| object.set_annotation(key, None))
+}
+
+/// Kubernetes copies a workload's annotations to its revisions, and not its labels. What they say
+/// of initializers is about the workload, so it is taken off a new object of `resource`.
+pub fn drop_inherited_marks(resource: &str, object: &mut Manifest) -> Result<(), BadManifest> {
+    let is_revision = matches!(resource, "replicasets.apps" | "controllerrevisions.apps")
+        && (object.has_controller() || object.annotations().contains_key(REVISION));
+    match is_revision && !object.labels().contains_key(UNINITIALIZED) {
+        true => drop_annotations(object),
+        false => Ok(()),
+    }
 }
 
 /// The list that a new object brings along, in place of that of the rules. An empty one opts out.
@@ -159,6 +177,11 @@ pub fn keep_released(payload: &mut Payload, stored: &Value) -> Result<bool, Faul
         Payload::Operations(patch) if patch.iter().any(may_set_marks) => {
             let outcome = patched(stored.clone(), patch)?;
             let mut outcome = Manifest::Json(outcome);
+            // `kubectl rollout undo` brings back the annotations of a ReplicaSet, with what that has copied.
+            let replaces_all = |it: &PatchOperation| it.path().as_str() == "/metadata/annotations";
+            if outcome.kind() == "Deployment" && patch.iter().any(replaces_all) {
+                drop_annotations(&mut outcome)?;
+            }
             leave_unmarked(&mut outcome, stored)?;
             check_version(&outcome, stored)?;
             outcome.set_resource_version(metadata(stored, "resourceVersion"))?;

@@ -1,11 +1,13 @@
 //! The body of a write, opened far enough to read and edit its metadata.
 //!
-//! JSON is held as a plain tree and protobuf as bytes, so no field is lost. Keys that occur twice
-//! are merged on the way in: what is judged is then what the apiserver reads.
+//! JSON is held as a plain tree and protobuf as bytes, so no field is lost. It is read as the
+//! apiserver reads it, so what is judged is what would be stored.
 
+mod json;
 mod outcome;
 mod patch;
 mod payload;
+mod yaml;
 
 use std::collections::BTreeMap;
 
@@ -13,9 +15,16 @@ use kubeveil_cache::wire::proto::{self, Envelope, meta};
 use kubeveil_cache::wire::{Document, Encoding, Malformed};
 use serde_json::{Map, Value};
 
+pub use json::DuplicateKeys;
 pub use outcome::is_housekeeping;
 pub(crate) use patch::{leading_to, patched, source};
 pub use payload::Payload;
+
+/// What `serde_json` reads.
+const MAX_DEPTH: usize = 128;
+/// Field numbers of `Pod` and `PodSpec`.
+const POD_SPEC: u32 = 2;
+const SCHEDULER_NAME: u32 = 19;
 
 /// A body that cannot be read.
 #[derive(Debug, thiserror::Error)]
@@ -77,21 +86,6 @@ impl Manifest {
     fn from_json(body: &[u8]) -> Result<Self, BadManifest> {
         let members: Map<_, _> = serde_json::from_slice(body).map_err(syntax)?;
         Ok(Self::Json(members.into()))
-    }
-
-    /// Reads YAML as the apiserver does, which is YAML 1.1: `0644` is octal and `yes` is true.
-    fn from_yaml(body: &[u8]) -> Result<Self, BadManifest> {
-        // Most clients send an apply as JSON, which YAML's limits on size would not all admit.
-        Self::from_json(body).or_else(|_| {
-            let options = serde_saphyr::options! {
-                legacy_octal_numbers: true,
-                with_snippet: false,
-                duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
-            };
-            let members: Map<_, _> =
-                serde_saphyr::from_slice_with_options(body, options).map_err(syntax)?;
-            Ok(Self::Json(members.into()))
-        })
     }
 
     fn from_protobuf(body: &[u8]) -> Result<Self, BadManifest> {
@@ -243,6 +237,20 @@ impl Manifest {
                     .is_ok_and(|time| !time.is_empty())
             }
         }
+    }
+
+    /// Whether it was made from an object that an apiserver has shown, and not written by hand.
+    pub fn is_copy(&self) -> bool {
+        // `kubectl debug` keeps nothing of a pod but its spec, where the defaults give it away.
+        let has_defaults = match self {
+            Self::Json(pod) => pod["spec"]["schedulerName"].is_string(),
+            Self::Protobuf { raw, .. } => {
+                (proto::descend(raw, &[POD_SPEC, SCHEDULER_NAME])).is_ok_and(|it| !it.is_empty())
+            }
+        };
+        !self.uid().is_empty()
+            || self.labels().contains_key("velero.io/backup-name")
+            || (self.kind() == "Pod" && has_defaults && !self.has_controller())
     }
 
     /// Whether it names a controlling owner.

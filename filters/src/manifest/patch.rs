@@ -5,14 +5,12 @@ use json_patch::jsonptr::{PointerBuf, Token};
 use json_patch::{AddOperation, CopyOperation, MoveOperation, Patch, RemoveOperation};
 use serde_json::Value;
 
-use super::{BadManifest, Manifest, child};
+use super::{BadManifest, MAX_DEPTH, Manifest, child};
 
 /// The apiserver's own limit on what the `copy` operations of a JSON patch may add.
 const MAX_COPIED: usize = 3 << 20;
 /// The apiserver's own limit.
 const MAX_OPERATIONS: usize = 10_000;
-/// What `serde_json` reads.
-const MAX_DEPTH: usize = 128;
 
 fn depth(value: &Value) -> usize {
     match value {

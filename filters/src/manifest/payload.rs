@@ -1,9 +1,11 @@
 //! The kinds of body that a write can have, by media type.
 
-use super::{BadManifest, Manifest, syntax};
+use serde_json::Value;
+
+use super::{BadManifest, DuplicateKeys, Manifest, json, syntax, yaml};
 
 /// What a create, an update or a patch carries.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Payload {
     /// The whole object of a POST or a PUT.
     Object(Manifest),
@@ -20,19 +22,43 @@ pub enum Payload {
 impl Payload {
     /// Reads a body by its `Content-Type`. YAML becomes JSON.
     pub fn parse(content_type: &str, body: &[u8]) -> Result<Self, BadManifest> {
+        Ok(Self::read(content_type, body, DuplicateKeys::LastWins)?.0)
+    }
+
+    /// As [`parse`](Self::parse), with `duplicates` for a whole object in JSON. Also returns whether
+    /// any key occurs twice.
+    pub fn read(
+        content_type: &str,
+        body: &[u8],
+        duplicates: DuplicateKeys,
+    ) -> Result<(Self, bool), BadManifest> {
+        let as_map = || json::parse(body, DuplicateKeys::LastWins);
+        // Most clients send an apply as JSON, which is far quicker to read as such.
+        let as_yaml = || as_map().or_else(|_| yaml::parse(body));
         let media_type = content_type.split(';').next().unwrap_or("").trim();
-        Ok(match media_type.to_ascii_lowercase().as_str() {
-            "" | "application/json" => Self::Object(Manifest::from_json(body)?),
-            "application/yaml" => Self::Object(Manifest::from_yaml(body)?),
-            "application/vnd.kubernetes.protobuf" => Self::Object(Manifest::from_protobuf(body)?),
-            "application/apply-patch+yaml" => Self::Apply(Manifest::from_yaml(body)?),
-            "application/merge-patch+json" => Self::Merge(Manifest::from_json(body)?),
-            "application/strategic-merge-patch+json" => Self::Strategic(Manifest::from_json(body)?),
+        let (kind, read): (fn(Manifest) -> Self, _) = match media_type.to_ascii_lowercase().as_str()
+        {
+            "" | "application/json" => (Self::Object, json::parse(body, duplicates)),
+            "application/yaml" => (Self::Object, as_yaml()),
+            "application/apply-patch+yaml" => (Self::Apply, as_yaml()),
+            "application/merge-patch+json" => (Self::Merge, as_map()),
+            "application/strategic-merge-patch+json" => (Self::Strategic, as_map()),
+            "application/vnd.kubernetes.protobuf" => {
+                return Ok((Self::Object(Manifest::from_protobuf(body)?), false));
+            }
             "application/json-patch+json" => {
-                Self::Operations(serde_json::from_slice(body).map_err(syntax)?)
+                let (patch, has_duplicates) = as_map()?;
+                let patch = serde_json::from_value(patch).map_err(syntax)?;
+                return Ok((Self::Operations(patch), has_duplicates));
             }
             _ => return Err(BadManifest::MediaType(media_type.to_owned())),
-        })
+        };
+        match read? {
+            (object @ Value::Object(_), has_duplicates) => {
+                Ok((kind(Manifest::Json(object)), has_duplicates))
+            }
+            _ => Err(syntax("it is not an object")),
+        }
     }
 
     /// The `Content-Type` and the body to send.

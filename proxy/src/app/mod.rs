@@ -84,14 +84,14 @@ enum Command {
 pub fn run() -> ExitCode {
     let command = Cli::parse().command;
     let logs_json = matches!(&command, Command::Serve(args) if args.logs.is_json());
-    match execute(command) {
+    match execute(command).map_err(|error| crate::client::with_causes(&*error)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if logs_json && tracing::enabled!(tracing::Level::ERROR) => {
-            tracing::error!("{error:#}");
+            tracing::error!("{error}");
             ExitCode::FAILURE
         }
         Err(error) => {
-            eprintln!("kubeveil: {error:#}");
+            eprintln!("kubeveil: {error}");
             ExitCode::FAILURE
         }
     }
@@ -140,8 +140,6 @@ fn table(rows: impl IntoIterator<Item = String>) -> anyhow::Result<Vec<u8>> {
 }
 
 fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    // It fails only if one is installed already.
-    let _ = crate::server::crypto_provider().install_default();
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(work);
     runtime.shutdown_background();

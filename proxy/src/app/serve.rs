@@ -170,6 +170,7 @@ impl Running {
             metrics: metrics.clone(),
             tasks: tasks.clone(),
             watched: Default::default(),
+            births: Default::default(),
         });
         let router = Router {
             authenticator: Authenticator::new(upstream.clone(), own_token),

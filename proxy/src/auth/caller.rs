@@ -3,19 +3,24 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use aws_lc_rs::digest::{Context, SHA256};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use http::header::AUTHORIZATION;
+use futures::{StreamExt, TryStreamExt};
+use http::header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL};
 use http::{HeaderMap, HeaderValue};
 use moka::future::Cache;
-use ring::digest::{Context, SHA256};
 use tokio::sync::Semaphore;
 
+use super::impersonation::Right;
 use super::rbac::User;
 use super::{AuthError, Authorizer, ClientCertificate, Result, impersonation};
 use crate::client::{Credentials, Upstream, is_impersonation};
 
 const MAX_ACCEPTED: u64 = 200_000;
+/// Of one request's `Impersonate-*` headers.
+const REVIEWS_AT_ONCE: usize = 8;
+const PROTOCOL_PREFIX: &str = "base64url.bearer.authorization.k8s.io.";
 const ACCEPTED_FOR: Duration = Duration::from_secs(2 * 3600);
 
 /// Stands for a credential or a question, so that no token is kept.
@@ -38,7 +43,7 @@ pub struct OwnToken(Fingerprint);
 impl OwnToken {
     /// A new random token, and what recognises it.
     pub fn generate() -> anyhow::Result<(String, Self)> {
-        let random = ring::rand::generate::<[u8; 32]>(&ring::rand::SystemRandom::new());
+        let random = aws_lc_rs::rand::generate::<[u8; 32]>(&aws_lc_rs::rand::SystemRandom::new());
         let random = random.map_err(|_| anyhow::anyhow!("the system gives no random numbers"))?;
         let token = format!("kubeveil-{}", URL_SAFE_NO_PAD.encode(random.expose()));
         let known = Self(fingerprint([token.as_bytes()]));
@@ -47,8 +52,43 @@ impl OwnToken {
 
     /// Compares digests, so the time that it takes tells nothing about the token.
     fn is_in(&self, headers: &HeaderMap) -> bool {
-        bearer_token(headers)
-            .is_some_and(|token| token.starts_with(b"kubeveil-") && fingerprint([token]) == self.0)
+        let is_own =
+            |token: &[u8]| token.starts_with(b"kubeveil-") && fingerprint([token]) == self.0;
+        match bearer_token(headers) {
+            Some(token) => is_own(token),
+            None => protocol_token(headers).is_some_and(|token| is_own(&token)),
+        }
+    }
+}
+
+fn protocols(headers: &HeaderMap) -> impl Iterator<Item = &str> {
+    let lists = headers
+        .get_all(SEC_WEBSOCKET_PROTOCOL)
+        .iter()
+        .flat_map(HeaderValue::to_str);
+    lists.flat_map(|list| list.split(',')).map(str::trim)
+}
+
+/// A browser can set no header on a WebSocket, and names its token as a protocol.
+fn protocol_token(headers: &HeaderMap) -> Option<Vec<u8>> {
+    let mut tokens = protocols(headers).filter_map(|it| it.strip_prefix(PROTOCOL_PREFIX));
+    let (token, None) = (tokens.next()?, tokens.next()) else {
+        return None;
+    };
+    URL_SAFE_NO_PAD.decode(token).ok()
+}
+
+/// The apiserver does the same with a token that it has accepted.
+fn remove_protocol_token(headers: &mut HeaderMap) {
+    if protocols(headers).any(|it| it.starts_with(PROTOCOL_PREFIX)) {
+        let others: Vec<_> = protocols(headers)
+            .filter(|it| !it.starts_with(PROTOCOL_PREFIX))
+            .collect();
+        let others = HeaderValue::try_from(others.join(","))
+            .ok()
+            .filter(|it| !it.is_empty());
+        headers.remove(SEC_WEBSOCKET_PROTOCOL);
+        headers.extend(others.map(|it| (SEC_WEBSOCKET_PROTOCOL, it)));
     }
 }
 
@@ -123,23 +163,27 @@ impl Authenticator {
         &self,
         certificate: &ClientCertificate,
         address: Fingerprint,
-        headers: &HeaderMap,
+        headers: &mut HeaderMap,
     ) -> Result<Caller> {
-        let (token, mut credentials) = (bearer_token(headers), Credentials::default());
-        if let ClientCertificate::Valid(user) = certificate {
-            let headers = user.impersonation(self.upstream.minor_version());
-            credentials.is_own = true;
-            credentials.headers = headers.ok_or(AuthError::Unauthenticated)?;
-        } else if self.own_token.as_ref().is_some_and(|it| it.is_in(headers)) {
-            credentials.is_own = true;
-        } else if matches!(certificate, ClientCertificate::Invalid) && token.is_none() {
+        let mut credentials = Credentials::default();
+        let named = match certificate {
+            ClientCertificate::Valid(user) => user.impersonation(self.upstream.minor_version()),
+            _ => None,
+        };
+        if named.is_some() || self.own_token.as_ref().is_some_and(|it| it.is_in(headers)) {
+            (credentials.is_own, credentials.headers) = (true, named.unwrap_or_default());
+            remove_protocol_token(headers);
+        } else if !matches!(certificate, ClientCertificate::Absent)
+            && bearer_token(headers).is_none()
+            && protocol_token(headers).is_none()
+        {
             return Err(AuthError::Unauthenticated);
         } else if let Some(value) = headers.get(AUTHORIZATION) {
             let mut value = value.clone();
             value.set_sensitive(true);
             credentials.headers.push((AUTHORIZATION, value));
         }
-        let Some(token) = token.filter(|_| !credentials.is_own) else {
+        let Some(token) = bearer_token(headers).filter(|_| !credentials.is_own) else {
             let identity = identity_of(&credentials);
             let account = if credentials.is_own {
                 identity
@@ -201,9 +245,15 @@ impl Caller {
         let impersonator = Box::new(self.clone());
         if self.credentials.is_own {
             // The apiserver would judge these by the proxy's rights, so they are judged here.
-            for right in impersonation::needed_rights(&asked)? {
-                Box::pin(authorizer.require(&self, &right.attributes())).await?;
-            }
+            let rights = impersonation::needed_rights(&asked)?;
+            let require =
+                async |right: &Right<'_>| authorizer.require(&self, &right.attributes()).await;
+            let reviews: Vec<_> = rights.iter().map(require).collect();
+            // In order, so that the first refusal is the one that the apiserver would give.
+            futures::stream::iter(reviews)
+                .buffered(REVIEWS_AT_ONCE)
+                .try_collect::<()>()
+                .await?;
             self.credentials.headers.clear();
         }
         self.credentials.headers.extend(asked);

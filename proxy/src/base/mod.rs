@@ -12,3 +12,5 @@ pub mod request;
 pub mod rules;
 pub mod shutdown;
 pub mod tasks;
+pub mod tls;
+pub mod trust;

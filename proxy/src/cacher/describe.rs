@@ -27,6 +27,8 @@ pub struct Description {
     pub has_watch_list: bool,
     /// Whether it then fails them, as on an old etcd. It can fail any watch with no version too.
     pub fails_watch_list: bool,
+    /// Whether the apiserver is known to serve it itself.
+    pub is_local: bool,
     /// The uid and generation of its CRD, if it has one that the proxy may read.
     pub definition: Option<(String, String)>,
     /// The `additionalPrinterColumns` of that CRD.
@@ -41,6 +43,41 @@ impl Description {
 
 pub fn definitions() -> Resource {
     Resource::new("apiextensions.k8s.io", "v1", "customresourcedefinitions")
+}
+
+pub(super) fn api_services() -> Resource {
+    Resource::new("apiregistration.k8s.io", "v1", "apiservices")
+}
+
+/// The name of the APIService that decides who serves `resource`.
+pub(super) fn api_service_name(resource: &Resource) -> String {
+    format!("{}.{}", resource.version(), resource.group())
+}
+
+pub(super) fn names_service(api_service: &[u8]) -> bool {
+    serde_json::from_slice::<Value>(api_service).is_ok_and(|it| it["spec"]["service"].is_object())
+}
+
+/// Fails if an aggregated API serves `resource`, which it may beside a CRD of the same name.
+/// Returns whether the proxy may know.
+async fn check_api_service(upstream: &Upstream, resource: &Resource) -> Result<bool, FillError> {
+    let query = Query::default().with_field_term(&name_selector(&api_service_name(resource)));
+    let reply = upstream
+        .fetch_own(UpstreamRequest::get(query.on(&api_services().path("", ""))))
+        .await?;
+    if reply.status == StatusCode::FORBIDDEN {
+        return Ok(false);
+    }
+    match reply
+        .success()?
+        .list()?
+        .items
+        .into_iter()
+        .any(names_service)
+    {
+        true => Err(FillError::AGGREGATED),
+        false => Ok(true),
+    }
 }
 
 pub(super) fn probe_query() -> Query {
@@ -91,10 +128,12 @@ pub(super) async fn describe(
         selects_namespace: discovered.is_namespaced,
         has_watch_list,
         fails_watch_list,
+        is_local: resource.is_built_in(),
         definition: None,
         printer_columns: None,
     };
     if !resource.is_built_in() {
+        description.is_local = check_api_service(upstream, resource).await?;
         read_definition(upstream, resource, &mut description).await?;
     }
     if key.form == Form::Metadata {

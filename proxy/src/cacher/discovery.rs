@@ -8,6 +8,7 @@ use std::io::Write;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use super::describe::api_services;
 use bytes::Bytes;
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -96,9 +97,25 @@ impl Default for DiscoveryCache {
 
 impl Cacher {
     fn sources(self: &Arc<Self>) -> [Option<Arc<CachedResource>>; 2] {
-        let services = Resource::new("apiregistration.k8s.io", "v1", "apiservices");
-        let keys = [StoreKey::metadata(definitions()), StoreKey::json(services)];
+        let keys = [
+            StoreKey::metadata(definitions()),
+            StoreKey::json(api_services()),
+        ];
         keys.map(|key| self.pin(&key).serving().ok().filter(|it| it.is_live()))
+    }
+
+    /// As [`is_local`](Self::is_local), but waits up to `time_limit` for the APIServices.
+    pub async fn is_local_within(
+        self: &Arc<Self>,
+        resource: &Resource,
+        time_limit: Duration,
+    ) -> bool {
+        drop(
+            self.pin(&StoreKey::json(api_services()))
+                .serving_within(time_limit)
+                .await,
+        );
+        self.is_local(resource)
     }
 
     /// Whether the apiserver itself serves the group and version of `resource`. An aggregated API

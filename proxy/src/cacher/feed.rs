@@ -12,7 +12,7 @@ use kubeveil_cache::{Change, Ending, Store};
 use kubeveil_filters::Rules;
 use tokio::time::sleep;
 
-use super::definition::definition_changed;
+use super::definition::{definition_changed, until_aggregated};
 use super::fill::{FillError, Size, fill, has_shrunk};
 use super::resource::Health;
 use super::verify::until_different;
@@ -217,6 +217,15 @@ async fn serve(
         definition_changed(cacher, cached)
             .map(|()| StopReason::DefinitionChanged)
             .boxed(),
+        until_aggregated(cacher, cached)
+            .map(|()| StopReason::DefinitionChanged)
+            .boxed(),
+        // Another version may give the same stored objects other defaults.
+        cacher
+            .upstream
+            .version_changed()
+            .map(|()| StopReason::Expired)
+            .boxed(),
         over_memory.map(|()| StopReason::OverMemory).boxed(),
         entry
             .evicted
@@ -238,7 +247,7 @@ enum End {
 
 async fn follow(cacher: &Arc<Cacher>, cached: &Arc<CachedResource>) -> StopReason {
     let mut backoff = Backoff::up_to(Duration::from_secs(3));
-    let (mut was_expired, mut refused_since) = (false, None::<Instant>);
+    let mut refused_since = None::<Instant>;
     loop {
         let opened = Instant::now();
         let max_staleness = *cacher.rules.get().config().cache.max_staleness;
@@ -251,7 +260,7 @@ async fn follow(cacher: &Arc<Cacher>, cached: &Arc<CachedResource>) -> StopReaso
         };
         let error = match end {
             Ok(End::TimedOut) => {
-                (was_expired, refused_since) = (false, None);
+                refused_since = None;
                 continue;
             }
             Ok(End::Lost(stop)) => return stop,
@@ -273,12 +282,8 @@ async fn follow(cacher: &Arc<Cacher>, cached: &Arc<CachedResource>) -> StopReaso
         if refused_since.is_some_and(|since| since.elapsed() > MAX_REFUSED) {
             return StopReason::Outage;
         }
-        let is_expired_again = std::mem::replace(&mut was_expired, code == Some(410));
         match code {
-            // A restarted apiserver has no history, but etcd may show that none is needed.
-            Some(410) if !is_expired_again && cacher.skip_ahead(cached).await => {
-                continue;
-            }
+            // Even if nothing was written: a restarted apiserver may have other gates, and so other defaults.
             Some(410) => return StopReason::Expired,
             Some(404) => return StopReason::DefinitionChanged,
             _ => {}

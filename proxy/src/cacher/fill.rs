@@ -140,7 +140,6 @@ pub(super) async fn fill(
         Some(rules.clone()),
     );
     let budget = *all_rules.config().cache.max_memory;
-    let is_known = key.resource.is_built_in() || description.definition.is_some();
 
     let table = match key.form {
         Form::Table => {
@@ -172,8 +171,8 @@ pub(super) async fn fill(
             }
             Part::EndOfPage(reply, list) => {
                 let shape = shape.get_or_insert_with(|| Shape::of(list, &description.kind));
-                // Without the right to read CRDs, the form of a list tells who served it.
-                if !is_known && !shape.is_custom() {
+                // Without the right to list APIServices, the form of a list tells who served it.
+                if !description.is_local && !shape.is_custom() {
                     return Err(FillError::AGGREGATED);
                 }
                 warnings = reply.headers.get_all(WARNING).iter().cloned().collect();

@@ -237,7 +237,8 @@ impl CachedResource {
         let since = match *health {
             Health::Broken(since) => since,
             Health::Unverified(_) => Instant::now(),
-Health::Live => { *self.heard_before_break.lock() = *self.connection_heard.lock();
+            Health::Live => {
+                *self.heard_before_break.lock() = *self.connection_heard.lock();
                 Instant::now()
             }
         };

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use kubeveil_cache::selector::{NAME_FIELD, Selector, Term};
 use kubeveil_cache::wire::Encoding;
-use kubeveil_cache::{Ingest, Snapshot};
+use kubeveil_cache::{Ingest, Object, Snapshot};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::pages::{Pages, Part};
@@ -14,7 +14,7 @@ use super::resource::Health;
 use super::{CachedResource, Cacher, Form, StoreKey};
 use crate::base::memory::Charge;
 use crate::base::request::{Query, name_selector};
-use crate::client::{ClientError, Credentials};
+use crate::client::{ClientError, Credentials, Reply};
 
 /// How long the feed has to deliver what the list showed.
 const CATCH_UP: Duration = Duration::from_secs(3);
@@ -22,6 +22,8 @@ const CATCH_UP: Duration = Duration::from_secs(3);
 const MAX_STUCK: u32 = 3;
 /// Metadata is small, and each further page is one more request.
 const PAGE: usize = 5000;
+/// How many objects are compared byte by byte.
+const SAMPLE: &str = "20";
 /// The memory of a key and its version in a map.
 const PER_LISTED: usize = 112;
 
@@ -170,6 +172,38 @@ pub async fn verify(
     }
 }
 
+/// Whether the apiserver now shows one of the first objects differently, at the same version. Other
+/// feature gates give other defaults, and a feed that moves between apiservers sees no 410.
+async fn has_other_defaults(cached: &CachedResource) -> bool {
+    // A Table shows the clock, and metadata has no defaults.
+    if matches!(cached.key.form, Form::Table | Form::Metadata) {
+        return false;
+    }
+    let outgoing = cached
+        .key
+        .request("", &Query::default().with("limit", SAMPLE));
+    let Ok(reply) = cached
+        .upstream
+        .fetch_own(outgoing)
+        .await
+        .and_then(Reply::success)
+    else {
+        return false;
+    };
+    let snapshot = cached.store.snapshot();
+    let differs = |listed: Object| {
+        let held = snapshot
+            .by_key(listed.key())
+            .filter(|it| it.version() == listed.version());
+        held.is_some_and(|it| it.document().bytes != listed.document().bytes)
+    };
+    let items = reply.list().map(|it| it.items).unwrap_or_default();
+    items
+        .into_iter()
+        .flat_map(|it| cached.object(it))
+        .any(differs)
+}
+
 /// Compares the store with the apiserver now and then, and whenever it is unverified. Returns when
 /// they differ.
 pub(super) async fn until_different(cacher: &Cacher, cached: &CachedResource) {
@@ -185,6 +219,9 @@ pub(super) async fn until_different(cacher: &Cacher, cached: &CachedResource) {
         let (health, position) = (cached.health(), cached.store.position());
         if matches!(health, Health::Broken(_)) {
             continue;
+        }
+        if cached.unless_feed_breaks(has_other_defaults(cached)).await == Some(true) {
+            return;
         }
         let began = std::time::Instant::now();
         let verdict = cached.unless_feed_breaks(verify(cached, &all, None));

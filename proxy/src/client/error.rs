@@ -32,9 +32,7 @@ impl ClientError {
     pub const TIMEOUT: Self = Self::Unreachable(Cow::Borrowed("no answer in time"));
 
     pub fn unreachable(error: &(dyn std::error::Error + 'static)) -> Self {
-        let chain = std::iter::successors(Some(error), |error| error.source());
-        let causes: Vec<_> = chain.map(ToString::to_string).collect();
-        Self::Unreachable(causes.join(": ").into())
+        Self::Unreachable(with_causes(error).into())
     }
 
     /// The HTTP status, if the apiserver answered with one.
@@ -46,6 +44,19 @@ impl ClientError {
             Self::Unreachable(_) | Self::NoRoom(_) | Self::Malformed(_) => None,
         }
     }
+}
+
+/// An error and its causes in one line. Many errors quote their cause, which is then left out.
+pub fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
+    let causes = std::iter::successors(error.source(), |error| error.source());
+    causes
+        .map(ToString::to_string)
+        .fold(error.to_string(), |text, cause| {
+            match text.contains(&cause) {
+                true => text,
+                false => format!("{text}: {cause}"),
+            }
+        })
 }
 
 impl From<Reply> for ClientError {

@@ -3,11 +3,19 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::Uri;
 use kube_client::Config;
 use kube_client::client::AuthError;
-use kube_client::config::{Cluster, KubeConfigOptions, Kubeconfig, KubeconfigError};
+use kube_client::config::{AuthInfo, Cluster, Kubeconfig, KubeconfigError};
+use secrecy::ExposeSecret;
+use serde_json::{Value, json};
 
+use super::tls::data_or_file;
 use crate::base::files::describe_broken;
+
+/// The name of the cluster's extension that an exec plugin is given.
+const EXEC_EXTENSION: &str = "client.authentication.k8s.io/exec";
 
 /// Which cluster to talk to, and as whom.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -21,48 +29,167 @@ pub struct KubeconfigArgs {
     /// The apiserver's address, in place of the one in the kubeconfig. With several, separated by
     /// commas, requests are spread over those that answer
     #[arg(long, value_name = "URL", value_delimiter = ',', action = clap::ArgAction::Set)]
-    server: Vec<http::Uri>,
+    server: Vec<Uri>,
 }
 
 /// A configuration, and what is needed to read it again.
+#[derive(Default)]
 pub struct Loaded {
-    pub config: Config,
+    /// The URLs of the apiservers. There is at least one.
+    pub servers: Vec<Uri>,
+    pub cluster: Cluster,
+    /// The CA bundle in PEM.
+    pub authority: Option<Vec<u8>>,
+    pub user_name: String,
+    pub user: AuthInfo,
+    /// The client certificate and its key, in PEM.
+    pub certificate: Option<(Vec<u8>, Vec<u8>)>,
+    pub namespace: String,
     /// What to call it in an error.
     pub origin: String,
     /// With the context fixed, so that `kubectl config use-context` moves no running proxy.
     pub source: KubeconfigArgs,
-    /// Every file that it was read from or that it names.
-    pub files: Vec<PathBuf>,
-    pub proxy_url: Option<String>,
+    /// The files that it was read from.
+    pub kubeconfigs: Vec<PathBuf>,
 }
 
 impl Loaded {
-    /// The URLs of the apiservers. There is at least one.
-    pub fn servers(&self) -> &[http::Uri] {
-        match &self.source.server[..] {
-            [] => std::slice::from_ref(&self.config.cluster_url),
-            given => given,
+    /// Every file that it was read from or that it names.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let (user, authority) = (&self.user, &self.cluster.certificate_authority);
+        let named = [
+            authority,
+            &user.client_certificate,
+            &user.client_key,
+            &user.token_file,
+        ];
+        let named = named.into_iter().flatten().map(PathBuf::from);
+        self.kubeconfigs.iter().cloned().chain(named).collect()
+    }
+
+    /// The cluster as an exec plugin is told of it.
+    pub fn cluster_info(&self) -> Value {
+        let cluster = &self.cluster;
+        let extension = cluster
+            .extensions
+            .iter()
+            .flatten()
+            .find(|it| it.name == EXEC_EXTENSION);
+        let mut info = json!({
+            "server": self.servers.first().map(|it| it.to_string().trim_end_matches('/').to_owned()),
+            "tls-server-name": cluster.tls_server_name,
+            "insecure-skip-tls-verify": cluster.insecure_skip_tls_verify,
+            "certificate-authority-data": self.authority.as_ref().map(|it| BASE64_STANDARD.encode(it)),
+            "proxy-url": cluster.proxy_url,
+            "disable-compression": cluster.disable_compression,
+        });
+        if let Some(members) = info.as_object_mut() {
+            members.retain(|_, it| !it.is_null() && *it != false);
+        }
+        info["config"] = extension.map(|it| it.extension.clone()).into();
+        info
+    }
+
+    /// Reads what the cluster and the user refer to.
+    fn resolve(&mut self) -> anyhow::Result<()> {
+        let (cluster, user) = (&mut self.cluster, &mut self.user);
+        // To kubectl an empty string is no value, and a relative path has been joined to a folder.
+        for text in [
+            &mut cluster.tls_server_name,
+            &mut user.username,
+            &mut user.impersonate,
+            &mut user.impersonate_uid,
+        ] {
+            text.take_if(|it| it.is_empty());
+        }
+        for path in [
+            &mut cluster.certificate_authority,
+            &mut user.client_certificate,
+            &mut user.client_key,
+            &mut user.token_file,
+        ] {
+            path.take_if(|it| it.is_empty() || it.ends_with('/'));
+        }
+        user.token.take_if(|it| it.expose_secret().is_empty());
+        user.password.get_or_insert_default();
+
+        let (data, file) = (
+            &cluster.certificate_authority_data,
+            &cluster.certificate_authority,
+        );
+        self.authority = data_or_file("certificate-authority", data.as_deref(), file.as_deref())?;
+        let (data, file) = (&user.client_certificate_data, &user.client_certificate);
+        if let Some(certificate) =
+            data_or_file("client-certificate", data.as_deref(), file.as_deref())?
+        {
+            let data = user
+                .client_key_data
+                .as_ref()
+                .map(ExposeSecret::expose_secret);
+            let key = data_or_file("client-key", data, user.client_key.as_deref())?;
+            self.certificate = Some((
+                certificate,
+                key.context("client-certificate needs a client-key")?,
+            ));
+        }
+        if let Some(path) = &user.token_file {
+            match std::fs::read_to_string(path) {
+                Ok(token) => user.token = Some(token.trim().into()),
+                Err(_) if user.token.is_some() => {}
+                Err(error) => bail!("cannot read the token file {path}: {error}"),
+            }
+        }
+
+        for server in &self.source.server {
+            ensure!(
+                server.scheme().is_some(),
+                "--server {server} is no URL such as https://127.0.0.1:6443"
+            );
+        }
+        self.servers.clone_from(&self.source.server);
+        if self.servers.is_empty() {
+            let server = cluster
+                .server
+                .as_deref()
+                .filter(|it| !it.is_empty())
+                .context("the cluster has no server")?;
+            let has_tls = self.authority.is_some()
+                || self.certificate.is_some()
+                || cluster.insecure_skip_tls_verify == Some(true);
+            let scheme = if has_tls && !server.contains("://") {
+                "https://"
+            } else {
+                ""
+            };
+            let url = format!("{scheme}{server}").parse();
+            self.servers
+                .push(url.with_context(|| format!("the server {server} is no URL"))?);
+        }
+        match self
+            .servers
+            .iter()
+            .find(|it| !matches!(it.scheme_str(), Some("https" | "http")))
+        {
+            Some(server) => bail!("the server {server} must begin with https://"),
+            None => Ok(()),
         }
     }
 }
 
-/// kube-client's errors quote the lines round a mistake, and a plugin's environment and output.
+/// kube-client's errors quote the lines round a mistake, and a command's environment and output.
 /// Any of them may hold a token.
 pub fn without_secrets(error: anyhow::Error) -> anyhow::Error {
     for cause in error.chain() {
         if let Some(KubeconfigError::Parse(syntax)) = cause.downcast_ref() {
             return anyhow!("{}", syntax.without_snippet());
         }
-        match cause.downcast_ref() {
-            Some(AuthError::AuthExecRun { out, .. }) => {
-                let said = String::from_utf8_lossy(&out.stderr);
-                let ended = format!("the exec plugin ended with {}. {said}", out.status);
-                return anyhow!("{}", ended.trim_end());
-            }
-            Some(AuthError::AuthExecParse(_)) => {
-                return anyhow!("what the exec plugin printed is no ExecCredential");
-            }
-            _ => {}
+        if let Some(AuthError::AuthExecRun { out, .. }) = cause.downcast_ref() {
+            let said = String::from_utf8_lossy(&out.stderr);
+            return anyhow!(
+                "the auth-provider's command ended with {}. {}",
+                out.status,
+                said.trim_end()
+            );
         }
     }
     error
@@ -86,30 +213,13 @@ impl KubeconfigArgs {
         Ok(paths)
     }
 
-    pub async fn load(&self) -> anyhow::Result<Loaded> {
+    pub fn load(&self) -> anyhow::Result<Loaded> {
         let paths = self.paths()?;
         let mut loaded = match paths.is_empty() {
             true => self.in_cluster()?,
-            false => self.merged(paths).await?,
+            false => self.merged(paths)?,
         };
-        let (config, files) = (&mut loaded.config, &mut loaded.files);
-        for server in self.server.iter().rev() {
-            ensure!(
-                server.scheme().is_some(),
-                "--server {server} is no URL such as https://127.0.0.1:6443"
-            );
-            config.cluster_url = server.clone();
-        }
-        let user = &config.auth_info;
-        let named = [&user.client_certificate, &user.client_key, &user.token_file];
-        files.extend(named.into_iter().flatten().map(PathBuf::from));
-        files.extend(config.root_cert_file.take());
-        // kube-client would send the file's closing newline too. A change to it reloads all this.
-        if let Some(path) = config.auth_info.token_file.take() {
-            let token = (tokio::fs::read_to_string(&path).await)
-                .with_context(|| format!("{}: cannot read the token file {path}", loaded.origin))?;
-            config.auth_info.token = Some(token.trim().into());
-        }
+        loaded.resolve().with_context(|| loaded.origin.clone())?;
         Ok(loaded)
     }
 
@@ -119,64 +229,72 @@ impl KubeconfigArgs {
         let config = Config::incluster()
             .with_context(|| format!("{NONE} and no in-cluster configuration"))?;
         Ok(Loaded {
-            config,
+            cluster: Cluster {
+                server: Some(config.cluster_url.to_string()),
+                certificate_authority: config.root_cert_file.map(|it| it.display().to_string()),
+                ..Cluster::default()
+            },
+            user: config.auth_info,
+            namespace: config.default_namespace,
             origin: "in-cluster configuration".to_owned(),
             source: self.clone(),
-            files: Vec::new(),
-            proxy_url: None,
+            ..Loaded::default()
         })
     }
 
-    async fn merged(&self, mut files: Vec<PathBuf>) -> anyhow::Result<Loaded> {
+    fn merged(&self, files: Vec<PathBuf>) -> anyhow::Result<Loaded> {
         let mut merged = Kubeconfig::default();
         for path in &files {
-            let read = Kubeconfig::read_from(path).and_then(|next| merged.merge(next));
+            let read = Kubeconfig::read_from(path).and_then(|mut next| {
+                next.current_context.take_if(|it| it.is_empty());
+                merged.merge(next)
+            });
             let read = read.map_err(|error| without_secrets(error.into()));
             merged = read.with_context(|| format!("kubeconfig {}", describe_broken(path)))?;
         }
         let names: Vec<_> = files.iter().map(|f| f.display().to_string()).collect();
         let origin = format!("kubeconfig {}", names.join(", "));
         let name = (self.context.clone().or(merged.current_context.clone()))
-            .filter(|name| !name.is_empty())
             .with_context(|| format!("{origin} has no current-context; pass --context"))?;
-        let cluster = cluster_of(&merged, &name).context(origin.clone())?;
-        files.extend(cluster.certificate_authority.map(PathBuf::from));
-        let options = KubeConfigOptions {
-            context: Some(name.clone()),
-            ..KubeConfigOptions::default()
-        };
-        let config = (Config::from_custom_kubeconfig(merged, &options).await)
-            .with_context(|| format!("{origin}, context {name:?}"))?;
+        let selected = select(&merged, &name).context(origin.clone())?;
         Ok(Loaded {
-            config,
-            origin,
+            origin: format!("{origin}, context {name:?}"),
             source: Self {
                 context: Some(name),
                 ..self.clone()
             },
-            files,
-            proxy_url: cluster.proxy_url,
+            kubeconfigs: files,
+            ..selected
         })
     }
 }
 
-/// The cluster of the context `name`, once all that the context names is known to be defined.
-fn cluster_of(kubeconfig: &Kubeconfig, name: &str) -> anyhow::Result<Cluster> {
+/// The cluster, the user and the namespace of the context `name`.
+fn select(kubeconfig: &Kubeconfig, name: &str) -> anyhow::Result<Loaded> {
     let found = kubeconfig.contexts.iter().find(|it| it.name == name);
     let context = found.and_then(|it| it.context.as_ref()).with_context(|| {
         let defined: Vec<_> = kubeconfig.contexts.iter().map(|it| &it.name).collect();
         format!("it has no context {name:?}; it has {defined:?}")
     })?;
-    // kube-client would go on as an anonymous user.
-    if let Some(user) = context.user.as_ref().filter(|user| !user.is_empty()) {
-        ensure!(
-            kubeconfig.auth_infos.iter().any(|it| it.name == *user),
-            "context {name:?} names the user {user:?}, who is not defined"
-        );
-    }
-    let cluster = &context.cluster;
-    let found = kubeconfig.clusters.iter().find(|it| it.name == *cluster);
-    (found.and_then(|it| it.cluster.clone())).with_context(|| {
-        format!("context {name:?} names the cluster {cluster:?}, which is not defined")
+    let (user_name, cluster_name) = (context.user.clone().unwrap_or_default(), &context.cluster);
+    let user = kubeconfig.auth_infos.iter().find(|it| it.name == user_name);
+    ensure!(
+        user.is_some() || user_name.is_empty(),
+        "context {name:?} names the user {user_name:?}, who is not defined"
+    );
+    let cluster = kubeconfig
+        .clusters
+        .iter()
+        .find(|it| it.name == *cluster_name);
+    let cluster = cluster.and_then(|it| it.cluster.clone()).with_context(|| {
+        format!("context {name:?} names the cluster {cluster_name:?}, which is not defined")
+    })?;
+    let namespace = context.namespace.as_deref().filter(|it| !it.is_empty());
+    Ok(Loaded {
+        cluster,
+        user: user.and_then(|it| it.auth_info.clone()).unwrap_or_default(),
+        user_name,
+        namespace: namespace.unwrap_or("default").to_owned(),
+        ..Loaded::default()
     })
 }

@@ -1,37 +1,40 @@
 //! The apiserver. Every request to it leaves through here, with exactly one identity.
 
+mod dial;
 mod discovery;
 mod error;
 mod events;
+mod exec;
 mod headers;
 mod items;
 mod kube;
 mod kubeconfig;
 mod multiplexed;
+mod oidc;
 mod refusals;
+mod renewal;
 mod reply;
 mod request;
 mod send;
 mod servers;
 mod shown;
 mod socket;
+mod tls;
 mod transport;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
-
-use anyhow::{Context, ensure};
-use arc_swap::ArcSwap;
+use tokio::sync::watch;
 
 use http::Method;
 
 use percent_encoding::percent_decode_str;
-use tokio::sync::Notify;
 
 pub use discovery::Discovered;
-pub use error::{ClientError, Result};
+pub use error::{ClientError, Result, with_causes};
 pub use events::Events;
 pub use items::Items;
 pub use kube::{api_resource, refusal_code};
@@ -43,14 +46,13 @@ pub use shown::version_of;
 pub use socket::LastHeard;
 pub use transport::Pings;
 
-use crate::base::files::FileWatch;
 use crate::base::high_water::HighWaterMarks;
 use crate::base::memory::Charge;
+use renewal::Renewal;
 use shown::PendingWrite;
-use transport::Transport;
 
-/// The apiserver gives up on a request after 60 s, so it has had its say by then.
-pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
+/// By default the apiserver gives up on a request after 60 s, so it has had its say by then.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
 
 pub struct Upstream {
     /// The namespace of the kubeconfig's context.
@@ -59,44 +61,32 @@ pub struct Upstream {
     pub marks: HighWaterMarks,
     refusals: refusals::Refusals,
     servers: servers::Servers,
-    transport: ArcSwap<Transport>,
-    source: KubeconfigArgs,
-    files: ArcSwap<Vec<PathBuf>>,
-    /// The apiserver refused the proxy's own credentials.
-    refused: Notify,
+    renewal: Arc<Renewal>,
     /// Of Kubernetes; 0 until the apiserver has answered.
     minor_version: AtomicU32,
-}
-
-async fn connect(args: &KubeconfigArgs) -> anyhow::Result<(Transport, kubeconfig::Loaded)> {
-    let loaded = args.load().await?;
-    let build = move || {
-        let transport = Transport::new(&loaded).map_err(kubeconfig::without_secrets);
-        Ok((transport.context(loaded.origin.clone())?, loaded))
-    };
-    tokio::task::spawn_blocking(build).await?
+    /// Each version that an apiserver has had. During an upgrade, two answer by turns.
+    versions: watch::Sender<BTreeSet<String>>,
 }
 
 impl Upstream {
     /// Reads the kubeconfig. Nothing is sent yet.
     pub async fn new(args: &KubeconfigArgs) -> anyhow::Result<Self> {
-        let (transport, loaded) = connect(args).await?;
+        let (renewal, default_namespace) = Renewal::new(args).await?;
+        let servers = servers::Servers::new(&renewal.transport.load().bases);
         Ok(Self {
-            default_namespace: loaded.config.default_namespace,
+            default_namespace,
             marks: HighWaterMarks::default(),
             refusals: refusals::Refusals::default(),
-            servers: servers::Servers::new(&transport.bases),
-            transport: ArcSwap::from_pointee(transport),
-            source: loaded.source,
-            files: ArcSwap::from_pointee(loaded.files),
-            refused: Notify::new(),
+            servers,
+            renewal,
             minor_version: AtomicU32::new(0),
+            versions: watch::Sender::default(),
         })
     }
 
     /// The URLs of the apiservers, joined by commas.
     pub fn server(&self) -> String {
-        self.transport.load().bases.join(",")
+        self.renewal.transport.load().bases.join(",")
     }
 
     pub fn minor_version(&self) -> u32 {
@@ -105,16 +95,28 @@ impl Upstream {
 
     pub async fn refresh_version(&self) -> anyhow::Result<()> {
         let reply = self.fetch_own(UpstreamRequest::get("/version")).await?;
-        let version: k8s_openapi::apimachinery::pkg::version::Info = reply.success()?.json()?;
-        let minor = version.minor.trim_end_matches('+').parse()?;
+        let version: serde_json::Value = reply.success()?.json()?;
+        let minor = version["minor"]
+            .as_str()
+            .unwrap_or("")
+            .trim_end_matches('+')
+            .parse()?;
         self.minor_version.store(minor, Ordering::Relaxed);
+        let name = format!("{} {}", version["gitVersion"], version["emulationMinor"]);
+        self.versions
+            .send_if_modified(|seen| seen.insert(name) && seen.len() > 1);
         Ok(())
+    }
+
+    /// Returns when an apiserver answers with a version that none had before.
+    pub async fn version_changed(&self) {
+        drop(self.versions.subscribe().changed().await);
     }
 
     /// Whether a gateway might resolve `path` to something outside the server's URL, such as
     /// another cluster, where the proxy's own credentials may hold too.
     pub fn could_leave_prefix(&self, path: &str) -> bool {
-        self.transport.load().has_prefix
+        self.renewal.transport.load().has_prefix
             && (percent_decode_str(path).decode_utf8_lossy())
                 .split(['/', '\\', ';'])
                 .any(|segment| matches!(segment, "." | ".."))
@@ -122,44 +124,17 @@ impl Upstream {
 
     /// The files that the connection's settings come from.
     pub fn files(&self) -> Arc<Vec<PathBuf>> {
-        self.files.load_full()
+        self.renewal.files.load_full()
     }
 
     /// Makes the next requests connect anew.
     pub fn drop_idle_connections(&self) {
-        self.transport.load().drop_idle_connections();
+        self.renewal.transport.load().drop_idle_connections();
     }
 
-    /// Takes up rotated certificates, CAs and tokens. Runs for ever.
+    /// Keeps the proxy's own credentials current. Runs for ever.
     pub async fn follow_rotation(self: Arc<Self>) {
-        let mut watch = FileWatch::new(self.files().to_vec()).await;
-        loop {
-            let was_refused = tokio::select! {
-                () = watch.changed() => false,
-                // What an exec plugin issued is in no file, and is renewed by running it again.
-                () = self.refused.notified() => true,
-            };
-            match self.reconnect().await {
-                Ok(()) => tracing::info!("read the upstream credentials again"),
-                Err(error) => tracing::warn!("keeping the old upstream credentials: {error:#}"),
-            }
-            watch.set_paths(self.files().to_vec());
-            if was_refused {
-                tokio::time::sleep(Duration::from_secs(5)).await;
-            }
-        }
-    }
-
-    async fn reconnect(&self) -> anyhow::Result<()> {
-        let (transport, loaded) = connect(&self.source).await?;
-        // The stores hold one cluster's objects.
-        ensure!(
-            transport.bases.join(",") == self.server(),
-            "a new server needs a restart"
-        );
-        self.transport.store(Arc::new(transport));
-        self.files.store(Arc::new(loaded.files));
-        Ok(())
+        self.renewal.clone().run().await;
     }
 
     /// Sends `outgoing`, and reads the whole reply.
@@ -176,7 +151,7 @@ impl Upstream {
             self.open(credentials, outgoing).await?,
             Charge::of(credentials.share.as_ref()),
         );
-        let reply = in_time(Reply::collect_for(response, charge, is_read)).await?;
+        let reply = Reply::collect_for(response, charge, is_read).await?;
         write.answered(&reply);
         Ok(reply)
     }
@@ -185,12 +160,13 @@ impl Upstream {
     pub async fn fetch_own(&self, outgoing: UpstreamRequest) -> Result<Reply> {
         match outgoing.method {
             Method::GET => in_time(Reply::collect(self.open_own(outgoing).await?)).await,
-            _ => self.fetch(Credentials::OWN, outgoing).await,
+            _ => in_time(self.fetch(Credentials::OWN, outgoing)).await,
         }
     }
 }
 
-pub async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+/// For the proxy's own requests. A client's has only the limits of its client and of the apiserver.
+async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let result = tokio::time::timeout(REQUEST_TIMEOUT, work).await;
     result.unwrap_or(Err(ClientError::TIMEOUT))
 }

@@ -12,6 +12,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::headers::{identify, remove_hop_headers};
+use super::renewal::Cause;
 use super::servers::{Health, Server};
 use super::transport::Transport;
 use super::{ClientError, Credentials, Pings, Result, Upstream, UpstreamRequest, in_time};
@@ -113,7 +114,7 @@ impl Upstream {
         (self.exchange(credentials, Purpose::Client, head, content)).await
     }
 
-    /// As [`send`](Self::send), within the apiserver's own time limit.
+    /// As [`send`](Self::send), with a body that can be sent again.
     pub async fn open(
         &self,
         credentials: &Credentials,
@@ -129,7 +130,11 @@ impl Upstream {
         outgoing: UpstreamRequest,
     ) -> Result<Response<Body>> {
         let head = (outgoing.method, outgoing.path.as_str(), outgoing.headers);
-        in_time(self.exchange(credentials, purpose, head, Content::Whole(outgoing.body))).await
+        let opened = self.exchange(credentials, purpose, head, Content::Whole(outgoing.body));
+        match purpose {
+            Purpose::Client => opened.await,
+            _ => in_time(opened).await,
+        }
     }
 
     /// Opens a watch of the proxy's own, on a connection that notices a silent peer.
@@ -144,7 +149,7 @@ impl Upstream {
 
     /// Whether `server` says at `path` that it is ready. A gateway may not pass that path on.
     pub(super) async fn check(&self, server: &Server, path: &str) -> Result<bool> {
-        let (transport, mut request) = (self.transport.load_full(), Request::new(()));
+        let (transport, mut request) = (self.renewal.transport.load_full(), Request::new(()));
         *request.headers_mut() = identify(
             &transport,
             Credentials::OWN,
@@ -184,7 +189,8 @@ impl Upstream {
         let is_get = method == Method::GET && length == Some(0) && !headers.contains_key(UPGRADE);
         let is_review =
             is_whole && method == Method::POST && path.contains(".k8s.io/v1/selfsubject");
-        let (transport, mut request) = (self.transport.load_full(), Request::new(()));
+        let mut transport = self.renewal.transport_for(credentials.is_own).await;
+        let (mut request, mut may_renew) = (Request::new(()), credentials.is_own);
         *request.headers_mut() = identify(&transport, credentials, headers).await?;
         *request.method_mut() = method;
         // The apiserver ends an HTTP/2 connection that has carried an anonymous request.
@@ -210,6 +216,17 @@ impl Upstream {
                 }
             };
             let failure = match outcome {
+                Ok(response) if response.status() == StatusCode::UNAUTHORIZED && may_renew => {
+                    may_renew = false;
+                    // Nothing was done, so even a write may go again with a new credential.
+                    match Box::pin(self.renewal.renew(&transport, Cause::Refusal)).await {
+                        Some(renewed) if is_whole => transport = renewed,
+                        _ => break response,
+                    }
+                    let headers = std::mem::take(request.headers_mut());
+                    *request.headers_mut() = identify(&transport, credentials, headers).await?;
+                    continue;
+                }
                 Ok(response) => break response,
                 Err(failure) => failure,
             };
@@ -226,9 +243,7 @@ impl Upstream {
                 return Err(ClientError::unreachable(&*failure.cause));
             }
         };
-        if credentials.is_own && response.status() == StatusCode::UNAUTHORIZED {
-            self.refused.notify_one();
-        }
+
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             remove_hop_headers(response.headers_mut());
         }

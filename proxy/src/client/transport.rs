@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use arc_swap::ArcSwap;
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -18,31 +18,28 @@ use hyper_rustls::{
     FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream,
 };
 use hyper_util::client::legacy::ResponseFuture;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::client::legacy::connect::proxy::Tunnel;
-use hyper_util::client::proxy::matcher::Matcher;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+
+use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube_client::client::ConfigExt;
 use kube_client::client::middleware::{AuthLayer, ExtraHeadersLayer};
-use kube_client::config::AuthInfo;
-use tokio::net::TcpStream;
+
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tower::util::BoxCloneSyncService;
 use tower::{Layer, ServiceExt};
 
+use super::dial::{self, CONNECT_TIMEOUT, Dialer, dialer};
 use super::kubeconfig::Loaded;
 use super::multiplexed::Multiplexed;
 use super::socket::{LastHeard, Socket};
+use super::tls::ServerTrust;
 use crate::base::body::{Body, BoxError};
 use crate::base::descriptors::DESCRIPTORS;
+use crate::base::tls::{certificates, with_key};
 
-type Tcp = BoxCloneSyncService<Uri, TokioIo<TcpStream>, BoxError>;
-pub type Connector =
-    BoxCloneSyncService<Uri, Socket<MaybeHttpsStream<TokioIo<TcpStream>>>, BoxError>;
+pub type Connector = BoxCloneSyncService<Uri, Socket<MaybeHttpsStream<dial::Stream>>, BoxError>;
 type Client = hyper_util::client::legacy::Client<Connector, Body>;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Below the idle time-outs of the apiserver (90 s) and of common balancers (60 s), so that a
 /// write is not sent into a connection that the other side is closing.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(45);
@@ -63,7 +60,9 @@ pub struct Transport {
     pub own: Pools,
     /// For the proxy's own requests. Its sockets come from the reserve.
     pub reserved: Pool,
-    for_feeds: HttpsConnector<Tcp>,
+    /// When the proxy's own credential expires, if a new one can be had.
+    pub expires: Option<jiff::Timestamp>,
+    for_feeds: HttpsConnector<Dialer>,
     auth: Option<AuthLayer>,
     extra_headers: ExtraHeadersLayer,
 }
@@ -123,7 +122,7 @@ fn pool() -> hyper_util::client::legacy::Builder {
 }
 
 fn connector(
-    https: HttpsConnector<Tcp>,
+    https: HttpsConnector<Dialer>,
     is_for_clients: bool,
     last_heard: Option<LastHeard>,
 ) -> Connector {
@@ -148,48 +147,21 @@ fn connector(
     }))
 }
 
-fn tcp(server: &Uri, proxy_url: Option<&str>) -> anyhow::Result<Tcp> {
-    let mut direct = HttpConnector::new();
-    direct.enforce_http(false);
-    direct.set_nodelay(true);
-    direct.set_connect_timeout(Some(CONNECT_TIMEOUT));
-    direct.set_keepalive(Some(Duration::from_secs(30)));
-    let host = server.host().unwrap_or("").trim_matches(['[', ']']);
-    let is_local = host == "localhost"
-        || host
-            .parse()
-            .is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
-    let proxy = match proxy_url.filter(|url| !url.is_empty()) {
-        Some(url) => Matcher::builder().all(url).build().intercept(server),
-        None if is_local => None,
-        None => Matcher::from_env().intercept(server),
-    };
-    let Some(proxy) = proxy else {
-        return Ok(Tcp::new(direct.map_err(BoxError::from)));
-    };
-    if proxy.uri().scheme_str() != Some("http") {
-        bail!(
-            "the proxy {} is not supported: only http:// is",
-            proxy.uri()
-        );
-    }
-    let mut tunnel = Tunnel::new(proxy.uri().clone(), direct);
-    if let Some(auth) = proxy.basic_auth() {
-        tunnel = tunnel.with_auth(auth.clone());
-    }
-    Ok(Tcp::new(tunnel.map_err(BoxError::from)))
-}
-
 impl Transport {
-    /// May run an exec plugin, so call it where blocking is allowed.
-    pub fn new(loaded: &Loaded) -> anyhow::Result<Self> {
-        let (config, servers) = (&loaded.config, loaded.servers());
-        let is_odd = |it: &&Uri| !matches!(it.scheme_str(), Some("https" | "http"));
-        if let Some(server) = servers.iter().find(is_odd) {
-            bail!("the server {server} must begin with https://");
-        }
-        let tcp = tcp(&config.cluster_url, loaded.proxy_url.as_deref())?;
-        let name = config.tls_server_name.clone().map(TryInto::try_into);
+    /// May run the command of a `gcp` auth-provider, so call it where blocking is allowed.
+    pub fn new(loaded: &Loaded, expires: Option<jiff::Timestamp>) -> anyhow::Result<Self> {
+        let (cluster, servers) = (&loaded.cluster, &loaded.servers);
+        let first = servers.first().context("there is no server")?;
+        let trust = Arc::new(match cluster.insecure_skip_tls_verify {
+            Some(true) => ServerTrust(None),
+            _ => ServerTrust::of(loaded.authority.as_deref()).context("certificate-authority")?,
+        });
+        let certificate = loaded.certificate.as_ref().map(|(chain, key)| {
+            with_key(certificates(chain).context("client-certificate")?, key).context("client-key")
+        });
+        let own = trust.config(certificate.transpose()?)?;
+        let tcp = dialer(first, cluster.proxy_url.as_deref(), &own)?;
+        let name = cluster.tls_server_name.clone().map(TryInto::try_into);
         let name: Option<rustls::pki_types::ServerName<'_>> =
             name.transpose().context("tls-server-name")?;
         let https = |tls: &rustls::ClientConfig, offers_http2: bool| {
@@ -207,14 +179,16 @@ impl Transport {
             requests: Pool::new(connector(https(tls, false), true, None)),
             watches: Multiplexed::new(connector(https(tls, true), true, None)),
         };
-        let mut anonymous = config.clone();
-        anonymous.auth_info = AuthInfo::default();
-        let own = config.rustls_client_config()?;
+        let mut config = kube_client::Config::new(first.clone());
+        config.auth_info = loaded.user.clone();
+        // Both have had their turn.
+        (config.auth_info.exec, config.auth_info.token_file) = (None, None);
         let base = |server: &Uri| server.to_string().trim_end_matches('/').to_owned();
         Ok(Self {
             bases: servers.iter().map(base).collect(),
             has_prefix: (servers.iter()).any(|it| !it.path().trim_matches('/').is_empty()),
-            bare: pools(&anonymous.rustls_client_config()?),
+            bare: pools(&trust.config(None)?),
+            expires,
             own: pools(&own),
             reserved: Pool::new(connector(https(&own, false), false, None)),
             for_feeds: https(&own, true),

@@ -25,7 +25,7 @@ pub use callers::{CallerReads, Callers};
 pub use limits::Limiter;
 pub use route::Router;
 pub use self_signed::write_private;
-pub use tls::{Tls, TlsArgs, crypto_provider};
+pub use tls::{Tls, TlsArgs};
 
 use crate::base::descriptors::DESCRIPTORS;
 use crate::base::shutdown::Shutdown;

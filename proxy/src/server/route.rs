@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use futures::future::AbortHandle;
-use http::header::{CONNECTION, UPGRADE};
+use http::header::{CONNECTION, COOKIE, UPGRADE};
 use http::request::Parts;
 use http::{HeaderValue, Request, Response};
 use hyper::body::Body as _;
@@ -64,7 +64,7 @@ impl Router {
         let mut is_read = info.as_ref().is_some_and(|it| it.verb.is_read());
         let claim = Claim::of(&head, info.as_ref(), &body);
         let caller = self
-            .authenticate(&rules, (&peer, &activity), &head, claim, &mut seats)
+            .authenticate(&rules, (&peer, &activity), &mut head, claim, &mut seats)
             .await;
         let unverified =
             (caller.as_ref().ok()).and_then(|it| it.is_unverified.then_some(it.account));
@@ -138,7 +138,7 @@ impl Router {
         &self,
         rules: &Rules,
         (peer, activity): (&Peer, &Activity),
-        head: &Parts,
+        head: &mut Parts,
         claim: Claim,
         seats: &mut Seats,
     ) -> Result<Caller, ApiError> {
@@ -148,7 +148,7 @@ impl Router {
         }
         let certificate = peer.certificate();
         let mut caller =
-            (self.authenticator).authenticate(&certificate, peer.account, &head.headers)?;
+            (self.authenticator).authenticate(&certificate, peer.account, &mut head.headers)?;
         let (limits, bytes) = (&rules.config().limits, claim.head_bytes + claim.body_bytes);
         let take = |account, kind| self.limiter.take(limits, account, kind, bytes);
         let mut charged = (
@@ -221,6 +221,17 @@ fn tidy_headers(head: &mut Parts, peer: &Peer) {
     };
     if headers.contains_key(UPGRADE) && !headers.get_all(CONNECTION).iter().any(names_upgrade) {
         headers.remove(UPGRADE);
+    }
+    // HTTP/2 may split the header, and HTTP/1.1 may not (RFC 9113, 8.2.3).
+    if head.version == http::Version::HTTP_2 && headers.get_all(COOKIE).iter().count() > 1 {
+        let crumbs: Vec<_> = headers
+            .get_all(COOKIE)
+            .iter()
+            .map(HeaderValue::as_bytes)
+            .collect();
+        if let Ok(joined) = HeaderValue::from_bytes(&crumbs.join(&b"; "[..])) {
+            headers.insert(COOKIE, joined);
+        }
     }
     // For the apiserver's audit log, which reads the first of these headers only.
     let forwarded_for = match headers.get("x-forwarded-for") {

@@ -4,24 +4,21 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use arc_swap::ArcSwap;
 use pem::{EncodeConfig, LineEnding, Pem};
-use rustls::CipherSuite::TLS13_AES_128_GCM_SHA256;
-use rustls::SupportedCipherSuite;
+
 use rustls::client::danger::HandshakeSignatureValid;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
-use rustls::server::WebPkiClientVerifier;
+use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::{
-    DigitallySignedStruct, DistinguishedName, RootCertStore, ServerConfig, SignatureScheme,
-};
+use rustls::{DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme};
 use tokio_rustls::TlsAcceptor;
 
 use super::self_signed;
-use crate::auth::{CertificateUser, ClientCertificate};
+use crate::auth::ClientCertificate;
 use crate::base::files::FileWatch;
+use crate::base::tls::{self, PROVIDER};
+use crate::base::trust::{self, Role, Trust};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct TlsArgs {
@@ -54,7 +51,7 @@ impl TlsArgs {
 struct Material {
     config: Arc<ServerConfig>,
     chain: Vec<CertificateDer<'static>>,
-    clients: Option<Arc<dyn ClientCertVerifier>>,
+    clients: Option<Arc<Trust>>,
 }
 
 pub struct Tls {
@@ -63,24 +60,8 @@ pub struct Tls {
     material: ArcSwap<Material>,
 }
 
-/// ring is the provider that kube-client, rcgen and etcd-client share.
-#[expect(deprecated, reason = "it lacks only post-quantum key exchange")]
-pub fn crypto_provider() -> rustls::crypto::CryptoProvider {
-    let mut provider = rustls::crypto::ring::default_provider();
-    // As the apiserver prefers. Encryption is the largest part of what a list costs.
-    let is_preferred = |suite: &SupportedCipherSuite| suite.suite() == TLS13_AES_128_GCM_SHA256;
-    provider
-        .cipher_suites
-        .sort_by_key(|suite| !is_preferred(suite));
-    provider
-}
-
 fn certificates(flag: &str, path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-    let read = || {
-        let found = CertificateDer::pem_file_iter(path)?.collect::<Result<Vec<_>, _>>()?;
-        ensure!(!found.is_empty(), "it holds no PEM certificate");
-        Ok(found)
-    };
+    let read = || tls::certificates(&std::fs::read(path)?);
     read().with_context(|| format!("{flag} {}", path.display()))
 }
 
@@ -89,39 +70,32 @@ impl Material {
         let (chain, key, source) = match (&args.tls_cert_file, &args.tls_private_key_file) {
             (Some(chain), Some(key)) => {
                 let source = format!("--tls-private-key-file {}", key.display());
-                let key = PrivateKeyDer::from_pem_file(key).context(source.clone())?;
+                let key = std::fs::read(key).context(source.clone())?;
                 (certificates("--tls-cert-file", chain)?, key, source)
             }
             _ => {
                 let pem = self_signed::load_or_create(args.cert_dir.clone(), ip)?;
                 let source = "the self-signed certificate in --cert-dir".to_owned();
-                let key = PrivateKeyDer::from_pem_slice(&pem).context(source.clone())?;
                 (
-                    CertificateDer::pem_slice_iter(&pem).flatten().collect(),
-                    key,
+                    tls::certificates(&pem).context(source.clone())?,
+                    pem,
                     source,
                 )
             }
         };
-        let provider = Arc::new(crypto_provider());
-        let clients = args.client_ca_file.as_deref().map(|path| {
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(certificates("--client-ca-file", path)?);
-            let verifier =
-                WebPkiClientVerifier::builder_with_provider(Arc::new(roots), provider.clone())
-                    .build();
-            verifier.with_context(|| format!("--client-ca-file {}", path.display()))
-        });
-        let clients = clients.transpose()?;
-        let builder =
-            ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+        let clients = args
+            .client_ca_file
+            .as_deref()
+            .map(|path| certificates("--client-ca-file", path));
+        let clients = clients.transpose()?.map(Trust::new).map(Arc::new);
+        let builder = ServerConfig::builder_with_provider(PROVIDER.clone())
+            .with_safe_default_protocol_versions()?;
         let builder = match clients.clone().map(VerifiedLater) {
             Some(verifier) => builder.with_client_cert_verifier(Arc::new(verifier)),
             None => builder.with_no_client_auth(),
         };
-        let mut config = builder
-            .with_single_cert(chain.clone(), key)
-            .context(source)?;
+        let mut config =
+            builder.with_cert_resolver(tls::with_key(chain.clone(), &key).context(source)?);
         config.ignore_client_order = true;
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Ok(Self {
@@ -153,13 +127,12 @@ impl Tls {
 
     pub(super) fn verify(&self, chain: &[CertificateDer<'_>]) -> ClientCertificate {
         let material = self.material.load();
-        let (Some(verifier), [leaf, rest @ ..]) = (&material.clients, chain) else {
+        let (Some(clients), [leaf, rest @ ..]) = (&material.clients, chain) else {
             return ClientCertificate::Absent;
         };
-        let verified = verifier.verify_client_cert(leaf, rest, UnixTime::now());
-        match verified.ok().and_then(|_| CertificateUser::read(leaf)) {
-            Some(user) => ClientCertificate::Valid(Arc::new(user)),
-            None => ClientCertificate::Invalid,
+        match clients.verify(leaf, rest, Role::Client, UnixTime::now()) {
+            Ok(()) => ClientCertificate::read(leaf),
+            Err(_) => ClientCertificate::Invalid,
         }
     }
 
@@ -181,7 +154,7 @@ impl Tls {
 /// The handshake proves only that the client holds its certificate's key. The chain is judged per
 /// request, as the apiserver does: a bad one gets a 401 that says so, or gives way to a token.
 #[derive(Debug)]
-struct VerifiedLater(Arc<dyn ClientCertVerifier>);
+struct VerifiedLater(Arc<Trust>);
 
 impl ClientCertVerifier for VerifiedLater {
     fn client_auth_mandatory(&self) -> bool {
@@ -189,7 +162,7 @@ impl ClientCertVerifier for VerifiedLater {
     }
 
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        self.0.root_hint_subjects()
+        &self.0.subjects
     }
 
     fn verify_client_cert(
@@ -207,8 +180,7 @@ impl ClientCertVerifier for VerifiedLater {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.0
-            .verify_tls12_signature(message, certificate, signature)
+        trust::verify_tls12(message, certificate, signature)
     }
 
     fn verify_tls13_signature(
@@ -217,11 +189,10 @@ impl ClientCertVerifier for VerifiedLater {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.0
-            .verify_tls13_signature(message, certificate, signature)
+        trust::verify_tls13(message, certificate, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_verify_schemes()
+        trust::signature_schemes()
     }
 }

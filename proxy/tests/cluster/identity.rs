@@ -273,3 +273,44 @@ async fn a_proxy_with_rights_in_one_namespace_serves_that_one() {
         200
     );
 }
+
+#[tokio::test]
+async fn the_written_token_counts_as_a_websocket_protocol_too() {
+    use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+
+    let cluster = cluster().await;
+    let (ns, written) = (
+        cluster.namespace().await,
+        cluster.plane.scratch().unique("written"),
+    );
+    let args = vec![format!("--write-kubeconfig={}", written.display())];
+    let proxy = cluster
+        .proxy_with(ProxyOptions {
+            args,
+            ..ProxyOptions::default()
+        })
+        .await;
+    let written: Value = serde_saphyr::from_slice(&std::fs::read(written).unwrap()).unwrap();
+    let own = written["users"][0]["user"]["token"].as_str().unwrap();
+    let browser = Api::speaking(Protocol::Http1, proxy.endpoint(), &Credential::Anonymous);
+    for (token, status) in [
+        (own, 101),
+        (&cluster.plane.token("admin"), 101),
+        ("kubeveil-other", 401),
+    ] {
+        let token = BASE64_URL_SAFE_NO_PAD.encode(token);
+        let watch = Request::get(ns.config_maps())
+            .at("0")
+            .watching()
+            .header("connection", "Upgrade")
+            .header("upgrade", "websocket")
+            .header("origin", "https://localhost")
+            .header("sec-websocket-version", "13")
+            .header("sec-websocket-key", "AAAAAAAAAAAAAAAAAAAAAA==")
+            .header(
+                "sec-websocket-protocol",
+                format!("base64url.bearer.authorization.k8s.io.{token}, base64.binary.k8s.io"),
+            );
+        assert_eq!(browser.client.open(watch).await.unwrap().status(), status);
+    }
+}

@@ -140,14 +140,4 @@ impl Cacher {
         }
         Some(proven)
     }
-
-    /// Moves the position of a store that has no feed to the present, if etcd shows that its resource
-    /// has not changed. Returns whether it moved.
-    pub(super) async fn skip_ahead(&self, cached: &Arc<CachedResource>) -> bool {
-        let position = cached.store.position();
-        if let Some(etcd) = self.etcd_for(cached) {
-            etcd.prove(cached).await;
-        }
-        cached.store.position() > position
-    }
 }

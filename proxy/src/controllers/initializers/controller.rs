@@ -9,14 +9,15 @@ use std::time::Duration;
 
 use dashmap::DashSet;
 use futures::StreamExt;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use kube_client::api::DynamicObject;
 use kube_runtime::controller::{self, Action, Controller};
 use kube_runtime::watcher;
 use kubeveil_filters::Rules;
 use kubeveil_filters::initializers::{Marks, PendingObject, ReconcileAction, UNINITIALIZED};
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::birth::Births;
 use super::{MAX_ROUNDS, ObjectRef, contended};
 use crate::base::backoff::Backoff;
 use crate::base::metrics::Metrics;
@@ -30,6 +31,8 @@ use crate::controllers::Result;
 const DISCOVERY: Duration = Duration::from_secs(30);
 const GAUGE_INTERVAL: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_secs(5);
+/// The history of an object that is pending at this age is looked into, before etcd compacts it.
+const CHECK_BIRTH_AT: SignedDuration = SignedDuration::from_secs(30);
 const WORKERS: u16 = 16;
 
 pub struct InitializerController {
@@ -39,6 +42,7 @@ pub struct InitializerController {
     pub tasks: Tasks,
     /// The names of the resources that are being watched.
     pub watched: DashSet<String>,
+    pub births: Births,
 }
 
 impl InitializerController {
@@ -136,6 +140,14 @@ impl InitializerController {
         }
     }
 
+    fn is_birth_check_due(&self, object: &Value) -> bool {
+        let created = object["metadata"]["creationTimestamp"]
+            .as_str()
+            .and_then(|it| it.parse().ok());
+        let age = Timestamp::now().duration_since(created.unwrap_or_default());
+        age >= CHECK_BIRTH_AT && !self.births.knows(object)
+    }
+
     async fn act_until_done(&self, object_ref: ObjectRef<'_>) -> Result<()> {
         let (upstream, resource) = (&*self.upstream, object_ref.resource.name());
         for _ in 0..MAX_ROUNDS {
@@ -143,7 +155,25 @@ impl InitializerController {
                 return Ok(());
             };
             let rules = self.rules.get();
-            match pending.next_action(rules.config(), resource, Timestamp::now()) {
+            let mut action = pending.next_action(rules.config(), resource, Timestamp::now());
+            let must_check = match &action {
+                Some(ReconcileAction::Unhide) => false,
+                Some(_) => true,
+                None => self.is_birth_check_due(&object),
+            };
+            if must_check
+                && !self
+                    .births
+                    .was_born_pending(upstream, object_ref, &object)
+                    .await?
+            {
+                tracing::warn!(
+                    "{} was marked after its creation, and is un-hidden",
+                    object_ref.path()
+                );
+                action = Some(ReconcileAction::Unhide);
+            }
+            match action {
                 None => return Ok(()),
                 Some(ReconcileAction::Unhide) => {
                     if object_ref
@@ -180,13 +210,13 @@ async fn reconcile(
         return Ok(Action::await_change());
     };
     let (rules, name, now) = (controller.rules.get(), resource.name(), Timestamp::now());
-    if pending.next_action(rules.config(), name, now).is_some() {
+    if pending.next_action(rules.config(), name, now).is_some()
+        || controller.is_birth_check_due(&object)
+    {
         controller.settle(ObjectRef::of(resource, &object)).await;
         return Ok(Action::requeue(RETRY));
     }
     // Capped, since the deadline is by the wall clock, which may jump.
     let left = pending.time_left(rules.config(), name, now);
-    Ok(left.map_or(Action::await_change(), |it| {
-        Action::requeue(it.min(DISCOVERY))
-    }))
+    Ok(Action::requeue(left.unwrap_or(DISCOVERY).min(DISCOVERY)))
 }

@@ -3,6 +3,7 @@
 //! Every change is made from a fresh read and states the version that it read. So any number of
 //! replicas may do the same work at once, and none needs to lead or to remember anything.
 
+mod birth;
 mod controller;
 
 use http::{Method, StatusCode};
@@ -22,6 +23,8 @@ pub const CREATE_ONLY: &str = "1";
 /// How often one object is read and written before others get their turn.
 const MAX_ROUNDS: usize = 8;
 const PAGE: &str = "500";
+const METADATA_LIST: &str =
+    "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 
 /// Where an object is.
 #[derive(Clone, Copy)]
@@ -147,9 +150,8 @@ pub async fn list_hidden(
     let first = (Query::default().with("labelSelector", UNINITIALIZED)).with("limit", PAGE);
     let mut query = first.clone();
     loop {
-        let outgoing = UpstreamRequest::get(query.on(&resource.path(namespace, ""))).accept(
-            "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json",
-        );
+        let outgoing =
+            UpstreamRequest::get(query.on(&resource.path(namespace, ""))).accept(METADATA_LIST);
         let list: Value = upstream.fetch_own(outgoing).await?.success()?.json()?;
         for object in list["items"].as_array().into_iter().flatten() {
             if let Some(waiting) = PendingObject::of(object) {

@@ -1,10 +1,10 @@
 //! Making and removing the objects of a profile.
 
+use aws_lc_rs::digest::SHA256;
 use kubeveil_filters::config::{Name, ObjectTemplate, Profile};
 use kubeveil_filters::profiles::{
     Bindings, Live, MADE_BY, MADE_FOR, ManagedObject, ProfileStatus, REQUESTED_BY, State,
 };
-use ring::digest::SHA256;
 use serde_json::{Value, json};
 
 use super::Controller;
@@ -16,7 +16,7 @@ use crate::controllers::initializers::CREATE_ONLY;
 use crate::controllers::{ControllerError, Result};
 
 pub fn digest(value: &Value) -> String {
-    let digest = ring::digest::digest(&SHA256, value.to_string().as_bytes());
+    let digest = aws_lc_rs::digest::digest(&SHA256, value.to_string().as_bytes());
     let head = digest.as_ref().first_chunk().copied().unwrap_or_default();
     format!("{:016x}", u64::from_be_bytes(head))
 }
@@ -88,7 +88,7 @@ impl Controller<'_> {
     /// profile's to change.
     pub(super) async fn ensure(&self, managed: &mut ManagedObject, wanted: &Live) -> Result<bool> {
         let path = path_of(managed);
-        let live = self.api.get(&path).await?;
+        let mut live = self.api.get(&path).await?;
         if let Some(live) = &live {
             let (profile, requester) = (wanted.label(MADE_BY), wanted.annotation(REQUESTED_BY));
             // An object whose name stays the same follows its requester to the new namespace.
@@ -105,6 +105,19 @@ impl Controller<'_> {
             if fingerprint(wanted, live) == managed.applied {
                 return Ok(true);
             }
+        }
+        // A binding's role cannot change, so it is made anew, as `kubectl auth reconcile` does.
+        let is_binding = managed
+            .resource
+            .ends_with("rolebindings.rbac.authorization.k8s.io");
+        let has_other_role = |live: &mut Live| {
+            is_binding
+                && ["kind", "name"]
+                    .iter()
+                    .any(|key| live.0["roleRef"][key] != wanted.0["roleRef"][key])
+        };
+        if let Some(old) = live.take_if(has_other_role) {
+            self.api.delete(&path, &old).await?;
         }
         let mut object = wanted.0.clone();
         // So that it cannot take over an object that someone made since the read.

@@ -14,7 +14,7 @@ use crate::base::body::Body;
 use crate::base::cache_status::{Bypass, Source};
 use crate::base::high_water::Shown;
 use crate::base::request::Verb;
-use crate::client::{Reply, encoding_of, in_time, version_of};
+use crate::client::{Reply, encoding_of, version_of};
 use crate::handlers::RequestContext;
 use crate::handlers::error::Result;
 
@@ -115,7 +115,7 @@ pub(super) async fn record_shown(
     match (info.verb, response.status()) {
         (Verb::Get, StatusCode::NOT_FOUND) => request.record_shown(Shown::Gone(&info.name)),
         (Verb::Get, StatusCode::OK) => {
-            let reply = in_time(Reply::collect_for(response, request.charge(), true)).await?;
+            let reply = Reply::collect_for(response, request.charge(), true).await?;
             let version = reply
                 .encoding()
                 .ok()

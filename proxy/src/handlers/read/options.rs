@@ -134,7 +134,10 @@ impl Options {
             wants_bookmarks: query.flag("allowWatchBookmarks") == Some(true),
             is_watch_list: false,
             timeout: (seconds.map(|seconds| Duration::from_secs(seconds.into())))
-                .or(query.timeout().filter(|it| !it.is_zero())),
+                // The apiserver sets no deadline on a watch.
+                .or(query
+                    .timeout()
+                    .filter(|it| !it.is_zero() && info.verb != Verb::Watch)),
         };
         let initial_events = query.flag("sendInitialEvents");
         if info.verb != Verb::Watch {

@@ -190,7 +190,8 @@ async fn show(
     Ok((shown, labels))
 }
 
-/// A controller that made an object with one value, and then read another, would make it again.
+/// A controller that made an object with one value, and then read another, would make it again. A
+/// copy only repeats what was shown of its original, and may not have that value yet.
 async fn strip_create(
     write: &mut WriteRequest<'_>,
     keys: DerivedKeys<'_>,
@@ -199,6 +200,7 @@ async fn strip_create(
     if set.is_empty() {
         return Ok(());
     }
+    let is_copy = write.payload()?.manifest().is_some_and(Manifest::is_copy);
     keys.restore(write.payload_mut()?, &Labels::new())?;
     // Values derive from the object as it would be stored, defaults and webhooks included.
     let admitted = write.dry_run().await?.success()?;
@@ -209,10 +211,13 @@ async fn strip_create(
         &set,
     )
     .await?;
-    let Some((key, value)) = set
-        .iter()
-        .find(|(key, value)| derived.get(*key) != Some(value))
-    else {
+    let wrong = set.iter().find(|(key, value)| match derived.get(*key) {
+        Some(derived) => derived != *value,
+        // Its field may be filled in later, as a pod's node is.
+        None => !keys.is_configured(key),
+    });
+    let Some((key, value)) = wrong.filter(|_| !is_copy) else {
+        warn_of_changes(write, &set, Some(&derived));
         return Ok(());
     };
     let why = format!("the label {key} is derived by kubeveil, and would have another value");

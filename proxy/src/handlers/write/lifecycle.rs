@@ -17,13 +17,13 @@ use super::errors::conflict;
 use super::{WriteRequest, provision};
 use crate::auth::Attributes;
 use crate::base::request::Verb;
-use crate::cacher::{self, StoreKey};
+
 use crate::client::ClientError;
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
 
-/// How long a write that is about to be refused waits to learn which resources have a CRD.
-const MAX_WAIT: Duration = Duration::from_secs(5);
+/// How long a write that is about to be refused waits to learn who serves its resource.
+pub(super) const MAX_WAIT: Duration = Duration::from_secs(5);
 
 /// Namespaces whose deletion went through this replica, and may not have reached its store yet.
 pub struct RecentDeletes(Cache<String, ()>);
@@ -106,7 +106,10 @@ async fn admit_to_closed(write: &mut WriteRequest<'_>, phase: Phase) -> Result<b
             return Ok(false);
         }
     }
-    let manifest = write.payload()?.manifest();
+    let manifest = match write.original_body().is_empty() {
+        true => None,
+        false => write.payload()?.manifest(),
+    };
     let names = (manifest.iter()).flat_map(|it| [it.name(), it.generate_name()]);
     let mut names = std::iter::once(info.name.as_str()).chain(names);
     let name = names.find(|name| !name.is_empty()).unwrap_or("Unknown");
@@ -128,11 +131,11 @@ pub(super) async fn freeze(write: &mut WriteRequest<'_>) -> Result<()> {
         return Ok(());
     };
     let refusal = refuse_update(&info.namespace, request.resource(), &info.name);
-    if !info.carries_object() {
+    if !info.carries_object() || write.original_body().is_empty() {
         return refuse(refusal);
     }
     write.spell_out().await?;
-    // Sent on as it was read here, whatever keys it repeats.
+    // So that a body which repeats a key is sent on as it was read here.
     let payload = write.payload_mut()?;
     let version = payload.manifest().map_or("", Manifest::resource_version);
     if !version.is_empty() && version != manifest.resource_version() {
@@ -175,13 +178,13 @@ fn refuse<T>(status: Status) -> Result<T> {
 }
 
 async fn may_be_aggregated(write: &WriteRequest<'_>, time_limit: Duration) -> bool {
-    let (request, cacher) = (write.request, &write.handler.cacher);
-    if request.info.resource.is_built_in() {
-        return false;
-    }
-    let definitions = cacher.pin(&StoreKey::metadata(cacher::definitions()));
-    let definitions = definitions.serving_within(time_limit).await;
-    !definitions.is_ok_and(|it| it.store.snapshot().get("", request.resource()).is_some())
+    let resource = &write.request.info.resource;
+    !resource.is_built_in()
+        && !write
+            .handler
+            .cacher
+            .is_local_within(resource, time_limit)
+            .await
 }
 
 async fn put_creates(write: &WriteRequest<'_>) -> bool {

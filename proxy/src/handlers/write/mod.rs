@@ -26,6 +26,7 @@ pub use lifecycle::RecentDeletes;
 use super::RequestContext;
 use super::error::{ApiError, Result};
 use crate::base::body::Body;
+use crate::base::high_water::Shown;
 use crate::base::metrics::Metrics;
 use crate::base::request::Verb;
 use crate::base::shutdown::Shutdown;
@@ -65,6 +66,7 @@ async fn attempt(write: &mut WriteRequest<'_>) -> Result<Reply> {
         Ok(follow_up) => follow_up,
         Err(error) => return Err(authorize::before_refusing(write, error).await),
     };
+    write.report_duplicates().await?;
     let reply = write.send().await?;
     initializers::await_release(write, follow_up, reply).await
 }
@@ -75,6 +77,12 @@ impl WriteHandler {
         let is_upgrade = request.is_upgrade() && hyper::body::Body::is_end_stream(&body);
         if request.info.is_long_running() || (is_upgrade && !request.info.carries_object()) {
             return request.forward(body).await;
+        }
+        let may_be_large = hyper::body::Body::size_hint(&body)
+            .upper()
+            .is_none_or(|it| it > MAX_BODY as u64);
+        if may_be_large && self.is_aggregated_without_rules(request).await {
+            return Box::pin(self.stream(request, body)).await;
         }
         let (body, _charge) = self.writers.read_body(request, body).await?;
         if request.info.verb == Verb::DeleteCollection
@@ -109,6 +117,30 @@ impl WriteHandler {
             _ => filter.object(&reply, &namespaces),
         };
         Ok(shown.unwrap_or_else(|_| reply.into_response()))
+    }
+
+    async fn is_aggregated_without_rules(&self, request: &RequestContext) -> bool {
+        let (resource, rules) = (&request.info.resource, request.resource_rules());
+        !resource.is_built_in()
+            && !rules.has_initializers()
+            && rules.derived_keys().next().is_none()
+            && !self
+                .cacher
+                .is_local_within(resource, lifecycle::MAX_WAIT)
+                .await
+    }
+
+    /// An aggregated API has its own limit on a body, so only the namespace is judged here.
+    async fn stream(&self, request: &RequestContext, body: Body) -> Result<Response<Body>> {
+        let mut parsed = None;
+        let mut write = WriteRequest::new(self, request, Bytes::new(), None, &mut parsed);
+        if lifecycle::admit(&mut write).await? {
+            lifecycle::freeze(&mut write).await?;
+        }
+        let response = request.forward(body).await;
+        // A proxy that may not list APIServices cannot tell a custom resource from such an API.
+        request.record_shown(Shown::Unknown);
+        response
     }
 
     /// Starts over when a write that a filter tied to one version loses to another write. A

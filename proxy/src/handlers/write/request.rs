@@ -1,20 +1,21 @@
 //! A write on its way through the filters.
 //!
 //! Its body is opened, and the stored object read, only when a filter asks. A body that no filter
-//! edits goes upstream byte for byte.
+//! changes goes upstream byte for byte, unless a filter has judged it and it repeats a key: that
+//! could show kubeveil one thing and the apiserver another.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use http::HeaderValue;
-use http::header::CONTENT_TYPE;
-use kubeveil_filters::{BadManifest, Manifest, Payload};
+use http::header::{CONTENT_TYPE, WARNING};
+use kubeveil_filters::{BadManifest, DuplicateKeys, Manifest, Payload};
 
 use super::WriteHandler;
 use super::admission::parsed_size;
 use crate::base::memory::Charge;
 use crate::base::request::{Query, Verb};
-use crate::client::{JSON, Reply, UpstreamRequest};
+use crate::client::{ClientError, JSON, Reply, UpstreamRequest};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
 use crate::render::Negotiated;
@@ -42,9 +43,11 @@ pub struct WriteRequest<'a> {
     payload: Option<Payload>,
     /// For the parsed body. It is there once the write has been admitted.
     parsed: &'a mut Option<Charge>,
-    is_edited: bool,
+    /// The payload before a filter took it to edit.
+    original: Option<Payload>,
+    has_duplicates: bool,
     stored: Option<Option<Arc<Stored>>>,
-    warnings: Vec<String>,
+    warnings: Vec<HeaderValue>,
 }
 
 impl<'a> WriteRequest<'a> {
@@ -66,7 +69,8 @@ impl<'a> WriteRequest<'a> {
             body,
             payload: None,
             parsed,
-            is_edited: false,
+            original: None,
+            has_duplicates: false,
             stored: None,
             warnings: Vec::new(),
         }
@@ -99,7 +103,16 @@ impl<'a> WriteRequest<'a> {
         }
         let payload = match self.payload.take() {
             Some(payload) => payload,
-            None => Payload::parse(self.content_type(), &self.body)?,
+            None => {
+                let duplicates = match self.request.info.resource.is_built_in() {
+                    true => DuplicateKeys::Merge,
+                    false => DuplicateKeys::LastWins,
+                };
+                let payload;
+                (payload, self.has_duplicates) =
+                    Payload::read(self.content_type(), &self.body, duplicates)?;
+                payload
+            }
         };
         // A patch sent by POST would be applied here for someone who may only create.
         if matches!(payload, Payload::Object(_)) == (self.request.info.verb == Verb::Patch) {
@@ -113,8 +126,41 @@ impl<'a> WriteRequest<'a> {
     }
 
     pub fn payload_mut(&mut self) -> Result<&mut Payload> {
-        self.is_edited = true;
+        if self.original.is_none() {
+            self.original = Some(self.open()?.clone());
+        }
         self.open()
+    }
+
+    /// The payload, unless the body can go on as it came.
+    fn rewritten(&self) -> Option<&Payload> {
+        let original = self.original.as_ref()?;
+        self.payload
+            .as_ref()
+            .filter(|it| self.has_duplicates || *it != original)
+    }
+
+    /// A rewritten body repeats no key, so a dry run of the original gets the caller the apiserver's
+    /// warnings about those, or its refusal under `fieldValidation=Strict`.
+    pub async fn report_duplicates(&mut self) -> Result<()> {
+        if !self.has_duplicates || self.rewritten().is_none() {
+            return Ok(());
+        }
+        let mut outgoing = self.to_upstream(&self.request.query.with("dryRun", "All"));
+        outgoing.body = self.body.clone();
+        let reply = self.request.fetch(outgoing).await?;
+        let is_about_them =
+            |text: &str| text.contains("duplicate field") || text.contains("already set in map");
+        if !reply.status.is_success() && is_about_them(&reply.failure().message) {
+            return Err(ClientError::from(reply).into());
+        }
+        let warnings = reply.headers.get_all(WARNING).into_iter();
+        self.warnings.extend(
+            warnings
+                .filter(|it| it.to_str().is_ok_and(is_about_them))
+                .cloned(),
+        );
+        Ok(())
     }
 
     /// Comes before a filter judges the outcome of a patch; see [`Payload::spelled_out`].
@@ -169,12 +215,12 @@ impl<'a> WriteRequest<'a> {
 
     /// Adds a `Warning` header to the reply.
     pub fn warn(&mut self, text: String) {
-        self.warnings.push(text);
+        let header = format!("299 - \"{}\"", text.escape_default());
+        self.warnings.extend(HeaderValue::try_from(header));
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = HeaderValue> {
-        let header = |text: &String| format!("299 - \"{}\"", text.escape_default());
-        (self.warnings.iter()).filter_map(move |text| header(text).try_into().ok())
+        self.warnings.iter().cloned()
     }
 
     /// The caller's request with `query` and no body, for a reply that can be shown to them.
@@ -187,7 +233,7 @@ impl<'a> WriteRequest<'a> {
 
     /// `outgoing` with the body as it now stands.
     pub fn with_body(&self, mut outgoing: UpstreamRequest) -> UpstreamRequest {
-        match self.payload.as_ref().filter(|_| self.is_edited) {
+        match self.rewritten() {
             Some(payload) => carrying(outgoing, payload),
             None => {
                 outgoing.body = self.body.clone();

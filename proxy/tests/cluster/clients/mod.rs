@@ -1,5 +1,6 @@
 //! Real clients, and the ways in which proxies are known to break them.
 
+mod commands;
 mod kubelet;
 mod pitfalls;
 mod saved_files;

@@ -48,7 +48,7 @@ async fn four_clients_do_a_days_work_with_all_filters_on() {
 }
 
 /// Stamps and releases every pending object, for ever.
-async fn initialize(proxy: &Api, group: &str, plural: &str) {
+pub async fn initialize(proxy: &Api, group: &str, plural: &str) {
     let pending = Request::get(format!("{group}/{plural}")).labels("kubeveil.io/uninitialized");
     let done = (json!({}).annotated("initialized", "yes"))
         .annotated("kubeveil.io/pending-initializers", Value::Null);

@@ -44,7 +44,9 @@ async fn static_pods(cluster: &Cluster) -> [Value; 3] {
     run(
         kubeadm
             .arg(config)
-            .env("KUBEADM_INIT_DRYRUN_DIR", folder.path()),
+            .env("KUBEADM_INIT_DRYRUN_DIR", folder.path())
+            .env("HTTPS_PROXY", "http://127.0.0.1:1")
+            .env("NO_PROXY", "192.0.2.1"),
         "",
     )
     .await
@@ -85,6 +87,9 @@ async fn beside_the_apiserver_it_serves_the_scheduler_and_proves_freshness_from_
         .flag("--listen")
         .replace("127.0.0.1", "https://kubernetes");
     for pod in &pods[1..] {
+        let variables = &pod["spec"]["containers"][0]["env"];
+        by_name(variables, "HTTPS_PROXY");
+        assert_eq!(by_name(variables, "NO_PROXY")["value"], "kubernetes,*");
         assert!(
             each(&pod["spec"]["containers"][0]["command"])
                 .any(|it| *it == format!("--master={address}"))

@@ -4,6 +4,7 @@
 mod control_plane;
 mod divergence;
 mod feed;
+mod new_defaults;
 mod refusals;
 mod restarts;
 mod several_servers;

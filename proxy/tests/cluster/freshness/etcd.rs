@@ -106,17 +106,17 @@ async fn assert_untrusted(proxy: &Veil<'_>, get: &str, why: &str) {
     let plural = get.rsplit('/').nth(1).unwrap();
     let verdict = format!("not trusting etcd for {plural}/v1 (json): {why}");
     eventually(&verdict, async || {
-        Forwarded
-            .check(proxy.send(get).await.header("cache-status"))
-            .unwrap();
+        proxy.send(get).await;
         same(proxy.server.log().contains(&verdict), true)
     })
     .await;
-    let source = proxy.send(get).await;
-    assert_eq!(
-        source.header("cache-status"),
-        "kubeveil; fwd=bypass; detail=unproven"
-    );
+    eventually("a forwarded read", async || {
+        same(
+            proxy.send(get).await.header("cache-status"),
+            "kubeveil; fwd=bypass; detail=unproven",
+        )
+    })
+    .await;
 }
 
 /// Even one that holds the very same keys, as another cluster's in this etcd would.

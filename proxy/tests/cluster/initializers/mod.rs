@@ -1,5 +1,6 @@
 //! Initializers, from the create to the release. What lists and watches show is in `filters`.
 
+mod bodies;
 mod controllers;
 mod creates;
 mod marking;

@@ -157,3 +157,47 @@ async fn a_pending_namespace_is_hidden_but_usable() {
     );
     assert!(proxy.names("/api/v1/namespaces").await.contains(&ns.name));
 }
+
+#[tokio::test]
+async fn a_right_to_patch_deletes_nothing_that_was_not_born_pending() {
+    let cluster = cluster().await;
+    let (crd, ns) = (cluster.crd().await, cluster.namespace().await);
+    let _proxy = cluster
+        .proxy(json!({"initializers": [
+            {"name": A, "resources": [crd.resource], "timeout": "1s"},
+            {"name": B, "resources": [crd.resource], "timeout": "1h"},
+        ]}))
+        .await;
+    let hide = |marks: Value| marks.labelled(MARK, "true");
+    let fail = json!({}).annotated(FAILURE, "no");
+    for (name, patches) in [
+        ("at-once", vec![hide(fail.clone())]),
+        (
+            "in-steps",
+            vec![hide(list(B)), json!({}).labelled("step", "2"), fail.clone()],
+        ),
+        ("by-time-out", vec![hide(list(A))]),
+    ] {
+        cluster.create(crd.within(&ns), crd.object(name)).await;
+        let path = format!("{}/{name}", crd.within(&ns));
+        for patch in patches {
+            cluster.patch(&path, patch).await;
+        }
+        eventually(name, async || {
+            same(cluster.json(&path).await.label(MARK), None)
+        })
+        .await;
+    }
+
+    cluster
+        .create(
+            crd.within(&ns),
+            hide(crd.object("born")).annotated(PENDING, B),
+        )
+        .await;
+    let path = format!("{}/born", crd.within(&ns));
+    cluster.patch(&path, json!({}).labelled("step", "2")).await;
+    cluster.patch(&path, fail).await;
+    cluster.answers(path, 404).await;
+    assert_eq!(cluster.names(crd.within(&ns)).await.len(), 3);
+}

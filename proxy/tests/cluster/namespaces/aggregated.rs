@@ -1,109 +1,135 @@
 //! An aggregated API that, like many, never looks at namespaces.
 
-use std::convert::Infallible;
-use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-
-use hyper::body::Incoming;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio::net::TcpListener;
-use tokio_rustls::TlsAcceptor;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::*;
 
 const VERSION: &str = "stand-in.example.com/v1";
 const SERVICES: &str = "/apis/apiregistration.k8s.io/v1/apiservices";
 
-/// Accepts every write and counts it, and stores nothing.
-fn answer(request: &http::Request<Incoming>, writes: &AtomicUsize) -> http::Response<String> {
-    let (status, body) = if request.method() != Method::GET {
-        writes.fetch_add(1, Ordering::SeqCst);
-        (
-            201,
-            named("a").with("apiVersion", VERSION).with("kind", "Thing"),
-        )
-    } else if request.uri().path() == format!("/apis/{VERSION}") {
-        let things =
-            json!({"name": "things", "kind": "Thing", "namespaced": true, "verbs": ["create"]});
-        (
-            200,
-            json!({"kind": "APIResourceList", "groupVersion": VERSION, "resources": [things]}),
-        )
-    } else {
-        (
-            404,
-            json!({"apiVersion": "v1", "kind": "Status", "code": 404}),
-        )
-    };
-    let response = http::Response::builder()
-        .status(status)
-        .header("content-type", JSON);
-    response.body(body.to_string()).unwrap()
+fn header(request: &Request, name: &str) -> Vec<String> {
+    let values = request.headers.iter().filter(|it| it.0 == name);
+    values.map(|it| it.1.clone()).collect()
 }
 
-async fn serve(listener: TcpListener, tls: TlsAcceptor, writes: Arc<AtomicUsize>) {
-    while let Ok((stream, _)) = listener.accept().await {
-        let (handshake, writes) = (tls.accept(stream), writes.clone());
-        tokio::spawn(async move {
-            let service =
-                service_fn(|it| std::future::ready(Ok::<_, Infallible>(answer(&it, &writes))));
-            if let Ok(stream) = handshake.await {
-                let _ = http1::Builder::new()
-                    .serve_connection(TokioIo::new(stream), service)
-                    .await;
-            }
-        });
+/// Accepts every write and counts it, and stores nothing. It lists one thing, named after the caller.
+fn answer(request: &Request, version: &str, writes: &AtomicUsize) -> (u16, Value) {
+    let thing = |name: &str| {
+        named(name)
+            .with("apiVersion", version)
+            .with("kind", "Thing")
+    };
+    if request.method != Method::GET {
+        writes.fetch_add(1, Ordering::SeqCst);
+        let seen = json!({"bytes": request.body.len(), "cookies": header(request, "cookie")});
+        return (201, thing("a").with("status", seen));
     }
+    let path = request.target.split('?').next().unwrap();
+    if path == format!("/apis/{version}") {
+        let things = json!({"name": "things", "kind": "Thing", "namespaced": true, "verbs": ["create", "list", "watch"]});
+        return (
+            200,
+            json!({"kind": "APIResourceList", "groupVersion": version, "resources": [things]}),
+        );
+    }
+    if !path.ends_with("/things") {
+        return (
+            404,
+            json!({"apiVersion": "v1", "kind": "Status", "code": 404}),
+        );
+    }
+    let own =
+        thing(&header(request, "x-remote-user").concat()).with("metadata.resourceVersion", "1");
+    (
+        200,
+        json!({"apiVersion": version, "items": [own], "kind": "ThingList", "metadata": {"resourceVersion": "1"}}),
+    )
+}
+
+/// Has a new server take over `version`.
+async fn aggregate(cluster: &Cluster, version: &str, writes: Arc<AtomicUsize>) -> Stub {
+    let (ns, served) = (cluster.namespace().await, version.to_owned());
+    let server = Stub::with_tls(cluster, move |request| answer(&request, &served, &writes)).await;
+    let service = json!({"type": "ExternalName", "externalName": "localhost"});
+    cluster
+        .create(ns.path("services"), named("api").with("spec", service))
+        .await;
+    let group = version.trim_end_matches("/v1");
+    let path = format!("{SERVICES}/v1.{group}");
+    let registration = named(&format!("v1.{group}")).with("spec", json!({
+        "group": group, "version": "v1", "insecureSkipTLSVerify": true,
+        "groupPriorityMinimum": 100, "versionPriority": 100,
+        "service": {"namespace": ns.name, "name": "api", "port": server.endpoint.address.port()},
+    }));
+    // This also takes the label off by which the apiserver would put a CRD's APIService back.
+    let reply = cluster.send(&*path).await;
+    match reply.status == 200 {
+        true => {
+            cluster
+                .json(Request::put(
+                    path,
+                    &registration.with("metadata.resourceVersion", decode(&reply).version()),
+                ))
+                .await
+        }
+        false => cluster.create(SERVICES, registration).await,
+    };
+    server
 }
 
 #[tokio::test]
-async fn an_aggregated_api_gets_no_create_for_a_closed_namespace() {
+async fn a_crd_of_the_same_name_does_not_make_it_cacheable() {
     let (cluster, _turn) = stock().await;
-    let certificate = cluster.plane.authority().serving(&[]).unwrap();
-    let chain = vec![CertificateDer::from_pem_slice(certificate.cert_pem.as_bytes()).unwrap()];
-    let key = PrivateKeyDer::from_pem_slice(certificate.key_pem.as_bytes()).unwrap();
-    let tls = cluster
-        .plane
-        .apiserver()
-        .endpoint()
-        .tls_config(&Credential::Anonymous)
-        .unwrap();
-    let tls = rustls::ServerConfig::builder_with_provider(tls.crypto_provider().clone());
-    let tls = tls
-        .with_safe_default_protocol_versions()
-        .unwrap()
-        .with_no_client_auth();
-    let tls = TlsAcceptor::from(Arc::new(tls.with_single_cert(chain, key).unwrap()));
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
-    let (port, writes) = (
-        listener.local_addr().unwrap().port(),
-        Arc::new(AtomicUsize::new(0)),
+    let crd = cluster
+        .crd_with(|it| it.with("spec.names", json!({"plural": "things", "kind": "Thing"})))
+        .await;
+    let registration = format!("{SERVICES}/v1.{}", crd.api_version.trim_end_matches("/v1"));
+    cluster.answers(&*registration, 200).await;
+    let alice = cluster
+        .user_with(None, &[rule("list", &crd.resource)])
+        .await;
+    let (list, warm) = (
+        Request::get(crd.everywhere()).at("0"),
+        cluster.proxy("{}").await,
     );
-    let _server = AbortOnDropHandle::new(tokio::spawn(serve(listener, tls, writes.clone())));
+    warm.called_by(&alice.credential).warm(&list).await;
 
-    let (open, missing) = (
-        cluster.namespace().await,
+    let _server = aggregate(cluster, &crd.api_version, Arc::default()).await;
+    eventually("the server", async || {
+        same(cluster.send(&list).await.text().contains("admin"), true)
+    })
+    .await;
+    for proxy in [warm, cluster.proxy("{}").await] {
+        let caller = proxy.called_by(&alice.credential);
+        eventually("the verdict", async || {
+            let reply = caller.send(&list).await;
+            assert!(!reply.text().contains("admin"), "{reply:?}");
+            same(
+                reply.header("cache-status"),
+                "kubeveil; fwd=bypass; detail=uncacheable",
+            )
+        })
+        .await;
+        assert_eq!(caller.names(&list).await, [&*alice.name]);
+    }
+    cluster.delete(registration).await;
+}
+
+#[tokio::test]
+async fn it_gets_large_bodies_and_one_cookie_line_and_no_create_for_a_closed_namespace() {
+    let (cluster, _turn) = stock().await;
+    let (writes, missing) = (
+        Arc::new(AtomicUsize::new(0)),
         Namespace::named(&unique("missing")),
     );
-    let service = json!({"type": "ExternalName", "externalName": "localhost"});
-    cluster
-        .create(open.path("services"), named("api").with("spec", service))
-        .await;
-    let registration = named("v1.stand-in.example.com").with(
-        "spec",
-        json!({
-            "group": "stand-in.example.com", "version": "v1", "insecureSkipTLSVerify": true,
-            "groupPriorityMinimum": 100, "versionPriority": 100,
-            "service": {"namespace": open.name, "name": "api", "port": port},
-        }),
-    );
-    cluster.create(SERVICES, registration).await;
+    let _server = aggregate(cluster, VERSION, writes.clone()).await;
+    let large = |ns: &Namespace| {
+        Request::post(
+            ns.path_in(VERSION, "things"),
+            &named("a").with("spec", "x".repeat(4 << 20)),
+        )
+    };
     let creates = |ns: &Namespace| {
         let (thing, path) = (named("a"), ns.path_in(VERSION, "things/a"));
         let post = Request::post(ns.path_in(VERSION, "things"), &thing);
@@ -121,6 +147,12 @@ async fn an_aggregated_api_gets_no_create_for_a_closed_namespace() {
     for create in creates(&closing) {
         assert_eq!(proxy.send(create).await.status, 201);
     }
+    let with_cookies = large(&closing)
+        .header("cookie", "a=1")
+        .header("cookie", "b=2");
+    let seen = decode(&proxy.agree(with_cookies, Either).await)["status"].take();
+    assert_eq!(seen["cookies"], json!(["a=1; b=2"]));
+    assert!(seen["bytes"].as_u64() > Some(4 << 20));
     let accepted = writes.load(Ordering::SeqCst);
     // It bypasses this proxy, as a delete through another replica would.
     cluster.delete(closing.itself()).await;
@@ -128,8 +160,8 @@ async fn an_aggregated_api_gets_no_create_for_a_closed_namespace() {
         (&closing, 403, "being terminated"),
         (&missing, 404, "namespaces"),
     ] {
-        for create in creates(ns) {
-            assert_refused(&proxy.send(&create).await, status, words, create);
+        for create in creates(ns).into_iter().chain([large(ns)]) {
+            assert_refused(&proxy.send(&create).await, status, words, &create.target);
         }
     }
     assert_eq!(writes.load(Ordering::SeqCst), accepted);

@@ -216,3 +216,31 @@ async fn a_name_that_no_object_can_have_stays_out_of_the_status() {
         "it could never be deleted: {failed}"
     );
 }
+
+#[tokio::test]
+async fn a_binding_follows_its_profile_to_another_role() {
+    let mut scenario = scenario().await;
+    scenario
+        .rights
+        .push(rule("bind", "clusterroles.rbac.authorization.k8s.io"));
+    let (proxy, ns) = (scenario.proxy().await, scenario.ns("a"));
+    proxy.create(NAMESPACES, joining(&ns, "Blue")).await;
+    assert_ne!(
+        scenario.cluster.json(members(&ns)).await["roleRef"]["name"],
+        "view"
+    );
+
+    scenario.profile()["objects"][0]["roleRef"]["name"] = "view".into();
+    std::fs::write(
+        proxy.server.config_file().unwrap(),
+        scenario.config.to_string(),
+    )
+    .unwrap();
+    eventually("the other role", async || {
+        same(
+            &decode(&scenario.cluster.send(members(&ns)).await)["roleRef"]["name"],
+            "view",
+        )
+    })
+    .await;
+}

@@ -249,3 +249,20 @@ async fn a_watch_from_before_all_history_ends_with_410() {
         }
     }
 }
+
+#[tokio::test]
+async fn timeout_does_not_end_a_watch_as_timeout_seconds_does() {
+    let (cluster, proxy) = shared().await;
+    let ns = cluster.namespace().await;
+    let watch = Request::get(ns.config_maps()).at("0");
+    let mut open = proxy
+        .watch_from(watch.clone().query("timeout", "500ms"), Hit)
+        .await;
+    proxy
+        .watch_from(watch.query("timeoutSeconds", "2"), Hit)
+        .await
+        .rest()
+        .await;
+    cluster.create(ns.config_maps(), config_map("late")).await;
+    open.expect("ADDED", "late").await;
+}

@@ -148,8 +148,7 @@ impl Cluster {
     /// TLS for a server of the test's own, with a certificate from the control plane's authority.
     pub fn acceptor(&self) -> tokio_rustls::TlsAcceptor {
         let certificate = self.plane.authority().serving(&[]).unwrap();
-        #[expect(deprecated, reason = "loopback needs no post-quantum key exchange")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let tls = rustls::ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .unwrap()

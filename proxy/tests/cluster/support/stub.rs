@@ -1,4 +1,4 @@
-//! A plain HTTP server on loopback whose behaviour a test gives as a function.
+//! An HTTP server on loopback whose behaviour a test gives as a function.
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -14,9 +14,10 @@ use kubeveil_local::{Credential, Endpoint, Request};
 use serde_json::Value;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
+use tokio_util::either::Either;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::JSON;
+use super::{Cluster, JSON};
 
 /// It runs on the test's runtime until it is dropped.
 pub struct Stub {
@@ -28,9 +29,24 @@ pub struct Stub {
 impl Stub {
     /// Answers each JSON body with another.
     pub async fn webhook(answer: impl Fn(Value) -> Value + Send + Sync + 'static) -> Self {
-        Self::serve(move |request| {
+        Self::serve(None, move |request| {
             let body = answer(serde_json::from_slice(&request.body).unwrap());
             let response = Response::builder().header("content-type", JSON);
+            std::future::ready(response.body(body.to_string()).map_err(Into::into))
+        })
+        .await
+    }
+
+    /// Answers over TLS with a status and JSON. Its certificate is from the authority of `cluster`.
+    pub async fn with_tls(
+        cluster: &Cluster,
+        answer: impl Fn(Request) -> (u16, Value) + Send + Sync + 'static,
+    ) -> Self {
+        Self::serve(Some(cluster), move |request| {
+            let (status, body) = answer(request);
+            let response = Response::builder()
+                .status(status)
+                .header("content-type", JSON);
             std::future::ready(response.body(body.to_string()).map_err(Into::into))
         })
         .await
@@ -42,7 +58,7 @@ impl Stub {
         change: impl Fn(&mut Request) + Send + Sync + 'static,
     ) -> Self {
         let apiserver = apiserver.client(&Credential::Anonymous);
-        Self::serve(move |mut request| {
+        Self::serve(None, move |mut request| {
             change(&mut request);
             let apiserver = apiserver.clone();
             async move { apiserver.open(request).await }
@@ -50,13 +66,17 @@ impl Stub {
         .await
     }
 
-    async fn serve<F, B>(answer: impl Fn(Request) -> F + Send + Sync + 'static) -> Self
+    async fn serve<F, B>(
+        tls: Option<&Cluster>,
+        answer: impl Fn(Request) -> F + Send + Sync + 'static,
+    ) -> Self
     where
-        F: Future<Output = Result<Response<B>>> + Send,
+        F: Future<Output = Result<Response<B>>> + Send + 'static,
         B: Body<Data: Send, Error: std::error::Error + Send + Sync> + Send + 'static,
     {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
-        let (address, ca_pem) = (listener.local_addr().unwrap(), None);
+        let (address, acceptor) = (listener.local_addr().unwrap(), tls.map(Cluster::acceptor));
+        let ca_pem = tls.map(|it| it.plane.authority().pem());
         let answer = Arc::new(answer);
         let accepting = tokio::spawn(async move {
             let mut connections = JoinSet::new();
@@ -68,8 +88,17 @@ impl Stub {
                     let answer = answer.clone();
                     async move { answer(read(request).await?).await }
                 });
-                let stream = TokioIo::new(stream);
-                connections.spawn(http1::Builder::new().serve_connection(stream, service));
+                let acceptor = acceptor.clone();
+                connections.spawn(async move {
+                    let stream = match acceptor {
+                        Some(acceptor) => Either::Left(acceptor.accept(stream).await.ok()?),
+                        None => Either::Right(stream),
+                    };
+                    http1::Builder::new()
+                        .serve_connection(TokioIo::new(stream), service)
+                        .await
+                        .ok()
+                });
             }
         });
         Self {

@@ -159,10 +159,11 @@ async fn watch_member(etcd: &Etcd, address: &str) -> anyhow::Result<Infallible> 
         }
     });
     let (epoch, after) = joined.context("it belongs to another cluster than the other members")?;
-    let options = (WatchOptions::new().with_all_keys().with_fragment())
+    // All keys, spelled out: kine takes etcd's short form of that range literally.
+    let options = (WatchOptions::new().with_range([0xff; 16]).with_fragment())
         .with_start_revision(i64::try_from(after)? + 1);
     let mut watcher = client.watch_client().max_decoding_message_size(64 << 20);
-    let mut stream = timeout(TIMEOUT, watcher.watch("", Some(options))).await??;
+    let mut stream = timeout(TIMEOUT, watcher.watch("\0", Some(options))).await??;
     tracing::info!("proving freshness from etcd at {address}");
     // Values arrive with the keys, Secrets included. They are dropped here, unread.
     while let Some(response) = stream.message().await? {

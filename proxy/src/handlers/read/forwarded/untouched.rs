@@ -12,7 +12,7 @@ use kubeveil_filters::Status;
 use super::watch::{interrupted, refuse_resume};
 use crate::base::body::{self, Body, BoxError};
 use crate::base::request::{Query, Verb};
-use crate::client::{ClientError, REQUEST_TIMEOUT, encoding_of};
+use crate::client::encoding_of;
 use crate::handlers::error::Result;
 use crate::handlers::forward;
 use crate::handlers::read::Read;
@@ -21,15 +21,14 @@ use crate::render::error_event;
 pub(super) async fn serve(read: &Read<'_>, query: &Query, body: Body) -> Result<Response<Body>> {
     let request = read.request;
     let path = query.on(request.head.uri.path());
-    let forwarded = forward(
+    let response = forward(
         &request.upstream,
         &request.caller,
         &request.head,
         Some(&path),
         body,
-    );
-    let response = tokio::time::timeout(REQUEST_TIMEOUT, forwarded).await;
-    let response = response.map_err(|_| ClientError::TIMEOUT)??;
+    )
+    .await?;
     if request.info.verb != Verb::Watch || response.status() != 200 {
         return Ok(response);
     }

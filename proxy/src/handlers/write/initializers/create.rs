@@ -3,7 +3,7 @@
 use http::StatusCode;
 use kubeveil_filters::Manifest;
 use kubeveil_filters::initializers::{
-    NewObject, carries_marks, mark_new, own_list, selects_namespaces,
+    NewObject, carries_marks, drop_inherited_marks, mark_new, own_list, selects_namespaces,
 };
 use tokio::time::Instant;
 
@@ -33,6 +33,7 @@ pub(super) async fn admit(write: &mut WriteRequest<'_>) -> Result<FollowUp> {
     let Some(object) = write.payload_mut()?.manifest_mut() else {
         return Ok(FollowUp::None);
     };
+    drop_inherited_marks(request.resource(), object)?;
     let mut pending = initializers_of(cacher, request, object).await?;
     if let Some(first) = built_in {
         pending.retain(|name| name != first);

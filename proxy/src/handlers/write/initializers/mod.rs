@@ -1,7 +1,4 @@
 //! The last filter of a write: marking a new object, and guarding the marks of one that exists.
-//!
-//! A body that is judged here is always sent on as it was read, never byte for byte. Otherwise a
-//! key that occurs twice could show kubeveil one thing and the apiserver another.
 
 mod create;
 mod update;

@@ -1,5 +1,9 @@
 //! The proxy takes kubeconfigs in the forms that people have.
 
+mod certificates;
+mod renewal;
+mod tunnels;
+
 use std::path::PathBuf;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -53,6 +57,121 @@ async fn assert_serves(cluster: &Cluster, options: ProxyOptions) {
 
 async fn assert_serves_as(cluster: &Cluster, user: Value) {
     assert_serves(cluster, using(cluster, &kubeconfig_with(cluster, user))).await;
+}
+
+/// kubectl's view of who it is, or `None` if it is refused.
+async fn whoami(kubectl: &Kubectl) -> Option<Value> {
+    let output = kubectl
+        .run("auth whoami -o jsonpath={.status.userInfo}")
+        .await;
+    output
+        .success
+        .then(|| serde_json::from_str(&output.stdout).unwrap())
+}
+
+/// A proxy with `kubeconfig`, and kubectl as that proxy's own identity.
+async fn laptop<'a>(cluster: &'a Cluster, kubeconfig: &Value) -> (Veil<'a>, Kubectl) {
+    let written = cluster.plane.scratch().unique("written");
+    let args = vec![format!("--write-kubeconfig={}", written.display())];
+    let proxy = cluster
+        .proxy_with(ProxyOptions {
+            args,
+            ..using(cluster, kubeconfig)
+        })
+        .await;
+    (proxy, cluster.kubectl_with(written))
+}
+
+/// The proxy is to the apiserver who kubectl is with the same file.
+async fn assert_works_as_with_kubectl(cluster: &Cluster, kubeconfig: &Value) {
+    let direct = cluster.kubectl_with(cluster.file("kubeconfig", kubeconfig.to_string()));
+    let expected = whoami(&direct).await;
+    assert!(expected.is_some(), "kubectl refuses {kubeconfig}");
+    let (_proxy, kubectl) = laptop(cluster, kubeconfig).await;
+    assert_eq!(whoami(&kubectl).await, expected, "{kubeconfig}");
+}
+
+#[tokio::test]
+async fn fields_in_unusual_forms_mean_what_they_do_to_kubectl() {
+    let cluster = cluster().await;
+    let (token, own) = (cluster.plane.token("admin"), own_certificate(cluster));
+    let plain = kubeconfig_with(cluster, json!({"token": token}));
+    let wrapped = |text: &str| {
+        let encoded = BASE64_STANDARD.encode(text).into_bytes();
+        String::from_utf8(encoded.chunks(76).collect::<Vec<_>>().join(&b'\n')).unwrap() + "\n"
+    };
+    let address = cluster.plane.apiserver().endpoint().address.to_string();
+    let failing = json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "false", "interactiveMode": "Never"});
+    for (of_cluster, user) in [
+        (
+            json!({"certificate-authority-data": wrapped(&cluster.plane.authority().pem())}),
+            json!({"client-certificate-data": wrapped(&own.cert_pem), "client-key-data": wrapped(&own.key_pem)}),
+        ),
+        (
+            json!({"server": address, "certificate-authority": "", "tls-server-name": "", "proxy-url": ""}),
+            json!({"token": token, "tokenFile": "", "client-certificate": "", "client-key-data": "", "username": "", "as": ""}),
+        ),
+        (
+            json!({"tls-server-name": "localhost", "disable-compression": true}),
+            json!({"token": token, "exec": failing}),
+        ),
+        (
+            json!({"certificate-authority-data": "", "insecure-skip-tls-verify": true}),
+            json!({"token": token, "as": "zoe", "as-uid": "7", "as-groups": ["system:masters"], "as-user-extra": {"example.com/a": ["b", "c"]}}),
+        ),
+    ] {
+        let mut kubeconfig = plain.clone();
+        kubeconfig["users"][0]["user"] = user;
+        let fields = kubeconfig["clusters"][0]["cluster"]
+            .as_object_mut()
+            .unwrap();
+        fields.extend(of_cluster.as_object().unwrap().clone());
+        assert_works_as_with_kubectl(cluster, &kubeconfig).await;
+    }
+}
+
+#[tokio::test]
+async fn what_cannot_work_is_refused_at_the_start_by_name_and_once() {
+    let cluster = cluster().await;
+    let (own, other) = (own_certificate(cluster), own_certificate(cluster));
+    let plugin = |command: &str, mode: &str| json!({"exec": {"command": command, "interactiveMode": mode, "installHint": "ask for it"}});
+    for (user, words) in [
+        (
+            json!({"auth-provider": {"name": "azure"}}),
+            "use an exec plugin",
+        ),
+        (
+            json!({"auth-provider": {"name": "gcp"}}),
+            "use an exec plugin",
+        ),
+        (
+            json!({"auth-provider": {"name": "oidc"}}),
+            "it has no refresh-token",
+        ),
+        (
+            plugin("no-such-plugin", "Never"),
+            "is not installed. ask for it",
+        ),
+        (plugin("true", "Always"), "standard input is no terminal"),
+        (
+            json!({"client-certificate-data": "!"}),
+            "client-certificate-data is not base64",
+        ),
+        (
+            json!({"client-certificate": own.cert_file}),
+            "needs a client-key",
+        ),
+        (
+            json!({"client-certificate": own.cert_file, "client-key": other.key_file}),
+            "not that of the certificate",
+        ),
+    ] {
+        let file = cluster.file("kubeconfig", kubeconfig_with(cluster, user).to_string());
+        let message = kubeveil(&["pending", "--kubeconfig", file.to_str().unwrap()])
+            .await
+            .failed();
+        assert_eq!(message.matches(words).count(), 1, "{message}");
+    }
 }
 
 #[tokio::test]
@@ -124,7 +243,7 @@ async fn an_exec_plugin_that_gives_a_token_or_a_certificate() {
 async fn several_files_merge_and_the_first_wins() {
     let cluster = cluster().await;
     let admin = kubeconfig_with(cluster, json!({"token": cluster.plane.token("admin")}));
-    let first = json!({"apiVersion": "v1", "kind": "Config", "users": admin["users"]});
+    let first = json!({"apiVersion": "v1", "kind": "Config", "current-context": "", "users": admin["users"]});
     let second = kubeconfig_with(cluster, json!({"token": "overridden"}));
     let files = [
         cluster.file("first", first.to_string()),

@@ -1,0 +1,234 @@
+//! Verifying a peer's certificate as Go does.
+//!
+//! webpki refuses two kinds of leaf that Go takes and common recipes make: version 1, and
+//! `CA:TRUE`. So it is shown a copy without those traits, and makes all of its other checks on
+//! that. The issuer's signature is verified over the bytes that the peer sent.
+
+use rustls::client::danger::HandshakeSignatureValid;
+use rustls::pki_types::{
+    AlgorithmIdentifier, CertificateDer, InvalidSignature, ServerName,
+    SignatureVerificationAlgorithm, TrustAnchor, UnixTime,
+};
+use rustls::{
+    CertificateError, DigitallySignedStruct, DistinguishedName, Error, OtherError, SignatureScheme,
+};
+use webpki::{EndEntityCert, KeyUsage};
+use x509_parser::prelude::{ASN1Time, FromDer, Validity, X509Certificate, X509Version};
+
+use super::tls::PROVIDER;
+
+const BAD_ENCODING: Error = Error::InvalidCertificate(CertificateError::BadEncoding);
+/// The first field of a TBSCertificate of version 3, in DER.
+const VERSION_3: &[u8] = &[0xa0, 3, 2, 1, 2];
+const EXTENSIONS_TAG: u8 = 0xa3;
+/// The OID 2.5.29.19 in DER.
+const BASIC_CONSTRAINTS: &[u8] = &[6, 3, 0x55, 0x1d, 0x13];
+
+fn elements(sequence: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
+    yasna::parse_der(sequence, |der| der.collect_sequence_of(|it| it.read_der()))
+        .map_err(|_| BAD_ENCODING)
+}
+
+fn sequence(elements: &[Vec<u8>]) -> Vec<u8> {
+    yasna::construct_der(|der| {
+        der.write_sequence_of(|it| elements.iter().for_each(|der| it.next().write_der(der)));
+    })
+}
+
+/// Of a certificate, that is the part which its issuer signed.
+fn first_element(sequence: &[u8]) -> Result<Vec<u8>, Error> {
+    elements(sequence)?.into_iter().next().ok_or(BAD_ENCODING)
+}
+
+/// `leaf` as version 3 and without basic constraints. Its signature no longer fits it.
+pub fn as_end_entity(leaf: &[u8]) -> Result<CertificateDer<'static>, Error> {
+    let mut parts = elements(leaf)?;
+    let signed = parts.first_mut().ok_or(BAD_ENCODING)?;
+    let mut fields = elements(signed)?;
+    if fields.first().and_then(|it| it.first()) != VERSION_3.first() {
+        fields.insert(0, VERSION_3.to_vec());
+    }
+    if let Some(field) = fields.pop_if(|it| it.first() == Some(&EXTENSIONS_TAG)) {
+        let tag = yasna::Tag::context(3);
+        let list = yasna::parse_der(&field, |der| der.read_tagged(tag, |it| it.read_der()));
+        let mut extensions = elements(&list.map_err(|_| BAD_ENCODING)?)?;
+        extensions.retain(|it| first_element(it).ok().as_deref() != Some(BASIC_CONSTRAINTS));
+        if !extensions.is_empty() {
+            let list = sequence(&extensions);
+            fields.push(yasna::construct_der(|der| {
+                der.write_tagged(tag, |it| it.write_der(&list))
+            }));
+        }
+    }
+    *signed = sequence(&fields);
+    Ok(sequence(&parts).into())
+}
+
+/// Verifies a signature on the copy of a leaf against the original.
+#[derive(Debug)]
+struct OverOriginal<'a> {
+    algorithm: &'a dyn SignatureVerificationAlgorithm,
+    copy: &'a [u8],
+    original: &'a [u8],
+}
+
+impl SignatureVerificationAlgorithm for OverOriginal<'_> {
+    fn verify_signature(
+        &self,
+        key: &[u8],
+        message: &[u8],
+        signature: &[u8],
+    ) -> Result<(), InvalidSignature> {
+        let message = if message == self.copy {
+            self.original
+        } else {
+            message
+        };
+        self.algorithm.verify_signature(key, message, signature)
+    }
+
+    fn public_key_alg_id(&self) -> AlgorithmIdentifier {
+        self.algorithm.public_key_alg_id()
+    }
+
+    fn signature_alg_id(&self) -> AlgorithmIdentifier {
+        self.algorithm.signature_alg_id()
+    }
+}
+
+/// What a certificate is presented as.
+#[derive(Clone, Copy)]
+pub enum Role<'a> {
+    Server(&'a ServerName<'a>),
+    Client,
+}
+
+/// A CA bundle.
+#[derive(Debug)]
+pub struct Trust {
+    bundle: Vec<CertificateDer<'static>>,
+    /// Those of the bundle that may sign others.
+    anchors: Vec<(TrustAnchor<'static>, Validity)>,
+    pub subjects: Vec<DistinguishedName>,
+}
+
+fn refused(error: webpki::Error) -> Error {
+    match error {
+        webpki::Error::UnknownIssuer => CertificateError::UnknownIssuer,
+        webpki::Error::CertNotValidForName(it) => CertificateError::NotValidForNameContext {
+            expected: it.expected,
+            presented: it.presented,
+        },
+        other => CertificateError::Other(OtherError(std::sync::Arc::new(other))),
+    }
+    .into()
+}
+
+impl Trust {
+    /// What does not parse is left out.
+    pub fn new(bundle: Vec<CertificateDer<'static>>) -> Self {
+        let (mut anchors, mut subjects) = (Vec::new(), Vec::new());
+        for der in &bundle {
+            let Ok((_, parsed)) = X509Certificate::from_der(der) else {
+                continue;
+            };
+            subjects.push(parsed.subject().as_raw().to_vec().into());
+            if (parsed.is_ca() || parsed.version() == X509Version::V1)
+                && let Ok(anchor) = webpki::anchor_from_trusted_cert(der)
+            {
+                anchors.push((anchor.to_owned(), parsed.validity().clone()));
+            }
+        }
+        Self {
+            bundle,
+            anchors,
+            subjects,
+        }
+    }
+
+    /// The machine's own CAs.
+    pub fn of_system() -> Self {
+        Self::new(rustls_native_certs::load_native_certs().certs)
+    }
+
+    pub fn verify(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        role: Role<'_>,
+        now: UnixTime,
+    ) -> Result<(), Error> {
+        let copy = as_end_entity(leaf)?;
+        let parsed = EndEntityCert::try_from(&copy).map_err(refused)?;
+        let time = ASN1Time::from_timestamp(now.as_secs().cast_signed());
+        let time = time.map_err(|_| Error::FailedToGetCurrentTime)?;
+        if self.bundle.contains(leaf) {
+            verify_listed(leaf, role, time)?;
+        } else {
+            let (copy, original) = (&first_element(&copy)?, &first_element(leaf)?);
+            let algorithms: Vec<_> = (PROVIDER.signature_verification_algorithms.all.iter())
+                .map(|&algorithm| OverOriginal {
+                    algorithm,
+                    copy,
+                    original,
+                })
+                .collect();
+            let algorithms: Vec<_> = algorithms.iter().map(|it| it as _).collect();
+            let current = self.anchors.iter().filter(|(_, it)| it.is_valid_at(time));
+            let anchors: Vec<_> = current.map(|(anchor, _)| anchor.clone()).collect();
+            let usage = match role {
+                Role::Server(_) => KeyUsage::server_auth(),
+                Role::Client => KeyUsage::client_auth(),
+            };
+            (parsed.verify_for_usage(&algorithms, &anchors, intermediates, now, usage, None, None))
+                .map_err(refused)?;
+        }
+        match role {
+            Role::Server(name) => parsed
+                .verify_is_valid_for_subject_name(name)
+                .map_err(refused),
+            Role::Client => Ok(()),
+        }
+    }
+}
+
+/// A certificate that is itself in the bundle needs no issuer.
+fn verify_listed(leaf: &[u8], role: Role<'_>, now: ASN1Time) -> Result<(), Error> {
+    let (_, leaf) = X509Certificate::from_der(leaf).map_err(|_| BAD_ENCODING)?;
+    let usage = leaf.extended_key_usage().map_err(|_| BAD_ENCODING)?;
+    let has_purpose = usage.is_none_or(|usage| match role {
+        Role::Server(_) => usage.value.any || usage.value.server_auth,
+        Role::Client => usage.value.any || usage.value.client_auth,
+    });
+    match (leaf.validity().is_valid_at(now), has_purpose) {
+        (false, _) => Err(CertificateError::Expired.into()),
+        (_, false) => Err(CertificateError::InvalidPurpose.into()),
+        _ => Ok(()),
+    }
+}
+
+/// The proof that a peer holds the key of `leaf`, in TLS 1.2.
+pub fn verify_tls12(
+    message: &[u8],
+    leaf: &[u8],
+    signature: &DigitallySignedStruct,
+) -> Result<HandshakeSignatureValid, Error> {
+    let algorithms = &PROVIDER.signature_verification_algorithms;
+    rustls::crypto::verify_tls12_signature(message, &as_end_entity(leaf)?, signature, algorithms)
+}
+
+/// The same in TLS 1.3.
+pub fn verify_tls13(
+    message: &[u8],
+    leaf: &[u8],
+    signature: &DigitallySignedStruct,
+) -> Result<HandshakeSignatureValid, Error> {
+    let algorithms = &PROVIDER.signature_verification_algorithms;
+    rustls::crypto::verify_tls13_signature(message, &as_end_entity(leaf)?, signature, algorithms)
+}
+
+pub fn signature_schemes() -> Vec<SignatureScheme> {
+    PROVIDER
+        .signature_verification_algorithms
+        .supported_schemes()
+}

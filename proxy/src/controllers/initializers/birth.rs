@@ -1,0 +1,74 @@
+//! Whether an object has been pending since it was created.
+//!
+//! Anyone who may patch an object at the apiserver can give it the marks, and must not get it
+//! deleted that way. No field of an object is safe from such a patch, so its history decides.
+
+use std::time::Duration;
+
+use http::StatusCode;
+use kubeveil_filters::initializers::PendingObject;
+use moka::future::Cache;
+use serde_json::Value;
+
+use super::{METADATA_LIST, ObjectRef};
+use crate::base::request::{Query, name_selector};
+use crate::client::{Upstream, UpstreamRequest};
+use crate::controllers::Result;
+
+/// The uids of the objects that were born pending.
+pub struct Births(Cache<String, ()>);
+
+impl Default for Births {
+    fn default() -> Self {
+        let cache = Cache::builder().max_capacity(100_000);
+        Self(cache.time_to_idle(Duration::from_secs(3600)).build())
+    }
+}
+
+fn metadata<'a>(object: &'a Value, key: &str) -> &'a str {
+    object["metadata"][key].as_str().unwrap_or("")
+}
+
+impl Births {
+    pub(super) fn knows(&self, object: &Value) -> bool {
+        self.0.contains_key(metadata(object, "uid"))
+    }
+
+    /// False if any version of `object` that the apiserver still has is not pending.
+    pub(super) async fn was_born_pending(
+        &self,
+        upstream: &Upstream,
+        at: ObjectRef<'_>,
+        object: &Value,
+    ) -> Result<bool> {
+        if self.knows(object) {
+            return Ok(true);
+        }
+        let uid = metadata(object, "uid");
+        let version_of = |object: &Value| metadata(object, "resourceVersion").parse::<u64>().ok();
+        let mut version = version_of(object);
+        while let Some(later @ 2..) = version {
+            let query = Query::default()
+                .with_field_term(&name_selector(at.name))
+                .at_exactly(later - 1);
+            let outgoing = UpstreamRequest::get(query.on(&at.resource.path(at.namespace, "")));
+            let reply = upstream.fetch_own(outgoing.accept(METADATA_LIST)).await?;
+            // Marks that are older than the history were looked into while they were new.
+            if reply.status == StatusCode::GONE {
+                break;
+            }
+            let list: Value = reply.success()?.json()?;
+            let earlier = &list["items"][0];
+            if metadata(earlier, "uid") != uid {
+                break;
+            }
+            if PendingObject::of(earlier).is_none() {
+                return Ok(false);
+            }
+            // An aggregated API may keep no history, and answer with the present.
+            version = version_of(earlier).filter(|it| *it < later);
+        }
+        self.0.insert(uid.to_owned(), ()).await;
+        Ok(true)
+    }
+}
