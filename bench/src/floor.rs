@@ -34,7 +34,6 @@ pub struct Options {
 pub async fn serve(options: Options) -> Result<()> {
     let certificate = CertificateDer::from_pem_file(options.tls_cert_file)?;
     let key = PrivateKeyDer::from_pem_file(options.tls_private_key_file)?;
-    #[expect(deprecated, reason = "it is the provider that the proxy uses")]
     let mut provider = rustls::crypto::aws_lc_rs::default_provider();
     // The suite that the apiserver and the proxy choose.
     let suite = rustls::CipherSuite::TLS13_AES_128_GCM_SHA256;

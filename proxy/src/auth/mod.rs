@@ -12,7 +12,7 @@ mod widening;
 pub use attributes::Attributes;
 pub use authorizer::Authorizer;
 pub use caller::{Authenticator, Caller, Fingerprint, OwnToken, Permits, fingerprint};
-pub use certificate::{CertificateUser, ClientCertificate};
+pub use certificate::ClientCertificate;
 pub use rbac::Rbac;
 pub use widening::AuthorizationArgs;
 

@@ -29,7 +29,7 @@ fn issued_ago(cluster: &Cluster, token: &str, hours: i64) -> Credential {
     let (key, random) = (cluster.plane.service_account_key(), SystemRandom::new());
     let key = PrivatePkcs8KeyDer::from_pem_file(key).unwrap();
     let algorithm = &ECDSA_P384_SHA384_FIXED_SIGNING;
-    let key = EcdsaKeyPair::from_pkcs8(algorithm, key.secret_pkcs8_der(), &random).unwrap();
+    let key = EcdsaKeyPair::from_pkcs8(algorithm, key.secret_pkcs8_der()).unwrap();
     let signature = key.sign(&random, signed.as_bytes()).unwrap();
     Credential::Token(format!(
         "{signed}.{}",
