@@ -34,6 +34,8 @@ pub struct Launch<'a> {
     /// In place of the benchmark's rules.
     pub configuration: Option<Value>,
     pub cgroup: Option<&'a Cgroup>,
+    /// Where it serves its admission webhooks.
+    pub webhooks: Option<SocketAddr>,
 }
 
 /// A server on loopback, which stops when this is dropped.
@@ -47,7 +49,7 @@ pub struct Running {
     child: kubeveil_local::Process,
 }
 
-fn free_address() -> Result<SocketAddr> {
+pub fn free_address() -> Result<SocketAddr> {
     Ok((Ipv4Addr::LOCALHOST, free_port()?).into())
 }
 
@@ -115,6 +117,7 @@ impl Running {
                     kubeconfig = scratch.unique("written-kubeconfig");
                     command.arg("--write-kubeconfig").arg(&kubeconfig);
                 }
+                command.args(launch.webhooks.map(|it| format!("--webhook-listen={it}")));
                 if launch.gzip {
                     command.arg("--gzip-on-loopback");
                 }

@@ -40,12 +40,31 @@ admissionPolicy:
   # Try it with [Warn, Audit] first.
   actions: [Deny]
 
+webhooks:
+  # Routes the new pods of namespaces labelled kubeveil.io/route=true. It always fails open.
+  route:
+    enabled: false
+  # Applies config.initializers to creates that bypass the proxy.
+  initializers:
+    enabled: false
+    # While kubeveil is down, Ignore lets objects skip their initializers, and Fail refuses them.
+    failurePolicy: Ignore
+    # What the controllers of your custom resources make, as `plural` or `plural.group`.
+    dependents: []
+  # The pods' port. Some private clusters let the apiserver reach only 10250.
+  port: 9443
+  # The CA of your own certificate, in PEM. By default it is read from that certificate's Secret.
+  caBundle: ""
+
 serviceAccount:
   annotations: {}
 
 tls:
-  # A Secret of type kubernetes.io/tls. By default NAME-tls, where NAME is the Service's.
+  # A Secret of type kubernetes.io/tls. By default NAME-tls, where NAME is the Service's. If there
+  # is none, the chart makes a certificate.
   secretName: ""
+  # Raise this by one to rotate the certificate that the chart made, and its CA.
+  generation: 1
   # Has cert-manager fill that Secret.
   certManager:
     enabled: false

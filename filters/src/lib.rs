@@ -8,6 +8,7 @@ pub mod lifecycle;
 mod manifest;
 mod plan;
 pub mod profiles;
+pub mod route;
 mod rules;
 mod status;
 

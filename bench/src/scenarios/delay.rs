@@ -32,13 +32,13 @@ async fn start(session: &Session, server: Server) -> Result<Target> {
 
 /// Latencies of the same thing, taken direct and through a proxy at nearly the same moment.
 #[derive(Default)]
-struct Pairs {
+pub struct Pairs {
     direct: Vec<Duration>,
     proxied: Vec<Duration>,
 }
 
 impl Pairs {
-    async fn collect(
+    pub async fn collect(
         time: Duration,
         mut take: impl AsyncFnMut() -> Result<[Duration; 2]>,
     ) -> Result<Self> {
@@ -54,7 +54,7 @@ impl Pairs {
         Ok(pairs)
     }
 
-    fn added_milliseconds(&self) -> f64 {
+    pub fn added_milliseconds(&self) -> f64 {
         let added = self
             .proxied
             .iter()

@@ -15,6 +15,7 @@ mod reads;
 pub mod soak;
 mod spread;
 mod subjects;
+mod webhooks;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -57,6 +58,8 @@ pub enum Scenario {
     ListGzipProtobuf,
     /// Latency added to a forwarded get
     ForwardDelay,
+    /// Latency that each admission webhook adds to a create
+    WebhookDelay,
     /// Resident memory with one encoding cached
     Memory,
     /// Memory of an idle watch
@@ -89,6 +92,7 @@ impl Scenario {
                 | KubectlAll
                 | ListGzipJson
                 | ListGzipProtobuf
+                | WebhookDelay
                 | IdleWatch
                 | EventDelay
                 | Fanout
@@ -156,6 +160,7 @@ pub async fn run(session: &mut Session, chosen: &[Scenario]) -> Result<()> {
             ListGzipJson => gzip_list::run(session, scenario, Encoding::Json, scale).await,
             ListGzipProtobuf => gzip_list::run(session, scenario, Encoding::Protobuf, scale).await,
             ForwardDelay => delay::forwarded_get(session, &subjects).await,
+            WebhookDelay => webhooks::run(session).await,
             Memory => memory::resident(session).await,
             IdleWatch => memory::idle_watch(session, &agents).await,
             EventDelay => delay::event(session).await,

@@ -11,6 +11,19 @@
 {{- .Values.tls.secretName | default (printf "%s-tls" (include "kubeveil.name" .)) -}}
 {{- end -}}
 
+{{- define "kubeveil.generatedSecret" -}}
+{{- include "kubeveil.name" . }}-generated-tls
+{{- end -}}
+
+{{- define "kubeveil.ownWebhookService" -}}
+{{- include "kubeveil.name" . | trunc 55 | trimSuffix "-" }}-webhook
+{{- end -}}
+
+{{/* A load balancer must not publish the webhooks, so beside one they get a Service of their own. */}}
+{{- define "kubeveil.webhookService" -}}
+{{- include (eq .Values.service.type "ClusterIP" | ternary "kubeveil.name" "kubeveil.ownWebhookService") . -}}
+{{- end -}}
+
 {{- define "kubeveil.selector" -}}
 app.kubernetes.io/name: kubeveil
 app.kubernetes.io/instance: {{ .Release.Name | quote }}

@@ -12,6 +12,9 @@ spec:
   dnsNames:
     - {{ include "kubeveil.name" . }}.{{ .Release.Namespace }}
     - {{ include "kubeveil.name" . }}.{{ .Release.Namespace }}.svc
+    {{- if and (include "kubeveil.hasWebhook" .) (ne .Values.service.type "ClusterIP") }}
+    - {{ include "kubeveil.webhookService" . }}.{{ .Release.Namespace }}.svc
+    {{- end }}
     {{- range .Values.tls.certManager.dnsNames }}
     - {{ quote . }}
     {{- end }}

@@ -1,3 +1,5 @@
+{{- $tls := include "kubeveil.tls" . | fromJson }}
+{{- $webhookPort := and (include "kubeveil.hasWebhook" .) (int (include "kubeveil.webhooks" . | fromJson).port) -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -51,6 +53,9 @@ spec:
             - serve
             - --listen=0.0.0.0:8443
             - --admin-listen=0.0.0.0:8444
+            {{- with $webhookPort }}
+            - --webhook-listen=0.0.0.0:{{ . }}
+            {{- end }}
             - --config=/etc/kubeveil/config/config.yaml
             - --tls-cert-file=/etc/kubeveil/tls/tls.crt
             - --tls-private-key-file=/etc/kubeveil/tls/tls.key
@@ -76,6 +81,9 @@ spec:
           ports:
             - {name: https, containerPort: 8443}
             - {name: admin, containerPort: 8444}
+            {{- with $webhookPort }}
+            - {name: webhook, containerPort: {{ . }}}
+            {{- end }}
           livenessProbe:
             httpGet: {path: /livez, port: admin}
             timeoutSeconds: 5
@@ -106,8 +114,16 @@ spec:
           configMap:
             name: {{ include "kubeveil.name" . }}
         - name: tls
+          {{- if and $tls.files (not $webhookPort) }}
+          # Your own Secret wins, even if it is created after the install or Helm cannot look it up.
+          projected:
+            sources:
+              - secret: {name: {{ quote $tls.secret }}}
+              - secret: {name: {{ include "kubeveil.tlsSecret" . | quote }}, optional: true}
+          {{- else }}
           secret:
-            secretName: {{ include "kubeveil.tlsSecret" . | quote }}
+            secretName: {{ quote $tls.secret }}
+          {{- end }}
         {{- with .Values.clientCA.configMapName }}
         - name: client-ca
           configMap:

@@ -1,5 +1,6 @@
 {{- if .Values.rbac.create }}
 {{- $config := .Values.config }}
+{{- $webhooks := include "kubeveil.webhooks" . | fromJson }}
 {{- $derived := list }}
 {{- range $config.derivedLabels }}
   {{- $derived = concat $derived .resources }}
@@ -32,6 +33,19 @@ rules:
   {{- if $initialized }}
   # To wait for pending objects, and to release or delete them on a time-out or a failure.
   {{- include "kubeveil.rules" (list "get list watch patch delete" $initialized) | indent 2 }}
+  # To show a refusal on the refused object's owner.
+  {{- include "kubeveil.rules" (list "get create" (list "events")) | indent 2 }}
+  {{- end }}
+  {{- if $webhooks.initializers.enabled }}
+  # To ask whether the creator of an object may bring its own list of initializers.
+  {{- include "kubeveil.rules" (list "create" (list "subjectaccessreviews.authorization.k8s.io")) | indent 2 }}
+  {{- end }}
+  {{- if or $webhooks.route.enabled $config.route }}
+  # The CA bundle of routed pods. An apply names what it creates, so no other ConfigMap is allowed.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [kubeveil-root-ca.crt]
+    verbs: [list, watch, create, patch]
   {{- end }}
   {{- if dig "namespaces" "autoProvision" list $config }}
   # To auto-provision.

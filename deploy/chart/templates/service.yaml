@@ -19,3 +19,19 @@ spec:
     - name: https
       port: {{ .Values.service.port }}
       targetPort: https
+{{- if include "kubeveil.hasWebhook" . }}
+{{- if ne .Values.service.type "ClusterIP" }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- merge (dict "name" (include "kubeveil.webhookService" .)) (include "kubeveil.metadata" . | fromYaml) | toYaml | nindent 2 }}
+spec:
+  selector:
+    {{- include "kubeveil.selector" . | nindent 4 }}
+  ports:
+{{- end }}
+    - name: webhook
+      port: {{ int (include "kubeveil.webhooks" . | fromJson).port }}
+      targetPort: webhook
+{{- end }}

@@ -3,6 +3,7 @@
 mod derived;
 mod initializers;
 mod namespaces;
+mod route;
 mod templates;
 mod values;
 
@@ -15,6 +16,7 @@ use serde::Deserialize;
 pub(crate) use derived::LabelSource;
 pub(crate) use initializers::{Initializer, OnTimeout};
 pub use namespaces::{Controller, Globs, Lookup, Name, Namespaces, Pointer, Profile, Profiles};
+pub use route::Route;
 pub use templates::{ObjectTemplate, Template};
 pub use values::{Path, Period, Quantity, Resource, ResourcePattern, Staleness};
 
@@ -42,6 +44,8 @@ pub struct Config {
     pub(crate) show_uninitialized_to: Vec<Viewer>,
     /// The lifecycle and provisioning of namespaces.
     pub namespaces: Namespaces,
+    /// Where the webhook `/route` sends pods.
+    pub route: Option<Route>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
@@ -67,6 +71,7 @@ impl Default for Config {
             initializers: Initializers::default(),
             show_uninitialized_to: vec![Viewer::controller_manager()],
             namespaces: Namespaces::default(),
+            route: None,
         }
     }
 }

@@ -6,7 +6,7 @@ use kubeveil_cache::wire::proto;
 use crate::Manifest;
 use crate::config::{Config, Initializer};
 
-const MIRROR_POD: &str = "kubernetes.io/config.mirror";
+pub(crate) const MIRROR_POD: &str = "kubernetes.io/config.mirror";
 const HELM_RELEASE: &str = "helm.sh/release.v1";
 /// The field number of a Secret's `type`.
 const SECRET_TYPE: u32 = 3;

@@ -4,6 +4,7 @@ mod edit;
 mod gate;
 mod marks;
 mod matching;
+mod new_object;
 mod reconcile;
 mod requested_change;
 mod writes;
@@ -14,13 +15,14 @@ use kubeveil_cache::selector::{Operator, Term};
 pub use crate::compat::{Chore, Newcomer, Waiting};
 pub use marks::Marks;
 pub(crate) use marks::{check_name, original_shape};
-pub(crate) use matching::has_rule;
+pub(crate) use matching::{MIRROR_POD, has_rule};
 pub use matching::{NewObject, selects_namespaces};
-pub use reconcile::{PendingObject, ReconcileAction};
-pub use writes::{
-    Fault, Revision, carries_marks, drop_inherited_marks, keep_released, mark_new, own_list,
-    revise_pending,
+pub use new_object::{
+    carries_marks, drop_inherited_marks, inherits_marks, mark_new, own_list, record_opt_out,
+    take_opt_out,
 };
+pub use reconcile::{PendingObject, ReconcileAction};
+pub use writes::{Fault, Revision, keep_released, revise_pending};
 
 /// The label that hides an object, and the name of the scheduling gate that holds a pod.
 pub const UNINITIALIZED: &str = "kubeveil.io/uninitialized";
@@ -30,6 +32,8 @@ pub const PENDING: &str = "kubeveil.io/pending-initializers";
 const FAILURE: &str = "kubeveil.io/initializer-failure";
 /// The annotation that says when the first of the list got its turn, if later than at creation.
 const SINCE: &str = "kubeveil.io/pending-since";
+/// The annotation that tells the webhook of an opt-out, which would otherwise leave no trace.
+const OPTED_OUT: &str = "kubeveil.io/initializers-skipped";
 
 /// The selector term that hides uninitialized objects. The cache and the apiserver both evaluate
 /// it, so a release reaches watchers as ADDED by itself.

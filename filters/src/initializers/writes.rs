@@ -7,12 +7,12 @@ use jiff::Timestamp;
 use json_patch::PatchOperation;
 use serde_json::{Value, json};
 
+use super::new_object::drop_annotations;
 use super::requested_change::{FIELD, Form, RequestedChange, field_of, raw_entry};
 use super::{FAILURE, Marks, PENDING, SINCE, UNINITIALIZED, edit, gate};
 use crate::manifest::{child, leading_to, patched};
 use crate::{BadManifest, Cause, Manifest, Payload};
 
-const REVISION: &str = "deployment.kubernetes.io/revision";
 const PENDING_POINTER: &str = "/metadata/annotations/kubeveil.io~1pending-initializers";
 
 /// Why a write cannot go ahead.
@@ -35,67 +35,6 @@ impl From<Cause> for Fault {
 impl From<BadManifest> for Fault {
     fn from(error: BadManifest) -> Self {
         Self::Manifest(error)
-    }
-}
-
-/// Whether `object` sets any mark itself.
-pub fn carries_marks(object: &Manifest) -> bool {
-    let annotations = object.annotations();
-    let has =
-        |key| annotations.contains_key(key) || raw_entry(object, "annotations", key).is_some();
-    object.labels().contains_key(UNINITIALIZED)
-        || has(PENDING)
-        || has(FAILURE)
-        || field_of(object).is_some_and(|field| !field.is_null())
-}
-
-fn drop_annotations(object: &mut Manifest) -> Result<(), BadManifest> {
-    [PENDING, FAILURE, SINCE]
-        .into_iter()
-        .try_for_each(|key| object.set_annotation(key, None))
-}
-
-/// Kubernetes copies a workload's annotations to its revisions, and not its labels. What they say
-/// of initializers is about the workload, so it is taken off a new object of `resource`.
-pub fn drop_inherited_marks(resource: &str, object: &mut Manifest) -> Result<(), BadManifest> {
-    let is_revision = matches!(resource, "replicasets.apps" | "controllerrevisions.apps")
-        && (object.has_controller() || object.annotations().contains_key(REVISION));
-    match is_revision && !object.labels().contains_key(UNINITIALIZED) {
-        true => drop_annotations(object),
-        false => Ok(()),
-    }
-}
-
-/// The list that a new object brings along, in place of that of the rules. An empty one opts out.
-pub fn own_list(object: &Manifest) -> Result<Option<Vec<String>>, Cause> {
-    let requested = RequestedChange::of(object, Form::Declared, None)?;
-    match requested.failure {
-        None => Ok(requested.pending),
-        Some(failure) => {
-            let why = "may not be set on a new object";
-            Err(Cause::invalid_value(
-                format!("{FIELD}.result"),
-                &failure,
-                why,
-            ))
-        }
-    }
-}
-
-/// Makes a new object wait for `pending`. With `takes_gate` it is a pod, and is held too.
-pub fn mark_new(
-    object: &mut Manifest,
-    pending: Vec<String>,
-    takes_gate: bool,
-) -> Result<(), BadManifest> {
-    let marks = Marks {
-        pending,
-        ..Marks::default()
-    };
-    edit::put(object, &marks)?;
-    match takes_gate {
-        true => gate::set(object, marks.hide()),
-        false => Ok(()),
     }
 }
 

@@ -255,16 +255,30 @@ impl Manifest {
 
     /// Whether it names a controlling owner.
     pub fn has_controller(&self) -> bool {
+        self.controller_uid().is_some()
+    }
+
+    /// The uid of its controlling owner.
+    pub fn controller_uid(&self) -> Option<String> {
         match self {
-            Self::Json(value) => (value["metadata"]["ownerReferences"].as_array())
-                .is_some_and(|owners| owners.iter().any(|owner| owner["controller"] == true)),
-            Self::Protobuf { raw, .. } => {
-                matches!(
-                    Document::new(Encoding::Protobuf, raw).controller(),
-                    Ok(Some(_))
-                )
-            }
+            Self::Json(_) => Some(self.controller()?["uid"].as_str().unwrap_or("").to_owned()),
+            Self::Protobuf { raw, .. } => Some(
+                Document::new(Encoding::Protobuf, raw)
+                    .controller()
+                    .ok()??
+                    .uid
+                    .into_owned(),
+            ),
         }
+    }
+
+    /// The reference to its controlling owner, if it has one and is in JSON.
+    pub fn controller(&self) -> Option<&Value> {
+        let Self::Json(value) = self else {
+            return None;
+        };
+        let mut owners = value["metadata"]["ownerReferences"].as_array()?.iter();
+        owners.find(|owner| owner["controller"] == true)
     }
 
     /// The labels that it sets.

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
-pub use report::Report;
+pub use report::{Report, Top};
 
 use crate::base::body::{self, Body};
 use crate::base::metrics::Metrics;
@@ -75,8 +75,8 @@ async fn serve(admin: Arc<Admin>, listener: Arc<TcpListener>) {
         }
         let admin = admin.clone();
         let service = service_fn(move |request: Request<_>| {
-            let response = answer(&admin, request.uri().path(), from.ip());
-            std::future::ready(Ok::<_, Infallible>(response))
+            let admin = admin.clone();
+            async move { Ok::<_, Infallible>(answer(&admin, request.uri().path(), from.ip()).await) }
         });
         let connection = (http1::Builder::new().timer(TokioTimer::new()))
             .header_read_timeout(IDLE_TIMEOUT)
@@ -107,26 +107,36 @@ fn probe(failure: Option<String>) -> Response<Body> {
     }
 }
 
-fn answer(admin: &Admin, path: &str, from: IpAddr) -> Response<Body> {
+async fn answer(admin: &Admin, path: &str, from: IpAddr) -> Response<Body> {
     match path {
         "/livez" => probe(dead_task(&admin.tasks)),
         "/readyz" => probe(unready(admin)),
         "/metrics" => body::ok(OPEN_METRICS, body::full(gauges::scrape(admin))),
-        "/status" => status(from, || json!(Report::of(admin))),
+        "/status" | "/top" => {
+            on_loopback(from, async {
+                let naming = admin.callers.clone().name_costliest(path == "/status");
+                drop(admin.runtime.spawn(naming).await);
+                match path {
+                    "/top" => json!(Top::of(admin)),
+                    _ => json!(Report::of(admin)),
+                }
+            })
+            .await
+        }
         _ => text(
             StatusCode::NOT_FOUND,
-            "try /livez, /readyz, /metrics or /status",
+            "try /livez, /readyz, /metrics, /status or /top",
         ),
     }
 }
 
-fn status(from: IpAddr, report: impl FnOnce() -> Value) -> Response<Body> {
+async fn on_loopback(from: IpAddr, report: impl Future<Output = Value>) -> Response<Body> {
     // A listener on `[::]` sees IPv4 clients at mapped addresses.
     match from.to_canonical().is_loopback() {
-        true => body::ok(JSON, body::full(report().to_string())),
+        true => body::ok(JSON, body::full(report.await.to_string())),
         false => text(
             StatusCode::FORBIDDEN,
-            "/status names users, so it is served on loopback only",
+            "this report names users, so it is served on loopback only",
         ),
     }
 }
@@ -163,7 +173,7 @@ mod tests {
             ("::ffff:192.0.2.1", 403),
             ("2001:db8::1", 403),
         ] {
-            let reply = status(from.parse().unwrap(), || json!("alice"));
+            let reply = on_loopback(from.parse().unwrap(), async { json!("alice") }).await;
             assert_eq!(reply.status(), code, "{from}");
             let body = reply.collect().await.unwrap().to_bytes();
             assert_eq!(body == r#""alice""#, code == 200, "{from}");

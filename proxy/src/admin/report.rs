@@ -7,10 +7,26 @@ use serde::{Deserialize, Serialize};
 use super::Admin;
 use crate::base::metrics::{Reason, Totals};
 use crate::cacher::{Health, State, StoreEntry};
-use crate::server::CallerReads;
+use crate::server::{CallerLoad, CallerReads};
 
 /// Rows of reasons, and of callers.
 const TOP: usize = 100;
+/// More than are shown, so that the sum over replicas is right.
+const LOAD_ROWS: usize = 1000;
+
+/// What `/top` says.
+#[derive(Serialize, Deserialize)]
+pub struct Top {
+    pub callers: Vec<CallerLoad>,
+}
+
+impl Top {
+    pub(super) fn of(admin: &Admin) -> Self {
+        let mut callers = admin.callers.load();
+        callers.truncate(LOAD_ROWS);
+        Self { callers }
+    }
+}
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -20,6 +36,8 @@ pub struct Report {
     pub ready: bool,
     /// Why `/readyz` fails, if it does.
     pub unready_cause: Option<String>,
+    /// Why the configuration file was rejected, while older rules apply.
+    pub config_error: Option<String>,
     /// `None` without `--etcd-servers`.
     pub etcd_connected: Option<bool>,
     #[serde(default)]
@@ -54,7 +72,7 @@ pub struct StoreReport {
 impl Report {
     pub(super) fn of(admin: &Admin) -> Self {
         let (reads, mut reasons) = admin.metrics.reads.summary();
-        let mut callers = admin.callers.summary();
+        let mut callers = admin.callers.forwarded_reads();
         reasons.sort_by_key(|row| Reverse(row.reads));
         reasons.truncate(TOP);
         callers.sort_by_key(|row| Reverse(row.reads));
@@ -65,6 +83,7 @@ impl Report {
             upstream: admin.upstream_url.clone(),
             ready: unready_cause.is_none(),
             unready_cause,
+            config_error: admin.rules.rejection.lock().clone(),
             etcd_connected: admin.cacher.is_etcd_connected(),
             max_staleness_seconds: admin.rules.get().config().cache.max_staleness.as_secs_f64(),
             max_memory_bytes: *admin.rules.get().config().cache.max_memory,

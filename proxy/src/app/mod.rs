@@ -7,8 +7,10 @@ mod logging;
 mod mode;
 mod release;
 mod reload;
+mod report;
 mod serve;
 mod status;
+mod top;
 mod welcome;
 
 use std::io::Write;
@@ -24,6 +26,7 @@ const EXAMPLES: &str = "\
 Examples:
   kubeveil serve --write-kubeconfig kubeveil.kubeconfig   In front of the current context
   kubeveil status                                         What is cached, and why the rest is not
+  kubeveil top                                            Who loads the apiserver
   kubeveil check --config rules.yaml                      Find mistakes before a roll-out
   source <(kubeveil completions bash)                     Complete commands in this shell";
 
@@ -53,6 +56,8 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Show a running proxy's stores, its hit rate, and why and for whom it forwards reads
     Status(status::Args),
+    /// Show who loads the apiserver, and what would make their reads hits
+    Top(top::Args),
     /// List the objects that wait for an initializer, for whom, and since when
     Pending(initializers::PendingArgs),
     /// Complete an initializer on one object by hand, or refuse the object
@@ -104,6 +109,7 @@ fn execute(command: Command) -> anyhow::Result<()> {
             block_on(serve::run(*args))?;
         }
         Command::Status(args) => block_on(status::run(args))?,
+        Command::Top(args) => block_on(top::run(args))?,
         Command::Pending(args) => block_on(initializers::pending(args))?,
         Command::Initialize(args) => block_on(initializers::initialize(args))?,
         Command::ReleaseNamespaces(args) => block_on(release::run(args))?,

@@ -53,10 +53,12 @@ impl Reloader {
                 Ok(config) => {
                     self.apply(Some(cgroup::fit(config))).await;
                     self.check_names();
+                    *self.rules.rejection.lock() = None;
                     self.metrics.count_reload("applied");
                     tracing::info!("applied the changed configuration");
                 }
                 Err(error) => {
+                    *self.rules.rejection.lock() = Some(format!("{error:#}"));
                     self.metrics.count_reload("rejected");
                     tracing::error!("keeping the old rules: {error:#}");
                 }

@@ -27,12 +27,13 @@ use crate::base::tasks::Tasks;
 use crate::cacher::{Cacher, Etcd, EtcdArgs};
 use crate::client::{KubeconfigArgs, Upstream};
 use crate::controllers::initializers::InitializerController;
-use crate::controllers::profiles;
+use crate::controllers::{Bundles, profiles};
 use crate::handlers::{
-    Audit, AuditArgs, CostlyWork, KnownWriters, ReadHandler, RecentDeletes, WriteHandler,
+    Audit, AuditArgs, CostlyWork, KnownWriters, ReadHandler, RecentDeletes, WebhookHandler,
+    WriteHandler,
 };
 use crate::render::GzipArgs;
-use crate::server::{self, Callers, Limiter, Router, Tls, TlsArgs};
+use crate::server::{self, Callers, Limiter, Listeners, Router, Tls, TlsArgs};
 
 const FIRST_CONTACT: Duration = Duration::from_secs(3);
 
@@ -46,9 +47,12 @@ pub struct Args {
     /// Where clients connect, with TLS
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8443")]
     listen: SocketAddr,
-    /// Where /livez, /readyz, /metrics and /status are served, without TLS
+    /// Where /livez, /readyz, /metrics, /status and /top are served, without TLS
     #[arg(long, value_name = "ADDR", default_value = admin::DEFAULT_ADDRESS)]
     admin_listen: SocketAddr,
+    /// Where the apiserver calls the admission webhooks /initializers and /route, with TLS
+    #[arg(long, value_name = "ADDR")]
+    webhook_listen: Option<SocketAddr>,
     /// Write a kubeconfig that points here, with a token that acts as the proxy's own identity
     #[arg(long, value_name = "FILE")]
     write_kubeconfig: Option<PathBuf>,
@@ -139,6 +143,7 @@ impl Running {
         let upstream = Arc::new(Upstream::new(&args.upstream).await?);
         let tls = Arc::new(Tls::new(args.tls, args.listen.ip())?);
         let listener = server::bind(args.listen)?;
+        let webhooks = args.webhook_listen.map(server::bind).transpose()?;
         let admin_listener = server::bind(args.admin_listen)?;
         let url = format!("https://{}", reachable(listener.local_addr()?));
         let admin_address = reachable(admin_listener.local_addr()?);
@@ -171,7 +176,13 @@ impl Running {
             tasks: tasks.clone(),
             watched: Default::default(),
             births: Default::default(),
+            owners: Default::default(),
         });
+        let bundles = Arc::new(Bundles::new(
+            upstream.clone(),
+            rules.clone(),
+            metrics.clone(),
+        ));
         let router = Router {
             authenticator: Authenticator::new(upstream.clone(), own_token),
             limiter: Limiter::new(shutdown.clone()),
@@ -184,11 +195,21 @@ impl Running {
                 metrics: metrics.clone(),
                 shutdown: shutdown.clone(),
             }),
+            webhooks: WebhookHandler {
+                upstream: upstream.clone(),
+                authorizer: authorizer.clone(),
+                cacher: cacher.clone(),
+                initializers: initializers.clone(),
+                bundles: bundles.clone(),
+                rules: rules.clone(),
+                metrics: metrics.clone(),
+            },
             writes: WriteHandler {
                 cacher: cacher.clone(),
                 initializers: initializers.clone(),
                 deleted_namespaces: RecentDeletes::default(),
                 writers: KnownWriters::default(),
+                serves_webhooks: webhooks.is_some(),
                 metrics: metrics.clone(),
                 shutdown: shutdown.clone(),
             },
@@ -196,7 +217,7 @@ impl Running {
             authorizer: authorizer.clone(),
             rules: rules.clone(),
             metrics: metrics.clone(),
-            callers: Arc::new(Callers::new(tasks.clone())),
+            callers: Arc::new(Callers::new(authorizer.clone())),
             tasks: tasks.clone(),
         };
         let admin = Arc::new(Admin {
@@ -228,6 +249,8 @@ impl Running {
         tasks.keep_running("rbac", rbac, Rbac::watch);
         tasks.keep_running("stores", cacher, Cacher::maintain);
         tasks.keep_running("initializers", initializers, InitializerController::run);
+        tasks.keep_running("bundles", bundles, Bundles::run);
+        tasks.keep_running("callers", router.callers.clone(), Callers::forget_idle);
         if let Some(path) = args.config {
             let parts = (reloader, path, config_watch);
             tasks.keep_running("config", parts, |it| it.0.follow_config(it.1, it.2));
@@ -249,7 +272,11 @@ impl Running {
         let controller = tasks.run_to_end("profiles", parts, |it| {
             profiles::run(it.0, it.1, it.2, it.3)
         });
-        let server = server::serve(Arc::new(router), shutdown.clone(), tls, listener);
+        let listeners = Listeners {
+            api: listener,
+            webhooks,
+        };
+        let server = server::serve(Arc::new(router), shutdown.clone(), tls, listeners);
         let server = tasks.run_vital("server", server.map(|()| true));
         Ok(Self {
             shutdown,

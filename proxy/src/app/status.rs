@@ -3,23 +3,10 @@
 use std::iter::once;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use bytes::Bytes;
-use http_body_util::{BodyExt, Empty};
-use hyper_util::client::legacy::Client;
-use hyper_util::rt::TokioExecutor;
-
 use super::mode::Mode;
+use super::report::{Output, fetch, mebibytes, printable, remedy};
 use super::{print, table};
 use crate::admin::{self, Report};
-
-const TIMEOUT: Duration = Duration::from_secs(10);
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Output {
-    Table,
-    Json,
-}
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,10 +22,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let address = &args.admin_listen;
-    let mut report = fetch(address).await.with_context(|| {
-        format!("no report from {address}; is that a running proxy's --admin-listen?")
-    })?;
+    let mut report: Report = fetch(&args.admin_listen, "/status").await?;
     report.reasons.truncate(args.top);
     report.callers.truncate(args.top);
     match args.output {
@@ -46,42 +30,6 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         Output::Table => print(tables(&report)?)?,
     }
     Ok(())
-}
-
-async fn fetch(address: &http::uri::Authority) -> anyhow::Result<Report> {
-    let client = Client::builder(TokioExecutor::new()).build_http::<Empty<Bytes>>();
-    let get = async {
-        let reply = client
-            .get(format!("http://{address}/status").parse()?)
-            .await?;
-        let (status, body) = (reply.status(), reply.collect().await?.to_bytes());
-        ensure!(
-            status.is_success(),
-            "{status}: {}",
-            String::from_utf8_lossy(&body).trim()
-        );
-        Ok(serde_json::from_slice(&body)?)
-    };
-    tokio::time::timeout(TIMEOUT, get).await?
-}
-
-fn mebibytes(bytes: usize) -> String {
-    format!("{:.1}Mi", bytes as f64 / f64::from(1 << 20))
-}
-
-/// Clients choose some of these texts, and must not steer the reader's terminal with them.
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, "?")
-}
-
-/// What would turn the reads that were forwarded for `reason` into hits.
-fn remedy(reason: &str) -> Option<&'static str> {
-    Some(match reason {
-        "proxy-forbidden" => "let the proxy's identity list and watch",
-        "max-memory" => "raise cache.maxMemory to hold",
-        "max-stores" => "raise cache.maxStores to hold",
-        _ => return None,
-    })
 }
 
 fn summary(report: &Report) -> impl Iterator<Item = String> {
@@ -95,7 +43,20 @@ fn summary(report: &Report) -> impl Iterator<Item = String> {
             .unwrap_or_default(),
     };
     let remedies = (report.reasons.iter())
-        .filter_map(|it| Some(format!("{} {}", remedy(&it.reason)?, it.resource)));
+        .filter(|it| matches!(&*it.reason, "proxy-forbidden" | "max-memory" | "max-stores"))
+        .filter_map(|it| remedy(&it.reason, &it.resource));
+    let rejection = (report
+        .config_error
+        .iter()
+        .flat_map(|it| it.lines())
+        .enumerate())
+    .map(|(number, line)| match number {
+        0 => format!(
+            "Configuration:\trejected, and the older rules apply: {}",
+            printable(line)
+        ),
+        _ => format!("\t{}", printable(line)),
+    });
     let advice = mode.advice().map(str::to_owned).into_iter().chain(remedies);
     let freshness = mode.freshness();
     [
@@ -122,6 +83,7 @@ fn summary(report: &Report) -> impl Iterator<Item = String> {
         ),
     ]
     .into_iter()
+    .chain(rejection)
     .chain(advice.map(|it| format!("For more hits:\t{it}")))
 }
 
@@ -154,8 +116,10 @@ fn tables(report: &Report) -> anyhow::Result<Vec<u8>> {
         )
     });
     let callers = report.callers.iter().map(|it| {
-        let known = |text: &str| printable(if text.is_empty() { "-" } else { text });
-        let (user, agent) = (known(it.user.as_deref().unwrap_or("")), known(&it.agent));
+        let (user, agent) = (
+            printable(it.user.as_deref().unwrap_or("")),
+            printable(&it.agent),
+        );
         let address = it.address.map(|it| it.to_string()).unwrap_or_default();
         format!(
             "{}\t{}\t{}\t{user}\t{agent}\t{address}",

@@ -258,7 +258,7 @@ impl Authorizer {
 
     /// The caller's name, unverified if their credential states it. `None` if nobody will say.
     pub async fn user_name(&self, caller: &Caller) -> Option<String> {
-        match caller.claimed_service_account() {
+        match caller.stated_name() {
             Some(name) => Some(name),
             None => Some(self.subject(caller).await?.username),
         }

@@ -296,6 +296,26 @@ impl Caller {
         Some(claims.sub).filter(|name| name.starts_with("system:serviceaccount:"))
     }
 
+    /// Its name, if its credential states it. A token's claim is not verified here.
+    pub fn stated_name(&self) -> Option<String> {
+        (self.claimed_service_account()).or_else(|| Some(self.impersonated_user()?.username))
+    }
+
+    /// The same caller, which keeps nothing of its request or its connection alive.
+    pub fn detached(&self) -> Self {
+        let copy = |(name, value): &(http::HeaderName, HeaderValue)| {
+            let mut value = HeaderValue::from_bytes(value.as_bytes()).ok()?;
+            value.set_sensitive(true);
+            Some((name.clone(), value))
+        };
+        let credentials = Credentials {
+            is_own: self.credentials.is_own,
+            headers: self.credentials.headers.iter().filter_map(copy).collect(),
+            share: None,
+        };
+        Self::new(credentials, self.account, self.identity)
+    }
+
     pub fn is_anonymous(&self) -> bool {
         !self.credentials.is_own && self.credentials.headers.is_empty()
     }

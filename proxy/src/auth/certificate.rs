@@ -12,7 +12,6 @@ const CREDENTIAL_ID: &str = "impersonate-extra-authentication.kubernetes.io%2fcr
 
 #[derive(Clone)]
 pub enum ClientCertificate {
-    /// There is none, or it names nobody.
     Absent,
     Invalid,
     Valid(Arc<CertificateUser>),
@@ -29,8 +28,7 @@ pub struct CertificateUser {
 impl ClientCertificate {
     /// Of a certificate whose chain has been verified.
     pub fn read(der: &[u8]) -> Self {
-        match CertificateUser::read(der) {
-            Some(user) if user.name.is_empty() => Self::Absent,
+        match CertificateUser::read(der).filter(|user| !user.name.is_empty()) {
             Some(user) => Self::Valid(Arc::new(user)),
             None => Self::Invalid,
         }

@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, LazyLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -75,6 +75,8 @@ pub struct Share {
     is_refused: AtomicBool,
     is_listed: AtomicBool,
     state: Mutex<ReplyState>,
+    /// How long it has waited for the apiserver, in microseconds.
+    pub upstream_time: AtomicU64,
 }
 
 #[derive(Default)]
@@ -96,6 +98,7 @@ impl Share {
             is_refused: AtomicBool::new(false),
             is_listed: AtomicBool::new(false),
             state: Mutex::default(),
+            upstream_time: AtomicU64::new(0),
         })
     }
 

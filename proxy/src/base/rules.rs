@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use dashmap::DashMap;
 use kubeveil_filters::Rules;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 pub struct CurrentRules {
@@ -11,6 +12,8 @@ pub struct CurrentRules {
     /// By resource, the resourceVersion at which its derived labels last changed. A watch from
     /// before then has seen other labels.
     pub relabelled_at: DashMap<String, u64>,
+    /// Why the configuration file is not in force, while it is not.
+    pub rejection: Mutex<Option<String>>,
 }
 
 impl CurrentRules {
@@ -19,6 +22,7 @@ impl CurrentRules {
         Arc::new(Self {
             rules,
             relabelled_at,
+            rejection: Mutex::default(),
         })
     }
 

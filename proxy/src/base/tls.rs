@@ -26,6 +26,11 @@ pub fn certificates(pem: &[u8]) -> anyhow::Result<Vec<CertificateDer<'static>>> 
     Ok(found)
 }
 
+pub fn to_pem(certificate: &CertificateDer<'_>) -> String {
+    let lines = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    pem::encode_config(&pem::Pem::new("CERTIFICATE", certificate.to_vec()), lines)
+}
+
 /// What presents `chain` in a handshake, and signs with the key in `key_pem`.
 pub fn with_key(
     chain: Vec<CertificateDer<'static>>,

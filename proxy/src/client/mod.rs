@@ -89,6 +89,11 @@ impl Upstream {
         self.renewal.transport.load().bases.join(",")
     }
 
+    /// The kubeconfig's CAs, in PEM.
+    pub fn authority(&self) -> Option<Vec<u8>> {
+        self.renewal.transport.load().authority.clone()
+    }
+
     pub fn minor_version(&self) -> u32 {
         self.minor_version.load(Ordering::Relaxed)
     }

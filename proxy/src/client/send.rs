@@ -206,6 +206,7 @@ impl Upstream {
                 &request,
                 content.take(),
             );
+            let started = std::time::Instant::now();
             let outcome = match servers > 1 && (is_get || is_review) {
                 false => sent.await,
                 true => {
@@ -215,6 +216,12 @@ impl Upstream {
                     outcome.map(|response| response.map(|body| until_given_up(body, given_up)))
                 }
             };
+            if let Some(share) = &credentials.share {
+                let waited = started.elapsed().as_micros() as u64;
+                share
+                    .upstream_time
+                    .fetch_add(waited, std::sync::atomic::Ordering::Relaxed);
+            }
             let failure = match outcome {
                 Ok(response) if response.status() == StatusCode::UNAUTHORIZED && may_renew => {
                     may_renew = false;

@@ -55,6 +55,8 @@ pub struct Transport {
     /// The servers' URLs, each with its path prefix and without a closing slash.
     pub bases: Vec<String>,
     pub has_prefix: bool,
+    /// The kubeconfig's CAs, in PEM.
+    pub authority: Option<Vec<u8>>,
     /// Presents no certificate, so it can carry a caller's credentials or none.
     pub bare: Pools,
     pub own: Pools,
@@ -186,6 +188,7 @@ impl Transport {
         let base = |server: &Uri| server.to_string().trim_end_matches('/').to_owned();
         Ok(Self {
             bases: servers.iter().map(base).collect(),
+            authority: loaded.authority.clone(),
             has_prefix: (servers.iter()).any(|it| !it.path().trim_matches('/').is_empty()),
             bare: pools(&trust.config(None)?),
             expires,

@@ -1,10 +1,16 @@
 //! The controllers, which act with the proxy's own identity.
 
+mod api;
+mod bundles;
+mod events;
 pub mod initializers;
 pub mod profiles;
 
 use kubeveil_cache::wire::Malformed;
 use kubeveil_filters::Status;
+
+pub use api::FIELD_MANAGER;
+pub use bundles::Bundles;
 
 use crate::auth::AuthError;
 use crate::client::ClientError;

@@ -5,7 +5,9 @@ mod context;
 mod discovery;
 mod error;
 mod forward;
+mod new_object;
 mod read;
+mod webhook;
 mod write;
 
 pub use audit::{Audit, AuditArgs};
@@ -14,4 +16,5 @@ pub use discovery::DiscoveryRequest;
 pub use error::ApiError;
 pub use forward::{Tunnel, forward};
 pub use read::{CostlyWork, ReadHandler};
+pub use webhook::WebhookHandler;
 pub use write::{KnownWriters, MAX_BODY, RecentDeletes, WriteHandler};

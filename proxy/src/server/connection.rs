@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::buffered::BufferedSocket;
 use super::driver::{Driver, Executor};
-use super::{Admission, Peer, Router, Tls, TrackedBody, route};
+use super::{Admission, Peer, Port, Router, Tls, TrackedBody, route};
 use crate::base::body;
 use crate::base::request::Accept;
 use crate::handlers::ApiError;
@@ -55,8 +55,7 @@ pub(super) async fn serve(
     router: Arc<Router>,
     draining: CancellationToken,
     tls: Arc<Tls>,
-    stream: TcpStream,
-    from: SocketAddr,
+    (stream, from, port): (TcpStream, SocketAddr, Port),
     admission: Admission,
 ) {
     let over_limit = match &admission {
@@ -86,9 +85,12 @@ pub(super) async fn serve(
         let (router, peer, over_limit) = (router.clone(), peer.clone(), over_limit.cloned());
         // Boxed, so that a watch keeps none of the memory that starting it took.
         Box::pin(async move {
-            Ok::<_, Infallible>(match over_limit {
-                None => router.handle(peer, abort, request.map(body::boxed)).await,
-                Some(status) => ApiError::from(*status)
+            Ok::<_, Infallible>(match (over_limit, port) {
+                (None, Port::Api) => router.handle(peer, abort, request.map(body::boxed)).await,
+                (None, Port::Webhooks) => {
+                    Box::pin(router.review(peer, abort, request.map(body::boxed))).await
+                }
+                (Some(status), _) => ApiError::from(*status)
                     .into_response(&Accept::of(request.headers()))
                     .map(|body| TrackedBody::new(body, peer.begin_request(abort), None, None)),
             })
@@ -113,20 +115,22 @@ pub(super) async fn serve(
     // In such a set they are polled when they are due, and not for each reply and event.
     let mut ends = FuturesUnordered::from_iter([finished.boxed(), stalled.boxed(), cut.boxed()]);
     loop {
-        tokio::select! {
-                    // First, or a busy connection could leave them none of the task's budget.
-                    biased;
-                    Some(end) = ends.next() => match end {
-                        End::Polite => {
-                            served.as_mut().graceful_shutdown();
-                            driver.wake_connection();
-                        }
-                        End::Cut => return,
-        End::Stalled => { count_stall();
-                            return tracing::debug!(%from, "dropping a client that has stalled");
-                        }
-                    },
-                    () = poll_fn(|cx| driver.poll(cx, served.as_mut(), |cx| socket.send(cx))) => return,
-                }
+        let end = tokio::select! {
+            // First, or a busy connection could leave them none of the task's budget.
+            biased;
+            Some(end) = ends.next() => end,
+            () = poll_fn(|cx| driver.poll(cx, served.as_mut(), |cx| socket.send(cx))) => return,
+        };
+        match end {
+            End::Polite => {
+                served.as_mut().graceful_shutdown();
+                driver.wake_connection();
+            }
+            End::Cut => return,
+            End::Stalled => {
+                count_stall();
+                return tracing::debug!(%from, "dropping a client that has stalled");
+            }
+        }
     }
 }

@@ -16,12 +16,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use futures::future::OptionFuture;
 use kubeveil_filters::Status;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::TaskTracker;
 
-pub use callers::{CallerReads, Callers};
+pub use callers::{CallerLoad, CallerReads, Callers};
 pub use limits::Limiter;
 pub use route::Router;
 pub use self_signed::write_private;
@@ -62,20 +63,42 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     }
 }
 
+/// What a listener serves.
+#[derive(Clone, Copy)]
+enum Port {
+    Api,
+    Webhooks,
+}
+
+pub struct Listeners {
+    pub api: TcpListener,
+    pub webhooks: Option<TcpListener>,
+}
+
+impl Listeners {
+    async fn accept(&self) -> (Port, (TcpStream, SocketAddr)) {
+        let review = OptionFuture::from(self.webhooks.as_ref().map(accept));
+        tokio::select! {
+            accepted = accept(&self.api) => (Port::Api, accepted),
+            Some(accepted) = review => (Port::Webhooks, accepted),
+        }
+    }
+}
+
 /// Serves until the proxy drains and its requests have ended, or their grace period has.
 pub async fn serve(
     router: Arc<Router>,
     shutdown: Arc<Shutdown>,
     tls: Arc<Tls>,
-    listener: TcpListener,
+    listeners: Listeners,
 ) {
     let connections = TaskTracker::new();
     let errors = Arc::new(Semaphore::new(
         REFUSED_CONNECTIONS.min(DESCRIPTORS.clients / 8),
     ));
-    while let Some((stream, from)) = shutdown
+    while let Some((port, (stream, from))) = shutdown
         .draining
-        .run_until_cancelled(accept(&listener))
+        .run_until_cancelled(listeners.accept())
         .await
     {
         let admission = match admit(&router, from, connections.len()) {
@@ -92,13 +115,12 @@ pub async fn serve(
             router.clone(),
             shutdown.draining.clone(),
             tls.clone(),
-            stream,
-            from,
+            (stream, from, port),
             admission,
         );
         connections.spawn(router.tasks.guard("connection", served));
     }
-    drop(listener);
+    drop(listeners);
     connections.close();
     if (tokio::time::timeout(shutdown.grace, connections.wait()).await).is_err() {
         tracing::warn!(

@@ -7,6 +7,7 @@ use std::task::{Context, Poll, Waker, ready};
 use bytes::Bytes;
 use hyper::body::{Body as _, Frame, SizeHint};
 
+use super::callers::Row;
 use super::limits::Seat;
 use super::peer::Activity;
 use crate::base::body::{Body, BoxError, CHUNK};
@@ -29,6 +30,7 @@ pub struct TrackedBody {
     /// What the body gave in place of data, before hyper asked.
     early: Option<Next>,
     open: Arc<Open>,
+    row: Option<Arc<Row>>,
 }
 
 struct Open {
@@ -71,6 +73,7 @@ impl TrackedBody {
             rest,
             early,
             open,
+            row: None,
         };
         // hyper asks for nothing while the client's window is shut, but a whole body is there already.
         if tracked.body.size_hint().exact() > Some(SMALL as u64)
@@ -79,6 +82,11 @@ impl TrackedBody {
             tracked.early = Some(frame).filter(|_| tracked.rest.is_empty());
         }
         tracked
+    }
+
+    /// Adds what is sent to the bytes of its caller.
+    pub(super) fn counted_in(self, row: Option<Arc<Row>>) -> Self {
+        Self { row, ..self }
     }
 
     /// Puts the next data in `rest`, and returns anything else.
@@ -117,6 +125,7 @@ impl TrackedBody {
             true => self.rest.split_to(MAX_PIECE),
             false => std::mem::take(&mut self.rest),
         };
+        self.row.iter().for_each(|row| row.add_bytes(piece.len()));
         Poll::Ready(Some(Ok(Frame::data(piece))))
     }
 }

@@ -7,10 +7,11 @@ use std::time::Instant;
 use futures::future::AbortHandle;
 use http::header::{CONNECTION, COOKIE, UPGRADE};
 use http::request::Parts;
-use http::{HeaderValue, Request, Response};
+use http::{HeaderMap, HeaderValue, Request, Response};
 use hyper::body::Body as _;
 use kubeveil_filters::Rules;
 
+use super::callers::Answer;
 use super::limits::{Kind, Limiter, Seat};
 use super::peer::Activity;
 use super::{Callers, Peer, TrackedBody};
@@ -24,8 +25,8 @@ use crate::base::rules::CurrentRules;
 use crate::base::tasks::Tasks;
 use crate::client::Upstream;
 use crate::handlers::{
-    ApiError, DiscoveryRequest, MAX_BODY, ReadHandler, RequestContext, Tunnel, WriteHandler,
-    forward,
+    ApiError, DiscoveryRequest, MAX_BODY, ReadHandler, RequestContext, Tunnel, WebhookHandler,
+    WriteHandler, forward,
 };
 
 /// What the apiserver allows for the request line and the headers together.
@@ -37,6 +38,7 @@ pub struct Router {
     pub limiter: Arc<Limiter>,
     pub reads: Arc<ReadHandler>,
     pub writes: WriteHandler,
+    pub webhooks: WebhookHandler,
     pub upstream: Arc<Upstream>,
     pub authorizer: Arc<Authorizer>,
     pub rules: Arc<CurrentRules>,
@@ -68,8 +70,8 @@ impl Router {
             .await;
         let unverified =
             (caller.as_ref().ok()).and_then(|it| it.is_unverified.then_some(it.account));
-        let (request, unrouted);
-        let (result, request, accept, info) = match (caller, info) {
+        let (request, unrouted, other);
+        let (result, sender, accept, info) = match (caller, info) {
             (Ok(caller), Some(info)) => {
                 request = RequestContext {
                     upstream: self.upstream.clone(),
@@ -86,7 +88,12 @@ impl Router {
                     true => self.reads.serve(&request, body, &mut source).await,
                     false => Box::pin(self.writes.serve(&request, body)).await,
                 };
-                (result, Some(&request), &request.accept, Some(&request.info))
+                (
+                    result,
+                    Some((&request.caller, &request.head)),
+                    &request.accept,
+                    Some(&request.info),
+                )
             }
             (Ok(caller), None) => {
                 let result = match DiscoveryRequest::parse(&head, &query) {
@@ -98,7 +105,8 @@ impl Router {
                     }
                     None => Box::pin(forward(&self.upstream, &caller, &head, None, body)).await,
                 };
-                (result, None, &accept, None)
+                other = (caller, head);
+                (result, Some((&other.0, &other.1)), &accept, None)
             }
             (Err(error), info) => {
                 unrouted = info;
@@ -112,11 +120,19 @@ impl Router {
         }
         let (source, status) = (is_read.then_some(source), response.status());
         let resource = (self.metrics).count_request(info, source, status, started.elapsed());
-        if let (Some(request), Some(Source::Forwarded(reason))) = (request, source) {
-            let (path, code) = (request.head.uri.path(), status.as_u16());
+        if let (Some((_, head)), Some(Source::Forwarded(reason))) = (sender, source) {
+            let (path, code) = (head.uri.path(), status.as_u16());
             tracing::debug!(path, code, reason = reason.name(), from = %peer.address, "forwarded a read");
-            Box::pin(self.callers.count(request, (resource, reason), status)).await;
         }
+        let answer = Answer {
+            verb: info.map(|it| it.verb),
+            resource,
+            source,
+            status,
+            address: peer.address.ip(),
+        };
+        let row =
+            sender.and_then(|(caller, head)| self.callers.count(caller, &head.headers, answer));
         // Someone who pages through a log may pause for as long as they like.
         let is_stream = info.is_some_and(|it| it.is_long_running() && !it.carries_object());
         activity.must_keep_reading = !(is_stream && status.is_success());
@@ -131,7 +147,30 @@ impl Router {
                 drop(seat);
             }));
         }
-        response.map(|body| TrackedBody::new(body, activity, seat, seats.share))
+        response.map(|body| TrackedBody::new(body, activity, seat, seats.share).counted_in(row))
+    }
+
+    /// The sender of an AdmissionReview is not authenticated, so its address is charged for it.
+    pub(super) async fn review(
+        &self,
+        peer: Arc<Peer>,
+        abort: Option<AbortHandle>,
+        request: Request<Body>,
+    ) -> Response<TrackedBody> {
+        let (activity, rules) = (peer.begin_request(abort), self.rules.get());
+        let (share, mut seat) = (Share::new(peer.account, activity.stream()), None);
+        let answer = async {
+            seat =
+                Some(
+                    self.limiter
+                        .take(&rules.config().limits, peer.account, Kind::Request, 0)?,
+                );
+            self.webhooks.serve(request, Charge::of(Some(&share))).await
+        };
+        let response = answer
+            .await
+            .unwrap_or_else(|error| error.into_response(&Accept::of(&HeaderMap::new())));
+        response.map(|body| TrackedBody::new(body, activity, seat, Some(share)))
     }
 
     async fn authenticate(

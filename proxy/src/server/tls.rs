@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use arc_swap::ArcSwap;
-use pem::{EncodeConfig, LineEnding, Pem};
 
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::pki_types::{CertificateDer, UnixTime};
@@ -118,11 +117,7 @@ impl Tls {
 
     /// The serving chain in PEM, for a client to trust.
     pub fn chain_pem(&self) -> String {
-        let pem = |der: &CertificateDer<'_>| {
-            let lines = EncodeConfig::new().set_line_ending(LineEnding::LF);
-            pem::encode_config(&Pem::new("CERTIFICATE", der.to_vec()), lines)
-        };
-        self.material.load().chain.iter().map(pem).collect()
+        self.material.load().chain.iter().map(tls::to_pem).collect()
     }
 
     pub(super) fn verify(&self, chain: &[CertificateDer<'_>]) -> ClientCertificate {

@@ -22,3 +22,4 @@ mod reads;
 mod security;
 mod startup;
 mod transport;
+mod webhooks;

@@ -12,12 +12,14 @@ use futures::StreamExt;
 use jiff::{SignedDuration, Timestamp};
 use kube_client::api::DynamicObject;
 use kube_runtime::controller::{self, Action, Controller};
-use kube_runtime::watcher;
-use kubeveil_filters::Rules;
+use kube_runtime::reflector::store::Writer;
+use kube_runtime::{WatchStreamExt, watcher};
 use kubeveil_filters::initializers::{Marks, PendingObject, ReconcileAction, UNINITIALIZED};
+use kubeveil_filters::{Manifest, Rules};
 use serde_json::{Value, json};
 
 use super::birth::Births;
+use super::owners::Owners;
 use super::{MAX_ROUNDS, ObjectRef, contended};
 use crate::base::backoff::Backoff;
 use crate::base::metrics::Metrics;
@@ -43,6 +45,7 @@ pub struct InitializerController {
     /// The names of the resources that are being watched.
     pub watched: DashSet<String>,
     pub births: Births,
+    pub owners: Owners,
 }
 
 impl InitializerController {
@@ -100,13 +103,22 @@ impl InitializerController {
         });
         let api = self.upstream.kube_api(&resource, true);
         let config = watcher::Config::default().labels(UNINITIALIZED);
-        let controller = Controller::new_with(api, config.any_semantic(), api_resource(&resource))
-            .with_config(controller::Config::default().concurrency(WORKERS))
-            .trigger_backoff(Backoff::up_to(DISCOVERY))
-            .reconcile_all_on(rule_changes);
-        let (hidden, context) = (controller.store(), (self.clone(), resource.clone()));
+        let context = Arc::new((self.clone(), resource.clone()));
+        // Each event is looked at: a refused object may be gone before its turn to be reconciled.
+        let observer = context.clone();
+        let events =
+            watcher(api, config.any_semantic()).then(move |event| observe(observer.clone(), event));
+        let writer = Writer::new(api_resource(&resource));
+        let hidden = writer.as_reader();
+        let objects = events.reflect(writer).applied_objects();
+        let controller =
+            Controller::for_stream_with(objects, hidden.clone(), api_resource(&resource))
+                .with_config(controller::Config::default().concurrency(WORKERS))
+                .trigger_backoff(Backoff::up_to(DISCOVERY))
+                .reconcile_all_on(rule_changes);
+
         let mut outcomes =
-            (controller.run(reconcile, |_, error, _| match *error {}, context.into())).boxed();
+            (controller.run(reconcile, |_, error, _| match *error {}, context)).boxed();
         // When a rule is removed, the objects that still wait are seen through to their end.
         while !hidden.is_empty() || self.rules.get().of(name).has_initializers() {
             let outcome = tokio::time::timeout(GAUGE_INTERVAL, outcomes.next()).await;
@@ -184,8 +196,12 @@ impl InitializerController {
                     }
                 }
                 Some(ReconcileAction::Delete) => {
+                    // Before the owner's controller can learn of the delete.
+                    let refused = Manifest::Json(object.clone());
+                    self.owners.observe(resource, &refused).await;
                     if object_ref.delete(upstream, &object).await? {
                         self.metrics.count_filter("initializers", "deleted");
+                        Owners::report_refusal(upstream, object_ref.namespace, &refused).await;
                     }
                 }
                 Some(ReconcileAction::TimeOut(name, marks)) => {
@@ -199,6 +215,19 @@ impl InitializerController {
         }
         Err(contended(object_ref))
     }
+}
+
+type WatchEvent = watcher::Result<watcher::Event<DynamicObject>>;
+
+async fn observe(
+    context: Arc<(Arc<InitializerController>, Resource)>,
+    event: WatchEvent,
+) -> WatchEvent {
+    if let Ok(watcher::Event::Apply(object) | watcher::Event::InitApply(object)) = &event {
+        let object = Manifest::Json(json!({"metadata": object.metadata}));
+        context.0.owners.observe(context.1.name(), &object).await;
+    }
+    event
 }
 
 async fn reconcile(

@@ -5,6 +5,7 @@
 
 mod birth;
 mod controller;
+mod owners;
 
 use http::{Method, StatusCode};
 use jiff::Timestamp;
@@ -12,6 +13,7 @@ use kubeveil_filters::initializers::{Marks, PendingObject, UNINITIALIZED};
 use serde_json::{Value, json};
 
 pub use controller::InitializerController;
+pub use owners::BACK_OFF;
 
 use crate::base::request::{Query, Resource};
 use crate::client::{JSON, MERGE_PATCH, Upstream, UpstreamRequest};

@@ -5,10 +5,10 @@ use kubeveil_filters::profiles::{FINALIZER, Live};
 use serde_json::Value;
 
 use super::Controller;
-use super::api::Api;
 use super::namespace_state::NamespaceState;
 use crate::base::request::Resource;
 use crate::client::{ClientError, Upstream, UpstreamRequest};
+use crate::controllers::api::Api;
 use crate::controllers::{ControllerError, Result};
 
 const MAX_ATTEMPTS: usize = 10;
@@ -53,7 +53,7 @@ impl Controller<'_> {
                 entry.error.clone_from(&message);
                 current.save(self.api).await?;
                 self.api
-                    .record_event(&current.live, "Failed", &message, "")
+                    .record_event(&current.live, "ProfileFailed", &message, "")
                     .await;
             }
             return Err(error);

@@ -13,10 +13,10 @@ use kubeveil_filters::profiles::Live;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::api::Api;
 use crate::base::request::Resource;
 use crate::client::Upstream;
 use crate::controllers::Result;
+use crate::controllers::api::Api;
 
 pub struct Lease<'a> {
     api: Api<'a>,

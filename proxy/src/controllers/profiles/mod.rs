@@ -4,8 +4,6 @@
 //! apiserver at that moment, and all that must be remembered is in the profiles' statuses, so the
 //! controller may die between any two writes.
 
-mod api;
-mod events;
 mod finalizer;
 mod lease;
 mod namespace_state;
@@ -30,7 +28,7 @@ use crate::base::metrics::Metrics;
 use crate::base::rules::CurrentRules;
 use crate::base::shutdown::Shutdown;
 use crate::client::Upstream;
-use api::Api;
+use crate::controllers::api::Api;
 use lease::Lease;
 use queue::Queue;
 

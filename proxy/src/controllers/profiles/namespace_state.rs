@@ -3,8 +3,8 @@
 use kubeveil_filters::config::Profile;
 use kubeveil_filters::profiles::{Live, Metadata, ProfileStatus, ProfileStatuses};
 
-use super::api::Api;
 use crate::base::request::Resource;
+use crate::controllers::api::Api;
 use crate::controllers::{ControllerError, Result};
 
 pub struct NamespaceState {

@@ -1,6 +1,5 @@
 //! Making and removing the objects of a profile.
 
-use aws_lc_rs::digest::SHA256;
 use kubeveil_filters::config::{Name, ObjectTemplate, Profile};
 use kubeveil_filters::profiles::{
     Bindings, Live, MADE_BY, MADE_FOR, ManagedObject, ProfileStatus, REQUESTED_BY, State,
@@ -8,18 +7,12 @@ use kubeveil_filters::profiles::{
 use serde_json::{Value, json};
 
 use super::Controller;
-use super::api::FIELD_MANAGER;
 use crate::base::request::{Query, Resource, name_selector};
 use crate::cacher::StoreKey;
 use crate::client::Discovered;
+use crate::controllers::api::{FIELD_MANAGER, digest};
 use crate::controllers::initializers::CREATE_ONLY;
 use crate::controllers::{ControllerError, Result};
-
-pub fn digest(value: &Value) -> String {
-    let digest = aws_lc_rs::digest::digest(&SHA256, value.to_string().as_bytes());
-    let head = digest.as_ref().first_chunk().copied().unwrap_or_default();
-    format!("{:016x}", u64::from_be_bytes(head))
-}
 
 /// Whoever changes or removes a field takes it from kubeveil's entry in `managedFields`. So this
 /// shows drift without comparing values, which the apiserver defaults and rewrites.

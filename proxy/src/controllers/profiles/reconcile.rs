@@ -91,13 +91,16 @@ impl Controller<'_> {
             let (profile, name) = (&*profile.name, current.name());
             let message = format!("profile {profile} in namespace {name}: {word}: {details}");
             let message = message.trim_end_matches([':', ' ']);
-            let occasion = current.live.meta("resourceVersion");
+            let (reason, occasion) = (
+                format!("Profile{word}"),
+                current.live.meta("resourceVersion"),
+            );
             self.api
-                .record_event(&current.live, &word, message, occasion)
+                .record_event(&current.live, &reason, message, occasion)
                 .await;
             if let Some(requester) = &requester {
                 self.api
-                    .record_event(requester, &word, message, occasion)
+                    .record_event(requester, &reason, message, occasion)
                     .await;
             }
         }

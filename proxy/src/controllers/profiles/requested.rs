@@ -23,7 +23,9 @@ impl Controller<'_> {
     }
 
     pub(super) async fn refuse(&self, requester: &Live, why: &str) {
-        self.api.record_event(requester, "Refused", why, "").await;
+        self.api
+            .record_event(requester, "ProfileRefused", why, "")
+            .await;
     }
 
     /// Creates the missing namespace `name`, if a requester asks for it.

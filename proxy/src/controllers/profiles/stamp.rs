@@ -7,9 +7,9 @@ use kubeveil_filters::profiles::{
     is_settled,
 };
 
-use super::api::Api;
 use crate::auth::{Attributes, Authorizer, Caller};
 use crate::client::Upstream;
+use crate::controllers::api::Api;
 use crate::controllers::{ControllerError, Result};
 
 /// Changes `namespace` and `entry` only if it succeeds. A lookup is authorized for `caller`; with

@@ -132,7 +132,7 @@ impl KnownWriters {
 }
 
 /// About how much memory `body` takes once a filter has parsed it.
-pub(super) fn parsed_size(body: &[u8]) -> usize {
+pub fn parsed_size(body: &[u8]) -> usize {
     let count = |bytes: &[u8]| body.iter().filter(|it| bytes.contains(it)).count();
     let values = match body.trim_ascii_start().first() {
         _ if body.starts_with(b"k8s\0") => 0,

@@ -200,7 +200,11 @@ async fn strip_create(
     if set.is_empty() {
         return Ok(());
     }
-    let is_copy = write.payload()?.manifest().is_some_and(Manifest::is_copy);
+    let manifest = write.payload()?.manifest();
+    let (is_copy, has_controller) = (
+        manifest.is_some_and(Manifest::is_copy),
+        manifest.is_some_and(Manifest::has_controller),
+    );
     keys.restore(write.payload_mut()?, &Labels::new())?;
     // Values derive from the object as it would be stored, defaults and webhooks included.
     let admitted = write.dry_run().await?.success()?;
@@ -214,7 +218,7 @@ async fn strip_create(
     let wrong = set.iter().find(|(key, value)| match derived.get(*key) {
         Some(derived) => derived != *value,
         // Its field may be filled in later, as a pod's node is.
-        None => !keys.is_configured(key),
+        None => has_controller || !keys.is_configured(key),
     });
     let Some((key, value)) = wrong.filter(|_| !is_copy) else {
         warn_of_changes(write, &set, Some(&derived));

@@ -21,6 +21,7 @@ use http::{Response, StatusCode};
 use kubeveil_filters::{BadManifest, Plan};
 
 pub use admission::KnownWriters;
+pub(super) use admission::parsed_size;
 pub use lifecycle::RecentDeletes;
 
 use super::RequestContext;
@@ -46,6 +47,8 @@ pub struct WriteHandler {
     pub initializers: Arc<InitializerController>,
     pub deleted_namespaces: RecentDeletes,
     pub writers: KnownWriters,
+    /// Whether a create may meet the webhook `/initializers` on its way.
+    pub serves_webhooks: bool,
     pub metrics: Arc<Metrics>,
     pub shutdown: Arc<Shutdown>,
 }

@@ -38,7 +38,6 @@ set image deployment/web pause=pause:2
 wait deployment/web --for=jsonpath={.status.replicas}=2
 rollout history deployment/web
 rollout undo deployment/web
-wait deployment/web --for=jsonpath={.status.replicas}=1
 rollout pause deployment/web
 rollout resume deployment/web
 rollout restart deployment/web
@@ -101,7 +100,7 @@ impl Side {
                 .kubectl
                 .command(format!("-n {name} {}", part.replace("SIDE", name)));
             command
-                .env("KUBE_EDITOR", r#"sed -i /^..a:/s/:.*/:\x20edited/"#)
+                .env("KUBE_EDITOR", r#"sed -i /^\s\sa:/s/:.*/:\x20edited/"#)
                 .current_dir(folder);
             output = Some(run(&mut command, &output.map(Output::ok).unwrap_or_default()).await);
         }

@@ -86,11 +86,11 @@ impl Drop for Release {
     }
 }
 
-async fn rendered(values: Value) -> Vec<Value> {
+pub async fn rendered(values: Value) -> Vec<Value> {
     serde_saphyr::from_multiple(&template(&values).await.ok()).unwrap()
 }
 
-fn of_kind<'a>(objects: &'a [Value], kind: &str) -> &'a Value {
+pub fn of_kind<'a>(objects: &'a [Value], kind: &str) -> &'a Value {
     objects.iter().find(|it| it["kind"] == kind).expect(kind)
 }
 
@@ -259,6 +259,14 @@ async fn the_chart_has_the_version_of_the_binary() {
 async fn bad_values_are_refused_by_name() {
     for (values, cause) in [
         (json!({"replica": 2}), "replica"),
+        (
+            json!({"webhooks": {"initializers": {"enabled": true}}}),
+            "config.initializers",
+        ),
+        (
+            json!({"webhooks": {"route": {"enabled": true}}, "tls": {"secretName": "own"}}),
+            "webhooks.caBundle",
+        ),
         (json!({"logging": {"format": "xml"}}), "format"),
         (json!({"config": {"derivedLabel": []}}), "derivedLabel"),
         (json!({"rbac": {"cache": ["pods/log"]}}), "cache"),

@@ -16,6 +16,7 @@ pub struct Container {
     root: PathBuf,
     pub endpoint: Endpoint,
     pub admin: Endpoint,
+    pub webhooks: Endpoint,
 }
 
 pub fn each(list: &Value) -> impl Iterator<Item = &Value> {
@@ -25,6 +26,43 @@ pub fn each(list: &Value) -> impl Iterator<Item = &Value> {
 pub fn by_name<'a>(list: &'a Value, name: &str) -> &'a Value {
     let found = each(list).find(|it| it["name"] == name);
     found.unwrap_or_else(|| panic!("no {name} in {list}"))
+}
+
+/// The files that `volume` takes from ConfigMaps and Secrets. Of two with one name, the last counts.
+pub async fn files_of(cluster: &Cluster, ns: &Namespace, volume: &Value) -> Vec<(String, Vec<u8>)> {
+    let mut files = Vec::new();
+    for source in each(&volume["projected"]["sources"]).chain([volume]) {
+        let Some(kind) = ["secret", "configMap"]
+            .into_iter()
+            .find(|it| source[it].is_object())
+        else {
+            continue;
+        };
+        let source = &source[kind];
+        let name = source["name"]
+            .as_str()
+            .or(source["secretName"].as_str())
+            .unwrap();
+        let reply = cluster
+            .send(ns.path(&format!("{}s/{name}", kind.to_lowercase())))
+            .await;
+        if reply.status == 404 && source["optional"] == true {
+            continue;
+        }
+        for (key, text) in decode(&reply)["data"].as_object().expect(name) {
+            let text = text.as_str().unwrap();
+            let content = match kind {
+                "secret" => BASE64_STANDARD.decode(text).unwrap(),
+                _ => text.into(),
+            };
+            let item = each(&source["items"]).find(|it| it["key"] == *key);
+            let path = item
+                .map(|it| it["path"].as_str().unwrap())
+                .or(source["items"].is_null().then_some(key));
+            files.extend(path.map(|path| (path.to_owned(), content)));
+        }
+    }
+    files
 }
 
 impl Container {
@@ -38,6 +76,7 @@ impl Container {
             root: cluster.plane.scratch().unique("root"),
             endpoint: endpoint(Some(cluster.plane.authority().pem())),
             admin: endpoint(None),
+            webhooks: endpoint(Some(cluster.plane.authority().pem())),
         }
     }
 
@@ -57,21 +96,9 @@ impl Container {
     pub async fn mount(&self, cluster: &Cluster, ns: &Namespace, pod: &Value) {
         for mount in each(&self.spec["volumeMounts"]) {
             let volume = by_name(&pod["volumes"], mount["name"].as_str().unwrap());
-            let secret = volume["secret"]["secretName"].as_str();
-            let source = match (secret, volume["configMap"]["name"].as_str()) {
-                (Some(name), _) => format!("secrets/{name}"),
-                (_, Some(name)) => format!("configmaps/{name}"),
-                _ => continue,
-            };
-            let source = cluster.json(ns.path(&source)).await;
-            for (key, text) in source["data"].as_object().unwrap() {
-                let text = text.as_str().unwrap();
-                let content = match secret {
-                    Some(_) => BASE64_STANDARD.decode(text).unwrap(),
-                    None => text.into(),
-                };
+            for (name, content) in files_of(cluster, ns, volume).await {
                 self.write(
-                    &format!("{}/{key}", mount["mountPath"].as_str().unwrap()),
+                    &format!("{}/{name}", mount["mountPath"].as_str().unwrap()),
                     content,
                 );
             }
@@ -92,6 +119,7 @@ impl Container {
             let value = match flag {
                 "--listen" => self.endpoint.address.to_string(),
                 "--admin-listen" => self.admin.address.to_string(),
+                "--webhook-listen" => self.webhooks.address.to_string(),
                 "--server" => cluster.plane.apiserver().endpoint().url(),
                 "--etcd-servers" => cluster.plane.etcd().endpoint().url(),
                 "--etcd-prefix" => value.to_owned(),

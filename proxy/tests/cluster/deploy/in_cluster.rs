@@ -20,8 +20,19 @@ fn unshared() -> Command {
     command
 }
 
+/// A program that finds `folder` as its ServiceAccount's volume, and no kubeconfig.
+pub fn in_pod(folder: &std::path::Path, program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = unshared();
+    command
+        .arg(folder)
+        .arg(program)
+        .env_remove("KUBECONFIG")
+        .env("HOME", folder);
+    command
+}
+
 /// It takes no privileges, but some systems switch user namespaces off.
-static CAN_MOUNT: LazyLock<bool> = LazyLock::new(|| {
+pub static CAN_MOUNT: LazyLock<bool> = LazyLock::new(|| {
     let tried = unshared().args(["/", "true"]).output();
     let works = tried.as_ref().is_ok_and(|it| it.status.success());
     if !works {
@@ -76,10 +87,8 @@ impl AccountVolume {
         if !*CAN_MOUNT {
             return self.with_kubeconfig();
         }
-        let (mut command, address) = (unshared(), self.apiserver.address);
-        (command.arg(&self.folder).arg(KUBEVEIL))
-            .env_remove("KUBECONFIG")
-            .env("HOME", &self.folder)
+        let (mut command, address) = (in_pod(&self.folder, KUBEVEIL), self.apiserver.address);
+        command
             .env("KUBERNETES_SERVICE_HOST", address.ip().to_string())
             .env("KUBERNETES_SERVICE_PORT", address.port().to_string());
         command

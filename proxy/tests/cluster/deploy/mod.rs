@@ -3,9 +3,10 @@
 mod balancer;
 mod chart;
 mod chart_filters;
-mod container;
+mod chart_webhooks;
+pub mod container;
 pub mod helm;
-mod in_cluster;
+pub mod in_cluster;
 mod laptop;
 mod replicas;
 mod sidecars;

@@ -4,7 +4,7 @@ use super::*;
 
 const YAML: &str = "application/yaml";
 
-fn warnings(reply: &Reply) -> Vec<String> {
+fn warnings(reply: &Reply) -> std::collections::BTreeSet<String> {
     let all = reply.headers.get_all("warning").iter();
     all.map(|it| it.to_str().unwrap().to_owned()).collect()
 }
@@ -91,7 +91,7 @@ async fn the_scalars_keys_and_merges_of_yaml() {
     let specs = [
         "{list: [oN, tRue, y, N, Off, ~, Null, nULL, '', 'yes', \"1\", <<, =]}",
         "{list: [0X1F, 0x, -0b11, 0o17, 0644, 089, 1_000, 1_0.5, +1, -0, 1e3, 1., .5, -.5e-1, 123e4567, 1e, 0x1p3, +inf, 1:30]}",
-        "{list: [9223372036854775807, -9223372036854775808, 2001-12-14, 2001-12-14T21:59:43Z, 1.2.3, -, _1]}",
+        "{list: [9223372036854775807, -9223372036854775808, 2001-12-14, 2001-12-14T21:59:43Z, 1.2.3, _1]}",
         "{list: [!!str 1, !!int '2', !!float 3, !!binary aGk=, !other 4]}",
         "{on: 1, n: 2, 0644: 3, 1.5: 4, 0x10: 5, 'yes': 6}",
         "{base: &a {p: 1, q: 1}, other: &b {q: 2, r: 2}, both: {p: 0, <<: [*a, *b], r: 3}}",

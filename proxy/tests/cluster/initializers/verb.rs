@@ -162,9 +162,13 @@ async fn a_key_that_occurs_twice_sets_no_mark() {
     let path = ns.path("configmaps/x");
     let twice =
         format!(r#"{{"metadata":{{"labels":{{"{MARK}":"true"}}}},"metadata":{{"name":"x"}}}}"#);
-    proxy
-        .json(Request::new(Method::PUT, &path).body(JSON, twice))
-        .await;
+    // The apiserver merges the two, so this asks for the label.
+    expect(
+        proxy,
+        Request::new(Method::PUT, &path).body(JSON, twice),
+        422,
+    )
+    .await;
     assert_eq!(waits_for(&cluster.json(&path).await), None);
 }
 

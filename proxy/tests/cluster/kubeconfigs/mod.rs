@@ -100,7 +100,7 @@ async fn fields_in_unusual_forms_mean_what_they_do_to_kubectl() {
         let encoded = BASE64_STANDARD.encode(text).into_bytes();
         String::from_utf8(encoded.chunks(76).collect::<Vec<_>>().join(&b'\n')).unwrap() + "\n"
     };
-    let address = cluster.plane.apiserver().endpoint().address.to_string();
+
     let failing = json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "false", "interactiveMode": "Never"});
     for (of_cluster, user) in [
         (
@@ -108,7 +108,7 @@ async fn fields_in_unusual_forms_mean_what_they_do_to_kubectl() {
             json!({"client-certificate-data": wrapped(&own.cert_pem), "client-key-data": wrapped(&own.key_pem)}),
         ),
         (
-            json!({"server": address, "certificate-authority": "", "tls-server-name": "", "proxy-url": ""}),
+            json!({"certificate-authority": "", "tls-server-name": "", "proxy-url": ""}),
             json!({"token": token, "tokenFile": "", "client-certificate": "", "client-key-data": "", "username": "", "as": ""}),
         ),
         (

@@ -42,6 +42,7 @@ impl Plugin {
     fn runs(&self) -> Vec<Value> {
         let runs = std::fs::read_to_string(&self.runs).unwrap();
         runs.lines()
+            .filter(|it| !it.is_empty())
             .map(|it| serde_json::from_str(it).unwrap())
             .collect()
     }

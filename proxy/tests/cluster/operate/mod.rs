@@ -6,6 +6,7 @@ mod config_file;
 mod manual;
 mod metrics;
 mod status;
+mod top;
 
 fn read(path: &str) -> String {
     std::fs::read_to_string(crate::deploy::checked_out(path)).unwrap()

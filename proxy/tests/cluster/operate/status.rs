@@ -107,3 +107,20 @@ async fn it_names_the_address_where_no_proxy_answers() {
         "{error}"
     );
 }
+
+#[tokio::test]
+async fn it_shows_why_the_configuration_was_rejected_until_that_is_mended() {
+    let proxy = cluster().await.proxy("{}").await;
+    for (text, is_rejected) in [("cach: {}", true), ("cache: {}", false)] {
+        std::fs::write(proxy.server.config_file().unwrap(), text).unwrap();
+        eventually("the report", async || {
+            same(
+                status(&proxy, "table")
+                    .await
+                    .contains("unknown field `cach`"),
+                is_rejected,
+            )
+        })
+        .await;
+    }
+}

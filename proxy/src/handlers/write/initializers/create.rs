@@ -3,20 +3,18 @@
 use http::StatusCode;
 use kubeveil_filters::Manifest;
 use kubeveil_filters::initializers::{
-    NewObject, carries_marks, drop_inherited_marks, mark_new, own_list, selects_namespaces,
+    carries_marks, drop_inherited_marks, own_list, record_opt_out, take_opt_out,
 };
 use tokio::time::Instant;
 
 use super::{FollowUp, WriteRequest, denied, is_dry_run, may_initialize, refuse, wait};
 use crate::base::request::{Verb, View};
-use crate::cacher::Cacher;
+
 use crate::client::Reply;
 use crate::controllers::initializers::CREATE_ONLY;
 use crate::handlers::context::RequestContext;
-use crate::handlers::error::Result;
-
-/// The first minor version in which scheduling gates are on.
-const GATES_FROM: u32 = 27;
+use crate::handlers::error::{ApiError, Result};
+use crate::handlers::new_object;
 
 pub struct Pending {
     started: Instant,
@@ -26,26 +24,50 @@ pub struct Pending {
 
 pub(super) async fn admit(write: &mut WriteRequest<'_>) -> Result<FollowUp> {
     let (request, built_in, started) = (write.request, write.built_in_initializer, Instant::now());
-    let cacher = &write.handler.cacher;
+    let (handler, resource) = (write.handler, request.resource());
     let is_pinned = request.info.verb != Verb::Create && !is_dry_run(request);
     write.added_precondition |= is_pinned;
     // The apiserver refuses a JSON patch here.
     let Some(object) = write.payload_mut()?.manifest_mut() else {
         return Ok(FollowUp::None);
     };
-    drop_inherited_marks(request.resource(), object)?;
-    let mut pending = initializers_of(cacher, request, object).await?;
+    drop_inherited_marks(resource, object)?;
+    take_opt_out(object)?;
+    let own = allowed_list(request, object).await?;
+    if handler.serves_webhooks && own.as_ref().is_some_and(Vec::is_empty) {
+        record_opt_out(object)?;
+    }
+    let mut pending = match own {
+        Some(list) => list,
+        None => {
+            new_object::by_rules(
+                &handler.cacher,
+                &request.rules,
+                resource,
+                &request.info.namespace,
+                object,
+            )
+            .await?
+        }
+    };
     if let Some(first) = built_in {
         pending.retain(|name| name != first);
         pending.insert(0, first.to_owned());
     }
     let (is_pending, has_controller) = (!pending.is_empty(), object.has_controller());
-    let lacks_gates = (1..GATES_FROM).contains(&request.upstream.minor_version());
-    mark_new(
-        object,
-        pending,
-        request.resource() == "pods" && !lacks_gates,
-    )?;
+    if is_pending
+        && let Some(cause) = handler
+            .initializers
+            .owners
+            .recent_refusal(resource, object)
+            .await
+    {
+        return Err(ApiError::Denied(
+            "initializers",
+            new_object::back_off(resource, object, &cause),
+        ));
+    }
+    new_object::mark(&request.upstream, resource, object, pending)?;
     if is_pinned {
         object.set_resource_version(CREATE_ONLY)?;
     }
@@ -78,33 +100,13 @@ impl Pending {
     }
 }
 
-async fn initializers_of(
-    cacher: &Cacher,
-    request: &RequestContext,
-    object: &Manifest,
-) -> Result<Vec<String>> {
-    if carries_marks(object) {
-        if !may_initialize(request, object.name()).await? {
-            return Err(denied(request, "", "create with initializers"));
-        }
-        if let Some(list) =
-            own_list(object).map_err(|cause| refuse(request, object, cause.into()))?
-        {
-            return Ok(list);
-        }
+/// The list that `object` brings along, if its creator may.
+async fn allowed_list(request: &RequestContext, object: &Manifest) -> Result<Option<Vec<String>>> {
+    if !carries_marks(object) {
+        return Ok(None);
     }
-    let (config, resource) = (request.rules.config(), request.resource());
-    let name = &request.info.namespace;
-    // Read afresh: a namespace is often labelled just before its first object is made.
-    let namespace = match selects_namespaces(config, resource) && !name.is_empty() {
-        true => cacher.fetch_namespace(name).await?,
-        false => None,
-    };
-    let newcomer = NewObject {
-        resource,
-        namespace: name,
-        namespace_labels: namespace.as_ref().map(|it| it.labels()),
-        object,
-    };
-    Ok(newcomer.initializers(config))
+    if !may_initialize(request, object.name()).await? {
+        return Err(denied(request, "", "create with initializers"));
+    }
+    own_list(object).map_err(|cause| refuse(request, object, cause.into()))
 }

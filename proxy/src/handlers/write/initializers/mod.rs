@@ -5,7 +5,7 @@ mod update;
 mod wait;
 
 use kubeveil_filters::initializers::{Fault, Marks, UNINITIALIZED, carries_marks};
-use kubeveil_filters::{Cause, Manifest, Status};
+use kubeveil_filters::{Cause, Manifest};
 
 use super::errors::{conflict, invalid};
 use super::request::{WriteRequest, is_dry_run};
@@ -15,6 +15,7 @@ use crate::client::Reply;
 use crate::controllers::initializers::{ObjectRef, list_hidden};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
+use crate::handlers::new_object::needs_initialize;
 
 /// What is left to do once the apiserver has answered.
 pub(super) enum FollowUp {
@@ -148,10 +149,9 @@ async fn may_initialize(request: &RequestContext, name: &str) -> Result<bool> {
 }
 
 fn denied(request: &RequestContext, name: &str, what: &str) -> ApiError {
-    let why = format!("{what} denied: it needs the verb \"initialize\"");
     ApiError::Denied(
         "initializers",
-        Status::forbidden(request.resource(), name, &why),
+        needs_initialize(request.resource(), name, what),
     )
 }
 

@@ -1,5 +1,6 @@
 //! Live reads and writes, with the proxy's own identity.
 
+use aws_lc_rs::digest::SHA256;
 use http::Method;
 use kubeveil_filters::profiles::Live;
 use kubeveil_filters::{Manifest, Payload};
@@ -12,6 +13,12 @@ use crate::controllers::initializers::delete_unchanged;
 use crate::controllers::{ControllerError, Result};
 
 pub const FIELD_MANAGER: &str = "kubeveil";
+
+pub fn digest(value: &Value) -> String {
+    let digest = aws_lc_rs::digest::digest(&SHA256, value.to_string().as_bytes());
+    let head = digest.as_ref().first_chunk().copied().unwrap_or_default();
+    format!("{:016x}", u64::from_be_bytes(head))
+}
 
 #[derive(Clone, Copy)]
 pub struct Api<'a>(pub &'a Upstream);

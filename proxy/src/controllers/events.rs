@@ -1,10 +1,9 @@
-//! Kubernetes Events about namespaces and their requesters.
+//! Kubernetes Events about what the controllers did.
 
 use kubeveil_filters::profiles::Live;
 use serde_json::json;
 
-use super::api::Api;
-use super::objects::digest;
+use super::api::{Api, digest};
 use crate::base::request::Resource;
 
 impl Api<'_> {
@@ -24,8 +23,8 @@ impl Api<'_> {
                 "apiVersion": about.0["apiVersion"], "kind": about.0["kind"],
                 "namespace": home, "name": about.name(), "uid": uid,
             },
-            "type": if matches!(reason, "Failed" | "Refused") { "Warning" } else { "Normal" },
-            "reason": format!("Profile{reason}"),
+            "type": if reason.ends_with("Failed") || reason.ends_with("Refused") { "Warning" } else { "Normal" },
+            "reason": reason,
             "message": message,
             "source": {"component": "kubeveil"},
             "firstTimestamp": now, "lastTimestamp": now, "count": 1,

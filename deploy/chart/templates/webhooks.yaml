@@ -1,0 +1,70 @@
+{{- $webhooks := include "kubeveil.webhooks" . | fromJson }}
+{{- if include "kubeveil.hasWebhook" . }}
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  {{- include "kubeveil.clusterMetadata" . | nindent 2 }}
+  {{- if .Values.tls.certManager.enabled }}
+  annotations:
+    cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ include "kubeveil.name" . }}
+  {{- end }}
+webhooks:
+  {{- if $webhooks.route.enabled }}
+  - name: route.kubeveil.io
+    {{- include "kubeveil.webhook" (list . "/route") | nindent 4 }}
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    # For the containers that later webhooks add.
+    reinvocationPolicy: IfNeeded
+    namespaceSelector:
+      matchLabels: {kubeveil.io/route: "true"}
+    objectSelector:
+      matchExpressions:
+        - {key: kubeveil.io/route, operator: NotIn, values: ["false"]}
+        - {key: app.kubernetes.io/name, operator: NotIn, values: [kubeveil]}
+    rules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+  {{- end }}
+  {{- if $webhooks.initializers.enabled }}
+  {{- if not .Values.config.initializers }}
+    {{- fail "webhooks.initializers.enabled needs config.initializers" }}
+  {{- end }}
+  {{- $made := dict
+    "deployments.apps" (list "replicasets.apps") "replicasets.apps" (list "pods") "replicationcontrollers" (list "pods")
+    "statefulsets.apps" (list "controllerrevisions.apps" "pods") "daemonsets.apps" (list "controllerrevisions.apps" "pods")
+    "cronjobs.batch" (list "jobs.batch") "jobs.batch" (list "pods") }}
+  {{- $derived := list }}
+  {{- range .Values.config.derivedLabels }}
+    {{- $derived = append $derived .key }}
+  {{- end }}
+  {{- range $position, $rule := .Values.config.initializers }}
+  {{- $resources := concat $rule.resources $webhooks.initializers.dependents }}
+  {{- range $rule.resources }}
+    {{- $resources = concat $resources (get $made (lower .) | default list) }}
+  {{- end }}
+  - name: rule-{{ $position }}.initializers.kubeveil.io
+    {{- include "kubeveil.webhook" (list $ "/initializers") | nindent 4 }}
+      {{- if has "*" $resources }}
+      # The wildcard passes over what a cluster needs in order to run kubeveil at all.
+      - name: not-spared
+        expression: >-
+          !(request.resource.group in ["coordination.k8s.io", "events.k8s.io", "rbac.authorization.k8s.io", "apiextensions.k8s.io"]
+            || request.resource.resource in ["events", "nodes", "bindings", "mutatingwebhookconfigurations", "validatingwebhookconfigurations"])
+          || request.resource.resource + (request.resource.group == "" ? "" : "." + request.resource.group) in {{ toJson $resources | lower }}
+      {{- end }}
+    failurePolicy: {{ $webhooks.initializers.failurePolicy }}
+    timeoutSeconds: 10
+    namespaceSelector:
+      matchExpressions:
+        # Never this release's namespace, or its own pods could not start while it is down.
+        - key: kubernetes.io/metadata.name
+          operator: NotIn
+          values: {{ append (dig "exemptNamespaces" (list "kube-system") $rule) $.Release.Namespace | uniq | toJson }}
+        {{- include "kubeveil.matchExpressions" (list ($rule.namespaceSelector | default "") $derived) | indent 8 }}
+    rules:
+      {{- range $group, $plurals := include "kubeveil.byGroup" $resources | fromJson }}
+      - {operations: [CREATE], apiGroups: [{{ quote $group }}], apiVersions: ["*"], resources: {{ toJson $plurals }}}
+      {{- end }}
+  {{- end }}
+  {{- end }}
+{{- end }}

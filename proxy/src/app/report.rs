@@ -1,0 +1,70 @@
+//! What `kubeveil status` and `kubeveil top` share: asking the admin port, and wording its answer.
+
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use bytes::Bytes;
+use http::uri::Authority;
+use http_body_util::{BodyExt, Empty};
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::TokioExecutor;
+use serde::de::DeserializeOwned;
+
+pub const TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Output {
+    Table,
+    Json,
+}
+
+pub async fn fetch<T: DeserializeOwned>(address: &Authority, path: &str) -> anyhow::Result<T> {
+    let client = Client::builder(TokioExecutor::new()).build_http::<Empty<Bytes>>();
+    let get = async {
+        let reply = client
+            .get(format!("http://{address}{path}").parse()?)
+            .await?;
+        let (status, body) = (reply.status(), reply.collect().await?.to_bytes());
+        ensure!(
+            status.is_success(),
+            "{status}: {}",
+            String::from_utf8_lossy(&body).trim()
+        );
+        Ok(serde_json::from_slice(&body)?)
+    };
+    let report = async { tokio::time::timeout(TIMEOUT, get).await? };
+    report.await.with_context(|| {
+        format!("no report from {address}; is that a running proxy's --admin-listen?")
+    })
+}
+
+pub fn mebibytes(bytes: usize) -> String {
+    format!("{:.1}Mi", bytes as f64 / f64::from(1 << 20))
+}
+
+/// Clients choose some of these texts, and must not steer the reader's terminal with them.
+pub fn printable(text: &str) -> String {
+    match text {
+        "" => "-".to_owned(),
+        _ => text.replace(char::is_control, "?"),
+    }
+}
+
+/// What would turn the reads of `resource` that were forwarded for `reason` into hits.
+pub fn remedy(reason: &str, resource: &str) -> Option<String> {
+    Some(match reason {
+        "proxy-forbidden" => format!("let the proxy's identity list and watch {resource}"),
+        "max-memory" => format!("raise cache.maxMemory to hold {resource}"),
+        "max-stores" => format!("raise cache.maxStores to hold {resource}"),
+        "never" => format!("take {resource} out of cache.never"),
+        "filling" => format!("add {resource} to cache.preload"),
+        "unproven" | "initial-state" => "set cache.maxStaleness or --etcd-servers".to_owned(),
+        "unauthorized" => "grant the caller this read, or stop it from trying".to_owned(),
+        "media-type" => "have the client ask for JSON or protobuf".to_owned(),
+        "upgrade" => "have the client watch without a WebSocket".to_owned(),
+        "path" | "parameter" | "selector" => format!("have the client correct its {reason}"),
+        "feed-down" => "mend the proxy's connection to the apiserver".to_owned(),
+        "audit" => "make room for the audit log".to_owned(),
+        _ => return None,
+    })
+}

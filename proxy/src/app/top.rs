@@ -1,0 +1,232 @@
+//! `kubeveil top`: who loads the apiserver, summed over one or more proxies.
+
+use std::collections::HashMap;
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use futures::future::join_all;
+use http::uri::Authority;
+use serde_json::json;
+use tokio::process::Command;
+
+use super::report::{Output, TIMEOUT, fetch, mebibytes, printable, remedy};
+use super::{print, table};
+use crate::admin::{self, Top};
+use crate::server::CallerLoad;
+
+const REFRESH: Duration = Duration::from_secs(2);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The --admin-listen of the proxy to ask, on loopback; several are added up
+    #[arg(long, value_name = "ADDR", default_value = admin::DEFAULT_ADDRESS, value_delimiter = ',')]
+    admin_listen: Vec<Authority>,
+    /// How to print the report; a table refreshes while it goes to a terminal
+    #[arg(long, short, value_name = "FORMAT", default_value = "table")]
+    output: Output,
+    /// How many rows to show, up to 1000
+    #[arg(long, value_name = "N", default_value = "20")]
+    top: usize,
+    /// Add up the replicas in this namespace, by running `kubectl exec` in each
+    #[arg(long, short, value_name = "NAME")]
+    namespace: Option<String>,
+    /// The labels of those replicas
+    #[arg(
+        long,
+        short = 'l',
+        value_name = "LABELS",
+        default_value = "app.kubernetes.io/name=kubeveil",
+        requires = "namespace"
+    )]
+    selector: String,
+    /// The kubeconfig for kubectl
+    #[arg(long, value_name = "FILE", requires = "namespace")]
+    kubeconfig: Option<PathBuf>,
+    /// The context for kubectl
+    #[arg(long, value_name = "NAME", requires = "namespace")]
+    context: Option<String>,
+}
+
+/// The sum of the proxies that answered, and why the others did not.
+struct Sum {
+    callers: Vec<CallerLoad>,
+    failures: Vec<String>,
+    taken: Instant,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let mut sum = args.gather().await?;
+    if args.output == Output::Table && std::io::stdout().is_terminal() {
+        let mut earlier = None;
+        loop {
+            print(
+                [
+                    CLEAR_SCREEN.as_bytes(),
+                    &rows(&sum, earlier.as_ref(), args.top)?,
+                ]
+                .concat(),
+            )?;
+            sum.warn();
+            tokio::time::sleep(REFRESH).await;
+            earlier = Some(std::mem::replace(&mut sum, args.gather().await?));
+        }
+    }
+    sum.warn();
+    if args.output == Output::Table {
+        return Ok(print(rows(&sum, None, args.top)?)?);
+    }
+    let callers = sum.callers.iter().take(args.top).map(|row| {
+        let mut object = json!(row);
+        object["advice"] = advice(row).into();
+        object
+    });
+    Ok(print(format!(
+        "{:#}\n",
+        json!({"callers": callers.collect::<Vec<_>>()})
+    ))?)
+}
+
+impl Sum {
+    fn warn(&self) {
+        for failure in &self.failures {
+            eprintln!("kubeveil: left out: {}", printable(failure));
+        }
+    }
+}
+
+impl Args {
+    async fn gather(&self) -> anyhow::Result<Sum> {
+        let reports = match &self.namespace {
+            Some(namespace) => self.ask_pods(namespace).await?,
+            None => join_all(self.admin_listen.iter().map(|it| fetch::<Top>(it, "/top"))).await,
+        };
+        let failures: Vec<_> = reports
+            .iter()
+            .filter_map(|it| Some(format!("{:#}", it.as_ref().err()?)))
+            .collect();
+        if failures.len() == reports.len() {
+            bail!("{}", failures.join("; "));
+        }
+        let callers = CallerLoad::merge(reports.into_iter().flatten().flat_map(|it| it.callers));
+        Ok(Sum {
+            callers,
+            failures,
+            taken: Instant::now(),
+        })
+    }
+
+    /// The report is served on loopback only, so the right to exec decides who may read it.
+    async fn ask_pods(&self, namespace: &str) -> anyhow::Result<Vec<anyhow::Result<Top>>> {
+        let list = [
+            "get",
+            "pods",
+            "--selector",
+            &self.selector,
+            "--field-selector=status.phase=Running",
+            "--output=name",
+        ];
+        let pods = self.kubectl(namespace, &list).await?;
+        ensure!(
+            !pods.trim().is_empty(),
+            "no pod with the labels {} runs in the namespace {namespace}",
+            self.selector
+        );
+        let addresses: Vec<_> = self.admin_listen.iter().map(Authority::as_str).collect();
+        let addresses = addresses.join(",");
+        let ask = async |pod: &str| {
+            let exec = [
+                "exec",
+                pod,
+                "--container=kubeveil",
+                "--",
+                "kubeveil",
+                "top",
+                "--output=json",
+                "--top=1000",
+                "--admin-listen",
+                &addresses,
+            ];
+            let report = self
+                .kubectl(namespace, &exec)
+                .await
+                .with_context(|| pod.to_owned())?;
+            Ok(serde_json::from_str(&report)?)
+        };
+        Ok(join_all(pods.lines().map(ask)).await)
+    }
+
+    async fn kubectl(&self, namespace: &str, args: &[&str]) -> anyhow::Result<String> {
+        let mut command = Command::new("kubectl");
+        command.args(
+            self.kubeconfig
+                .iter()
+                .flat_map(|it| ["--kubeconfig".as_ref(), it.as_os_str()]),
+        );
+        command.args(self.context.iter().flat_map(|it| ["--context", it]));
+        command
+            .args(["--namespace", namespace])
+            .args(args)
+            .kill_on_drop(true);
+        let output = tokio::time::timeout(2 * TIMEOUT, command.output())
+            .await
+            .context("kubectl")?
+            .context("cannot run kubectl")?;
+        ensure!(
+            output.status.success(),
+            "kubectl: {}",
+            String::from_utf8_lossy(&output.stderr).trim()
+        );
+        Ok(String::from_utf8(output.stdout)?)
+    }
+}
+
+/// What would make hits of most of the row's forwarded requests. `None` if it has none.
+fn advice(row: &CallerLoad) -> Option<String> {
+    Some(match row.reasons.iter().max_by_key(|(_, reads)| **reads) {
+        _ if row.forwarded == 0 => return None,
+        Some((reason, _)) => remedy(reason, &row.resource)
+            .unwrap_or_else(|| format!("nothing; the reason is {reason}")),
+        None => "nothing; only reads are cached".to_owned(),
+    })
+}
+
+/// With an `earlier` sum, each row also has the rate at which it is being forwarded now.
+fn rows(sum: &Sum, earlier: Option<&Sum>, count: usize) -> anyhow::Result<Vec<u8>> {
+    let before: HashMap<_, _> = earlier
+        .iter()
+        .flat_map(|it| &it.callers)
+        .map(|it| (it.key(), it.forwarded))
+        .collect();
+    let rows = sum.callers.iter().take(count).map(|row| {
+        let rate = earlier.map(|earlier| {
+            let more = row
+                .forwarded
+                .saturating_sub(before.get(&row.key()).copied().unwrap_or(0));
+            format!(
+                " (+{:.0}/s)",
+                more as f64 / (sum.taken - earlier.taken).as_secs_f64()
+            )
+        });
+        let bytes = match row.bytes < 1 << 20 {
+            true => format!("{}Ki", row.bytes.div_ceil(1 << 10)),
+            false => mebibytes(row.bytes as usize),
+        };
+        format!(
+            "{}\t{}\t{}\t{}\t{}\t{}{}\t{bytes}\t{:.2}s\t{}",
+            printable(row.user.as_deref().unwrap_or("")),
+            printable(&row.agent),
+            row.verb,
+            row.resource,
+            row.hits,
+            row.forwarded,
+            rate.unwrap_or_default(),
+            row.upstream_seconds,
+            advice(row).unwrap_or_default(),
+        )
+    });
+    let heading = "USER\tAGENT\tVERB\tRESOURCE\tHITS\tFORWARDED\tBYTES\tUPSTREAM\tFOR A HIT";
+    table(std::iter::once(heading.to_owned()).chain(rows))
+}

@@ -1,0 +1,182 @@
+//! Keeping a controller from making objects too early, or again and again.
+//!
+//! Every replica learns the same from its watch of the hidden objects, so any can answer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::StatusCode;
+use kubeveil_filters::initializers::{Marks, inherits_marks};
+use kubeveil_filters::profiles::Live;
+use kubeveil_filters::{Manifest, Rules};
+use moka::future::Cache;
+use serde_json::{Value, json};
+
+use crate::base::metrics::is_plain;
+use crate::client::{ClientError, Discovered, Upstream, UpstreamRequest};
+use crate::controllers::Result;
+use crate::controllers::api::Api;
+
+/// How long an owner's creates are refused after an initializer has refused one of its objects.
+/// A controller backs off only from a create that fails, and forgets that at the first success.
+pub const BACK_OFF: Duration = Duration::from_secs(30);
+const KEEP_UIDS: Duration = Duration::from_secs(600);
+const MAX_KEPT: u64 = 10_000;
+const MAX_MESSAGE: usize = 512;
+const METADATA: &str =
+    "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
+
+pub struct Owners {
+    /// By the owner's uid and the refused object's resource, what the initializer said.
+    refusals: Cache<(String, String), String>,
+    seen_pending: Cache<String, ()>,
+    /// A released object never becomes pending again.
+    released: Cache<String, ()>,
+    /// By `apiVersion` and `kind`.
+    kinds: Cache<(String, String), Option<Arc<Discovered>>>,
+}
+
+impl Default for Owners {
+    fn default() -> Self {
+        let uids = || {
+            Cache::builder()
+                .max_capacity(MAX_KEPT)
+                .time_to_idle(KEEP_UIDS)
+                .build()
+        };
+        Self {
+            refusals: Cache::builder()
+                .max_capacity(MAX_KEPT)
+                .time_to_live(BACK_OFF)
+                .build(),
+            seen_pending: uids(),
+            released: uids(),
+            kinds: Cache::builder()
+                .max_capacity(1024)
+                .time_to_live(BACK_OFF)
+                .build(),
+        }
+    }
+}
+
+fn refusal_of(object: &Manifest) -> Option<String> {
+    let marks = Marks::of(object)?;
+    let name = marks
+        .pending
+        .first()
+        .map_or("an initializer".to_owned(), |it| {
+            format!("the initializer {it:.253}")
+        });
+    Some(format!(
+        "{name} refused a dependent: {:.MAX_MESSAGE$}",
+        marks.refusal()?.message
+    ))
+}
+
+impl Owners {
+    /// Takes note of a hidden object of `resource`.
+    pub(super) async fn observe(&self, resource: &str, object: &Manifest) {
+        self.seen_pending.insert(object.uid().to_owned(), ()).await;
+        if let (Some(owner), Some(refusal)) = (object.controller_uid(), refusal_of(object)) {
+            self.refusals
+                .entry((owner, resource.to_owned()))
+                .or_insert(refusal)
+                .await;
+        }
+    }
+
+    /// Why the owner of the new `object` of `resource` must back off, if it must.
+    pub async fn recent_refusal(&self, resource: &str, object: &Manifest) -> Option<String> {
+        self.refusals
+            .get(&(object.controller_uid()?, resource.to_owned()))
+            .await
+    }
+
+    /// The refused object is gone in a moment, so `kubectl describe` shows the cause on its owner.
+    pub(super) async fn report_refusal(upstream: &Upstream, namespace: &str, object: &Manifest) {
+        if let (Some(owner), Some(refusal)) = (object.controller(), refusal_of(object)) {
+            let owner = Live(json!({
+                "apiVersion": owner["apiVersion"], "kind": owner["kind"],
+                "metadata": {"namespace": namespace, "name": owner["name"], "uid": owner["uid"]},
+            }));
+            Api(upstream)
+                .record_event(&owner, "InitializerRefused", &refusal, "")
+                .await;
+        }
+    }
+
+    /// Whether the new `dependent` was made from an owner that is pending, or was refused.
+    pub async fn is_pending(
+        &self,
+        upstream: &Upstream,
+        rules: &Rules,
+        namespace: &str,
+        dependent: &Manifest,
+    ) -> Result<bool> {
+        let Some(reference) = dependent.controller() else {
+            return Ok(false);
+        };
+        let [api_version, kind, name, uid] =
+            ["apiVersion", "kind", "name", "uid"].map(|key| reference[key].as_str().unwrap_or(""));
+        let is_copied = inherits_marks(dependent);
+        if matches!(name, "" | "." | "..") || (!is_copied && self.released.get(uid).await.is_some())
+        {
+            return Ok(false);
+        }
+        let Some(found) = self.with_rule(upstream, rules, api_version, kind).await? else {
+            return Ok(false);
+        };
+        // Read afresh: the owner's controller learns of it at the same moment as the watch here.
+        let path = found
+            .resource
+            .path(if found.is_namespaced { namespace } else { "" }, name);
+        let reply = upstream
+            .fetch_own(UpstreamRequest::get(path).accept(METADATA))
+            .await?;
+        let stored = match reply.status {
+            StatusCode::NOT_FOUND => Value::Null,
+            _ => reply.success()?.json()?,
+        };
+        let owner = Manifest::Json(stored);
+        if uid.is_empty() || owner.uid() != uid || owner.is_being_deleted() {
+            return Ok(self.seen_pending.contains_key(uid));
+        }
+        if Marks::of(&owner).is_some_and(|marks| marks.hide()) {
+            return Ok(true);
+        }
+        self.released.insert(uid.to_owned(), ()).await;
+        // The controller has yet to see what the initializers changed.
+        Ok(is_copied && !inherits_marks(&owner))
+    }
+
+    /// The resource of this kind, if it has a rule.
+    async fn with_rule(
+        &self,
+        upstream: &Upstream,
+        rules: &Rules,
+        api_version: &str,
+        kind: &str,
+    ) -> Result<Option<Arc<Discovered>>> {
+        let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+        let is_of_group =
+            |name: &&str| *name == "*" || name.split_once('.').map_or("", |it| it.1) == group;
+        if ![group, version, kind].into_iter().all(is_plain)
+            || !rules.initialized_resources().iter().any(is_of_group)
+        {
+            return Ok(None);
+        }
+        let key = (api_version.to_owned(), kind.to_owned());
+        let found = match self.kinds.get(&key).await {
+            Some(known) => known,
+            None => {
+                let found = match upstream.discover_kind(api_version, kind).await {
+                    Err(ClientError::NotServed(_)) => None,
+                    found => Some(Arc::new(found?)),
+                };
+                self.kinds.insert(key, found.clone()).await;
+                found
+            }
+        };
+        Ok(found.filter(|it| rules.of(it.resource.name()).has_initializers()))
+    }
+}

@@ -1,0 +1,62 @@
+//! What the write path and the webhook both do to a new object.
+
+use kubeveil_filters::initializers::{NewObject, mark_new, selects_namespaces};
+use kubeveil_filters::{Manifest, Rules, Status};
+
+use super::error::Result;
+use crate::cacher::Cacher;
+use crate::client::Upstream;
+use crate::controllers::initializers::BACK_OFF;
+
+/// The first minor version in which scheduling gates are on.
+const GATES_FROM: u32 = 27;
+
+/// The initializers that the rules make `object` wait for.
+pub async fn by_rules(
+    cacher: &Cacher,
+    rules: &Rules,
+    resource: &str,
+    namespace: &str,
+    object: &Manifest,
+) -> Result<Vec<String>> {
+    // Read afresh: a namespace is often labelled just before its first object is made.
+    let found = match selects_namespaces(rules.config(), resource) && !namespace.is_empty() {
+        true => cacher.fetch_namespace(namespace).await?,
+        false => None,
+    };
+    let new = NewObject {
+        resource,
+        namespace,
+        namespace_labels: found.as_ref().map(|it| it.labels()),
+        object,
+    };
+    Ok(new.initializers(rules.config()))
+}
+
+pub fn mark(
+    upstream: &Upstream,
+    resource: &str,
+    object: &mut Manifest,
+    pending: Vec<String>,
+) -> Result<()> {
+    let lacks_gates = (1..GATES_FROM).contains(&upstream.minor_version());
+    Ok(mark_new(
+        object,
+        pending,
+        resource == "pods" && !lacks_gates,
+    )?)
+}
+
+pub fn needs_initialize(resource: &str, name: &str, what: &str) -> Status {
+    Status::forbidden(
+        resource,
+        name,
+        &format!("{what} denied: it needs the verb \"initialize\""),
+    )
+}
+
+/// The refusal that makes a controller back off.
+pub fn back_off(resource: &str, object: &Manifest, cause: &str) -> Status {
+    let why = format!("its owner may create no more for up to {BACK_OFF:?}, because {cause}");
+    Status::forbidden(resource, object.name(), &why)
+}

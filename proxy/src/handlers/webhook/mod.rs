@@ -1,0 +1,217 @@
+//! The admission webhooks, which reach the requests that bypass the proxy.
+//!
+//! Anyone can send a review. So answering one writes nothing, and an answer quotes only the review.
+
+mod initializers;
+mod route;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use futures::StreamExt;
+use http::{Method, Request, Response};
+use http_body_util::BodyExt;
+use k8s_openapi::api::authentication::v1::UserInfo;
+use kubeveil_cache::wire::Encoding;
+use kubeveil_filters::Status;
+use kubeveil_filters::config::Name;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, timeout_at};
+
+use super::error::{ApiError, Result};
+use super::write::parsed_size;
+use crate::auth::Authorizer;
+use crate::base::body::{self, Body};
+use crate::base::memory::Charge;
+use crate::base::metrics::{Metrics, is_plain};
+use crate::base::request::Resource;
+use crate::base::rules::CurrentRules;
+use crate::cacher::Cacher;
+use crate::client::{JSON, Upstream};
+use crate::controllers::Bundles;
+use crate::controllers::initializers::InitializerController;
+
+const API_VERSION: &str = "admission.k8s.io/v1";
+const KIND: &str = "AdmissionReview";
+/// An object of 3 MiB in protobuf is larger in JSON.
+const MAX_REVIEW: usize = 7 << 20;
+/// Below the 10 s that the apiserver waits by default.
+const TIME_LIMIT: Duration = Duration::from_secs(8);
+/// Reviews that may be asking the apiserver at once.
+static LOOK_UPS: Semaphore = Semaphore::const_new(16);
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct AdmissionReview {
+    api_version: String,
+    kind: String,
+    request: AdmissionRequest,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct AdmissionRequest {
+    uid: String,
+    operation: String,
+    resource: GroupVersionResource,
+    #[serde(default)]
+    sub_resource: String,
+    #[serde(default)]
+    namespace: String,
+    #[serde(default)]
+    user_info: UserInfo,
+    #[serde(default)]
+    object: Value,
+}
+
+#[derive(Deserialize)]
+struct GroupVersionResource {
+    #[serde(default)]
+    group: String,
+    version: String,
+    resource: String,
+}
+
+impl AdmissionRequest {
+    fn parse(body: &[u8]) -> Result<Self, Status> {
+        let malformed = |why: &str| {
+            Status::bad_request(format!("the AdmissionReview is malformed: {why:.200}"))
+        };
+        let review: AdmissionReview =
+            serde_json::from_slice(body).map_err(|it| malformed(&it.to_string()))?;
+        let request = review.request;
+        if (&*review.api_version, &*review.kind) != (API_VERSION, KIND) {
+            Err(malformed("it is no AdmissionReview of admission.k8s.io/v1"))
+        } else if request.uid.is_empty() {
+            Err(malformed("request.uid is empty"))
+        } else if !is_plain(request.resource().name())
+            || !(request.namespace.is_empty() || Name::is_legal(&request.namespace))
+        {
+            Err(malformed(
+                "request.resource or request.namespace is no legal name",
+            ))
+        } else if request.creates() && !request.object.is_object() {
+            Err(malformed("request.object is no object"))
+        } else {
+            Ok(request)
+        }
+    }
+
+    fn creates(&self) -> bool {
+        self.operation == "CREATE" && self.sub_resource.is_empty()
+    }
+
+    fn resource(&self) -> Resource {
+        let it = &self.resource;
+        Resource::new(&it.group, &it.version, &it.resource)
+    }
+}
+
+enum Verdict {
+    Unchanged,
+    /// The object is to be stored so.
+    Changed(Value),
+    /// It is allowed as it is, and its creator is told this.
+    Warned(&'static str),
+    Refused(Status),
+}
+
+impl Verdict {
+    fn answer(self, request: &AdmissionRequest) -> Value {
+        let mut response =
+            json!({"uid": request.uid, "allowed": !matches!(self, Self::Refused(_))});
+        match self {
+            Self::Changed(object) if object != request.object => {
+                let patch = json_patch::diff(&request.object, &object);
+                response["patchType"] = "JSONPatch".into();
+                response["patch"] = BASE64_STANDARD.encode(patch.to_string()).into();
+            }
+            Self::Unchanged | Self::Changed(_) => {}
+            Self::Warned(warning) => response["warnings"] = json!([warning]),
+            Self::Refused(status) => {
+                response["status"] =
+                    serde_json::from_slice(&status.to_body(Encoding::Json)).unwrap_or_default()
+            }
+        }
+        json!({"apiVersion": API_VERSION, "kind": KIND, "response": response})
+    }
+}
+
+pub struct WebhookHandler {
+    pub upstream: Arc<Upstream>,
+    pub authorizer: Arc<Authorizer>,
+    pub cacher: Arc<Cacher>,
+    pub initializers: Arc<InitializerController>,
+    pub bundles: Arc<Bundles>,
+    pub rules: Arc<CurrentRules>,
+    pub metrics: Arc<Metrics>,
+}
+
+impl WebhookHandler {
+    /// An error leaves the outcome to the webhook's failure policy.
+    pub async fn serve(
+        &self,
+        request: Request<Body>,
+        mut charge: Charge,
+    ) -> Result<Response<Body>> {
+        let (deadline, (head, body)) = (Instant::now() + TIME_LIMIT, request.into_parts());
+        let is_route = match (head.uri.path(), &head.method) {
+            ("/route", &Method::POST) => true,
+            ("/initializers", &Method::POST) => false,
+            ("/route" | "/initializers", _) => {
+                return Err(Status::new(405, "MethodNotAllowed", "a review is a POST").into());
+            }
+            _ => return Err(Status::new(404, "NotFound", "try /initializers or /route").into()),
+        };
+        let too_slow = |_| {
+            Status::new(
+                408,
+                "Timeout",
+                format!("the review did not arrive within {TIME_LIMIT:?}"),
+            )
+        };
+        let body = timeout_at(deadline, read(body, &mut charge))
+            .await
+            .map_err(too_slow)??;
+        charge.grow(parsed_size(&body)).await?;
+        let request = AdmissionRequest::parse(&body)?;
+        let judged = timeout_at(deadline, async {
+            match is_route {
+                _ if !request.creates() => Ok(Verdict::Unchanged),
+                true => self.route(&request).await,
+                false => self.initialize(&request).await,
+            }
+        });
+        let verdict = match judged
+            .await
+            .unwrap_or_else(|_| Err(ApiError::Unavailable("the apiserver is slow".to_owned())))
+        {
+            Ok(verdict) => verdict,
+            Err(error @ ApiError::Manifest(_)) => return Err(error),
+            Err(error) => {
+                tracing::warn!("cannot answer a review at {}: {error}", head.uri.path());
+                return Err(ApiError::Unavailable("its log has the cause".to_owned()));
+            }
+        };
+        Ok(body::ok(
+            JSON,
+            body::full(verdict.answer(&request).to_string()),
+        ))
+    }
+}
+
+async fn read(body: Body, charge: &mut Charge) -> Result<Vec<u8>> {
+    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+    while let Some(chunk) = chunks.next().await {
+        let chunk = chunk.map_err(|error| Status::bad_request(error.to_string()))?;
+        if bytes.len() + chunk.len() > MAX_REVIEW {
+            return Err(ApiError::TooLarge(MAX_REVIEW));
+        }
+        charge.grow(chunk.len()).await?;
+        bytes.extend_from_slice(&chunk);
+    }
+    Ok(bytes)
+}

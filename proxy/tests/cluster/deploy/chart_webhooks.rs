@@ -1,0 +1,204 @@
+//! The chart's webhooks, and the certificate that it makes.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+use super::chart::{of_kind, rendered};
+use super::container::{Container, by_name, each, files_of};
+use super::helm::helm;
+use super::in_cluster::AccountVolume;
+use super::{pod_of, token_of};
+use crate::support::*;
+use crate::webhooks::{CONFIGURATIONS, ROUTE, until_called};
+
+async fn upgrade(cluster: &Cluster, ns: &Namespace, values: &Value) -> Value {
+    let kubeconfig = cluster.kubeconfig(&cluster.plane.admin());
+    let args = [
+        "upgrade",
+        "--install",
+        "--kubeconfig",
+        kubeconfig.to_str().unwrap(),
+        "-n",
+        &ns.name,
+        "kubeveil",
+    ];
+    helm(&args, values).await.ok();
+    cluster
+        .json(ns.path("secrets/kubeveil-generated-tls"))
+        .await["data"]
+        .take()
+}
+
+fn text(encoded: &Value) -> String {
+    String::from_utf8(BASE64_STANDARD.decode(encoded.as_str().unwrap()).unwrap()).unwrap()
+}
+
+#[tokio::test]
+async fn both_work_with_the_charts_own_certificate_and_rights() {
+    let cluster = Cluster::private(&[]).await;
+    let ns = cluster.namespace().await;
+    let values = json!({
+        "webhooks": {"route": {"enabled": true}, "initializers": {"enabled": true, "failurePolicy": "Fail"}},
+        "config": {"initializers": [
+            {"name": "a.example.com", "resources": ["pods", "deployments.apps"], "namespaceSelector": "team in (a, b),!off"},
+            {"name": "b.example.com", "resources": ["*"], "namespaceSelector": "team=all"},
+        ]},
+    });
+    let first = upgrade(&cluster, &ns, &values).await;
+    assert_eq!(upgrade(&cluster, &ns, &values).await, first);
+    let rotated = upgrade(&cluster, &ns, &values.clone().with("tls.generation", 2)).await;
+    assert_ne!(rotated["tls.key"], first["tls.key"]);
+
+    // With the proxy down and `Fail`, only what a rule selects is refused.
+    let namespace = async |team: &str| {
+        cluster
+            .namespace_from(
+                named(&unique("test"))
+                    .labelled(ROUTE, "true")
+                    .labelled("team", team),
+            )
+            .await
+    };
+    let other = namespace("c").await;
+    cluster.create(other.pods(), pod("free")).await;
+    cluster
+        .patch(other.itself(), json!({}).labelled("team", "a"))
+        .await;
+    cluster
+        .answers(
+            Request::post(other.pods(), &pod("held")).query("dryRun", "All"),
+            500,
+        )
+        .await;
+    cluster
+        .patch(
+            ns.itself(),
+            json!({}).labelled("team", "a").labelled(ROUTE, "true"),
+        )
+        .await;
+    let spec = pod_of(&cluster, &ns, "kubeveil").await;
+
+    let account = AccountVolume::new(&cluster, &ns, &token_of(&cluster, &ns, "kubeveil").await);
+    let container = Container::new(&cluster, &spec["containers"][0]);
+    container.mount(&cluster, &ns, &spec).await;
+    let config = container.path("/etc/kubeveil/config/config.yaml");
+    let folder = container.path("/etc/kubeveil/tls");
+    let moved = std::fs::read_to_string(&config)
+        .unwrap()
+        .replace("/etc/kubeveil/tls", folder.to_str().unwrap());
+    std::fs::write(config, moved).unwrap();
+    let process = container.start(&cluster, Some(&account)).await;
+    // A client that loaded the CAs before the rotation trusts the new certificate.
+    let earlier = Endpoint {
+        ca_pem: Some(text(&first["ca.crt"])),
+        ..container.endpoint.clone()
+    };
+    Api::new(&earlier, &cluster.plane.admin())
+        .json("/version")
+        .await;
+
+    // No Service is routed here.
+    let path = format!("{CONFIGURATIONS}/kubeveil.{}", ns.name);
+    let mut registered = cluster.json(&path).await;
+    let service = cluster.json(ns.path("services/kubeveil")).await;
+    for webhook in registered["webhooks"].as_array_mut().unwrap() {
+        let target = webhook["clientConfig"]["service"].take();
+        assert_eq!(
+            target["port"],
+            by_name(&service["spec"]["ports"], "webhook")["port"]
+        );
+        webhook["clientConfig"]["url"] = format!(
+            "{}{}",
+            container.webhooks.url(),
+            target["path"].as_str().unwrap()
+        )
+        .into();
+    }
+    cluster.json(Request::put(&path, &registered)).await;
+    until_called(&cluster, &other, "kubeveil-root-ca.crt").await;
+    let created = cluster.create(other.pods(), pod("held")).await;
+    assert_eq!(
+        created.annotation("kubeveil.io/pending-initializers"),
+        Some("a.example.com")
+    );
+    let host = by_name(
+        &created["spec"]["containers"][0]["env"],
+        "KUBERNETES_SERVICE_HOST",
+    );
+    assert_eq!(host["value"], format!("kubeveil.{}.svc", ns.name));
+    let opted_out = pod("skips").annotated("kubeveil.io/pending-initializers", "");
+    assert_eq!(
+        cluster
+            .create(other.pods(), opted_out)
+            .await
+            .label("kubeveil.io/uninitialized"),
+        None
+    );
+    assert!(!process.log().contains("is forbidden"), "{}", process.log());
+
+    let own = cluster.called_by(&Credential::Token(
+        token_of(&cluster, &ns, "kubeveil").await,
+    ));
+    let other_map = Request::apply(
+        other.path("configmaps/other"),
+        "kubeveil",
+        &config_map("other"),
+    );
+    assert_eq!(own.send(other_map).await.status, 403);
+
+    drop(process);
+    let kubectl = cluster.kubectl_with(cluster.kubeconfig(&cluster.plane.admin()));
+    run(
+        kubectl.client(kubeveil_local::helm().unwrap()).args([
+            "uninstall",
+            "-n",
+            &ns.name,
+            "kubeveil",
+        ]),
+        "",
+    )
+    .await
+    .ok();
+    cluster
+        .answers(Request::post(other.pods(), &pod("after")), 201)
+        .await;
+}
+
+#[tokio::test]
+async fn a_secret_that_is_created_after_the_install_replaces_the_charts_certificate() {
+    let cluster = cluster().await;
+    let ns = cluster.namespace().await;
+    let generated = upgrade(cluster, &ns, &json!({})).await;
+    let spec = pod_of(cluster, &ns, "kubeveil").await;
+    let served = async || {
+        let files = files_of(cluster, &ns, by_name(&spec["volumes"], "tls")).await;
+        files.into_iter().rfind(|it| it.0 == "tls.crt").unwrap().1
+    };
+    assert_eq!(served().await, text(&generated["tls.crt"]).as_bytes());
+    cluster
+        .create(
+            ns.path("secrets"),
+            named("kubeveil-tls").with("stringData", json!({"tls.crt": "own"})),
+        )
+        .await;
+    assert_eq!(served().await, b"own");
+}
+
+#[tokio::test]
+async fn a_load_balancer_does_not_publish_the_webhooks() {
+    let objects = rendered(
+        json!({"service": {"type": "LoadBalancer"}, "webhooks": {"route": {"enabled": true}}}),
+    )
+    .await;
+    let called = &of_kind(&objects, "MutatingWebhookConfiguration")["webhooks"][0]["clientConfig"]
+        ["service"]["name"];
+    let services: Vec<_> = objects
+        .iter()
+        .filter(|it| it["kind"] == "Service")
+        .collect();
+    assert_eq!(services.len(), 2);
+    for service in services {
+        let has_port = each(&service["spec"]["ports"]).any(|it| it["name"] == "webhook");
+        assert_eq!(has_port, service["spec"]["type"] != "LoadBalancer");
+        assert_eq!(has_port, service["metadata"]["name"] == *called);
+    }
+}
