@@ -1,4 +1,4 @@
-# Runs kubeveil beside kube-apiserver, on loopback. See docs/deployment.md.
+# Runs kubeveil beside kube-apiserver, on loopback. See docs/guides/kubeadm.md.
 # A JSON patch, since a strategic one would put kubeveil ahead of the apiserver's container.
 - op: add
   path: /spec/containers/-

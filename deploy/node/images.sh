@@ -48,7 +48,8 @@ build_kubeveil() {
 }
 
 build_images() {
-  local folder program settings=() setting
+  local folder program settings=() setting version
+  version=$(sed -n 's/^appVersion: //p' deploy/chart/Chart.yaml)
   # Like a distroless image, it has the C library and no shell.
   folder=$(folder_with "$CARGO_HOME/bin/cargo")
   rm "$folder/usr/local/bin/cargo"
@@ -62,7 +63,7 @@ build_images() {
     settings+=(--env "$setting")
   done
   assemble builder scratch "$folder" "${settings[@]}"
-  build_kubeveil "$(sed -n 's/^appVersion: //p' deploy/chart/Chart.yaml)" "$CHECKOUT"
+  build_kubeveil "$version" "$CHECKOUT"
   build_kubeveil "$EARLIER_RELEASE" "$CACHE/$EARLIER_RELEASE"
 
   for program in kube-{apiserver,controller-manager,scheduler}:"v$KUBERNETES_VERSION" etcd:3.4.16 coredns:local; do
@@ -76,6 +77,7 @@ build_images() {
     assemble "$program" localhost/base "$folder" --cmd '["sh", "-c", "trap exit TERM; sleep 999999 & wait"]'
     import_image "localhost/$program"
   done
+  ctr --namespace k8s.io images tag localhost/tools:local "registry.k8s.io/kubectl:v$KUBERNETES_VERSION" >/dev/null
   # The manual's commands also run it outside a pod.
-  cp "$(buildah mount "$(buildah from localhost/kubeveil:0.1.0)")/usr/local/bin/kubeveil" /usr/local/bin
+  cp "$(buildah mount "$(buildah from "localhost/kubeveil:$version")")/usr/local/bin/kubeveil" /usr/local/bin
 }

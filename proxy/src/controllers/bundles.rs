@@ -74,7 +74,7 @@ impl State {
                 self.labelled.extend(it.metadata.name)
             }
             Event::Apply(it) | Event::InitApply(it) | Event::Delete(it) => {
-                drop(self.labelled.remove(&it.metadata.name.unwrap_or_default()))
+                self.labelled.remove(&it.metadata.name.unwrap_or_default());
             }
             Event::InitDone => {}
         }

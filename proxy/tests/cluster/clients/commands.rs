@@ -100,7 +100,7 @@ impl Side {
                 .kubectl
                 .command(format!("-n {name} {}", part.replace("SIDE", name)));
             command
-                .env("KUBE_EDITOR", r#"sed -i /^\s\sa:/s/:.*/:\x20edited/"#)
+                .env("KUBE_EDITOR", "sed -i '/^  a:/s/:.*/: edited/'")
                 .current_dir(folder);
             output = Some(run(&mut command, &output.map(Output::ok).unwrap_or_default()).await);
         }

@@ -117,6 +117,83 @@ async fn the_configuration_page_has_every_command_flag_and_key() {
     );
 }
 
+#[tokio::test]
+async fn the_guide_to_initializers_works_as_it_is_written() {
+    let cluster = Cluster::private(&[]).await;
+    let page = read("docs/guides/initializer.md");
+    let blocks = page.split("```").filter_map(|it| it.strip_prefix("sh\n"));
+    let folder = tempfile::tempdir().unwrap();
+    std::os::unix::fs::symlink(checked_out("deploy"), folder.path().join("deploy")).unwrap();
+    // The default ports may be taken on this machine.
+    let serve = "kubeveil() { [[ $1 != serve ]] || exec kubeveil \"$@\" --listen=127.0.0.1:0 --admin-listen=127.0.0.1:0; command kubeveil \"$@\"; }\n";
+    let programs = [
+        PathBuf::from(KUBEVEIL),
+        cluster.plane.binaries().path("kubectl").unwrap(),
+    ];
+    let [own, kubectl] = programs.each_ref().map(|it| it.parent().unwrap().display());
+    let mut bash = cluster
+        .kubectl_with(cluster.kubeconfig(&cluster.plane.admin()))
+        .client("unshare");
+    // Its background jobs end with it, however it ends.
+    bash.args(["--map-root-user", "--pid", "--kill-child", "bash", "-ec"])
+        .arg(serve.to_owned() + &blocks.collect::<String>())
+        .env(
+            "PATH",
+            format!("{own}:{kubectl}:{}", std::env::var("PATH").unwrap()),
+        )
+        .current_dir(&folder);
+    if !*crate::deploy::in_cluster::CAN_MOUNT {
+        return;
+    }
+    let output = run(&mut bash, "").await;
+    assert!(output.stderr.contains("No resources found"), "{output:?}");
+    let printed = output.ok();
+    let is_pending = |line: &str| line.contains(" first ") && line.ends_with("sidecar.example.com");
+    assert!(
+        printed.lines().any(is_pending) && printed.contains("sidecar nginx"),
+        "{printed}"
+    );
+}
+
+#[test]
+fn every_link_in_the_manual_leads_somewhere() {
+    let pages = ["README.md", "CONTRIBUTING.md", "bench/README.md", "docs"].map(checked_out);
+    let pages = pages.iter().flat_map(|it| files_under(it));
+    for page in pages.filter(|it| it.extension().is_some_and(|it| it == "md")) {
+        let text = std::fs::read_to_string(&page).unwrap();
+        let links = text
+            .split("](")
+            .skip(1)
+            .filter_map(|it| it.split(')').next());
+        for link in links.filter(|it| !it.starts_with("https:")) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() {
+                page.clone()
+            } else {
+                page.with_file_name(file)
+            };
+            let is_heading = |line: &str| {
+                let words = line.to_lowercase().replace(
+                    |it: char| !it.is_alphanumeric() && it != ' ' && it != '-',
+                    "",
+                );
+                line.starts_with('#') && words.trim().replace(' ', "-") == anchor
+            };
+            let has_anchor = || {
+                std::fs::read_to_string(&target)
+                    .unwrap()
+                    .lines()
+                    .any(is_heading)
+            };
+            assert!(
+                target.exists() && (anchor.is_empty() || has_anchor()),
+                "{}: {link}",
+                page.display()
+            );
+        }
+    }
+}
+
 #[test]
 fn the_operations_page_has_every_reason_to_forward() {
     let (page, source) = (

@@ -15,7 +15,16 @@
 //!
 //! Tests run side by side on the shared control plane, so each keeps to namespaces, users and
 //! custom resources of its own. One that needs controllers or breaks a server takes a
-//! [`Cluster::private`].
+//! [`Cluster::private`]. A [`Relay`] slows, cuts or silences the network, a [`Tap`] tampers with one
+//! resource's lists and watches, and an [`OrderedConnection`] makes requests arrive in order.
+//!
+//! These are the usual races:
+//!
+//! - A read at `resourceVersion=0` may miss the last write on both servers alike, and `agree` then
+//!   passes on the old state. Wait with `lists` or `answers` first.
+//! - A store's history starts when it is filled. `warm` it before the write whose version a watch
+//!   starts from.
+//! - To show that something sends no event, make a visible change after it and `expect` that.
 
 mod api;
 mod cluster;

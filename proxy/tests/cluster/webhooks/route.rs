@@ -13,7 +13,9 @@ const BUNDLE: &str = "kubeveil-root-ca.crt";
 
 /// A pod whose container mounts `volume` at `path`.
 fn mounting(path: &str, volume: Value) -> Value {
-    let mut pod = pod(&unique("pod")).with("spec.volumes", json!([volume]));
+    let mut pod = pod(&unique("pod"))
+        .with("spec.volumes", json!([volume]))
+        .with("spec.serviceAccountName", "default");
     pod["spec"]["containers"][0]["volumeMounts"] =
         json!([{"name": volume["name"], "mountPath": path}]);
     pod
