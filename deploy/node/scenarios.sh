@@ -94,9 +94,9 @@ scenario_kubeadm() {
 }
 
 scenario_route() {
-  local host=(kubectl -n shop exec deploy/watcher -- printenv KUBERNETES_SERVICE_HOST)
+  local host=(kubectl -n shop exec deploy/watcher -- env)
   follow guides/managed-cluster.md "Install the proxy" "Start a client" "Route its namespace"
-  eventually prints '^kubeveil.kubeveil.svc$' "${host[@]}"
+  eventually prints '^KUBERNETES_SERVICE_HOST=kubeveil.kubeveil.svc$' "${host[@]}"
   eventually has_hits system:serviceaccount:shop:default kubeveil top -n kubeveil
   follow guides/managed-cluster.md "See the result"
 
@@ -116,7 +116,7 @@ scenario_route() {
   kubectl label namespace kube-system kubeveil kubeveil.io/route-
 
   follow guides/managed-cluster.md "Go back"
-  eventually prints '^10\.96\.0\.1$' "${host[@]}"
+  eventually prints '^KUBERNETES_SERVICE_HOST=10.96.0.1$' "${host[@]}"
   prints watcher kubectl -n shop exec deploy/watcher -- kubectl get pods
   kubectl delete namespace shop --wait=false
 }

@@ -224,7 +224,7 @@ fn rows(sum: &Sum, earlier: Option<&Sum>, count: usize) -> anyhow::Result<Vec<u8
             row.forwarded,
             rate.unwrap_or_default(),
             row.upstream_seconds,
-            advice(row).unwrap_or_default(),
+            advice(row).unwrap_or_else(|| "-".to_owned()),
         )
     });
     let heading = "USER\tAGENT\tVERB\tRESOURCE\tHITS\tFORWARDED\tBYTES\tUPSTREAM\tFOR A HIT";
