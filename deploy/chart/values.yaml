@@ -129,7 +129,7 @@ resources:
     memory: 2Gi
 
 # Flags for `kubeveil serve`, which override the chart's. Pods that have only IPv6 need
-# ["--listen=[::]:8443", "--admin-listen=[::]:8444"].
+# ["--listen=[::]:8443", "--admin-listen=[::]:8444"], and with a webhook "--webhook-listen=[::]:9443".
 extraArgs: []
 podAnnotations: {}
 podLabels: {}

@@ -24,6 +24,10 @@ const ACCOUNT_VOLUME: &str = "kube-api-access-";
 const OWN_VOLUME: &str = "kubeveil-root-ca";
 const CONTAINERS: [&str; 2] = ["initContainers", "containers"];
 
+/// Routing takes the product of these in time, and anyone can send a review.
+const MAX_CONTAINERS: usize = 128;
+const MAX_MOUNTS_AND_SOURCES: usize = 2048;
+
 fn each(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
@@ -35,9 +39,17 @@ fn text(value: &Value) -> &str {
 /// Whether `pod` must go on calling the apiserver itself.
 pub fn is_exempt(pod: &Value, route: &Route) -> bool {
     let (labels, spec) = (&pod["metadata"]["labels"], &pod["spec"]);
-    let mut containers = CONTAINERS.iter().flat_map(|list| each(&spec[list]));
+    let containers = || CONTAINERS.iter().flat_map(|list| each(&spec[list]));
+    let mounts = containers().flat_map(|it| each(&it["volumeMounts"]));
+    let sources =
+        each(&spec["volumes"]).flat_map(|it| each(&it["projected"]["sources"]).chain([it]));
+    if containers().count() > MAX_CONTAINERS
+        || mounts.chain(sources).count() > MAX_MOUNTS_AND_SOURCES
+    {
+        return true;
+    }
     let is_kubeveil = labels["app.kubernetes.io/name"] == "kubeveil"
-        || containers.any(|it| it["name"] == "kubeveil");
+        || containers().any(|it| it["name"] == "kubeveil");
     let is_dns = ["k8s-app", "app.kubernetes.io/name"].iter().any(|key| {
         matches!(
             text(&labels[key]),

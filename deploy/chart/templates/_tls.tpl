@@ -47,7 +47,7 @@ Secret, and its `files` if the chart makes it. All templates must see the same r
     {{- if or (not .Values.tls.secretName) (include "kubeveil.hasWebhook" .) }}
       {{- $own = (lookup "v1" "Secret" .Release.Namespace $tls.secret).data | default dict }}
     {{- end }}
-    {{- if or $own .Values.tls.secretName }}
+    {{- if or $own .Values.tls.secretName (include "kubeveil.webhooks" . | fromJson).caBundle }}
       {{- $_ := set $tls "caFile" (and $own (not (get $own "ca.crt")) | empty | ternary "ca.crt" "tls.crt") }}
       {{- $_ := set $tls "ca" (get $own $tls.caFile | b64dec) }}
     {{- else }}

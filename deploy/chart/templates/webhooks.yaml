@@ -1,5 +1,8 @@
 {{- $webhooks := include "kubeveil.webhooks" . | fromJson }}
 {{- if include "kubeveil.hasWebhook" . }}
+{{- if has (int $webhooks.port) (list 8443 8444 (int .Values.service.port)) }}
+  {{- fail "webhooks.port must differ from service.port, 8443 and 8444" }}
+{{- end }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
@@ -37,12 +40,19 @@ webhooks:
   {{- range .Values.config.derivedLabels }}
     {{- $derived = append $derived .key }}
   {{- end }}
-  {{- range $position, $rule := .Values.config.initializers }}
-  {{- $resources := concat $rule.resources $webhooks.initializers.dependents }}
-  {{- range $rule.resources }}
-    {{- $resources = concat $resources (get $made (lower .) | default list) }}
+  {{- /* One review applies all rules, so those for the same namespaces share a webhook. */}}
+  {{- $byScope := dict }}
+  {{- range .Values.config.initializers }}
+    {{- $scope := pick . "namespaceSelector" "exemptNamespaces" | toJson }}
+    {{- $resources := concat (get $byScope $scope | default $webhooks.initializers.dependents) .resources }}
+    {{- range .resources }}
+      {{- $resources = concat $resources (get $made (lower .) | default list) }}
+    {{- end }}
+    {{- $_ := set $byScope $scope $resources }}
   {{- end }}
-  - name: rule-{{ $position }}.initializers.kubeveil.io
+  {{- range $scope, $resources := $byScope }}
+  {{- $rule := fromJson $scope }}
+  - name: scope-{{ sha256sum $scope | trunc 8 }}.initializers.kubeveil.io
     {{- include "kubeveil.webhook" (list $ "/initializers") | nindent 4 }}
       {{- if has "*" $resources }}
       # The wildcard passes over what a cluster needs in order to run kubeveil at all.

@@ -109,7 +109,8 @@ impl Marks {
         ]
     }
 
-    /// The merge patch that gives `object` these marks, provided that it has not changed. It never
+    /// The merge patch that gives `object` these marks, provided that it has not changed, or for
+    /// want of a version that it has not been replaced. It never
     /// takes a failure away, so a refused object that is un-hidden still says why it is going.
     pub fn patch(&self, object: &Value) -> Value {
         fn map(
@@ -123,6 +124,9 @@ impl Marks {
             "labels": map(self.labels().into_iter()),
             "annotations": map(annotations.filter(|(key, it)| *key != FAILURE || it.is_some())),
         }});
+        if object["metadata"]["resourceVersion"].is_null() {
+            patch["metadata"]["uid"] = object["metadata"]["uid"].clone();
+        }
         if !self.hide() && gate::holds(object) {
             patch["spec"] = json!({"schedulingGates": gate::others(object)});
         }

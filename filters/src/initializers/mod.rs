@@ -18,8 +18,8 @@ pub(crate) use marks::{check_name, original_shape};
 pub(crate) use matching::{MIRROR_POD, has_rule};
 pub use matching::{NewObject, selects_namespaces};
 pub use new_object::{
-    carries_marks, drop_inherited_marks, inherits_marks, mark_new, own_list, record_opt_out,
-    take_opt_out,
+    carries_marks, drop_inherited_marks, inherits_marks, is_revision, mark_new, own_list,
+    record_opt_out, take_opt_out,
 };
 pub use reconcile::{PendingObject, ReconcileAction};
 pub use writes::{Fault, Revision, keep_released, revise_pending};

@@ -26,7 +26,7 @@ pub(super) fn drop_annotations(object: &mut Manifest) -> Result<(), BadManifest>
 /// Kubernetes copies a workload's annotations to its revisions, and not its labels. What they say
 /// of initializers is about the workload, so it is taken off a new object of `resource`.
 pub fn drop_inherited_marks(resource: &str, object: &mut Manifest) -> Result<(), BadManifest> {
-    let is_revision = matches!(resource, "replicasets.apps" | "controllerrevisions.apps")
+    let is_revision = is_revision(resource)
         && (object.has_controller() || object.annotations().contains_key(REVISION));
     match is_revision && !object.labels().contains_key(UNINITIALIZED) {
         true => drop_annotations(object),
@@ -65,6 +65,11 @@ pub fn mark_new(
         true => gate::set(object, marks.hide()),
         false => Ok(()),
     }
+}
+
+/// Whether objects of `resource` get their annotations from their owner, and not from its template.
+pub fn is_revision(resource: &str) -> bool {
+    matches!(resource, "replicasets.apps" | "controllerrevisions.apps")
 }
 
 /// Whether `object` has a list and no label, as a revision has that was made from a pending workload.

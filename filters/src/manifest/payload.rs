@@ -26,7 +26,7 @@ impl Payload {
     }
 
     /// As [`parse`](Self::parse), with `duplicates` for a whole object in JSON. Also returns whether
-    /// any key occurs twice.
+    /// the apiserver might read it otherwise, as when a key occurs twice.
     pub fn read(
         content_type: &str,
         body: &[u8],
@@ -47,15 +47,15 @@ impl Payload {
                 return Ok((Self::Object(Manifest::from_protobuf(body)?), false));
             }
             "application/json-patch+json" => {
-                let (patch, has_duplicates) = as_map()?;
+                let (patch, is_ambiguous) = as_map()?;
                 let patch = serde_json::from_value(patch).map_err(syntax)?;
-                return Ok((Self::Operations(patch), has_duplicates));
+                return Ok((Self::Operations(patch), is_ambiguous));
             }
             _ => return Err(BadManifest::MediaType(media_type.to_owned())),
         };
         match read? {
-            (object @ Value::Object(_), has_duplicates) => {
-                Ok((kind(Manifest::Json(object)), has_duplicates))
+            (object @ Value::Object(_), is_ambiguous) => {
+                Ok((kind(Manifest::Json(object)), is_ambiguous))
             }
             _ => Err(syntax("it is not an object")),
         }

@@ -16,16 +16,18 @@ use super::{BadManifest, MAX_DEPTH, syntax};
 const MAX_COPIED: usize = 3 << 20;
 /// What a node counts for besides its text.
 const NODE_BYTES: usize = 32;
+const YAML_TAGS: &str = "tag:yaml.org,2002:";
 const MERGE_KEY: &str = "<<";
 
 struct Reader<I> {
     events: I,
     anchors: HashMap<usize, Value>,
     copied: usize,
-    has_duplicates: bool,
+    is_ambiguous: bool,
 }
 
-/// The first document, and whether any key in it occurs twice.
+/// The first document, and whether the apiserver might read it otherwise: if a key occurs twice, or
+/// it has a tag, or a character that only YAML 1.1 takes for a line break.
 pub(super) fn parse(body: &[u8]) -> Result<(Value, bool), BadManifest> {
     let text = std::str::from_utf8(body).map_err(syntax)?;
     let events = Parser::new_from_str(text.trim_start_matches('\u{feff}'));
@@ -33,10 +35,10 @@ pub(super) fn parse(body: &[u8]) -> Result<(Value, bool), BadManifest> {
         events: events.map(|it| it.map(|(event, _)| event).map_err(syntax)),
         anchors: HashMap::new(),
         copied: 0,
-        has_duplicates: false,
+        is_ambiguous: text.contains(['\u{85}', '\u{2028}', '\u{2029}']),
     };
     let root = reader.next()?.ok_or_else(|| syntax("it is empty"))?;
-    Ok((reader.node(root, 0)?, reader.has_duplicates))
+    Ok((reader.node(root, 0)?, reader.is_ambiguous))
 }
 
 /// The size of `value` in bytes, roughly, and its depth.
@@ -85,6 +87,7 @@ impl<'a, I: Iterator<Item = Result<Event<'a>, BadManifest>>> Reader<I> {
         if depth > MAX_DEPTH {
             return Err(BadManifest::Limit("levels of nesting", MAX_DEPTH));
         }
+        self.is_ambiguous |= start.tag().is_some();
         let anchor = start.anchor_id();
         let value = match start {
             Event::Scalar(text, style, _, tag) => scalar(&text, style, tag.as_deref())?,
@@ -116,7 +119,12 @@ impl<'a, I: Iterator<Item = Result<Event<'a>, BadManifest>>> Reader<I> {
     fn mapping(&mut self, depth: usize) -> Result<Map<String, Value>, BadManifest> {
         let mut members = Map::new();
         while let Some(key) = self.next()? {
-            let merges = key.scalar() == Some((MERGE_KEY, ScalarStyle::Plain));
+            let is_tagged = key
+                .tag()
+                .is_some_and(|it| it.suffix_in_namespace(YAML_TAGS).as_deref() == Some("merge"));
+            let merges = key.scalar().is_some_and(|(text, style)| {
+                text == MERGE_KEY && (is_tagged || style == ScalarStyle::Plain)
+            });
             let key = self.node(key, depth)?;
             let value = self.next()?.ok_or_else(|| syntax("a key has no value"))?;
             let entries = match (merges, self.node(value, depth)?, key) {
@@ -134,7 +142,7 @@ impl<'a, I: Iterator<Item = Result<Event<'a>, BadManifest>>> Reader<I> {
                     return Err(syntax("only maps can be merged"));
                 };
                 for (key, value) in map {
-                    self.has_duplicates |= members.insert(key, value).is_some();
+                    self.is_ambiguous |= members.insert(key, value).is_some();
                 }
             }
         }
@@ -144,10 +152,7 @@ impl<'a, I: Iterator<Item = Result<Event<'a>, BadManifest>>> Reader<I> {
 
 fn scalar(text: &str, style: ScalarStyle, tag: Option<&Tag>) -> Result<Value, BadManifest> {
     match tag
-        .map(|it| {
-            it.suffix_in_namespace("tag:yaml.org,2002:")
-                .unwrap_or_default()
-        })
+        .map(|it| it.suffix_in_namespace(YAML_TAGS).unwrap_or_default())
         .as_deref()
     {
         None if style == ScalarStyle::Plain => plain(text),

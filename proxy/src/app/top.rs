@@ -71,7 +71,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             )?;
             sum.warn();
             tokio::time::sleep(REFRESH).await;
-            earlier = Some(std::mem::replace(&mut sum, args.gather().await?));
+            // It is needed most while the apiserver is too busy to answer.
+            match args.gather().await {
+                Ok(next) => earlier = Some(std::mem::replace(&mut sum, next)),
+                Err(error) => sum.failures = vec![format!("the latest report: {error:#}")],
+            }
         }
     }
     sum.warn();

@@ -12,7 +12,7 @@ use rustls::pki_types::{
 use rustls::{
     CertificateError, DigitallySignedStruct, DistinguishedName, Error, OtherError, SignatureScheme,
 };
-use webpki::{EndEntityCert, KeyUsage};
+use webpki::{EndEntityCert, KeyUsage, VerifiedPath};
 use x509_parser::prelude::{ASN1Time, FromDer, Validity, X509Certificate, X509Version};
 
 use super::tls::PROVIDER;
@@ -103,13 +103,53 @@ pub enum Role<'a> {
     Client,
 }
 
+impl Role<'_> {
+    fn is_among(self, (servers, clients): (bool, bool)) -> bool {
+        match self {
+            Self::Server(_) => servers,
+            Self::Client => clients,
+        }
+    }
+}
+
 /// A CA bundle.
 #[derive(Debug)]
 pub struct Trust {
     bundle: Vec<CertificateDer<'static>>,
     /// Those of the bundle that may sign others.
-    anchors: Vec<(TrustAnchor<'static>, Validity)>,
+    anchors: Vec<Anchor>,
     pub subjects: Vec<DistinguishedName>,
+}
+
+/// webpki keeps none of a root's own restrictions, and Go heeds them.
+#[derive(Debug)]
+struct Anchor {
+    key: TrustAnchor<'static>,
+    validity: Validity,
+    signs_servers: bool,
+    signs_clients: bool,
+    max_intermediates: Option<u32>,
+}
+
+/// Whether it may be used for servers, and for clients.
+fn purposes(certificate: &X509Certificate<'_>) -> (bool, bool) {
+    match certificate
+        .extended_key_usage()
+        .map(|it| it.map(|it| it.value))
+    {
+        Ok(Some(usage)) => (
+            usage.any || usage.server_auth,
+            usage.any || usage.client_auth,
+        ),
+        unstated => (unstated.is_ok(), unstated.is_ok()),
+    }
+}
+
+fn may_sign(certificate: &X509Certificate<'_>) -> bool {
+    (certificate.is_ca() || certificate.version() == X509Version::V1)
+        && certificate
+            .key_usage()
+            .is_ok_and(|usage| usage.is_none_or(|it| it.value.key_cert_sign()))
 }
 
 fn refused(error: webpki::Error) -> Error {
@@ -133,10 +173,18 @@ impl Trust {
                 continue;
             };
             subjects.push(parsed.subject().as_raw().to_vec().into());
-            if (parsed.is_ca() || parsed.version() == X509Version::V1)
+            if may_sign(&parsed)
                 && let Ok(anchor) = webpki::anchor_from_trusted_cert(der)
             {
-                anchors.push((anchor.to_owned(), parsed.validity().clone()));
+                let (signs_servers, signs_clients) = purposes(&parsed);
+                let constraints = parsed.basic_constraints().ok().flatten();
+                anchors.push(Anchor {
+                    key: anchor.to_owned(),
+                    validity: parsed.validity().clone(),
+                    signs_servers,
+                    signs_clients,
+                    max_intermediates: constraints.and_then(|it| it.value.path_len_constraint),
+                });
             }
         }
         Self {
@@ -174,14 +222,48 @@ impl Trust {
                 })
                 .collect();
             let algorithms: Vec<_> = algorithms.iter().map(|it| it as _).collect();
-            let current = self.anchors.iter().filter(|(_, it)| it.is_valid_at(time));
-            let anchors: Vec<_> = current.map(|(anchor, _)| anchor.clone()).collect();
+            let usable = || {
+                self.anchors.iter().filter(|it| {
+                    it.validity.is_valid_at(time)
+                        && role.is_among((it.signs_servers, it.signs_clients))
+                })
+            };
+            let anchors: Vec<_> = usable().map(|it| it.key.clone()).collect();
+            let check_issuers = |path: &VerifiedPath<'_>| {
+                let issuers: Vec<_> = path
+                    .intermediate_certificates()
+                    .map(|it| it.der())
+                    .collect();
+                let allows = |it: &Anchor| {
+                    it.key == *path.anchor()
+                        && it
+                            .max_intermediates
+                            .is_none_or(|most| issuers.len() <= most as usize)
+                };
+                if !usable().any(allows) {
+                    return Err(webpki::Error::PathLenConstraintViolated);
+                }
+                let all_may_sign = issuers
+                    .iter()
+                    .all(|der| X509Certificate::from_der(der).is_ok_and(|it| may_sign(&it.1)));
+                all_may_sign
+                    .then_some(())
+                    .ok_or(webpki::Error::EndEntityUsedAsCa)
+            };
             let usage = match role {
                 Role::Server(_) => KeyUsage::server_auth(),
                 Role::Client => KeyUsage::client_auth(),
             };
-            (parsed.verify_for_usage(&algorithms, &anchors, intermediates, now, usage, None, None))
-                .map_err(refused)?;
+            (parsed.verify_for_usage(
+                &algorithms,
+                &anchors,
+                intermediates,
+                now,
+                usage,
+                None,
+                Some(&check_issuers),
+            ))
+            .map_err(refused)?;
         }
         match role {
             Role::Server(name) => parsed
@@ -195,12 +277,10 @@ impl Trust {
 /// A certificate that is itself in the bundle needs no issuer.
 fn verify_listed(leaf: &[u8], role: Role<'_>, now: ASN1Time) -> Result<(), Error> {
     let (_, leaf) = X509Certificate::from_der(leaf).map_err(|_| BAD_ENCODING)?;
-    let usage = leaf.extended_key_usage().map_err(|_| BAD_ENCODING)?;
-    let has_purpose = usage.is_none_or(|usage| match role {
-        Role::Server(_) => usage.value.any || usage.value.server_auth,
-        Role::Client => usage.value.any || usage.value.client_auth,
-    });
-    match (leaf.validity().is_valid_at(now), has_purpose) {
+    match (
+        leaf.validity().is_valid_at(now),
+        role.is_among(purposes(&leaf)),
+    ) {
         (false, _) => Err(CertificateError::Expired.into()),
         (_, false) => Err(CertificateError::InvalidPurpose.into()),
         _ => Ok(()),
@@ -231,4 +311,59 @@ pub fn signature_schemes() -> Vec<SignatureScheme> {
     PROVIDER
         .signature_verification_algorithms
         .supported_schemes()
+}
+
+#[cfg(test)]
+mod tests {
+    use rcgen::{
+        BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose,
+        IsCa, KeyPair, KeyUsagePurpose,
+    };
+
+    use super::*;
+
+    type Change = fn(&mut CertificateParams);
+
+    fn authority(name: &str, change: Change) -> CertificateParams {
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, name);
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        change(&mut params);
+        params
+    }
+
+    #[test]
+    fn the_restrictions_of_every_issuer_hold() {
+        let none: Change = |_| {};
+        let no_intermediates: Change = |it| it.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        let no_signing: Change = |it| it.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        let only_servers: Change =
+            |it| it.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        let cases = [
+            (none, none),
+            (no_intermediates, none),
+            (no_signing, none),
+            (none, no_signing),
+            (only_servers, none),
+            (none, only_servers),
+        ];
+        for (position, (of_root, of_intermediate)) in cases.into_iter().enumerate() {
+            let key = || KeyPair::generate().unwrap();
+            let root = CertifiedIssuer::self_signed(authority("root", of_root), key()).unwrap();
+            let issuer =
+                CertifiedIssuer::signed_by(authority("issuer", of_intermediate), key(), &root)
+                    .unwrap();
+            let leaf = CertificateParams::default()
+                .signed_by(&key(), &issuer)
+                .unwrap();
+            let trust = Trust::new(vec![root.der().clone()]);
+            let verdict = trust.verify(
+                leaf.der(),
+                &[issuer.der().clone()],
+                Role::Client,
+                UnixTime::now(),
+            );
+            assert_eq!(verdict.is_ok(), position == 0, "{position}: {verdict:?}");
+        }
+    }
 }

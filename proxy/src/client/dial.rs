@@ -44,7 +44,35 @@ fn from_environment(server: &Uri) -> Option<Intercept> {
     let matcher = Matcher::builder()
         .http(variable("HTTP_PROXY"))
         .https(variable("HTTPS_PROXY"));
-    matcher.no(variable("NO_PROXY")).build().intercept(server)
+    matcher
+        .no(exceptions(&variable("NO_PROXY"), server)?)
+        .build()
+        .intercept(server)
+}
+
+/// `NO_PROXY` without the forms that only Go knows. `None` if it excepts every server.
+fn exceptions(list: &str, server: &Uri) -> Option<String> {
+    let port = server
+        .port_u16()
+        .unwrap_or(if server.scheme_str() == Some("http") {
+            80
+        } else {
+            443
+        });
+    let mut hosts = Vec::new();
+    for entry in list.split(',').map(str::trim) {
+        let host = match entry
+            .rsplit_once(':')
+            .filter(|(host, _)| !host.contains(':') || host.ends_with(']'))
+        {
+            _ if entry == "*" => return None,
+            Some((host, stated)) if stated.parse() == Ok(port) => host.trim_matches(['[', ']']),
+            Some(_) => continue,
+            None => entry,
+        };
+        hosts.push(host.trim_start_matches('*'));
+    }
+    Some(hosts.join(","))
 }
 
 /// `tls` is for an `https://` proxy.
@@ -95,5 +123,21 @@ pub fn dialer(server: &Uri, proxy_url: Option<&str>, tls: &ClientConfig) -> anyh
             ))
         }
         _ => bail!("the proxy {uri} {SCHEMES}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_proxy_may_have_stars_and_ports() {
+        let server = Uri::from_static("https://api.example:6443");
+        let list = "*.corp.example, a:6443,b:443,[fd00::1]:6443,fd00::/8";
+        assert_eq!(
+            exceptions(list, &server).unwrap(),
+            ".corp.example,a,fd00::1,fd00::/8"
+        );
+        assert_eq!(exceptions("a,*", &server), None);
     }
 }

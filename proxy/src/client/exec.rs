@@ -13,6 +13,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::process::Command;
 
+/// Time to log in by hand. One that hangs must not stop all later renewals.
+const TIME_LIMIT: std::time::Duration = std::time::Duration::from_secs(600);
+
 /// The status of an ExecCredential.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -71,7 +74,10 @@ pub async fn run(plugin: &ExecConfig, cluster: Value) -> anyhow::Result<Issued> 
         }
         child => child.with_context(|| format!("cannot run the exec plugin {program}"))?,
     };
-    let output = child.wait_with_output().await?;
+    let output = tokio::time::timeout(TIME_LIMIT, child.wait_with_output()).await;
+    let output = output.with_context(|| {
+        format!("the exec plugin {program} did not end within {TIME_LIMIT:?}")
+    })??;
     ensure!(
         output.status.success(),
         "the exec plugin {program} ended with {}",

@@ -33,7 +33,7 @@ pub struct KubeconfigArgs {
 }
 
 /// A configuration, and what is needed to read it again.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Loaded {
     /// The URLs of the apiservers. There is at least one.
     pub servers: Vec<Uri>,

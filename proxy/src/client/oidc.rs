@@ -3,7 +3,7 @@
 //! kube-client's own renewal knows no CA for the issuer, and forgets a replaced refresh token.
 
 use std::collections::HashMap;
-use std::io::Write;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -157,7 +157,7 @@ pub async fn renew(settings: &mut Settings) -> anyhow::Result<()> {
 /// replaced refresh token would lock kubectl, and the next start, out.
 pub fn store(files: &[PathBuf], user: &str, settings: &Settings) -> anyhow::Result<()> {
     for path in files {
-        let _lock = lock(path);
+        let _lock = lock(path)?;
         let mut kubeconfig = Kubeconfig::from_yaml(&std::fs::read_to_string(path)?)
             .ok()
             .context("it does not parse")?;
@@ -173,20 +173,22 @@ pub fn store(files: &[PathBuf], user: &str, settings: &Settings) -> anyhow::Resu
             .filter(|(key, _)| [ID_TOKEN, REFRESH_TOKEN].contains(&key.as_str()));
         let stored = &mut provider.context("the user has changed")?.config;
         stored.extend(tokens.map(|(key, token)| (key.clone(), token.clone())));
-        let path = path.canonicalize()?;
-        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-        file.write_all(serde_saphyr::to_string(&kubeconfig)?.as_bytes())?;
-        file.as_file()
-            .set_permissions(path.metadata()?.permissions())?;
-        file.persist(&path)?;
+        // In place, as kubectl does it: the file may be mounted by itself.
+        std::fs::write(path, serde_saphyr::to_string(&kubeconfig)?)?;
         break;
     }
     Ok(())
 }
 
 /// The lock file that kubectl takes while it edits a kubeconfig. It is removed when dropped.
-fn lock(path: &Path) -> Option<tempfile::TempPath> {
+fn lock(path: &Path) -> anyhow::Result<Option<tempfile::TempPath>> {
     let lock = path.with_added_extension("lock");
-    std::fs::File::create_new(&lock).ok()?;
-    tempfile::TempPath::try_from_path(lock).ok()
+    match std::fs::File::create_new(&lock) {
+        Ok(_) => Ok(Some(tempfile::TempPath::try_from_path(lock)?)),
+        Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {
+            bail!("{} exists", lock.display())
+        }
+        // kubectl cannot write in that folder either.
+        Err(_) => Ok(None),
+    }
 }

@@ -35,6 +35,8 @@ pub enum Cause {
 
 #[derive(Default)]
 struct State {
+    /// For a renewal after the kubeconfig has gone, as a temporary one does.
+    last_read: Option<Loaded>,
     /// What a plugin issued, and the settings that it ran with.
     issued: Option<(Value, exec::Issued)>,
     /// Renewed OIDC settings that could not be stored, and the stored ones that they replace.
@@ -144,7 +146,14 @@ impl State {
         cause: Cause,
     ) -> anyhow::Result<(Transport, Loaded)> {
         let source = source.clone();
-        let mut loaded = tokio::task::spawn_blocking(move || source.load()).await??;
+        let mut loaded = match tokio::task::spawn_blocking(move || source.load()).await? {
+            Ok(loaded) => self.last_read.insert(loaded).clone(),
+            Err(error) => (self
+                .last_read
+                .clone()
+                .filter(|_| cause != Cause::FilesChanged))
+            .ok_or(error)?,
+        };
         let expires = self
             .obtain(&mut loaded, cause)
             .await

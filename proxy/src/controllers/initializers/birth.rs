@@ -15,8 +15,11 @@ use crate::base::request::{Query, name_selector};
 use crate::client::{Upstream, UpstreamRequest};
 use crate::controllers::Result;
 
-/// The uids of the objects that were born pending.
-pub struct Births(Cache<String, ()>);
+/// An object that has been written more often than this is not taken to be born pending.
+const MAX_VERSIONS: usize = 256;
+
+/// By uid, whether the object was born pending.
+pub struct Births(Cache<String, bool>);
 
 impl Default for Births {
     fn default() -> Self {
@@ -30,8 +33,8 @@ fn metadata<'a>(object: &'a Value, key: &str) -> &'a str {
 }
 
 impl Births {
-    pub(super) fn knows(&self, object: &Value) -> bool {
-        self.0.contains_key(metadata(object, "uid"))
+    pub(super) async fn is_confirmed(&self, object: &Value) -> bool {
+        self.0.get(metadata(object, "uid")).await == Some(true)
     }
 
     /// False if any version of `object` that the apiserver still has is not pending.
@@ -41,13 +44,23 @@ impl Births {
         at: ObjectRef<'_>,
         object: &Value,
     ) -> Result<bool> {
-        if self.knows(object) {
-            return Ok(true);
+        let uid = metadata(object, "uid");
+        if let Some(known) = self.0.get(uid).await {
+            return Ok(known);
         }
+        let is_born_pending = Self::read_history(upstream, at, object).await?;
+        self.0.insert(uid.to_owned(), is_born_pending).await;
+        Ok(is_born_pending)
+    }
+
+    async fn read_history(upstream: &Upstream, at: ObjectRef<'_>, object: &Value) -> Result<bool> {
         let uid = metadata(object, "uid");
         let version_of = |object: &Value| metadata(object, "resourceVersion").parse::<u64>().ok();
         let mut version = version_of(object);
-        while let Some(later @ 2..) = version {
+        for _ in 0..MAX_VERSIONS {
+            let Some(later @ 2..) = version else {
+                return Ok(true);
+            };
             let query = Query::default()
                 .with_field_term(&name_selector(at.name))
                 .at_exactly(later - 1);
@@ -55,12 +68,12 @@ impl Births {
             let reply = upstream.fetch_own(outgoing.accept(METADATA_LIST)).await?;
             // Marks that are older than the history were looked into while they were new.
             if reply.status == StatusCode::GONE {
-                break;
+                return Ok(true);
             }
             let list: Value = reply.success()?.json()?;
             let earlier = &list["items"][0];
             if metadata(earlier, "uid") != uid {
-                break;
+                return Ok(true);
             }
             if PendingObject::of(earlier).is_none() {
                 return Ok(false);
@@ -68,7 +81,6 @@ impl Births {
             // An aggregated API may keep no history, and answer with the present.
             version = version_of(earlier).filter(|it| *it < later);
         }
-        self.0.insert(uid.to_owned(), ()).await;
-        Ok(true)
+        Ok(false)
     }
 }

@@ -152,18 +152,18 @@ impl InitializerController {
         }
     }
 
-    fn is_birth_check_due(&self, object: &Value) -> bool {
+    async fn is_birth_check_due(&self, object: &Value) -> bool {
         let created = object["metadata"]["creationTimestamp"]
             .as_str()
             .and_then(|it| it.parse().ok());
         let age = Timestamp::now().duration_since(created.unwrap_or_default());
-        age >= CHECK_BIRTH_AT && !self.births.knows(object)
+        age >= CHECK_BIRTH_AT && !self.births.is_confirmed(object).await
     }
 
     async fn act_until_done(&self, object_ref: ObjectRef<'_>) -> Result<()> {
         let (upstream, resource) = (&*self.upstream, object_ref.resource.name());
         for _ in 0..MAX_ROUNDS {
-            let Some((object, pending)) = object_ref.read(upstream).await? else {
+            let Some((mut object, pending)) = object_ref.read(upstream).await? else {
                 return Ok(());
             };
             let rules = self.rules.get();
@@ -171,7 +171,7 @@ impl InitializerController {
             let must_check = match &action {
                 Some(ReconcileAction::Unhide) => false,
                 Some(_) => true,
-                None => self.is_birth_check_due(&object),
+                None => self.is_birth_check_due(&object).await,
             };
             if must_check
                 && !self
@@ -183,6 +183,8 @@ impl InitializerController {
                     "{} was marked after its creation, and is un-hidden",
                     object_ref.path()
                 );
+                // Whoever marked it must not keep it hidden by writing to it again and again.
+                object["metadata"]["resourceVersion"].take();
                 action = Some(ReconcileAction::Unhide);
             }
             match action {
@@ -240,7 +242,7 @@ async fn reconcile(
     };
     let (rules, name, now) = (controller.rules.get(), resource.name(), Timestamp::now());
     if pending.next_action(rules.config(), name, now).is_some()
-        || controller.is_birth_check_due(&object)
+        || controller.is_birth_check_due(&object).await
     {
         controller.settle(ObjectRef::of(resource, &object)).await;
         return Ok(Action::requeue(RETRY));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
-use kubeveil_filters::initializers::{Marks, inherits_marks};
+use kubeveil_filters::initializers::{Marks, inherits_marks, is_revision};
 use kubeveil_filters::profiles::Live;
 use kubeveil_filters::{Manifest, Rules};
 use moka::future::Cache;
@@ -110,7 +110,7 @@ impl Owners {
         &self,
         upstream: &Upstream,
         rules: &Rules,
-        namespace: &str,
+        (resource, namespace): (&str, &str),
         dependent: &Manifest,
     ) -> Result<bool> {
         let Some(reference) = dependent.controller() else {
@@ -118,7 +118,7 @@ impl Owners {
         };
         let [api_version, kind, name, uid] =
             ["apiVersion", "kind", "name", "uid"].map(|key| reference[key].as_str().unwrap_or(""));
-        let is_copied = inherits_marks(dependent);
+        let is_copied = is_revision(resource) && inherits_marks(dependent);
         if matches!(name, "" | "." | "..") || (!is_copied && self.released.get(uid).await.is_some())
         {
             return Ok(false);
@@ -138,7 +138,9 @@ impl Owners {
             _ => reply.success()?.json()?,
         };
         let owner = Manifest::Json(stored);
-        if uid.is_empty() || owner.uid() != uid || owner.is_being_deleted() {
+        // One that is deleted while pending is un-hidden, which does not release it.
+        let is_going = owner.is_being_deleted() && (is_revision(resource) || resource == "pods");
+        if uid.is_empty() || owner.uid() != uid || is_going {
             return Ok(self.seen_pending.contains_key(uid));
         }
         if Marks::of(&owner).is_some_and(|marks| marks.hide()) {

@@ -25,11 +25,11 @@ fn refuse<T>(status: Status) -> Result<T> {
 
 impl WebhookHandler {
     pub(super) async fn initialize(&self, request: &AdmissionRequest) -> Result<Verdict> {
+        let mut object = Manifest::Json(request.object.clone());
         let _permit = LOOK_UPS.acquire().await;
         if self.is_own(request).await {
             return Ok(Verdict::Unchanged);
         }
-        let mut object = Manifest::Json(request.object.clone());
         match (self.admit(request, &mut object).await, object) {
             (Ok(()), Manifest::Json(object)) => Ok(Verdict::Changed(object)),
             (Err(ApiError::Denied(filter, status)), _) => {
@@ -48,7 +48,12 @@ impl WebhookHandler {
         );
         let resource = resource.name();
         if owners
-            .is_pending(&self.upstream, &rules, &request.namespace, object)
+            .is_pending(
+                &self.upstream,
+                &rules,
+                (resource, &request.namespace),
+                object,
+            )
             .await?
         {
             let owner = object.controller().unwrap_or(&Value::Null);
@@ -113,9 +118,12 @@ impl WebhookHandler {
                 .may_initialize(request, namespace, object.name())
                 .await?
         {
-            // The proxy made a shorter list if an earlier webhook has added a label since.
-            let is_part = !own.is_empty() && own.iter().all(|it| by_rules.contains(it));
-            return match is_brought && !is_part {
+            // The proxy made another list from the rules if an earlier webhook has changed a label since.
+            let is_from_rules = !own.is_empty()
+                && own
+                    .iter()
+                    .all(|it| rules.has_initializer(it) || by_rules.contains(it));
+            return match is_brought && !is_from_rules {
                 true => refuse(new_object::needs_initialize(
                     resource,
                     "",

@@ -41,7 +41,7 @@ const MAX_REVIEW: usize = 7 << 20;
 /// Below the 10 s that the apiserver waits by default.
 const TIME_LIMIT: Duration = Duration::from_secs(8);
 /// Reviews that may be asking the apiserver at once.
-static LOOK_UPS: Semaphore = Semaphore::const_new(16);
+static LOOK_UPS: Semaphore = Semaphore::const_new(64);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]

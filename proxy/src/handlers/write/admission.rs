@@ -24,6 +24,8 @@ use crate::handlers::error::{ApiError, Result};
 const MAX_UNREVIEWED: usize = CHUNK;
 /// The memory of one value in a parsed body, with the copies that the filters make.
 const PER_VALUE: usize = 200;
+/// What the aliases of a YAML body may add to it.
+const ALIAS_VALUES: usize = 40_000;
 
 /// Who has lately been allowed to write to which resource. A review of each of their writes would
 /// double the apiserver's requests, so their small bodies are opened without one. That grants
@@ -134,11 +136,17 @@ impl KnownWriters {
 /// About how much memory `body` takes once a filter has parsed it.
 pub fn parsed_size(body: &[u8]) -> usize {
     let count = |bytes: &[u8]| body.iter().filter(|it| bytes.contains(it)).count();
+    let occurrences = |text: &str| memchr::memmem::find_iter(body, text).count();
     let values = match body.trim_ascii_start().first() {
         _ if body.starts_with(b"k8s\0") => 0,
         // What is in strings is counted too, which errs on the safe side.
         Some(b'{' | b'[') => count(b"[{,:"),
-        _ => count(b"[{,:\n"),
+        _ => {
+            count(b"[{,:\n")
+                + occurrences("- ")
+                + occurrences("? ")
+                + ALIAS_VALUES * occurrences(" &").min(1)
+        }
     };
     4 * body.len() + PER_VALUE * values
 }

@@ -1,7 +1,7 @@
 //! A write on its way through the filters.
 //!
 //! Its body is opened, and the stored object read, only when a filter asks. A body that no filter
-//! changes goes upstream byte for byte, unless a filter has judged it and it repeats a key: that
+//! changes goes upstream byte for byte, unless a filter has judged it and it is ambiguous: that
 //! could show kubeveil one thing and the apiserver another.
 
 use std::sync::Arc;
@@ -45,7 +45,7 @@ pub struct WriteRequest<'a> {
     parsed: &'a mut Option<Charge>,
     /// The payload before a filter took it to edit.
     original: Option<Payload>,
-    has_duplicates: bool,
+    is_ambiguous: bool,
     stored: Option<Option<Arc<Stored>>>,
     warnings: Vec<HeaderValue>,
 }
@@ -70,7 +70,7 @@ impl<'a> WriteRequest<'a> {
             payload: None,
             parsed,
             original: None,
-            has_duplicates: false,
+            is_ambiguous: false,
             stored: None,
             warnings: Vec::new(),
         }
@@ -109,7 +109,7 @@ impl<'a> WriteRequest<'a> {
                     false => DuplicateKeys::LastWins,
                 };
                 let payload;
-                (payload, self.has_duplicates) =
+                (payload, self.is_ambiguous) =
                     Payload::read(self.content_type(), &self.body, duplicates)?;
                 payload
             }
@@ -134,16 +134,16 @@ impl<'a> WriteRequest<'a> {
 
     /// The payload, unless the body can go on as it came.
     fn rewritten(&self) -> Option<&Payload> {
-        let original = self.original.as_ref()?;
+        let is_edited = self.original.is_some() && self.original != self.payload;
         self.payload
             .as_ref()
-            .filter(|it| self.has_duplicates || *it != original)
+            .filter(|_| self.is_ambiguous || is_edited)
     }
 
     /// A rewritten body repeats no key, so a dry run of the original gets the caller the apiserver's
     /// warnings about those, or its refusal under `fieldValidation=Strict`.
     pub async fn report_duplicates(&mut self) -> Result<()> {
-        if !self.has_duplicates || self.rewritten().is_none() {
+        if !self.is_ambiguous || self.rewritten().is_none() {
             return Ok(());
         }
         let mut outgoing = self.to_upstream(&self.request.query.with("dryRun", "All"));

@@ -184,6 +184,27 @@ async fn a_secret_that_is_created_after_the_install_replaces_the_charts_certific
 }
 
 #[tokio::test]
+async fn an_operators_ca_is_what_the_apiserver_and_routed_pods_trust() {
+    let objects =
+        rendered(json!({"webhooks": {"route": {"enabled": true}, "caBundle": "own"}})).await;
+    assert!(objects.iter().all(|it| it["kind"] != "Secret"));
+    assert_eq!(
+        text(
+            &of_kind(&objects, "MutatingWebhookConfiguration")["webhooks"][0]["clientConfig"]["caBundle"]
+        ),
+        "own"
+    );
+    let files = &of_kind(&objects, "ConfigMap")["data"];
+    assert_eq!(files["ca.crt"], "own");
+    assert!(
+        files["config.yaml"]
+            .as_str()
+            .unwrap()
+            .contains("caFile: /etc/kubeveil/config/ca.crt")
+    );
+}
+
+#[tokio::test]
 async fn a_load_balancer_does_not_publish_the_webhooks() {
     let objects = rendered(
         json!({"service": {"type": "LoadBalancer"}, "webhooks": {"route": {"enabled": true}}}),

@@ -95,6 +95,7 @@ async fn the_scalars_keys_and_merges_of_yaml() {
         "{list: [!!str 1, !!int '2', !!float 3, !!binary aGk=, !other 4]}",
         "{on: 1, n: 2, 0644: 3, 1.5: 4, 0x10: 5, 'yes': 6}",
         "{base: &a {p: 1, q: 1}, other: &b {q: 2, r: 2}, both: {p: 0, <<: [*a, *b], r: 3}}",
+        "{!!merge '<<': {p: 1}, q: 2}",
         "{text: a}\n---\nspec: {text: b}",
         "{list: [.inf]}",
     ];

@@ -201,3 +201,23 @@ async fn an_expired_id_token_is_renewed_and_kubectl_can_go_on_with_the_file() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_plugin_is_run_again_after_its_kubeconfig_has_gone() {
+    let cluster = cluster().await;
+    let status = |seconds| json!({"token": cluster.plane.token("admin"), "expirationTimestamp": in_seconds(seconds)});
+    let plugin = Plugin::new(cluster, status(5));
+    let file = cluster.file("kubeconfig", plugin.kubeconfig(cluster).to_string());
+    let _proxy = cluster
+        .proxy_with(ProxyOptions {
+            kubeconfig: Some(file.clone()),
+            ..ProxyOptions::default()
+        })
+        .await;
+    std::fs::remove_file(file).unwrap();
+    let before = plugin.runs().len();
+    eventually("another run", async || {
+        same(plugin.runs().len() > before, true)
+    })
+    .await;
+}

@@ -133,6 +133,12 @@ async fn the_pods_of_a_labelled_namespace_call_the_proxy() {
         pod("").labelled("app.kubernetes.io/name", "kubeveil"),
         pod("").labelled("k8s-app", "kube-dns"),
         pod("").with("spec.hostNetwork", true),
+        pod("").with(
+            "spec.containers",
+            (0..129)
+                .map(|it| json!({"name": format!("c{it}"), "image": "pause"}))
+                .collect::<Value>(),
+        ),
         pod("").with("spec.dnsPolicy", "Default"),
         mounting(
             FOLDER,

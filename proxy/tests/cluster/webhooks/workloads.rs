@@ -82,9 +82,10 @@ async fn starts_no_pod_until_released(
     let ns = namespace(cluster, "workloads").await;
     let collection = ns.path_in(api_version, plural);
     for name in ["refused", "released"] {
-        let created = cluster
-            .create(&collection, workload(api_version, kind, name))
-            .await;
+        // A list in the template is no trace of a pending owner.
+        let object = workload(api_version, kind, name)
+            .with("spec.template.metadata.annotations", json!({PENDING: ""}));
+        let created = cluster.create(&collection, object).await;
         assert_eq!(created.annotation(PENDING), Some(A));
         let reference = json!({"apiVersion": api_version, "kind": kind, "name": name, "uid": created["metadata"]["uid"], "controller": true});
         let dependent = pod("early").with("metadata.ownerReferences", json!([reference]));
