@@ -119,14 +119,17 @@ impl Marks {
             (entries.map(|(key, value)| (key.to_owned(), value.into()))).collect()
         }
         let annotations = self.annotations().into_iter();
+        let precondition = if object["metadata"]["resourceVersion"].is_null() {
+            "uid"
+        } else {
+            "resourceVersion"
+        };
         let mut patch = json!({"metadata": {
-            "resourceVersion": object["metadata"]["resourceVersion"],
+            precondition: object["metadata"][precondition],
             "labels": map(self.labels().into_iter()),
             "annotations": map(annotations.filter(|(key, it)| *key != FAILURE || it.is_some())),
         }});
-        if object["metadata"]["resourceVersion"].is_null() {
-            patch["metadata"]["uid"] = object["metadata"]["uid"].clone();
-        }
+
         if !self.hide() && gate::holds(object) {
             patch["spec"] = json!({"schedulingGates": gate::others(object)});
         }
