@@ -29,7 +29,6 @@ pub async fn run(session: &mut Session) -> Result<()> {
     let (name, address) = (Scenario::WebhookDelay.name(), free_address()?);
     session.progress.say(&name);
     let authority = Authority::new(NAME, &Scratch::new()?.into())?;
-    // The selector makes each review read the namespace, which is the costlier case.
     let configuration = json!({
         "route": {"server": "https://kubeveil.kubeveil.svc", "caFile": authority.file()},
         "initializers": [{"name": "bench.example.com", "resources": ["pods"], "namespaceSelector": NAME}],

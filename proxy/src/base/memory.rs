@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 /// With an eighth of `cache.maxMemory`, the room that is left beside full stores. The rest of the
 /// process's bound is for its code, its small caches, and what the allocator wastes.
 const FIXED_ROOM: usize = 12 << 20;
-const ROOM_FOR_HUGE_PAGES: usize = 512 << 20;
+
 /// A request that holds less is not worth cutting. Its user's limit on requests bounds it.
 pub const SMALL: usize = 32 << 10;
 const MAX_WAIT: Duration = Duration::from_secs(2);
@@ -52,11 +52,6 @@ pub fn limit() -> usize {
 pub fn set_limit(max_memory: usize, stores: usize) {
     MAX_MEMORY.store(max_memory, Relaxed);
     STORES.store(stores, Relaxed);
-    // Huge pages make lists a tenth cheaper, but under churn they waste more than the bound allows.
-    let is_tight = limit() < (2 * used()).saturating_add(ROOM_FOR_HUGE_PAGES);
-    if is_tight && !rustix::thread::transparent_huge_pages_are_disabled().unwrap_or(true) {
-        let _ = rustix::thread::disable_transparent_huge_pages(true);
-    }
 }
 
 /// To be called after objects have been made.

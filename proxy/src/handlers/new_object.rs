@@ -1,5 +1,8 @@
 //! What the write path and the webhook both do to a new object.
 
+use std::sync::Arc;
+
+use kubeveil_cache::Object;
 use kubeveil_filters::initializers::{NewObject, mark_new, selects_namespaces};
 use kubeveil_filters::{Manifest, Rules, Status};
 
@@ -24,13 +27,49 @@ pub async fn by_rules(
         true => cacher.fetch_namespace(namespace).await?,
         false => None,
     };
+    Ok(in_namespace(
+        rules,
+        resource,
+        (namespace, found.as_deref()),
+        object,
+    ))
+}
+
+/// The same by the store of Namespaces, if that shows that `object` waits for any. The apiserver
+/// too goes by a cache of them when it decides whether to call a webhook.
+pub fn by_cached_rules(
+    cacher: &Arc<Cacher>,
+    rules: &Rules,
+    resource: &str,
+    namespace: &str,
+    object: &Manifest,
+) -> Option<Vec<String>> {
+    let cached = selects_namespaces(rules.config(), resource)
+        .then(|| cacher.namespaces().serving().ok())??;
+    let snapshot = cached.is_live().then(|| cached.store.snapshot())?;
+    let found = snapshot.get("", namespace)?;
+    Some(in_namespace(
+        rules,
+        resource,
+        (namespace, Some(found)),
+        object,
+    ))
+    .filter(|it| !it.is_empty())
+}
+
+fn in_namespace(
+    rules: &Rules,
+    resource: &str,
+    (namespace, found): (&str, Option<&Object>),
+    object: &Manifest,
+) -> Vec<String> {
     let new = NewObject {
         resource,
         namespace,
-        namespace_labels: found.as_ref().map(|it| it.labels()),
+        namespace_labels: found.map(Object::labels),
         object,
     };
-    Ok(new.initializers(rules.config()))
+    new.initializers(rules.config())
 }
 
 pub fn mark(

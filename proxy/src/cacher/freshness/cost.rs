@@ -107,6 +107,8 @@ impl Situation {
             || (self.is_probe_promising && self.forward >= DWARFS_REVIEW);
         let fallback = match shared.filter(|_| may_review) {
             Some(shared) => shared,
+            // The apiserver cannot narrow a comparison by a derived label, and a bookmark is far cheaper.
+            None if self.needs_store && self.compare_scope >= DWARFS_REVIEW => Fallback::Bookmark,
             None if is_worth_comparing || self.needs_store => Fallback::CompareScope,
             None if restores_bounded => Fallback::Forward,
             None if may_review && self.is_probe_promising && self.is_list => Fallback::Forward,
@@ -262,6 +264,19 @@ mod tests {
                 .choose()
                 .is_some_and(|it| it.probe.is_some() && !it.is_as_caller)
         );
+    }
+
+    #[test]
+    fn a_derived_selector_waits_for_a_bookmark_only_on_a_large_scope() {
+        for (selected, expected) in [(20, CompareScope), (10_000, Bookmark)] {
+            assert_eq!(
+                fallback(Situation {
+                    needs_store: true,
+                    ..list_of(selected)
+                }),
+                Some(expected)
+            );
+        }
     }
 
     #[test]

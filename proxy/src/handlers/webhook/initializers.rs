@@ -93,7 +93,12 @@ impl WebhookHandler {
         // A review gives a Namespace as its own namespace.
         let namespace = if is_namespace { "" } else { &request.namespace };
         let mut by_rules =
-            new_object::by_rules(&self.cacher, rules, resource, namespace, object).await?;
+            match new_object::by_cached_rules(&self.cacher, rules, resource, namespace, object) {
+                Some(list) => list,
+                None => {
+                    new_object::by_rules(&self.cacher, rules, resource, namespace, object).await?
+                }
+            };
         let is_noted = take_opt_out(object)?;
         let own = match carries_marks(object).then(|| own_list(object)).transpose() {
             Ok(own) => own.flatten(),
