@@ -53,6 +53,9 @@ pub fn printable(text: &str) -> String {
 /// What would turn the reads of `resource` that were forwarded for `reason` into hits.
 pub fn remedy(reason: &str, resource: &str) -> Option<String> {
     Some(match reason {
+        "filling" | "never" | "proxy-forbidden" if matches!(resource, "discovery" | "other") => {
+            return None;
+        }
         "proxy-forbidden" => format!("let the proxy's identity list and watch {resource}"),
         "max-memory" => format!("raise cache.maxMemory to hold {resource}"),
         "max-stores" => format!("raise cache.maxStores to hold {resource}"),
