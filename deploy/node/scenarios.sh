@@ -1,7 +1,6 @@
 # shellcheck shell=bash
 # What deploy/test-node checks. Each scenario starts in an empty folder, with a link to deploy/.
 
-SCENARIOS=(kubeadm route webhook sidecar chart)
 export REPOSITORY=localhost/kubeveil
 TOOLS_IMAGE=localhost/tools:local
 
@@ -49,6 +48,7 @@ pods_wait_for_an_initializer() {
 
 streams_reach_a_container() {
   local forwarder
+  # shellcheck disable=SC2016 # It is the container's shell that counts.
   kubectl run server --image "$TOOLS_IMAGE" -- sh -c 'httpd -p 8080 -h /tmp; while sleep 1; do echo "tick $((n += 1))"; done'
   kubectl wait --for condition=Ready pod server --timeout 2m
   prints '^there$' kubectl exec -i server -- cat <<<there
