@@ -176,9 +176,23 @@ impl Running<'_> {
     pub async fn stop(self) -> Result<Usage> {
         self.meter.settle().await?;
         let (gross, elapsed) = self.gross()?;
+        self.usage(gross, self.meter.idle_cores * elapsed)
+    }
+
+    /// As [`stop`](Self::stop), for work that mostly waits. The idle rate wanders by as much as
+    /// such work costs, so it is taken anew, over as long a time as the work took.
+    pub async fn stop_and_idle(self) -> Result<Usage> {
+        self.meter.settle().await?;
+        let (gross, elapsed) = self.gross()?;
+        let idle = self.meter.read()?;
+        sleep(Duration::from_secs_f64(elapsed)).await;
+        self.usage(gross, idle.gross()?.0.upstream)
+    }
+
+    fn usage(&self, gross: Cost, idle_upstream: f64) -> Result<Usage> {
         let idle = Cost {
             front: 0.0,
-            upstream: self.meter.idle_cores * elapsed,
+            upstream: idle_upstream,
         };
         let subject = self.meter.subject();
         Ok(Usage {

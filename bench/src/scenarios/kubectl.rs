@@ -10,12 +10,13 @@ use super::{Scale, Scenario};
 use crate::{
     counters::Counters,
     dataset::{self, APP_SIZE},
+    meter::Usage,
     report::{Row, Server},
     session::Session,
     stats::Latency,
 };
 
-const LEAST_RUNS: usize = 2;
+const LEAST_RUNS: usize = 5;
 /// The first fills kubectl's discovery cache, and starts to fill the proxy's Tables.
 const WARM_UP_RUNS: usize = 2;
 
@@ -78,12 +79,13 @@ async fn measure(session: &Session, name: &str, get: &Get<'_>) -> Result<Row> {
     }
 
     let before = Counters::of_proxy(&target).await?;
-    let running = target.meter.start().await?;
-    let (start, mut times) = (Instant::now(), Vec::new());
-    while times.len() < LEAST_RUNS || start.elapsed() < session.settings.time {
+    let (mut times, mut usages) = (Vec::new(), Vec::new());
+    while times.len() < LEAST_RUNS || times.iter().sum::<Duration>() < session.settings.time {
+        let running = target.meter.start().await?;
         times.push(get().await?);
+        usages.push(running.stop_and_idle().await?);
     }
-    let row = Row::new(name, server, times.len(), Some(running.stop().await?));
+    let row = Row::new(name, server, times.len(), Some(Usage::of_all(&usages)));
     let counters = Counters::of_proxy(&target).await?.since(&before);
     Ok(Row {
         hit_share: counters.hit_share(|series| series.label("resource") == "pods"),
