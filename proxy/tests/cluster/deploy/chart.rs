@@ -87,7 +87,18 @@ impl Drop for Release {
 }
 
 pub async fn rendered(values: Value) -> Vec<Value> {
-    serde_saphyr::from_multiple(&template(&values).await.ok()).unwrap()
+    let objects: Vec<Value> = serde_saphyr::from_multiple(&template(&values).await.ok()).unwrap();
+    // Helm's install only warns of an unknown field, and server-side apply refuses it.
+    for key in objects
+        .iter()
+        .flat_map(|it| it["metadata"].as_object().unwrap().keys())
+    {
+        assert!(
+            ["name", "namespace", "labels", "annotations"].contains(&key.as_str()),
+            "metadata has {key}"
+        );
+    }
+    objects
 }
 
 pub fn of_kind<'a>(objects: &'a [Value], kind: &str) -> &'a Value {
