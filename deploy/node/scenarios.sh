@@ -161,8 +161,9 @@ scenario_sidecar() {
   kubectl delete namespace controller --wait=false
 }
 
-# The earlier release is installed as its manual said, and upgraded while a client writes and reads.
+# The earlier release is installed as its manual said, and upgraded while clients write, read and watch.
 scenario_chart() {
+  local last
   helm install kubeveil "$CACHE/$EARLIER_RELEASE/deploy/chart" --namespace kubeveil --create-namespace \
     --set image.tag="$EARLIER_RELEASE" --set 'rbac.cache={configmaps}'
   openssl req -x509 -newkey rsa:2048 -nodes -days 365 -keyout tls.key -out tls.crt -subj /CN=kubeveil \
@@ -175,7 +176,15 @@ scenario_chart() {
   blocks deployment.md yaml "Other clients" >kubeconfig
   cat >load <<'END'
 export KUBECONFIG=/etc/kubeveil/kubeconfig
-kubectl -n load create configmap counter
+kubectl -n load create configmap counter -o 'jsonpath={.metadata.resourceVersion}' >/tmp/version
+watch='/api/v1/namespaces/load/configmaps?watch=1&fieldSelector=metadata.name=counter&resourceVersion='
+while true; do
+  kubectl get --raw "$watch$(cat /tmp/version)" | while read -r event; do
+    echo "$event" | sed 's/.*"resourceVersion":"\([0-9]*\)".*/\1/' >/tmp/version
+    echo "$event" | sed 's/.*"annotations":{"n":"\([0-9]*\)".*/event \1/'
+  done
+  echo "watch ended"
+done &
 for reader in 1 2 3; do
   while sleep 0.2; do kubectl -n load get configmaps >/dev/null || echo "FAILED to list"; done &
 done
@@ -194,9 +203,12 @@ END
 
   follow deployment.md Upgrades
   eventually prints '^0$' sh -c "kubectl -n kubeveil get pods -o yaml | grep -c 'image: .*:$EARLIER_RELEASE'"
+  last=$(($(kubectl -n load logs load | grep -c ^round) + 3))
+  eventually prints "^event $last\$" kubectl -n load logs load
   kubectl -n load logs load >rounds
-  tail -n 1 rounds
-  prints '^0$' grep -vc '^round\|created$' rounds || { grep -v ^round rounds; return 1; }
+  prints '^watch ended$' cat rounds
+  diff <(seq "$last") <(sed -n 's/^event //p' rounds | head -n "$last")
+  diff /dev/null <(grep -v '^round\|^event\|^watch ended' rounds)
   has_hits system:serviceaccount:load:default kubeveil top -n kubeveil
   kubectl -n load delete pod load --grace-period 1
   helm uninstall kubeveil --namespace kubeveil --wait
