@@ -7,6 +7,7 @@ use http::header::{ACCEPT, CONTENT_TYPE, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
 
 use crate::base::memory::Share;
+use crate::base::request::{Format, Offer, View};
 
 pub const JSON: &str = "application/json";
 pub const MERGE_PATCH: &str = "application/merge-patch+json";
@@ -68,6 +69,15 @@ impl UpstreamRequest {
             self.headers.insert(ACCEPT, value);
         }
         self
+    }
+
+    /// Asks for this view in JSON, or else for whole objects: an aggregated API may lack the view.
+    #[must_use]
+    pub fn accept_view(self, view: View) -> Self {
+        self.accept(&format!(
+            "{},{JSON}",
+            Offer::new(Format::Json, view).header()
+        ))
     }
 
     #[must_use]

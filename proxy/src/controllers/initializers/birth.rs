@@ -10,8 +10,8 @@ use kubeveil_filters::initializers::PendingObject;
 use moka::future::Cache;
 use serde_json::Value;
 
-use super::{METADATA_LIST, ObjectRef};
-use crate::base::request::{Query, name_selector};
+use super::ObjectRef;
+use crate::base::request::{Query, View, name_selector};
 use crate::client::{Upstream, UpstreamRequest};
 use crate::controllers::Result;
 
@@ -65,7 +65,9 @@ impl Births {
                 .with_field_term(&name_selector(at.name))
                 .at_exactly(later - 1);
             let outgoing = UpstreamRequest::get(query.on(&at.resource.path(at.namespace, "")));
-            let reply = upstream.fetch_own(outgoing.accept(METADATA_LIST)).await?;
+            let reply = upstream
+                .fetch_own(outgoing.accept_view(View::MetadataList))
+                .await?;
             // Marks that are older than the history were looked into while they were new.
             if reply.status == StatusCode::GONE {
                 return Ok(true);

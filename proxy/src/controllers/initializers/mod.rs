@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 pub use controller::InitializerController;
 pub use owners::BACK_OFF;
 
-use crate::base::request::{Query, Resource};
+use crate::base::request::{Query, Resource, View};
 use crate::client::{JSON, MERGE_PATCH, Upstream, UpstreamRequest};
 use crate::controllers::{ControllerError, Result};
 
@@ -25,8 +25,6 @@ pub const CREATE_ONLY: &str = "1";
 /// How often one object is read and written before others get their turn.
 const MAX_ROUNDS: usize = 8;
 const PAGE: &str = "500";
-const METADATA_LIST: &str =
-    "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 
 /// Where an object is.
 #[derive(Clone, Copy)]
@@ -152,8 +150,8 @@ pub async fn list_hidden(
     let first = (Query::default().with("labelSelector", UNINITIALIZED)).with("limit", PAGE);
     let mut query = first.clone();
     loop {
-        let outgoing =
-            UpstreamRequest::get(query.on(&resource.path(namespace, ""))).accept(METADATA_LIST);
+        let outgoing = UpstreamRequest::get(query.on(&resource.path(namespace, "")))
+            .accept_view(View::MetadataList);
         let list: Value = upstream.fetch_own(outgoing).await?.success()?.json()?;
         for object in list["items"].as_array().into_iter().flatten() {
             if let Some(waiting) = PendingObject::of(object) {

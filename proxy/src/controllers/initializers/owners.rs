@@ -13,6 +13,7 @@ use moka::future::Cache;
 use serde_json::{Value, json};
 
 use crate::base::metrics::is_plain;
+use crate::base::request::View;
 use crate::client::{ClientError, Discovered, Upstream, UpstreamRequest};
 use crate::controllers::Result;
 use crate::controllers::api::Api;
@@ -21,10 +22,10 @@ use crate::controllers::api::Api;
 /// A controller backs off only from a create that fails, and forgets that at the first success.
 pub const BACK_OFF: Duration = Duration::from_secs(30);
 const KEEP_UIDS: Duration = Duration::from_secs(600);
+/// A kind whose CRD is installed later is found after this long.
+const KEEP_KINDS: Duration = Duration::from_secs(30);
 const MAX_KEPT: u64 = 10_000;
 const MAX_MESSAGE: usize = 512;
-const METADATA: &str =
-    "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
 
 pub struct Owners {
     /// By the owner's uid and the refused object's resource, what the initializer said.
@@ -53,7 +54,7 @@ impl Default for Owners {
             released: uids(),
             kinds: Cache::builder()
                 .max_capacity(1024)
-                .time_to_live(BACK_OFF)
+                .time_to_live(KEEP_KINDS)
                 .build(),
         }
     }
@@ -131,7 +132,7 @@ impl Owners {
             .resource
             .path(if found.is_namespaced { namespace } else { "" }, name);
         let reply = upstream
-            .fetch_own(UpstreamRequest::get(path).accept(METADATA))
+            .fetch_own(UpstreamRequest::get(path).accept_view(View::Metadata))
             .await?;
         let stored = match reply.status {
             StatusCode::NOT_FOUND => Value::Null,
@@ -146,7 +147,9 @@ impl Owners {
         if Marks::of(&owner).is_some_and(|marks| marks.hide()) {
             return Ok(true);
         }
-        self.released.insert(uid.to_owned(), ()).await;
+        if !owner.is_being_deleted() {
+            self.released.insert(uid.to_owned(), ()).await;
+        }
         // The controller has yet to see what the initializers changed.
         Ok(is_copied && !inherits_marks(&owner))
     }

@@ -40,7 +40,7 @@ const KIND: &str = "AdmissionReview";
 const MAX_REVIEW: usize = 7 << 20;
 /// Below the 10 s that the apiserver waits by default.
 const TIME_LIMIT: Duration = Duration::from_secs(8);
-/// Reviews that may be asking the apiserver at once.
+/// Bounds the reviews that are judged at once, and so what they ask of the apiserver.
 static LOOK_UPS: Semaphore = Semaphore::const_new(64);
 
 #[derive(Deserialize)]

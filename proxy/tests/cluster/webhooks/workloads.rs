@@ -181,3 +181,34 @@ async fn refused_pods_do_not_loop(cluster: &Cluster, proxy: &Api, ns: Namespace)
     }
     assert!((2..=8).contains(&born), "{born} pods");
 }
+
+#[tokio::test]
+async fn a_refused_owner_that_lingers_gets_no_pod() {
+    let cluster = cluster().await;
+    let ns = cluster.namespace().await;
+    let rule = json!({"name": A, "resources": ["deployments.apps"], "objectSelector": ns.name});
+    let (proxy, port) = serving(cluster, json!({"initializers": [rule]})).await;
+    let collection = ns.path_in("apps/v1", "deployments");
+    let owner = deployment("web", 1)
+        .labelled(&ns.name, "")
+        .annotated(PENDING, A)
+        .labelled(MARK, "true")
+        .with("metadata.finalizers", json!(["example.com/hold"]));
+    let owner = cluster.create(&collection, owner).await;
+    let path = format!("{collection}/web");
+    proxy.patch(&path, json!({}).annotated(FAILURE, "no")).await;
+    eventually("the refused owner to be un-hidden", async || {
+        let stored = cluster.json(&path).await;
+        stored.label(MARK).is_none().then_some(()).ok_or(stored)
+    })
+    .await;
+
+    let reference = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "web", "uid": owner["metadata"]["uid"], "controller": true});
+    let dependent = named("dependent").with("metadata.ownerReferences", json!([reference]));
+    let apiserver = Api::new(&port, &Credential::Anonymous);
+    for (resource, is_allowed) in [("pods", false), ("configmaps", true), ("pods", false)] {
+        let review = review(resource, &ns.name, dependent.clone());
+        let answer = apiserver.create("/initializers", review).await;
+        assert_eq!(answer["response"]["allowed"], is_allowed, "{resource}");
+    }
+}
