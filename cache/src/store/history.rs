@@ -99,7 +99,10 @@ impl History {
     }
 
     pub fn trim(&mut self, store_bytes: usize, now: Instant) {
-        let budget = MIN_BYTES.max(store_bytes / 4);
+        self.trim_to(MIN_BYTES.max(store_bytes / 4), now);
+    }
+
+    pub fn trim_to(&mut self, budget: usize, now: Instant) {
         while let Some((_, event)) = (self.events)
             .pop_front_if(|(at, _)| self.bytes > budget || now.duration_since(*at) > MAX_AGE)
         {

@@ -199,6 +199,12 @@ impl Store {
         self.held.lock().pop_back().is_some()
     }
 
+    /// Forgets its oldest changes, until so many `bytes` of them or all are gone.
+    pub fn shorten_history(&self, bytes: usize) {
+        let history = &mut self.writer.lock().history;
+        history.trim_to(history.bytes.saturating_sub(bytes), Instant::now());
+    }
+
     /// Whether its history has what a watch after `version` needs.
     pub fn remembers(&self, version: u64) -> bool {
         self.writer.lock().history.after(version).is_some()

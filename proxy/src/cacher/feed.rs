@@ -13,7 +13,7 @@ use kubeveil_filters::Rules;
 use tokio::time::sleep;
 
 use super::definition::{definition_changed, until_aggregated};
-use super::fill::{FillError, Size, fill, has_shrunk};
+use super::fill::{FillError, Filling, Size, fill, has_shrunk};
 use super::resource::Health;
 use super::verify::until_different;
 use super::{CachedResource, Cacher, State, StoreEntry, StoreKey};
@@ -75,11 +75,18 @@ pub(super) async fn run(cacher: Arc<Cacher>, entry: Arc<StoreEntry>) {
     let key = &entry.key;
     let mut backoff = Backoff::up_to(Duration::from_secs(10));
     let mut lost: Option<(Arc<CachedResource>, StopReason, Instant)> = None;
+    let mut filling = Filling::new(&cacher, 0);
     loop {
         let attempted = Instant::now();
         let expired = (lost.as_ref()).filter(|(_, stop, _)| *stop == StopReason::Expired);
-        let filling = fill(&cacher, key, entry.is_pinned(), expired.map(|it| &*it.0));
-        let filled = entry.evicted.run_until_cancelled(filling).await;
+        let filled = fill(
+            &mut filling,
+            key,
+            entry.is_pinned(),
+            expired.map(|it| &*it.0),
+        );
+        let filled = entry.evicted.run_until_cancelled(filled).await;
+        filling = Filling::new(&cacher, 0);
         let filled = filled.map(|filled| filled.map(Arc::new));
         if let Some(Ok(cached)) = &filled {
             entry.set_state(State::Serving(cached.clone()));
@@ -99,7 +106,10 @@ pub(super) async fn run(cacher: Arc<Cacher>, entry: Arc<StoreEntry>) {
         }
         let error = match filled {
             None => return,
-            Some(Err(error)) => error,
+            Some(Err(error)) => {
+                filling = Filling::new(&cacher, lost.as_ref().map_or(0, |it| it.0.size().bytes));
+                error
+            }
             Some(Ok(cached)) => {
                 lost = None;
                 tracing::info!("caching {key}: {} objects", cached.store.snapshot().len());
@@ -108,11 +118,13 @@ pub(super) async fn run(cacher: Arc<Cacher>, entry: Arc<StoreEntry>) {
                 cacher.metrics.count_store_loss(stop.name());
 
                 if stop != StopReason::OverMemory {
+                    let bytes = cached.size().bytes;
                     // A fill shares the objects of a store whose feed expired, and of no other.
-                    match stop == StopReason::Expired || cacher.has_room(2 * cached.size().bytes) {
+                    match stop == StopReason::Expired || cacher.has_room(2 * bytes) {
                         true => lost = Some((cached, stop, Instant::now())),
                         false => cached.store.close(stop.ending()),
                     }
+                    filling = Filling::new(&cacher, bytes);
                     if attempted.elapsed() > Duration::from_secs(30) {
                         backoff.reset();
                     }

@@ -25,7 +25,7 @@ use crate::client::{ClientError, LastHeard};
 /// The room is measured after so many bytes of a fill.
 const MEASURE_INTERVAL: usize = 1 << 20;
 
-/// What a store took, or would have taken.
+/// What the objects of a store took, or would have taken.
 #[derive(Clone, Copy, Debug)]
 pub struct Size {
     pub objects: usize,
@@ -91,12 +91,19 @@ pub(super) fn same_or_new(known: &Snapshot, object: Object) -> Arc<Object> {
 }
 
 /// Counts a fill among the stores while it lasts, so that several do not each take all the room.
-struct Filling<'a> {
+pub(super) struct Filling<'a> {
     cacher: &'a Cacher,
     bytes: usize,
 }
 
-impl Filling<'_> {
+impl<'a> Filling<'a> {
+    /// Begins with the `bytes` of the store that it is to replace, whose room nobody else may take.
+    pub fn new(cacher: &'a Cacher, bytes: usize) -> Self {
+        let mut filling = Self { cacher, bytes: 0 };
+        filling.grow_to(bytes);
+        filling
+    }
+
     fn grow_to(&mut self, bytes: usize) {
         let more = bytes.saturating_sub(self.bytes);
         self.bytes += more;
@@ -126,11 +133,12 @@ pub(super) async fn has_shrunk(cacher: &Cacher, key: &StoreKey, size: Size) -> b
 
 /// With the store `before`, whose feed could not go on, its unaffected watchers are kept.
 pub(super) async fn fill(
-    cacher: &Cacher,
+    filling: &mut Filling<'_>,
     key: &StoreKey,
     may_overflow: bool,
     before: Option<&CachedResource>,
 ) -> Result<CachedResource, FillError> {
+    let cacher = filling.cacher;
     let all_rules = cacher.rules.get();
     let rules = all_rules.of(key.resource.name()).clone();
     let (description, bookmark) = describe(&cacher.upstream, key).await?;
@@ -157,7 +165,7 @@ pub(super) async fn fill(
             .map(|it| it.store.snapshot()),
         0,
     );
-    let (old, mut filling) = (old.unwrap_or_default(), Filling { cacher, bytes: 0 });
+    let old = old.unwrap_or_default();
     let on_page = |part: Part<'_>| {
         match part {
             Part::Item(item) => {

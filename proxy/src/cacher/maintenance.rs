@@ -9,7 +9,7 @@ use kubeveil_filters::Rules;
 use kubeveil_filters::config::PreloadEncoding;
 use parking_lot::Mutex;
 
-use super::fill::{FillError, Size};
+use super::fill::FillError;
 use super::{Cacher, State, StoreKey};
 use crate::base::memory;
 use crate::base::request::Resource;
@@ -142,30 +142,36 @@ impl Cacher {
             .into_iter()
             .filter(|entry| !entry.is_pinned())
         {
-            let stats = entry
-                .serving()
-                .map(|it| it.store.stats())
-                .unwrap_or_default();
-            if stats.watchers > 0 {
+            let cached = entry.serving().ok();
+            if cached.iter().any(|it| it.store.stats().watchers > 0) {
                 entry.touch();
             }
             let idle = match rules.may_cache(entry.key.resource.name()) {
                 true => *cache.idle_timeout,
                 false => Duration::ZERO,
             };
-            if !self.evict_if_idle(&entry, idle) && stats.bytes > 0 {
-                let (objects, bytes) = (stats.objects, stats.bytes);
-                candidates.push((entry, Size { objects, bytes }));
+            if !self.evict_if_idle(&entry, idle)
+                && let Some(cached) = cached
+            {
+                candidates.push((cached.size(), entry, cached));
             }
         }
-        self.limit_segments(*cache.max_memory);
+        let max_memory = *cache.max_memory;
+        self.limit_segments(max_memory);
         // The largest goes first: that costs the fewest resources their cache.
-        candidates.sort_by_key(|(_, size)| size.bytes);
-        while self.bytes() > *cache.max_memory
-            && let Some((entry, size)) = candidates.pop()
+        candidates.retain(|(size, ..)| size.bytes > 0);
+        candidates.sort_by_key(|(size, ..)| size.bytes);
+        while self.filled().map(|it| it.size().bytes).sum::<usize>() > max_memory
+            && let Some((size, entry, _)) = candidates.pop()
         {
             let error = FillError::OverMemory(size);
             entry.set_state(State::Unavailable(error.reason(), error.to_string().into()));
+        }
+        // A burst of writes costs history, and no store whose objects fit.
+        while let Some(excess) = self.bytes().checked_sub(max_memory)
+            && let Some((.., cached)) = candidates.pop()
+        {
+            cached.store.shorten_history(excess);
         }
         memory::set_limit(*cache.max_memory, self.object_bytes());
     }

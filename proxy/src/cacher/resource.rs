@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use arc_swap::ArcSwapOption;
 use http::HeaderValue;
 use kubeveil_cache::wire::{Malformed, Shape};
-use kubeveil_cache::{Ingest, Object, Snapshot, Store, StoreStats};
+use kubeveil_cache::{Ingest, Object, Snapshot, Store};
 use kubeveil_filters::ResourceRules;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -86,8 +86,11 @@ impl CachedResource {
     }
 
     pub(super) fn size(&self) -> Size {
-        let StoreStats { objects, bytes, .. } = self.store.stats();
-        Size { objects, bytes }
+        let snapshot = self.store.snapshot();
+        Size {
+            objects: snapshot.len(),
+            bytes: snapshot.bytes(),
+        }
     }
 
     /// An item of a list in the store's representation.

@@ -65,3 +65,53 @@ async fn a_store_that_outgrows_max_memory_is_evicted_and_the_others_stay() {
     .await;
     proxy.warm(&small).await;
 }
+
+#[tokio::test]
+async fn a_burst_of_writes_costs_history_and_not_the_store() {
+    let widgets = Widgets::create(4, 1 << 20).await;
+    let (_tap, proxy) = widgets
+        .warm_proxy(json!({"cache": {"maxMemory": "6Mi"}}))
+        .await;
+    let (mut versions, list) = (Vec::new(), widgets.list().labels("none"));
+    for round in 0..5 {
+        let patched = widgets
+            .patch("w0", json!({}).labelled("round", round.to_string()))
+            .await;
+        versions.push(patched.version().to_owned());
+    }
+    let exactly = list
+        .clone()
+        .at(&versions[0])
+        .query("resourceVersionMatch", "Exact");
+    assert_forwarded(&proxy, &exactly, "history", &[]).await;
+    proxy.lists(&list.at(&versions[4]), Hit, &[]).await;
+    assert_eq!(proxy.counted("store_losses_total", &[]).await, 0);
+}
+
+#[tokio::test]
+async fn a_store_keeps_its_room_while_it_is_filled_again() {
+    let (first, second) = (
+        Widgets::create(4, 1 << 20).await,
+        Widgets::create(4, 1 << 20).await,
+    );
+    let (tap, proxy) = first
+        .warm_proxy(json!({"cache": {"maxMemory": "6Mi"}}))
+        .await;
+    let path: &str = String::leak(first.path().split("namespaces").next().unwrap().to_owned());
+    tap.hold_lists(vec![path].leak());
+    tap.forget_before(&first.write_elsewhere().await);
+    tap.cut();
+    eventually("the feed to expire", async || {
+        same(proxy.counted("store_losses_total", &[]).await, 1)
+    })
+    .await;
+    assert_forwarded(
+        &proxy,
+        &second.list().labels("none").at("0"),
+        "max-memory",
+        &[],
+    )
+    .await;
+    tap.hold_lists(&[]);
+    proxy.warm(first.list().labels("none").at("0")).await;
+}
