@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
-pub use report::{Report, Top};
+pub use report::{Freshness, Report, Top};
 
 use crate::base::body::{self, Body};
 use crate::base::metrics::Metrics;

@@ -14,9 +14,29 @@ const TOP: usize = 100;
 /// More than are shown, so that the sum over replicas is right.
 const LOAD_ROWS: usize = 1000;
 
+/// What a proxy has for answering fresh reads.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Freshness {
+    /// `None` without `--etcd-servers`.
+    pub etcd_connected: Option<bool>,
+    pub max_staleness_seconds: f64,
+}
+
+impl Freshness {
+    fn of(admin: &Admin) -> Self {
+        Self {
+            etcd_connected: admin.cacher.is_etcd_connected(),
+            max_staleness_seconds: admin.rules.get().config().cache.max_staleness.as_secs_f64(),
+        }
+    }
+}
+
 /// What `/top` says.
 #[derive(Serialize, Deserialize)]
 pub struct Top {
+    #[serde(flatten)]
+    pub freshness: Freshness,
     pub callers: Vec<CallerLoad>,
 }
 
@@ -24,7 +44,10 @@ impl Top {
     pub(super) fn of(admin: &Admin) -> Self {
         let mut callers = admin.callers.load();
         callers.truncate(LOAD_ROWS);
-        Self { callers }
+        Self {
+            freshness: Freshness::of(admin),
+            callers,
+        }
     }
 }
 
@@ -38,10 +61,8 @@ pub struct Report {
     pub unready_cause: Option<String>,
     /// Why the configuration file was rejected, while older rules apply.
     pub config_error: Option<String>,
-    /// `None` without `--etcd-servers`.
-    pub etcd_connected: Option<bool>,
-    #[serde(default)]
-    pub max_staleness_seconds: f64,
+    #[serde(flatten)]
+    pub freshness: Freshness,
     pub max_memory_bytes: usize,
     pub reads: Totals,
     pub stores: Vec<StoreReport>,
@@ -84,8 +105,7 @@ impl Report {
             ready: unready_cause.is_none(),
             unready_cause,
             config_error: admin.rules.rejection.lock().clone(),
-            etcd_connected: admin.cacher.is_etcd_connected(),
-            max_staleness_seconds: admin.rules.get().config().cache.max_staleness.as_secs_f64(),
+            freshness: Freshness::of(admin),
             max_memory_bytes: *admin.rules.get().config().cache.max_memory,
             reads,
             stores: entries.iter().map(|entry| StoreReport::of(entry)).collect(),

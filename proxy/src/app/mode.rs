@@ -2,10 +2,22 @@
 
 use std::time::Duration;
 
+use crate::admin::Freshness;
+
 pub struct Mode {
     /// `None` without `--etcd-servers`.
     pub is_etcd_connected: Option<bool>,
     pub max_staleness: Duration,
+}
+
+impl From<Freshness> for Mode {
+    fn from(it: Freshness) -> Self {
+        Self {
+            is_etcd_connected: it.etcd_connected,
+            max_staleness: Duration::try_from_secs_f64(it.max_staleness_seconds)
+                .unwrap_or_default(),
+        }
+    }
 }
 
 impl Mode {
@@ -21,16 +33,20 @@ impl Mode {
         }
     }
 
-    pub fn advice(&self) -> Option<&'static str> {
+    /// The setting that would make hits of the reads that are forwarded for want of a proof.
+    pub fn remedy(&self) -> Option<&'static str> {
         match self.is_etcd_connected {
             _ if !self.max_staleness.is_zero() => None,
             Some(true) => None,
-            Some(false) => {
-                Some("lone fresh reads are forwarded until etcd answers; check --etcd-servers")
-            }
-            None => Some(
-                "lone fresh reads are forwarded; set cache.maxStaleness, such as 5s, or --etcd-servers",
-            ),
+            Some(false) => Some("check --etcd-servers, since etcd does not answer"),
+            None => Some("set cache.maxStaleness, such as 5s, or --etcd-servers"),
         }
+    }
+
+    pub fn advice(&self) -> Option<String> {
+        Some(format!(
+            "fresh reads that come one at a time are forwarded; {}",
+            self.remedy()?
+        ))
     }
 }

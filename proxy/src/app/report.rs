@@ -10,6 +10,8 @@ use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
 use serde::de::DeserializeOwned;
 
+use super::mode::Mode;
+
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -51,18 +53,16 @@ pub fn printable(text: &str) -> String {
 }
 
 /// What would turn the reads of `resource` that were forwarded for `reason` into hits.
-pub fn remedy(reason: &str, resource: &str) -> Option<String> {
+pub fn remedy(reason: &str, resource: &str, mode: &Mode) -> Option<String> {
     Some(match reason {
-        "filling" | "never" | "proxy-forbidden" if matches!(resource, "discovery" | "other") => {
-            return None;
-        }
+        _ if matches!(resource, "discovery" | "other") => return None,
         "proxy-forbidden" => format!("let the proxy's identity list and watch {resource}"),
         "max-memory" => format!("raise cache.maxMemory to hold {resource}"),
         "max-stores" => format!("raise cache.maxStores to hold {resource}"),
         "never" => format!("take {resource} out of cache.never"),
-        "filling" => format!("add {resource} to cache.preload"),
-        "unproven" | "initial-state" => "set cache.maxStaleness or --etcd-servers".to_owned(),
-        "unauthorized" => "grant the caller this read, or stop it from trying".to_owned(),
+        "filling" => "wait for its store to fill, or see cache.preload".to_owned(),
+        "unproven" | "initial-state" => mode.remedy()?.to_owned(),
+        "unauthorized" => "check the caller's rights, and that access reviews work".to_owned(),
         "media-type" => "have the client ask for JSON or protobuf".to_owned(),
         "upgrade" => "have the client watch without a WebSocket".to_owned(),
         "path" | "parameter" | "selector" => format!("have the client correct its {reason}"),

@@ -191,6 +191,7 @@ impl Running {
                 audit: audit.clone(),
                 gzip: args.gzip,
                 costly: CostlyWork::default(),
+                too_large: Default::default(),
                 rules: rules.clone(),
                 metrics: metrics.clone(),
                 shutdown: shutdown.clone(),

@@ -1,7 +1,6 @@
 //! `kubeveil status`: a running proxy's report, as tables or JSON.
 
 use std::iter::once;
-use std::time::Duration;
 
 use super::mode::Mode;
 use super::report::{Output, fetch, mebibytes, printable, remedy};
@@ -37,14 +36,11 @@ fn summary(report: &Report) -> impl Iterator<Item = String> {
     let rate = reads
         .hit_rate
         .map_or("-".to_owned(), |rate| format!("{:.1}%", rate * 100.0));
-    let mode = Mode {
-        is_etcd_connected: report.etcd_connected,
-        max_staleness: Duration::try_from_secs_f64(report.max_staleness_seconds)
-            .unwrap_or_default(),
-    };
-    let remedies = (report.reasons.iter())
+    let mode = Mode::from(report.freshness);
+    let remedies: Vec<_> = (report.reasons.iter())
         .filter(|it| matches!(&*it.reason, "proxy-forbidden" | "max-memory" | "max-stores"))
-        .filter_map(|it| remedy(&it.reason, &it.resource));
+        .filter_map(|it| remedy(&it.reason, &it.resource, &mode))
+        .collect();
     let rejection = (report
         .config_error
         .iter()
@@ -57,7 +53,7 @@ fn summary(report: &Report) -> impl Iterator<Item = String> {
         ),
         _ => format!("\t{}", printable(line)),
     });
-    let advice = mode.advice().map(str::to_owned).into_iter().chain(remedies);
+    let advice = mode.advice().into_iter().chain(remedies);
     let freshness = mode.freshness();
     [
         format!(

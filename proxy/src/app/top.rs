@@ -13,7 +13,7 @@ use tokio::process::Command;
 
 use super::report::{Output, TIMEOUT, fetch, mebibytes, printable, remedy};
 use super::{print, table};
-use crate::admin::{self, Top};
+use crate::admin::{self, Freshness, Top};
 use crate::server::CallerLoad;
 
 const REFRESH: Duration = Duration::from_secs(2);
@@ -53,6 +53,9 @@ pub struct Args {
 /// The sum of the proxies that answered, and why the others did not.
 struct Sum {
     callers: Vec<CallerLoad>,
+    freshness: Freshness,
+    /// Those that answered.
+    proxies: Vec<String>,
     failures: Vec<String>,
     taken: Instant,
 }
@@ -84,13 +87,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
     let callers = sum.callers.iter().take(args.top).map(|row| {
         let mut object = json!(row);
-        object["advice"] = advice(row).into();
+        object["advice"] = advice(row, sum.freshness).into();
         object
     });
-    Ok(print(format!(
-        "{:#}\n",
-        json!({"callers": callers.collect::<Vec<_>>()})
-    ))?)
+    let mut report = json!(sum.freshness);
+    report["callers"] = callers.collect();
+    Ok(print(format!("{report:#}\n"))?)
 }
 
 impl Sum {
@@ -105,25 +107,38 @@ impl Args {
     async fn gather(&self) -> anyhow::Result<Sum> {
         let reports = match &self.namespace {
             Some(namespace) => self.ask_pods(namespace).await?,
-            None => join_all(self.admin_listen.iter().map(|it| fetch::<Top>(it, "/top"))).await,
+            None => {
+                let ask = async |it: &Authority| (it.to_string(), fetch::<Top>(it, "/top").await);
+                join_all(self.admin_listen.iter().map(ask)).await
+            }
         };
-        let failures: Vec<_> = reports
-            .iter()
-            .filter_map(|it| Some(format!("{:#}", it.as_ref().err()?)))
-            .collect();
-        if failures.len() == reports.len() {
-            bail!("{}", failures.join("; "));
+        let (mut proxies, mut answers, mut failures) = (Vec::new(), Vec::new(), Vec::new());
+        for (proxy, report) in reports {
+            match report {
+                Ok(report) => {
+                    proxies.push(proxy);
+                    answers.push(report);
+                }
+                Err(error) => failures.push(format!("{error:#}")),
+            }
         }
-        let callers = CallerLoad::merge(reports.into_iter().flatten().flat_map(|it| it.callers));
+        let Some(first) = answers.first() else {
+            bail!("{}", failures.join("; "));
+        };
         Ok(Sum {
-            callers,
+            freshness: first.freshness,
+            callers: CallerLoad::merge(answers.into_iter().flat_map(|it| it.callers)),
+            proxies,
             failures,
             taken: Instant::now(),
         })
     }
 
     /// The report is served on loopback only, so the right to exec decides who may read it.
-    async fn ask_pods(&self, namespace: &str) -> anyhow::Result<Vec<anyhow::Result<Top>>> {
+    async fn ask_pods(
+        &self,
+        namespace: &str,
+    ) -> anyhow::Result<Vec<(String, anyhow::Result<Top>)>> {
         let list = [
             "get",
             "pods",
@@ -159,7 +174,8 @@ impl Args {
                 .with_context(|| pod.to_owned())?;
             Ok(serde_json::from_str(&report)?)
         };
-        Ok(join_all(pods.lines().map(ask)).await)
+        let reports = join_all(pods.lines().map(ask)).await;
+        Ok(pods.lines().map(str::to_owned).zip(reports).collect())
     }
 
     async fn kubectl(&self, namespace: &str, args: &[&str]) -> anyhow::Result<String> {
@@ -188,27 +204,36 @@ impl Args {
 }
 
 /// What would make hits of most of the row's forwarded requests. `None` if it has none.
-fn advice(row: &CallerLoad) -> Option<String> {
+fn advice(row: &CallerLoad, freshness: Freshness) -> Option<String> {
     Some(match row.reasons.iter().max_by_key(|(_, reads)| **reads) {
         _ if row.forwarded == 0 => return None,
-        Some((reason, _)) => remedy(reason, &row.resource)
+        Some((reason, _)) => remedy(reason, &row.resource, &freshness.into())
             .unwrap_or_else(|| format!("nothing; the reason is {reason}")),
+        None if matches!(&*row.verb, "get" | "list" | "watch") => return None,
         None => "nothing; only reads are cached".to_owned(),
     })
 }
 
-/// With an `earlier` sum, each row also has the rate at which it is being forwarded now.
+/// With an `earlier` sum of the same proxies, the rows that have cost most since then come first,
+/// and each has the rate at which it is being forwarded.
 fn rows(sum: &Sum, earlier: Option<&Sum>, count: usize) -> anyhow::Result<Vec<u8>> {
+    let earlier = earlier.filter(|it| it.proxies == sum.proxies);
     let before: HashMap<_, _> = earlier
         .iter()
         .flat_map(|it| &it.callers)
-        .map(|it| (it.key(), it.forwarded))
+        .map(|it| (it.key(), (it.forwarded, it.upstream_seconds)))
         .collect();
-    let rows = sum.callers.iter().take(count).map(|row| {
+    let growth = |row: &CallerLoad| {
+        let (forwarded, seconds) = before.get(&row.key()).copied().unwrap_or_default();
+        (
+            row.forwarded.saturating_sub(forwarded),
+            (row.upstream_seconds - seconds).max(0.0),
+        )
+    };
+    let mut rows: Vec<_> = sum.callers.iter().map(|row| (row, growth(row))).collect();
+    rows.sort_by(|(_, a), (_, b)| b.1.total_cmp(&a.1));
+    let rows = rows.into_iter().take(count).map(|(row, (more, _))| {
         let rate = earlier.map(|earlier| {
-            let more = row
-                .forwarded
-                .saturating_sub(before.get(&row.key()).copied().unwrap_or(0));
             format!(
                 " (+{:.0}/s)",
                 more as f64 / (sum.taken - earlier.taken).as_secs_f64()
@@ -228,9 +253,61 @@ fn rows(sum: &Sum, earlier: Option<&Sum>, count: usize) -> anyhow::Result<Vec<u8
             row.forwarded,
             rate.unwrap_or_default(),
             row.upstream_seconds,
-            advice(row).unwrap_or_else(|| "-".to_owned()),
+            advice(row, sum.freshness).unwrap_or_else(|| "-".to_owned()),
         )
     });
     let heading = "USER\tAGENT\tVERB\tRESOURCE\tHITS\tFORWARDED\tBYTES\tUPSTREAM\tFOR A HIT";
     table(std::iter::once(heading.to_owned()).chain(rows))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sum(proxies: &[&str], taken: Instant, forwarded: [u64; 2]) -> Sum {
+        let row = |(user, forwarded): (&str, u64)| CallerLoad {
+            user: Some(user.to_owned()),
+            forwarded,
+            upstream_seconds: forwarded as f64,
+            reasons: [("unproven".to_owned(), forwarded)].into(),
+            ..CallerLoad::default()
+        };
+        Sum {
+            callers: ["steady", "sudden"]
+                .into_iter()
+                .zip(forwarded)
+                .map(row)
+                .collect(),
+            freshness: Freshness::default(),
+            proxies: proxies.iter().map(|it| (*it).to_owned()).collect(),
+            failures: Vec::new(),
+            taken,
+        }
+    }
+
+    fn first_row(sum: &Sum, earlier: Option<&Sum>) -> String {
+        let table = String::from_utf8(rows(sum, earlier, 1).unwrap()).unwrap();
+        table.lines().nth(1).unwrap().to_owned()
+    }
+
+    #[test]
+    fn a_refresh_shows_who_costs_most_now_unless_other_proxies_answered() {
+        let start = Instant::now();
+        let later = sum(&["a", "b"], start + REFRESH, [1002, 20]);
+        let row = first_row(&later, Some(&sum(&["a", "b"], start, [1000, 0])));
+        assert!(
+            row.starts_with("sudden") && row.contains("20 (+10/s)"),
+            "{row}"
+        );
+        let row = first_row(&later, Some(&sum(&["a"], start, [10, 0])));
+        assert!(row.starts_with("steady") && !row.contains("/s)"), "{row}");
+    }
+
+    #[test]
+    fn no_setting_is_advised_that_is_in_force() {
+        let mut sum = sum(&["a"], Instant::now(), [1, 0]);
+        assert!(first_row(&sum, None).contains("set cache.maxStaleness"));
+        sum.freshness.max_staleness_seconds = 5.0;
+        assert!(first_row(&sum, None).ends_with("nothing; the reason is unproven"));
+    }
 }

@@ -77,7 +77,7 @@ pub struct Share {
     is_listed: AtomicBool,
     state: Mutex<ReplyState>,
     /// How long it has waited for the apiserver, in microseconds.
-    pub upstream_time: AtomicU64,
+    upstream_time: AtomicU64,
 }
 
 #[derive(Default)]
@@ -117,6 +117,15 @@ impl Share {
     pub fn keeps_objects(self: &Arc<Self>, estimate: impl Fn() -> usize + Send + Sync + 'static) {
         self.state.lock().objects = Some(Box::new(estimate));
         self.list();
+    }
+
+    pub fn upstream_time(&self) -> Duration {
+        Duration::from_micros(self.upstream_time.load(Relaxed))
+    }
+
+    /// The wait lasts until that is dropped, as it also is when the client leaves.
+    pub fn wait_for_upstream(&self) -> UpstreamWait<'_> {
+        UpstreamWait(self, Instant::now())
     }
 
     pub fn begin_reply(&self) {
@@ -178,6 +187,15 @@ impl Drop for Share {
         if self.is_listed() {
             SHARES.remove(&std::ptr::from_ref(self).addr());
         }
+    }
+}
+
+pub struct UpstreamWait<'a>(&'a Share, Instant);
+
+impl Drop for UpstreamWait<'_> {
+    fn drop(&mut self) {
+        let waited = self.1.elapsed().as_micros() as u64;
+        self.0.upstream_time.fetch_add(waited, Relaxed);
     }
 }
 
@@ -267,27 +285,75 @@ pub async fn reclaim(shrink_caches: impl Fn() -> bool, on_cut: impl Fn()) {
     }
 }
 
+/// The requests of one account, the one that holds most first.
+#[derive(Default)]
+struct Account<'a> {
+    /// With what each holds.
+    shares: Vec<(&'a Share, usize)>,
+    /// Held and wanted.
+    total: usize,
+}
+
+/// The largest first.
+fn accounts(shares: &[Arc<Share>]) -> Vec<Account<'_>> {
+    let mut held: Vec<_> = shares.iter().map(|it| (&**it, it.held())).collect();
+    held.sort_unstable_by_key(|(_, held)| Reverse(*held));
+    let mut accounts = HashMap::<_, Account>::new();
+    for (share, held) in held {
+        let account = accounts.entry(share.account).or_default();
+        account.shares.push((share, held));
+        account.total += held + share.wanted.load(Relaxed);
+    }
+    let mut accounts: Vec<_> = accounts.into_values().collect();
+    accounts.sort_unstable_by_key(|it| Reverse(it.total));
+    accounts
+}
+
 /// Returns whether it has cut a reply or refused a request.
 fn take_from_largest(shares: &[Arc<Share>], on_cut: &impl Fn()) -> bool {
-    let mut accounts = HashMap::<_, Vec<_>>::new();
-    for share in shares {
-        let (held, wanted) = (share.held(), share.wanted.load(Relaxed));
-        (accounts.entry(share.account).or_default()).push((share, held, wanted));
-    }
-    let total =
-        |shares: &&mut Vec<(_, usize, usize)>| shares.iter().map(|it| it.1 + it.2).sum::<usize>();
-    let Some(largest) = accounts.values_mut().max_by_key(total) else {
-        return false;
-    };
-    let waiting = largest.iter().filter(|(.., wanted)| *wanted > 0);
-    let refused = waiting
-        .filter(|it| !it.0.is_refused.swap(true, Relaxed))
+    let accounts = accounts(shares);
+    let refused = (accounts.iter().take(1).flat_map(|it| &it.shares))
+        .filter(|(it, _)| it.wanted.load(Relaxed) > 0 && !it.is_refused.swap(true, Relaxed))
         .count();
     // Its own requests are no reason to cut its replies.
     let others = shares.iter().filter(|it| !it.is_refused.load(Relaxed));
     if has_room(others.map(|it| it.wanted.load(Relaxed)).max().unwrap_or(0)) {
         return refused > 0;
     }
-    largest.sort_unstable_by_key(|(_, held, _)| Reverse(*held));
-    (largest.iter()).any(|(share, held, _)| *held > SMALL && share.cut(on_cut))
+    cut_one(&accounts, on_cut)
+}
+
+/// The largest account may hold nothing that can be cut, such as writes on their way. Then one that
+/// holds at least half as much gives way, and never a small one.
+fn cut_one(accounts: &[Account<'_>], on_cut: &impl Fn()) -> bool {
+    let most = accounts.first().map_or(0, |it| it.total);
+    let large = accounts.iter().take_while(|it| it.total >= most / 2);
+    (large.flat_map(|it| &it.shares)).any(|(share, held)| *held > SMALL && share.cut(on_cut))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn writes_on_their_way_shield_no_large_reply_and_cost_no_small_one() {
+        let holding = |account: u8, bytes: usize| {
+            let stream = Stream {
+                abort: None,
+                close_connection: CancellationToken::new(),
+            };
+            let share = Share::new([account; 32], stream);
+            share.keeps_objects(move || bytes);
+            share
+        };
+        let [write, large, small] = [(1, 10), (2, 9), (3, 4)].map(|it| holding(it.0, it.1 << 20));
+        [&large, &small].iter().for_each(|it| it.begin_reply());
+        assert!(!cut_one(&accounts(&[small.clone(), write.clone()]), &|| ()));
+        let all = [write, small, large];
+        assert!(cut_one(&accounts(&all), &|| ()));
+        assert_eq!(
+            all.map(|it| it.stream.close_connection.is_cancelled()),
+            [false, false, true]
+        );
+    }
 }

@@ -213,12 +213,11 @@ impl Cacher {
                 (kept.clone(), true)
             }
             (StatusCode::OK, _) => {
-                let document = new(reply.body.clone(), false);
-                let is_too_large = reply.body.len() as u64 > MAX_BYTES / 2;
-                let kept = if is_too_large {
-                    new(Bytes::new(), true)
+                let (document, kept) = if reply.body.len() as u64 > MAX_BYTES / 2 {
+                    (new(reply.body.clone(), false), new(Bytes::new(), true))
                 } else {
-                    document.clone()
+                    let document = new(reply.body_to_keep(), false);
+                    (document.clone(), document)
                 };
                 self.documents.0.insert(key.clone(), kept).await;
                 (document, false)

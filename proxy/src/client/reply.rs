@@ -80,6 +80,13 @@ impl Reply {
         })
     }
 
+    /// Its body at the proxy's own expense, for keeping it beyond its caller's request.
+    pub fn body_to_keep(&self) -> Bytes {
+        let mut charge = Charge::default();
+        charge.add(self.body.len());
+        Bytes::from_owner(Held(self.body.to_vec(), charge))
+    }
+
     /// The reply if it is a success, else the reply as an error.
     pub fn success(self) -> Result<Self> {
         match self.status.is_success() {

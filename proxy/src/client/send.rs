@@ -14,9 +14,10 @@ use tokio_util::sync::CancellationToken;
 use super::headers::{identify, remove_hop_headers};
 use super::renewal::Cause;
 use super::servers::{Health, Server};
-use super::transport::Transport;
+use super::transport::{NoDescriptor, Transport};
 use super::{ClientError, Credentials, Pings, Result, Upstream, UpstreamRequest, in_time};
 use crate::base::body::{self, Body, BoxError};
+use crate::base::memory::Share;
 use crate::base::request::{Query, RequestInfo, Verb};
 
 const FEED_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(15);
@@ -206,7 +207,7 @@ impl Upstream {
                 &request,
                 content.take(),
             );
-            let started = std::time::Instant::now();
+            let wait = credentials.share.as_deref().map(Share::wait_for_upstream);
             let outcome = match servers > 1 && (is_get || is_review) {
                 false => sent.await,
                 true => {
@@ -216,12 +217,7 @@ impl Upstream {
                     outcome.map(|response| response.map(|body| until_given_up(body, given_up)))
                 }
             };
-            if let Some(share) = &credentials.share {
-                let waited = started.elapsed().as_micros() as u64;
-                share
-                    .upstream_time
-                    .fetch_add(waited, std::sync::atomic::Ordering::Relaxed);
-            }
+            drop(wait);
             let failure = match outcome {
                 Ok(response) if response.status() == StatusCode::UNAUTHORIZED && may_renew => {
                     may_renew = false;
@@ -237,6 +233,10 @@ impl Upstream {
                 Ok(response) => break response,
                 Err(failure) => failure,
             };
+            // That says nothing of the server, and no other would do better.
+            if anyhow::Chain::new(&*failure.cause).any(|it| it.is::<NoDescriptor>()) {
+                return Err(ClientError::unreachable(&*failure.cause));
+            }
             if failure.is_unsent {
                 self.servers.set_health(server, Health::Silent);
             }

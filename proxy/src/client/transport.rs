@@ -4,7 +4,6 @@
 //! last, so that no GOAWAY can strand a write. A feed has an HTTP/2 connection to itself.
 
 use std::future::{Ready, ready};
-use std::io;
 use std::sync::Arc;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -123,6 +122,10 @@ fn pool() -> hyper_util::client::legacy::Builder {
     builder
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the limit on open files is reached")]
+pub struct NoDescriptor;
+
 fn connector(
     https: HttpsConnector<Dialer>,
     is_for_clients: bool,
@@ -134,9 +137,7 @@ fn connector(
             let mut _descriptor = None;
             if is_for_clients {
                 let free = timeout(CONNECT_TIMEOUT, FOR_CLIENTS.clone().acquire_owned()).await;
-                _descriptor = Some(
-                    free.map_err(|_| io::Error::other("the limit on open files is reached"))??,
-                );
+                _descriptor = Some(free.map_err(|_| NoDescriptor)??);
             }
             let io = timeout(2 * CONNECT_TIMEOUT, https.oneshot(uri).boxed()).await??;
             Ok(Socket {

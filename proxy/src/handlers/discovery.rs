@@ -10,13 +10,14 @@ use http::header::{ACCEPT, CONTENT_TYPE, ETAG, IF_NONE_MATCH, USER_AGENT};
 use http::request::Parts;
 use http::{HeaderMap, Method, Response, StatusCode};
 
+use super::audit::AUDIT_ID;
 use super::error::{ApiError, Result};
 use super::{ReadHandler, forward};
 use crate::auth::{Attributes, Authorizer, Caller};
 use crate::base::body::{self, Body};
 use crate::base::cache_status::{Bypass, Source};
 use crate::base::request::{Query, Resource};
-use crate::cacher::{DiscoveryDocument, DiscoveryKey, Fetched};
+use crate::cacher::{Cacher, DiscoveryDocument, DiscoveryKey, Fetched};
 use crate::client::Upstream;
 use crate::render::{is_large, mark_gzipped};
 
@@ -125,42 +126,20 @@ impl<'a> DiscoveryRequest<'a> {
             path,
             ..Attributes::default()
         };
-        let mut answer = None;
         // The audit log here has no such events, so with one the apiserver must see each request.
-        if let Some(kept) = kept.as_ref().filter(|_| handler.audit.is_none()) {
-            let is_allowed = authorizer.has_allowed(caller, &attributes).await;
-            // Without an ETag, a review costs the apiserver less than sending it again.
-            let tries_cache = is_allowed || !kept.headers.contains_key(ETAG);
-            if tries_cache && cacher.is_current(kept, self.needs_proof).await {
-                let is_allowed = is_allowed
-                    || matches!(authorizer.allows_read(caller, &attributes).await, Ok(true));
-                answer = is_allowed.then(|| Fetched {
-                    document: kept.clone(),
-                    is_unchanged: true,
-                    own_headers: HeaderMap::new(),
-                });
-            } else if is_allowed {
-                answer = match cacher.revalidate(&key, kept).await {
-                    // An apiserver in trouble must not be asked twice. Its reply was the proxy's.
-                    Some(Err(error)) if error.code().is_none_or(|it| it == 429 || it >= 500) => {
-                        return Err(ApiError::from(error).status().into());
-                    }
-                    fetched => fetched.and_then(Result::ok),
-                };
+        let answer = match kept.as_ref().filter(|_| handler.audit.is_none()) {
+            Some(kept) => {
+                self.reuse((cacher, authorizer), (caller, &attributes), &key, kept)
+                    .await?
             }
-        }
+            None => None,
+        };
         let fetched = match answer {
             Some(answer) => answer,
             None => {
-                let (sent, headers) = (Instant::now(), self.head.headers.iter());
-                let audited = headers.filter(|(name, _)| {
-                    [USER_AGENT.as_str(), "audit-id", "x-forwarded-for"].contains(&name.as_str())
-                });
-                let audited: HeaderMap = audited
-                    .map(|(name, it)| (name.clone(), it.clone()))
-                    .collect();
+                let sent = Instant::now();
                 let fetched = cacher
-                    .fetch_document(&key, kept, &caller.credentials, audited)
+                    .fetch_document(&key, kept, &caller.credentials, self.audited_headers())
                     .await?;
                 authorizer.record_allowed(caller, &attributes, sent).await;
                 fetched
@@ -172,6 +151,47 @@ impl<'a> DiscoveryRequest<'a> {
         let mut response = self.respond(fetched.document, gzips).await;
         response.headers_mut().extend(fetched.own_headers);
         Ok(response)
+    }
+
+    /// The copy that is `kept`, or its successor. `None` if the caller must ask the apiserver.
+    async fn reuse(
+        &self,
+        (cacher, authorizer): (&Arc<Cacher>, &Authorizer),
+        (caller, attributes): (&Caller, &Attributes<'_>),
+        key: &DiscoveryKey,
+        kept: &Arc<DiscoveryDocument>,
+    ) -> Result<Option<Fetched>> {
+        let is_allowed = authorizer.has_allowed(caller, attributes).await;
+        // Without an ETag, a review costs the apiserver less than sending it again.
+        let tries_cache = is_allowed || !kept.headers.contains_key(ETAG);
+        if tries_cache && cacher.is_current(kept, self.needs_proof).await {
+            let is_allowed =
+                is_allowed || matches!(authorizer.allows_read(caller, attributes).await, Ok(true));
+            return Ok(is_allowed.then(|| Fetched {
+                document: kept.clone(),
+                is_unchanged: true,
+                own_headers: HeaderMap::new(),
+            }));
+        }
+        if !is_allowed {
+            return Ok(None);
+        }
+        match cacher.revalidate(key, kept).await {
+            // An apiserver in trouble must not be asked twice. Its reply was the proxy's.
+            Some(Err(error)) if error.code().is_none_or(|it| it == 429 || it >= 500) => {
+                Err(ApiError::from(error).status().into())
+            }
+            fetched => Ok(fetched.and_then(Result::ok)),
+        }
+    }
+
+    /// The request's headers that the apiserver's audit log records.
+    fn audited_headers(&self) -> HeaderMap {
+        let audited = [USER_AGENT.as_str(), AUDIT_ID, "x-forwarded-for"];
+        (self.head.headers.iter())
+            .filter(|(name, _)| audited.contains(&name.as_str()))
+            .map(|(name, value)| (name.clone(), value.clone()))
+            .collect()
     }
 
     async fn respond(&self, document: Arc<DiscoveryDocument>, gzips: bool) -> Response<Body> {

@@ -4,6 +4,7 @@ use http::request::Parts;
 use http::{Response, StatusCode};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use tokio_util::io::InspectWriter;
 
 use crate::auth::Caller;
 use crate::base::body::Body;
@@ -18,9 +19,11 @@ pub struct Tunnel {
 }
 
 impl Tunnel {
-    pub async fn run(self) {
+    /// `on_sent` sees what goes to the client.
+    pub async fn run(self, on_sent: impl FnMut(&[u8])) {
         if let Ok((client, upstream)) = tokio::try_join!(self.client, self.upstream) {
-            let (mut client, mut upstream) = (TokioIo::new(client), TokioIo::new(upstream));
+            let mut client = InspectWriter::new(TokioIo::new(client), on_sent);
+            let mut upstream = TokioIo::new(upstream);
             // Either side may hang up in any way; there is nobody left to tell.
             let _ = tokio::io::copy_bidirectional(&mut client, &mut upstream).await;
         }

@@ -11,7 +11,6 @@ use http::{HeaderMap, HeaderValue, Request, Response};
 use hyper::body::Body as _;
 use kubeveil_filters::Rules;
 
-use super::callers::Answer;
 use super::limits::{Kind, Limiter, Seat};
 use super::peer::Activity;
 use super::{Callers, Peer, TrackedBody};
@@ -62,8 +61,8 @@ impl Router {
         let info = RequestInfo::parse(&head.method, head.uri.path(), &query);
         let (accept, rules) = (Accept::of(&head.headers), self.rules.get());
 
-        let (mut seats, mut source) = (Seats::default(), Source::Forwarded(Bypass::Refused));
-        let mut is_read = info.as_ref().is_some_and(|it| it.verb.is_read());
+        let mut seats = Seats::default();
+        let is_read = info.as_ref().is_some_and(|it| it.verb.is_read());
         let claim = Claim::of(&head, info.as_ref(), &body);
         let caller = self
             .authenticate(&rules, (&peer, &activity), &mut head, claim, &mut seats)
@@ -71,12 +70,13 @@ impl Router {
         let unverified =
             (caller.as_ref().ok()).and_then(|it| it.is_unverified.then_some(it.account));
         let (request, unrouted, other);
-        let (result, sender, accept, info) = match (caller, info) {
+        let (address, mut open) = (peer.address.ip(), None);
+        let (result, accept, info) = match (caller, info) {
             (Ok(caller), Some(info)) => {
                 request = RequestContext {
                     upstream: self.upstream.clone(),
                     authorizer: self.authorizer.clone(),
-                    client_ip: peer.address.ip(),
+                    client_ip: address,
                     rules,
                     caller,
                     head,
@@ -84,55 +84,49 @@ impl Router {
                     query,
                     accept,
                 };
-                let result = match request.info.verb.is_read() {
-                    true => self.reads.serve(&request, body, &mut source).await,
+                let asked = (&request.head, Some(&request.info));
+                let open = open.insert(self.callers.open(&request.caller, asked, address));
+                let result = match is_read {
+                    true => self.reads.serve(&request, body, open.begin_read()).await,
                     false => Box::pin(self.writes.serve(&request, body)).await,
                 };
-                (
-                    result,
-                    Some((&request.caller, &request.head)),
-                    &request.accept,
-                    Some(&request.info),
-                )
+                (result, &request.accept, Some(&request.info))
             }
             (Ok(caller), None) => {
-                let result = match DiscoveryRequest::parse(&head, &query) {
-                    Some(discovery) => {
-                        let gzips = self.reads.gzip.apply_to(peer.address.ip(), &head.headers);
-                        let parts = (&*self.reads, &*self.authorizer, &*self.upstream);
-                        is_read = true;
-                        Box::pin(discovery.serve(parts, &caller, gzips, &mut source)).await
-                    }
-                    None => Box::pin(forward(&self.upstream, &caller, &head, None, body)).await,
-                };
                 other = (caller, head);
-                (result, Some((&other.0, &other.1)), &accept, None)
+                let (caller, head) = &other;
+                let open = open.insert(self.callers.open(caller, (head, None), address));
+                let result = match DiscoveryRequest::parse(head, &query) {
+                    Some(discovery) => {
+                        let gzips = self.reads.gzip.apply_to(address, &head.headers);
+                        let parts = (&*self.reads, &*self.authorizer, &*self.upstream);
+                        Box::pin(discovery.serve(parts, caller, gzips, open.begin_read())).await
+                    }
+                    None => Box::pin(forward(&self.upstream, caller, head, None, body)).await,
+                };
+                (result, &accept, None)
             }
             (Err(error), info) => {
                 unrouted = info;
-                (Err(error), None, &accept, unrouted.as_ref())
+                (Err(error), &accept, unrouted.as_ref())
             }
         };
         let mut response = result.unwrap_or_else(|error| error.into_response(accept));
 
-        if is_read {
+        let refused = is_read.then_some(Source::Forwarded(Bypass::Refused));
+        let (source, status) = (
+            open.as_ref().map_or(refused, |it| it.source),
+            response.status(),
+        );
+        if let Some(source) = source {
             (response.headers_mut()).append("cache-status", source.header());
         }
-        let (source, status) = (is_read.then_some(source), response.status());
-        let resource = (self.metrics).count_request(info, source, status, started.elapsed());
-        if let (Some((_, head)), Some(Source::Forwarded(reason))) = (sender, source) {
-            let (path, code) = (head.uri.path(), status.as_u16());
+        (self.metrics).count_request(info, source, status, started.elapsed());
+        if let (Some(open), Some(Source::Forwarded(reason))) = (&open, source) {
+            let (path, code) = (open.head.uri.path(), status.as_u16());
             tracing::debug!(path, code, reason = reason.name(), from = %peer.address, "forwarded a read");
         }
-        let answer = Answer {
-            verb: info.map(|it| it.verb),
-            resource,
-            source,
-            status,
-            address: peer.address.ip(),
-        };
-        let row =
-            sender.and_then(|(caller, head)| self.callers.count(caller, &head.headers, answer));
+        let row = open.as_mut().and_then(|it| it.close(Some(status)));
         // Someone who pages through a log may pause for as long as they like.
         let is_stream = info.is_some_and(|it| it.is_long_running() && !it.carries_object());
         activity.must_keep_reading = !(is_stream && status.is_success());
@@ -141,9 +135,11 @@ impl Router {
         }
         let mut seat = seats.own;
         if let Some(tunnel) = response.extensions_mut().remove::<Tunnel>() {
-            let seat = seat.take();
+            let (seat, row) = (seat.take(), row.clone());
             tokio::spawn(self.tasks.guard("tunnel", async {
-                tunnel.run().await;
+                tunnel
+                    .run(move |sent| row.iter().for_each(|it| it.add_bytes(sent.len())))
+                    .await;
                 drop(seat);
             }));
         }

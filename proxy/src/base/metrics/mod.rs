@@ -106,7 +106,7 @@ impl Metrics {
         source: Option<Source>,
         status: StatusCode,
         elapsed: Duration,
-    ) -> &'static str {
+    ) {
         let verb = info.map_or("other", |info| info.verb.name());
         let resource = info.map_or("", |info| info.resource.name());
         let resource = self.reads.count(resource, status.is_success(), source);
@@ -130,7 +130,6 @@ impl Metrics {
         self.latency
             .get_or_create(&labels)
             .observe(elapsed.as_secs_f64());
-        resource
     }
 
     pub fn count_proof(&self, proof: &'static str, waited: Duration) {

@@ -24,7 +24,7 @@ use crate::handlers::context::RequestContext;
 use crate::handlers::error::ApiError;
 use file::LogFile;
 
-const AUDIT_ID: &str = "audit-id";
+pub(super) const AUDIT_ID: &str = "audit-id";
 /// Where the apiserver cuts a User-Agent.
 const MAX_HEADER: usize = 1024;
 /// How long a change of a caller's groups may take to show in the log.

@@ -41,6 +41,7 @@ pub struct ReadHandler {
     pub shutdown: Arc<Shutdown>,
     pub gzip: GzipArgs,
     pub costly: CostlyWork,
+    pub too_large: forwarded::TooLarge,
 }
 
 /// Why the cached path gave no answer.

@@ -24,6 +24,7 @@ use crate::render::Negotiated;
 pub struct Stored {
     pub json: Bytes,
     pub manifest: Manifest,
+    _parsed: Charge,
 }
 
 pub struct WriteRequest<'a> {
@@ -190,9 +191,12 @@ impl<'a> WriteRequest<'a> {
         let Some(reply) = self.request.look_up(outgoing).await?.found()? else {
             return Ok(None);
         };
+        let mut charge = self.request.charge();
+        charge.grow(super::parsed_size(&reply.body)).await?;
         Ok(Some(Stored {
             manifest: Manifest::Json(reply.json()?),
             json: reply.body,
+            _parsed: charge,
         }))
     }
 

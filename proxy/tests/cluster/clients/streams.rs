@@ -96,4 +96,12 @@ async fn exec_and_port_forward_work_over_spdy_and_websocket_with_the_callers_rig
             assert_eq!(in_time("the echo", socket.read_u32()).await.unwrap(), word);
         }
     }
+    let report = proxy.admin_port().json("/top").await;
+    let rows = report["callers"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|it| it["resource"] == "pods");
+    let sent: u64 = rows.map(|it| it["bytes"].as_u64().unwrap()).sum();
+    assert!(sent > 2 * 160_000, "{report}");
 }

@@ -146,3 +146,39 @@ async fn a_query_that_is_done_in_slices_gives_the_same_pages() {
         300
     );
 }
+
+#[tokio::test]
+async fn a_list_that_found_no_room_is_not_fetched_for_each_retry() {
+    let widgets = Widgets::create(2, 900_000).await;
+    let config = json!({"cache": {"maxMemory": "2Mi", "never": ["*"]}});
+    let (tap, proxy) = widgets.cold_proxy(config).await;
+    let list = widgets.list().labels("field.kubeveil.io/metadata.name");
+    for _ in 0..3 {
+        assert_eq!(
+            proxy
+                .send(list.clone().accept("application/yaml"))
+                .await
+                .status,
+            429
+        );
+    }
+    assert_eq!(tap.requests(&widgets.path()).len(), 1);
+    assert_eq!(proxy.names(list).await, ["w0", "w1"]);
+}
+
+#[tokio::test]
+async fn the_stored_object_that_a_filter_parses_is_charged() {
+    let widgets = Widgets::create(1, 1).await;
+    widgets
+        .patch("w0", json!({"spec": {"numbers": vec![0; 100_000]}}))
+        .await;
+    let rule = json!({"name": "a.example.com", "resources": [widgets.crd.resource]});
+    for (max_memory, status) in [("2Mi", 429), ("1Gi", 200)] {
+        let config = json!({"cache": {"maxMemory": max_memory}, "initializers": [rule]});
+        let proxy = widgets.cluster.proxy(config).await;
+        let patch = json!({}).labelled("a", "b").to_string();
+        let request = Request::new(Method::PATCH, widgets.path() + "/w0")
+            .body("application/merge-patch+json", patch);
+        assert_eq!(proxy.send(request).await.status, status);
+    }
+}

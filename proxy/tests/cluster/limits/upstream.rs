@@ -55,9 +55,10 @@ async fn forwarded_watches_share_connections_up_to_the_servers_limit_and_end_whe
     }
 }
 
-#[tokio::test]
-async fn at_the_limit_on_open_files_clients_are_refused_and_probes_and_fills_work() {
-    let cluster = cluster().await;
+async fn with_few_open_files(
+    cluster: &Cluster,
+    options: impl Fn() -> ProxyOptions,
+) -> kubeveil_local::Proxy {
     let script = format!("#!/bin/sh\nulimit -n 200\nexec {KUBEVEIL} \"$@\"\n");
     let wrapper = cluster.file(&unique("limited"), script);
     std::fs::set_permissions(
@@ -66,10 +67,65 @@ async fn at_the_limit_on_open_files_clients_are_refused_and_probes_and_fills_wor
     )
     .unwrap();
     let proxy = eventually("the start", async || {
-        cluster.plane.spawn_proxy(&wrapper, ProxyOptions::default())
+        cluster.plane.spawn_proxy(&wrapper, options())
     })
     .await;
     proxy.ready().await.unwrap();
+    proxy
+}
+
+#[tokio::test]
+async fn running_out_of_open_files_cuts_no_request_to_a_healthy_apiserver() {
+    let widgets = Widgets::create(1, 1).await;
+    let (cluster, apiserver) = (
+        widgets.cluster,
+        widgets.cluster.plane.apiserver().endpoint(),
+    );
+    let taps = [
+        Tap::on("widgets", apiserver).await,
+        Tap::on("widgets", apiserver).await,
+    ];
+    let options = || ProxyOptions {
+        config: Some("cache: {never: ['*']}".into()),
+        args: vec![format!(
+            "--server={},{}",
+            taps[0].endpoint().url(),
+            taps[1].endpoint().url()
+        )],
+        ..ProxyOptions::default()
+    };
+    let proxy = with_few_open_files(cluster, options).await;
+    let client = Api::new(proxy.endpoint(), &cluster.plane.admin());
+    // Over plain HTTP each takes a socket.
+    let mut watches = Vec::new();
+    let mut refusal = loop {
+        let watch = client
+            .client
+            .watch(&widgets.list().at("0").watching())
+            .await
+            .unwrap();
+        match watch.status.is_success() {
+            true => watches.push(watch),
+            false => break watch,
+        }
+    };
+    let refusal = format!("{:?}", refusal.next_frame().await);
+    assert!(refusal.contains("open files"), "{refusal}");
+    widgets.patch("w0", json!({}).labelled("a", "b")).await;
+    for watch in &mut watches {
+        for _ in ["ADDED", "MODIFIED"] {
+            in_time("an event", watch.next_frame())
+                .await
+                .unwrap()
+                .unwrap();
+        }
+    }
+}
+
+#[tokio::test]
+async fn at_the_limit_on_open_files_clients_are_refused_and_probes_and_fills_work() {
+    let cluster = cluster().await;
+    let proxy = with_few_open_files(cluster, ProxyOptions::default).await;
     let client = Api::new(proxy.endpoint(), &cluster.plane.admin());
     client.json("/version").await;
 

@@ -1,5 +1,7 @@
 //! `kubeveil top` answers "who loads the apiserver?".
 
+use futures::StreamExt;
+
 use crate::support::*;
 
 #[tokio::test]
@@ -59,7 +61,7 @@ async fn it_adds_up_the_reads_and_writes_of_a_user_over_tokens_and_replicas() {
     assert_eq!(
         shown,
         [
-            format!("{account}  list other 0 2"),
+            format!("{account}  list pods 0 2"),
             format!("{name} poller/1.0 create secrets 0 2"),
             format!("{name} poller/1.0 list configmaps 6 0"),
             format!("{name} poller/1.0 list secrets 0 6"),
@@ -82,4 +84,94 @@ async fn it_adds_up_the_reads_and_writes_of_a_user_over_tokens_and_replicas() {
     let table = kubeveil(&["top", "--admin-listen", &gone]).await;
     assert!(table.stderr.contains("left out"), "{table:?}");
     assert!(table.ok().contains("take secrets out of cache.never"));
+}
+
+/// The report's rows, each as `USER VERB RESOURCE FORWARDED`.
+async fn rows(proxy: &Veil<'_>) -> Vec<(String, Value)> {
+    let report = proxy.admin_port().json("/top").await;
+    let row = |row: &Value| {
+        let words = ["user", "verb", "resource", "forwarded"].map(|it| row[it].to_string());
+        (words.join(" ").replace('"', ""), row.clone())
+    };
+    report["callers"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(row)
+        .collect()
+}
+
+#[tokio::test]
+async fn a_request_counts_although_its_client_gives_up() {
+    let widgets = Widgets::create(1, 1).await;
+    let (tap, proxy) = widgets.cold_proxy(json!({"cache": {"never": ["*"]}})).await;
+    proxy.json(widgets.list()).await;
+    tap.hold_lists(&["slow"]);
+    tokio::select! {
+        reply = proxy.send(widgets.list().labels("slow")) => panic!("{reply:?}"),
+        () = eventually("the list", async || same(tap.requests("slow").len(), 1)) => {}
+    }
+    eventually("the second request", async || {
+        same(&rows(&proxy).await[0].1["reasons"], &json!({"never": 2}))
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn no_caller_is_charged_for_a_name_that_another_claims() {
+    let widgets = Widgets::create(1, 1).await;
+    let (cluster, resource) = (widgets.cluster, widgets.crd.resource.clone());
+    let (tap, proxy) = widgets.cold_proxy(json!({"cache": {"never": ["*"]}})).await;
+    let user = cluster.user_with(None, &[rule("list", &resource)]).await;
+    let as_another = widgets.list().header("impersonate-user", "another");
+    proxy
+        .called_by(&user.credential)
+        .answers(as_another, 403)
+        .await;
+    // The apiserver has not looked at this token, so its claim shows nothing.
+    let (_, token) = cluster.service_account(&widgets.ns).await;
+    tap.refuse(Some(429));
+    let watch = widgets.list().query("watch", "1");
+    let refused = proxy.called_by(&Credential::Token(token)).send(watch).await;
+    assert_eq!(refused.status, 429);
+
+    let mut shown: Vec<_> = rows(&proxy).await.into_iter().map(|it| it.0).collect();
+    shown.sort();
+    let mut expected = [
+        format!("{} list {resource} 1", user.name),
+        format!("null watch {resource} 1"),
+    ];
+    expected.sort();
+    assert_eq!(shown, expected);
+}
+
+#[tokio::test]
+async fn ever_new_agents_push_out_only_cheap_rows() {
+    let cluster = cluster().await;
+    let (ns, proxy) = (
+        cluster.namespace().await,
+        cluster.proxy("cache: {preload: [podtemplates]}").await,
+    );
+    proxy.json(Request::get(ns.path("secrets"))).await;
+    let list = Request::get(ns.path("podtemplates")).at("0");
+    let first = list.clone().header("user-agent", "first");
+    proxy.warm(&list).await;
+    // This one is refused at once, and so costs less than any hit.
+    proxy.send(first.labels(vec!["a"; 300].join(","))).await;
+    let has_row = async |key: &str, value: &str| {
+        let report = proxy.admin_port().json("/status").await;
+        report["callers"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|it| it[key] == value)
+    };
+    assert!(has_row("agent", "first").await);
+    let send = |number| proxy.send(list.clone().header("user-agent", format!("agent-{number}")));
+    futures::stream::iter(0..8192)
+        .map(send)
+        .buffer_unordered(16)
+        .count()
+        .await;
+    assert!(has_row("resource", "secrets").await && !has_row("agent", "first").await);
 }

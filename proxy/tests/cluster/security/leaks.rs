@@ -40,6 +40,9 @@ async fn no_secret_and_no_forged_line_reaches_a_log_or_a_metric() {
         list.clone().labels(forged),
         list.clone().fields(format!("metadata.name={forged}")),
         list.clone().header("user-agent", "x\" } 1 \\n"),
+        list.clone()
+            .header("impersonate-user", "x\t2J")
+            .header("impersonate-group", "system:masters"),
     ];
     let forger = cluster
         .plane
@@ -54,7 +57,29 @@ async fn no_secret_and_no_forged_line_reaches_a_log_or_a_metric() {
     }
     let admin_port = proxy.admin_port();
     let metrics = admin_port.send("/metrics").await.text().into_owned();
-    let status = admin_port.send("/status").await.text().into_owned();
+    let address = proxy.server.admin_endpoint().address.to_string();
+    let mut reports = String::new();
+    for (command, format) in [
+        ("status", "json"),
+        ("status", "table"),
+        ("top", "json"),
+        ("top", "table"),
+    ] {
+        reports += &kubeveil(&[
+            command,
+            "--admin-listen",
+            &address,
+            "-o",
+            format,
+            "--top=100",
+        ])
+        .await
+        .ok();
+    }
+    assert!(
+        reports.contains("x?2J") && !reports.contains("\\t2J"),
+        "{reports}"
+    );
     proxy.server.terminate().unwrap();
     in_time("the exit", proxy.server.exited()).await.unwrap();
     let (log, audit) = (
@@ -64,7 +89,7 @@ async fn no_secret_and_no_forged_line_reaches_a_log_or_a_metric() {
 
     assert!(log.contains("DEBUG") && audit.contains(&secrets) && metrics.contains("secrets"));
     let (token, encoded) = (cluster.plane.token("admin"), BASE64_STANDARD.encode(SECRET));
-    for output in [&log, &audit, &metrics, &status] {
+    for output in [&log, &audit, &metrics, &reports] {
         for unwanted in [SECRET, &encoded, &token, bad_token, "\nFORGED", "\u{1b}"] {
             assert!(!output.contains(unwanted), "{unwanted:?} is in:\n{output}");
         }

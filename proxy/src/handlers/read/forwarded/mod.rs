@@ -3,23 +3,25 @@
 mod gather;
 
 mod list;
+mod too_large;
 mod untouched;
 mod watch;
 
 use http::{Response, StatusCode};
 use kubeveil_cache::Object;
 use kubeveil_cache::selector::parse_labels;
-use kubeveil_cache::wire::{Encoding, ListMeta};
+use kubeveil_cache::wire::ListMeta;
 
 pub use gather::VERSION_AND_PAGING;
 use gather::gather;
+pub use too_large::TooLarge;
 
 use super::Read;
 use super::options::{Version, VersionAndPaging};
 use crate::base::body::{self, Body};
 use crate::base::request::{Format, Query, Shard, Verb};
 use crate::cacher::Namespaces;
-use crate::client::{ClientError, encoding_of};
+use crate::client::ClientError;
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
 use crate::render::Filter;
@@ -54,10 +56,8 @@ async fn answer(read: &Read<'_>, body: Body) -> Result<Response<Body>> {
     if plan.is_hiding() || plan.has_derived_terms() {
         query = query.with("labelSelector", &plan.stored_selector());
     }
-    let is_protobuf = |offer: crate::base::request::Offer| offer.format == Format::Protobuf;
-    let gets_protobuf = request.info.resource.is_built_in()
-        && request.accept.certain().next().is_some_and(is_protobuf);
-    let shows_initializers = plan.rules().has_initializers() && !plan.is_hiding() && !gets_protobuf;
+    let shows_initializers =
+        plan.rules().has_initializers() && !plan.is_hiding() && !gets_protobuf(request);
     if request.is_upgrade() && plan.derives() {
         return Err(ApiError::Unsupported(
             "derive labels over a WebSocket; watch over HTTP",
@@ -80,6 +80,11 @@ async fn answer(read: &Read<'_>, body: Body) -> Result<Response<Body>> {
         Err(ApiError::Client(ClientError::Response(reply))) => Ok(refusals.refusal(*reply)),
         filtered => Ok(read.compress(filtered?)),
     }
+}
+
+fn gets_protobuf(request: &RequestContext) -> bool {
+    let first = request.accept.certain().next();
+    request.info.resource.is_built_in() && first.is_some_and(|it| it.format == Format::Protobuf)
 }
 
 async fn get(read: &Read<'_>, filter: &Filter) -> Result<Response<Body>> {
@@ -115,24 +120,34 @@ fn past_relabels(read: &Read<'_>, query: Query) -> Query {
 }
 
 async fn list(read: &Read<'_>, filter: Filter, query: Query) -> Result<Response<Body>> {
-    let (request, negotiated) = (read.request, filter.negotiated().clone());
-    let response = request
-        .open(request.negotiated(&negotiated, &query))
-        .await?;
-    if let (StatusCode::FORBIDDEN, Some(chosen)) = (response.status(), read.chosen_namespaces()) {
-        return list_each(read, &filter, chosen).await;
-    }
-    let is_protobuf = encoding_of(response.headers()) == Ok(Encoding::Protobuf);
-    match (
-        list::filter(read, filter, response).await,
-        negotiated.in_json(),
-    ) {
+    let request = read.request;
+    let in_json = filter
+        .negotiated()
+        .in_json()
+        .filter(|_| gets_protobuf(request));
+    let attempt = async |filter: Filter| {
+        let negotiated = filter.negotiated().clone();
+        let listed = async {
+            let response = request
+                .open(request.negotiated(&negotiated, &query))
+                .await?;
+
+            match (response.status(), read.chosen_namespaces()) {
+                (StatusCode::FORBIDDEN, Some(chosen)) => list_each(read, &filter, chosen).await,
+                _ => list::filter(read, filter, response).await,
+            }
+        };
+        read.handler
+            .too_large
+            .unless_known(request, &negotiated, listed)
+            .await
+    };
+    match (attempt(filter).await, in_json) {
         // It might never fit, and JSON needs no room.
-        (Err(ApiError::Client(ClientError::NoRoom(_))), Some(in_json)) if is_protobuf => {
-            let response = request.open(request.negotiated(&in_json, &query)).await?;
-            list::filter(read, Filter::new(&read.plan, in_json), response).await
+        (Err(ApiError::Client(ClientError::NoRoom(_))), Some(in_json)) => {
+            attempt(Filter::new(&read.plan, in_json)).await
         }
-        (filtered, _) => filtered,
+        (listed, _) => listed,
     }
 }
 

@@ -1,10 +1,13 @@
 //! Who sends which requests, and what they cost.
 //!
 //! Naming a caller can take a review. So that counting adds nothing to the apiserver's load, the
-//! credential is kept, and the review is made only when a report would show that caller.
+//! credential is kept, and the review is made only when a report asks for it.
+
+mod report;
+mod request;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -12,15 +15,19 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
+use futures::StreamExt;
+use http::StatusCode;
 use http::header::USER_AGENT;
-use http::{HeaderMap, StatusCode};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
+
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+pub use report::{CallerLoad, CallerReads};
+use request::OpenRequest;
 
 use crate::auth::{Authorizer, Caller, Fingerprint};
 use crate::base::cache_status::{Bypass, Source};
-use crate::base::request::Verb;
+use crate::base::metrics::is_plain;
 
 /// At this many, the cheaper half is forgotten.
 const MAX_ROWS: usize = 8192;
@@ -28,91 +35,16 @@ const MAX_AGENT_LENGTH: usize = 64;
 const ROOM_FOR_CREDENTIALS: usize = 2 << 20;
 const FORGET_AFTER: Duration = Duration::from_secs(3600);
 const NAMED_PER_REPORT: usize = 100;
+/// The other permits for reviews are left to requests.
+const NAMED_AT_ONCE: usize = 2;
 const NAMING_TIME: Duration = Duration::from_secs(3);
-
-/// The forwarded reads of one caller, for `kubeveil status`.
-#[derive(Serialize, Deserialize)]
-pub struct CallerReads {
-    /// `None` if the apiserver did not say.
-    pub user: Option<String>,
-    /// The first word of `User-Agent`.
-    pub agent: String,
-    /// Where its last read came from.
-    pub address: Option<IpAddr>,
-    pub resource: String,
-    pub reason: String,
-    pub reads: u64,
-}
-
-/// All requests of one kind, for `kubeveil top`.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct CallerLoad {
-    pub user: Option<String>,
-    pub agent: String,
-    pub verb: String,
-    pub resource: String,
-    pub hits: u64,
-    pub forwarded: u64,
-    /// Of the replies, as they were sent.
-    pub bytes: u64,
-    /// Until the apiserver's replies began, those to reviews included.
-    pub upstream_seconds: f64,
-    /// The forwarded reads, by their reason.
-    pub reasons: BTreeMap<String, u64>,
-}
-
-impl CallerLoad {
-    pub fn key(&self) -> (Option<String>, [String; 3]) {
-        (
-            self.user.clone(),
-            [&self.agent, &self.verb, &self.resource].map(String::clone),
-        )
-    }
-
-    /// Adds up the rows of one user, who may have many tokens. The costliest come first.
-    pub fn merge(rows: impl IntoIterator<Item = Self>) -> Vec<Self> {
-        let mut merged = BTreeMap::new();
-        for row in rows {
-            let Some(sum): Option<&mut Self> = merged.get_mut(&row.key()) else {
-                merged.insert(row.key(), row);
-                continue;
-            };
-            sum.hits += row.hits;
-            sum.forwarded += row.forwarded;
-            sum.bytes += row.bytes;
-            sum.upstream_seconds += row.upstream_seconds;
-            for (reason, reads) in row.reasons {
-                *sum.reasons.entry(reason).or_default() += reads;
-            }
-        }
-        let mut rows: Vec<_> = merged.into_values().collect();
-        rows.sort_by(|a, b| {
-            b.upstream_seconds
-                .total_cmp(&a.upstream_seconds)
-                .then((b.forwarded, b.bytes).cmp(&(a.forwarded, a.bytes)))
-        });
-        rows
-    }
-}
-
-/// How one request was answered.
-pub struct Answer {
-    /// `None` if it is not for a resource.
-    pub verb: Option<Verb>,
-    pub resource: &'static str,
-    /// `None` unless it is a read.
-    pub source: Option<Source>,
-    pub status: StatusCode,
-    pub address: IpAddr,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Key {
     identity: Fingerprint,
-    agent: u64,
+    /// A hash, so that counting copies neither.
+    agent_and_resource: u64,
     verb: &'static str,
-    resource: &'static str,
 }
 
 #[derive(Default)]
@@ -122,9 +54,19 @@ struct Name {
     credential: Mutex<Option<(Caller, OwnedSemaphorePermit)>>,
 }
 
+impl Name {
+    /// Whoever impersonates chooses it, and it ends up in terminals.
+    fn set(&self, user: &str) {
+        self.user
+            .get_or_init(|| format!("{user:.400}").replace(char::is_control, "?"));
+        self.credential.lock().take();
+    }
+}
+
 pub struct Row {
     name: Arc<Name>,
     agent: String,
+    resource: String,
     bytes: AtomicU64,
     counts: Mutex<Counts>,
 }
@@ -167,76 +109,78 @@ impl Callers {
         }
     }
 
-    /// Returns the row to which the bytes of the reply belong.
-    pub fn count(&self, caller: &Caller, headers: &HeaderMap, answer: Answer) -> Option<Arc<Row>> {
-        // Anyone can make up a token, and claim any name in it.
-        let is_accepted =
-            answer.status.as_u16() < 400 || matches!(answer.status.as_u16(), 403 | 404 | 409 | 422);
-        if answer.status == StatusCode::UNAUTHORIZED || (caller.is_unverified && !is_accepted) {
+    /// `status` is `None` if the client has left.
+    fn count(&self, request: &OpenRequest<'_>, status: Option<StatusCode>) -> Option<Arc<Row>> {
+        if status == Some(StatusCode::UNAUTHORIZED) {
             return None;
         }
-        let agent = headers
+        let (sender, source) = (request.sender(status), request.source);
+        let agent = request
+            .head
+            .headers
             .get(USER_AGENT)
             .and_then(|it| it.to_str().ok()?.split(' ').next())
             .unwrap_or("");
         let agent = agent.get(..MAX_AGENT_LENGTH).unwrap_or(agent);
-        let (verb, resource) = match (answer.verb, answer.source) {
-            (Some(verb), _) => (verb.name(), answer.resource),
+        let (verb, resource) = match (request.info, source) {
+            (Some(info), _) => (info.verb.name(), info.resource.name()),
             (None, Some(_)) => ("get", "discovery"),
             (None, None) => ("other", "other"),
         };
         let key = Key {
-            identity: caller.identity,
-            agent: self.rows.hasher().hash_one(agent),
+            identity: sender.map(|it| it.identity).unwrap_or_default(),
+            agent_and_resource: self.rows.hasher().hash_one((agent, resource)),
             verb,
-            resource,
         };
         let known = self.rows.get(&key).map(|row| row.clone());
-        let row = known.unwrap_or_else(|| self.add_row(key, caller, agent));
-        if row.name.user.get().is_none() {
-            self.keep_credential(&row.name, caller);
+        let row = known.unwrap_or_else(|| self.add_row(key, sender, agent, resource));
+        if let (Some(sender), None) = (sender, row.name.user.get()) {
+            self.keep_credential(&row.name, sender);
         }
 
-        let waited =
-            (caller.credentials.share.as_ref()).map_or(0, |it| it.upstream_time.load(Relaxed));
+        let waited = (request.caller.credentials.share.as_ref())
+            .map_or(Duration::ZERO, |it| it.upstream_time());
         let mut counts = row.counts.lock();
-        counts.upstream += Duration::from_micros(waited);
-        counts.last = Some((Instant::now(), answer.address));
-        match answer.source {
+        counts.upstream += waited;
+        counts.last = Some((Instant::now(), request.address));
+        match source {
             Some(Source::Hit | Source::Bounded) => counts.hits += 1,
             _ => counts.forwarded += 1,
         }
-        if let Some(Source::Forwarded(reason)) = answer.source {
+        // One that was given up before the proxy had chosen has no reason.
+        if let Some(Source::Forwarded(reason)) = source
+            && (status.is_some() || reason != Bypass::Refused)
+        {
             *counts.reasons.entry(reason).or_default() += 1;
         }
         drop(counts);
         Some(row)
     }
 
-    fn add_row(&self, key: Key, caller: &Caller, agent: &str) -> Arc<Row> {
+    fn add_row(&self, key: Key, sender: Option<&Caller>, agent: &str, resource: &str) -> Arc<Row> {
         if self.rows.len() >= MAX_ROWS {
             for (key, _) in self.costliest().iter().skip(MAX_ROWS / 2) {
                 self.rows.remove(key);
             }
             self.names.retain(|_, name| name.strong_count() > 0);
         }
-        let mut shared = self.names.entry(caller.identity).or_default();
-        let name = shared.upgrade().unwrap_or_else(|| {
-            let user = caller
-                .stated_name()
-                .map(|it| format!("{it:.400}"))
-                .map_or_else(OnceLock::new, OnceLock::from);
-            Arc::new(Name {
-                user,
-                ..Name::default()
-            })
-        });
+        let mut shared = self.names.entry(key.identity).or_default();
+        let name = shared.upgrade().unwrap_or_default();
         *shared = Arc::downgrade(&name);
         drop(shared);
+        if let Some(user) = sender.and_then(Caller::stated_name) {
+            name.set(&user);
+        }
         let (bytes, counts) = Default::default();
         let row = Row {
             name,
             agent: agent.to_owned(),
+            resource: if is_plain(resource) {
+                resource
+            } else {
+                "other"
+            }
+            .to_owned(),
             bytes,
             counts,
         };
@@ -284,20 +228,20 @@ impl Callers {
     pub async fn name_costliest(self: Arc<Self>, only_forwarded_reads: bool) {
         let mut rows = self.costliest();
         rows.retain(|(_, row)| !only_forwarded_reads || !row.counts.lock().reasons.is_empty());
-        let unnamed = rows
-            .iter()
-            .filter_map(|(_, row)| Some((&row.name, row.name.credential.lock().take()?.0)));
-        let ask = async |(name, caller): (&Arc<Name>, Caller)| {
-            if let Some(user) = self.authorizer.user_name(&caller).await {
-                name.user.get_or_init(|| user);
-                name.credential.lock().take();
-            }
+        rows.retain(|(_, row)| row.name.credential.lock().is_some());
+        let ask = async |name: &Name| {
+            let caller = name.credential.lock().as_ref().map(|it| it.0.clone())?;
+            let user = self.authorizer.user_name(&caller).await;
+            // Only now, so that a review which runs out of time is made again for the next report.
+            name.credential.lock().take();
+            user.inspect(|user| name.set(user))
         };
         let mut asked = Vec::new();
-        for one in unnamed.take(NAMED_PER_REPORT) {
-            asked.push(ask(one));
+        for (_, row) in rows.iter().take(NAMED_PER_REPORT) {
+            asked.push(ask(&row.name));
         }
-        drop(tokio::time::timeout(NAMING_TIME, futures::future::join_all(asked)).await);
+        let named = futures::stream::iter(asked).buffer_unordered(NAMED_AT_ONCE);
+        drop(tokio::time::timeout(NAMING_TIME, named.count()).await);
     }
 
     pub fn load(&self) -> Vec<CallerLoad> {
@@ -307,7 +251,7 @@ impl Callers {
                 user: row.name.user.get().cloned(),
                 agent: row.agent.clone(),
                 verb: row.key().verb.to_owned(),
-                resource: row.key().resource.to_owned(),
+                resource: row.resource.clone(),
                 hits: counts.hits,
                 forwarded: counts.forwarded,
                 bytes: row.bytes.load(Relaxed),
@@ -338,7 +282,7 @@ impl Callers {
                         user: row.name.user.get().cloned(),
                         agent: row.agent.clone(),
                         address: counts.last.map(|it| it.1),
-                        resource: row.key().resource.to_owned(),
+                        resource: row.resource.clone(),
                         reason: reason.name().to_owned(),
                         reads: 0,
                     });
