@@ -99,6 +99,7 @@ async fn running_out_of_open_files_cuts_no_request_to_a_healthy_apiserver() {
     // Over plain HTTP each takes a socket.
     let mut watches = Vec::new();
     let mut refusal = loop {
+        assert!(watches.len() < 50, "earlier watches were cut to make room");
         let watch = client
             .client
             .watch(&widgets.list().at("0").watching())
