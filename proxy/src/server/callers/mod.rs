@@ -19,7 +19,6 @@ use futures::StreamExt;
 use http::StatusCode;
 use http::header::USER_AGENT;
 use parking_lot::Mutex;
-
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub use report::{CallerLoad, CallerReads};

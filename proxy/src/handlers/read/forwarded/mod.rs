@@ -131,7 +131,6 @@ async fn list(read: &Read<'_>, filter: Filter, query: Query) -> Result<Response<
             let response = request
                 .open(request.negotiated(&negotiated, &query))
                 .await?;
-
             match (response.status(), read.chosen_namespaces()) {
                 (StatusCode::FORBIDDEN, Some(chosen)) => list_each(read, &filter, chosen).await,
                 _ => list::filter(read, filter, response).await,
