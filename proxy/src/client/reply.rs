@@ -141,3 +141,29 @@ impl Reply {
         response
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use tokio_util::sync::CancellationToken;
+
+    use super::*;
+    use crate::base::memory::{Share, Stream};
+
+    #[tokio::test]
+    async fn a_kept_body_is_no_longer_charged_to_its_caller() {
+        let stream = Stream {
+            abort: None,
+            close_connection: CancellationToken::new(),
+        };
+        let share = Share::new([0; 32], stream);
+        let response = Response::new(body::full(Bytes::from_static(b"{}")));
+        let reply = Reply::collect_for(response, Charge::of(Some(&share)), false);
+        let reply = reply.await.unwrap();
+        let kept = reply.body_to_keep();
+        assert_eq!(Arc::strong_count(&share), 2);
+        drop(reply);
+        assert_eq!((Arc::strong_count(&share), &kept[..]), (1, &b"{}"[..]));
+    }
+}
