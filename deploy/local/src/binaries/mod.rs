@@ -147,8 +147,10 @@ pub fn helm() -> Result<PathBuf> {
 /// The path of a Python that has the official `kubernetes` package, installed on first use.
 pub fn python() -> Result<PathBuf> {
     let with_client = |prefix: &Path| {
-        let pip = ["-m", "pip", "install", "--quiet", PYTHON_CLIENT];
-        run(Command::new(prefix.join("bin/python")).args(pip)).map(drop)
+        // Compiling the whole client takes a minute, and little of it is ever imported.
+        let pip = ["-m", "pip", "install", "--quiet", "--no-compile"];
+        let mut python = Command::new(prefix.join("bin/python"));
+        run(python.args(pip).arg(PYTHON_CLIENT)).map(drop)
     };
     let routes: [Route; 2] = [
         &|prefix| {
