@@ -1,6 +1,7 @@
 //! Proofs from the API alone.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -33,6 +34,8 @@ pub(super) struct State {
     probes: Batch<u64>,
     bookmark_probes: Batch<u64>,
     bookmarks: Batch<()>,
+    /// The highest version that a read has wanted a bookmark for.
+    wanted_bookmark: AtomicU64,
     comparisons: Mutex<HashMap<Scope, Weak<Comparisons>>>,
     no_bookmarks_since: Mutex<Option<Instant>>,
     /// Newest first.
@@ -92,15 +95,13 @@ pub(super) async fn prove(
         reached
     };
     let by_bookmark = async || {
-        let reached = async {
-            let version = probe(cached, &state.bookmark_probes, BOOKMARK_PROBE_PAUSE).await?;
-            Some(reach(cached, version).await)
-        };
-        // A bookmark moves the store's position, and so completes `reached`.
+        let version = probe(cached, &state.bookmark_probes, BOOKMARK_PROBE_PAUSE).await?;
+        state.wanted_bookmark.fetch_max(version, Relaxed);
+        // A bookmark moves the store's position, and so completes `reach`.
         let bookmarks = async { while fetch_bookmark(cached).await.is_some() {} };
         tokio::select! {
             biased;
-            reached = reached => reached,
+            reached = reach(cached, version) => Some(reached),
             () = bookmarks => None,
         }
     };
@@ -198,6 +199,12 @@ fn judge(cached: &CachedResource, verdict: Verdict) -> Option<Proven> {
 /// Moves a quiet store's position by a bookmark from a second, short watch. `None` if none comes.
 async fn fetch_bookmark(cached: &Arc<CachedResource>) -> Option<()> {
     let fetch = with(cached, |cached| async move {
+        let (store, start) = (&cached.store, cached.store.position());
+        // The apiserver sends no bookmark at the version that a watch starts from. Its silence
+        // says that it sends none at all only if it is known to have a later version.
+        if start >= cached.proofs.api.wanted_bookmark.load(Relaxed) {
+            return Some(());
+        }
         let paused = &cached.proofs.api.no_bookmarks_since;
         if paused
             .lock()
@@ -205,7 +212,6 @@ async fn fetch_bookmark(cached: &Arc<CachedResource>) -> Option<()> {
         {
             return None;
         }
-        let (store, start) = (&cached.store, cached.store.position());
         let outgoing = watch_from(&cached.key, start, BOOKMARK_WATCH_SECONDS);
         let opened = cached.upstream.open_own(outgoing).await.ok()?;
         let mut events = Events::of(opened).await.ok()?;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures::future::join_all;
+use futures::{StreamExt, stream};
 
 use crate::support::*;
 
@@ -110,6 +111,51 @@ async fn a_large_list_costs_one_list_of_metadata_which_also_authorizes_it() {
     let stranger = proxy.called_by(&widgets.cluster.user().credential);
     stranger.json("/version").await;
     assert_eq!(stranger.agree(widgets.list(), Forwarded).await.status, 403);
+}
+
+/// Such a watch would get no bookmark, and every later read would then list all the metadata.
+#[tokio::test]
+async fn no_bookmark_is_asked_for_when_the_store_has_the_latest_version() {
+    // Other tests' writes would keep the cluster's version ahead of the store's.
+    let cluster = Cluster::private(&[]).await;
+    let maps = cluster.namespace().await.config_maps();
+    let create = |name: String| {
+        let map = config_map(&name).with("data.text", "x".repeat(1500));
+        cluster.create(maps.clone(), map)
+    };
+    // So many that a bookmark is chosen over a comparison.
+    let many = stream::iter(0..3100).map(|number| create(format!("m{number}")));
+    many.buffered(8).count().await;
+    let tap = Tap::on("configmaps", cluster.plane.apiserver().endpoint()).await;
+    let proxy = (cluster.proxy_via(tap.endpoint(), ProxyOptions::default())).await;
+    let list = Request::get(maps.clone()).labels("field.kubeveil.io/metadata.name=m0");
+    proxy.warm(list.clone().at("0")).await;
+    eventually("the feed", async || same(tap.requests(Tap::FEED).len(), 1)).await;
+    let read = async || {
+        let before = tap.requests(Tap::FEED).len();
+        let reply = proxy.send(&list).await;
+        assert_eq!(names(&reply), ["m0"]);
+        (decode(&reply), tap.requests(Tap::FEED).len() - before)
+    };
+
+    let watches = eventually("a read with no other write before it", async || {
+        let written = create(unique("map")).await;
+        eventually("the store to have it", async || {
+            let stored = decode(&proxy.send(list.clone().at("0")).await);
+            let [stored, written] = [&stored, &written].map(|it| it.version().parse::<u64>().ok());
+            same(stored >= written, true)
+        })
+        .await;
+        let (list, watches) = read().await;
+        same(list.version(), written.version()).map(|()| watches)
+    });
+    assert_eq!(watches.await, 0);
+
+    eventually("a bookmark after a write elsewhere", async || {
+        cluster.namespace().await;
+        same(read().await.1 > 0, true)
+    })
+    .await;
 }
 
 #[tokio::test]
