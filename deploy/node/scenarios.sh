@@ -90,6 +90,9 @@ scenario_kubeadm() {
   eventually prints '^kube-apiserver$' kubectl -n kube-system get pod kube-apiserver-node -o 'jsonpath={.spec.containers[*].name}'
   eventually kubectl -n beside-apiserver scale deployment web --replicas 2
   eventually prints 2/2 kubectl -n beside-apiserver get deployment web
+  # kube-proxy backs off after the apiserver's restarts, and until it is back no new Service works.
+  kubectl -n beside-apiserver expose deployment web --port 80
+  eventually prints 'beside-apiserver/web -> ' iptables-save
   kubectl delete namespace beside-apiserver --wait=false
 }
 
