@@ -100,8 +100,8 @@ scenario_route() {
   local host=(kubectl -n shop exec deploy/watcher -- env)
   follow guides/managed-cluster.md "Install the proxy" "Start a client" "Route its namespace"
   eventually prints '^KUBERNETES_SERVICE_HOST=kubeveil.kubeveil.svc$' "${host[@]}"
-  eventually has_hits system:serviceaccount:shop:default kubeveil top -n kubeveil
   follow guides/managed-cluster.md "See the result"
+  has_hits system:serviceaccount:shop:default kubeveil top -n kubeveil
 
   # The pod that is running trusts the next certificate already.
   follow deployment.md "Certificates"
