@@ -107,6 +107,8 @@ scenario_route() {
   follow deployment.md "Certificates"
   kubectl -n kubeveil rollout restart deployment kubeveil
   kubectl -n kubeveil rollout status deployment kubeveil --timeout 3m
+  # kubectl exits when its watch ends, so the container starts again.
+  eventually "${host[@]}"
   prints watcher kubectl -n shop exec deploy/watcher -- kubectl get pods
 
   # With kubeveil's own namespace and that of DNS labelled, both can still start.
