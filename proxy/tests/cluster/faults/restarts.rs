@@ -106,12 +106,17 @@ async fn if_the_apiserver_has_restarted_too_only_those_that_missed_a_change_get_
                 .at(&before),
         )
     };
-    let (mut unaffected, mut affected) = tokio::join!(resume(0), resume(1));
-    assert_eq!(affected.next_change().await.object["code"], 410);
+    let mut open = Vec::new();
+    // The second pair is sure to come after the apiserver has refused the catching up.
+    for _ in 0..2 {
+        let (unaffected, mut affected) = tokio::join!(resume(0), resume(1));
+        assert_eq!(affected.next_change().await.object["code"], 410);
+        open.push(unaffected);
+    }
     widgets
         .patch("w0", json!({}).labelled("later", "yes"))
         .await;
-    unaffected.expect("MODIFIED", "w0").await;
+    join_all(open.iter_mut().map(|it| it.expect("MODIFIED", "w0"))).await;
 }
 
 #[tokio::test]
@@ -126,14 +131,17 @@ async fn one_that_is_too_old_costs_the_others_no_410() {
             .labels("field.kubeveil.io/spec.parity=0")
             .at(&versions[step])
     };
-    let (mut old, mut recent) = tokio::join!(proxy.watch(from(0)), proxy.watch(from(2)));
-    assert_eq!(old.next_change().await.object["code"], 410);
-    // It may be ended cleanly once, and then resumes.
-    let event = match recent.next().await {
-        Some(event) => event,
-        None => proxy.watch(from(2)).await.next_change().await,
-    };
-    assert_eq!((&*event.kind, event.object.name()), ("ADDED", "w0"));
+    // The second pair is sure to come after the apiserver has refused the catching up.
+    for _ in 0..2 {
+        let (mut old, mut recent) = tokio::join!(proxy.watch(from(0)), proxy.watch(from(2)));
+        assert_eq!(old.next_change().await.object["code"], 410);
+        // It may be ended cleanly once, and then resumes.
+        let event = match recent.next().await {
+            Some(event) => event,
+            None => proxy.watch(from(2)).await.next_change().await,
+        };
+        assert_eq!((&*event.kind, event.object.name()), ("ADDED", "w0"));
+    }
 }
 
 #[tokio::test]

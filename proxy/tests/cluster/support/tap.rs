@@ -178,8 +178,13 @@ async fn answer(shared: Arc<Shared>, request: http::Request<Incoming>) -> Result
 
     let faults = *shared.faults.borrow();
     let from = parameter("resourceVersion").and_then(|it| it.parse().ok());
-    let is_forgotten = (1..faults.history_start).contains(&from.unwrap_or(0));
-    let expired = json!({"kind": "Status", "status": "Failure", "reason": "Expired", "code": 410});
+    let (from, oldest) = (from.unwrap_or(0), faults.history_start);
+    let is_forgotten = (1..oldest).contains(&from);
+    let expired = json!({
+        "kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure",
+        "message": format!("too old resource version: {from} ({oldest})"),
+        "reason": "Expired", "code": 410,
+    });
     let wants_json = head.headers.get("accept").is_none_or(|it| it == JSON);
     let (status, text) = match faults.refusal {
         Some(status) => (status, "refused by the tap".to_owned()),
