@@ -140,12 +140,9 @@ async fn no_bookmark_is_asked_for_when_the_store_has_the_latest_version() {
 
     let watches = eventually("a read with no other write before it", async || {
         let written = create(unique("map")).await;
-        eventually("the store to have it", async || {
-            let stored = decode(&proxy.send(list.clone().at("0")).await);
-            let [stored, written] = [&stored, &written].map(|it| it.version().parse::<u64>().ok());
-            same(stored >= written, true)
-        })
-        .await;
+        let by_name = format!("metadata.name={}", written.name());
+        let stored = Request::get(maps.clone()).fields(by_name).at("0");
+        proxy.lists(stored, Hit, &[written.name()]).await;
         let (list, watches) = read().await;
         same(list.version(), written.version()).map(|()| watches)
     });
