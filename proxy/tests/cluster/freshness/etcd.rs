@@ -158,10 +158,9 @@ async fn a_resource_that_is_kept_in_another_etcd_is_not_trusted(cluster: &Cluste
     let direct = Api::new(apiserver.endpoint(), &cluster.plane.admin());
     let traffic = Traffic::start(&direct, &proxy).await;
     proxy.agree(QUIET, Hit).await;
+    // Only a lone get tells, since one among other reads may share their proof from the API.
+    traffic.finish().await;
     for get in ["/api/v1/namespaces/default/configmaps/absent", ABSENT] {
         assert_untrusted(&proxy, get, "the apiserver keeps it in another etcd").await;
     }
-    // Gets that overlap may share a comparison through the API.
-    let tally = traffic.finish().await;
-    assert!(tally.get_hits < tally.gets, "{tally:?}");
 }
