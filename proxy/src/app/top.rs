@@ -207,6 +207,9 @@ impl Args {
 fn advice(row: &CallerLoad, freshness: Freshness) -> Option<String> {
     Some(match row.reasons.iter().max_by_key(|(_, reads)| **reads) {
         _ if row.forwarded == 0 => return None,
+        Some((reason, _)) if row.resource == "discovery" && reason == "filling" => {
+            "nothing; this fetched the document for the cache".to_owned()
+        }
         Some((reason, _)) => remedy(reason, &row.resource, &freshness.into())
             .unwrap_or_else(|| format!("nothing; the reason is {reason}")),
         None if matches!(&*row.verb, "get" | "list" | "watch") => return None,
@@ -309,5 +312,13 @@ mod tests {
         assert!(first_row(&sum, None).contains("set cache.maxStaleness"));
         sum.freshness.max_staleness_seconds = 5.0;
         assert!(first_row(&sum, None).ends_with("nothing; the reason is unproven"));
+    }
+
+    #[test]
+    fn no_preload_is_advised_for_discovery() {
+        let mut sum = sum(&["a"], Instant::now(), [1, 0]);
+        sum.callers[0].resource = "discovery".to_owned();
+        sum.callers[0].reasons = [("filling".to_owned(), 1)].into();
+        assert!(first_row(&sum, None).ends_with("fetched the document for the cache"));
     }
 }
