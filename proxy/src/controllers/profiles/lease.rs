@@ -86,10 +86,14 @@ impl<'a> Lease<'a> {
     /// Lets another replica take over at once, if this one holds it.
     pub async fn release(&self) -> Result<()> {
         let path = self.path(self.name);
-        let lease = self.api.get(&path).await?;
-        if let Some(mut lease) = lease.filter(|it| holder(it) == self.identity) {
+        let is_own = |lease: &Live| holder(lease) == self.identity;
+        while let Some(mut lease) = self.api.get(&path).await?.filter(is_own) {
             lease.0["spec"]["holderIdentity"] = "".into();
-            self.api.put(&path, &lease.0).await?;
+            match self.api.put(&path, &lease.0).await {
+                // A renewal that was under way may have landed since the read.
+                Err(error) if error.is_conflict() => {}
+                outcome => return outcome.map(drop),
+            }
         }
         Ok(())
     }

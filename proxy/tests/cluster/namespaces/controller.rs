@@ -164,6 +164,7 @@ async fn one_replica_works_at_a_time_and_another_takes_over() {
         .await;
     assert!(scenario.exists(members(&scenario.ns("b"))).await);
     assert_ne!(holder().await, leader);
+    scenario.gate.renew_late(cluster);
     second.server.terminate().unwrap();
     eventually("the Lease to be given up", async || {
         same(holder().await, "")

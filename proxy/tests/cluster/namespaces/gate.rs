@@ -24,6 +24,8 @@ struct State {
     permits: Option<Arc<Semaphore>>,
     /// By path, the last write if that was an apply.
     last_applied: HashMap<String, Option<Value>>,
+    /// Renews the Lease just before it is first given up.
+    late_renewer: Option<Api>,
 }
 
 pub struct Gate {
@@ -76,6 +78,11 @@ impl Gate {
         self.state.lock().permits = Some(Arc::new(Semaphore::new(count)));
     }
 
+    /// Has a renewal of the Lease land between the read and the write that give it up.
+    pub fn renew_late(&self, cluster: &Cluster) {
+        self.state.lock().late_renewer = Some(Api::clone(cluster));
+    }
+
     /// Whether a write waits for its turn, which it then does with a clone of the permits.
     pub fn holds_a_write(&self) -> bool {
         let state = self.state.lock();
@@ -119,6 +126,12 @@ async fn pass(
     let (head, body) = request.into_parts();
     let path = head.uri.path();
     let body = body.collect().await?.to_bytes();
+    let gives_up = || String::from_utf8_lossy(&body).contains(r#""holderIdentity":"""#);
+    let late_renewer = state.lock().late_renewer.take_if(|_| gives_up());
+    if let Some(api) = late_renewer {
+        let now = format!("{:.6}", jiff::Timestamp::now());
+        api.patch(path, json!({"spec": {"renewTime": now}})).await;
+    }
     let mut is_recorded = !path.ends_with("reviews") && !path.contains("/leases");
     let permits = state.lock().permits.clone();
     let mut applied = None;
