@@ -289,6 +289,7 @@ impl Rbac {
             drop(snapshot);
             // Anything may have changed while there was no watch.
             self.revoke(Revocation::of_everything());
+            self.upstream.note_rbac_change();
             while let Ok(watcher) = &watcher
                 && let Ok(notice) = watcher.next().await
             {

@@ -28,15 +28,15 @@ async fn it_caches_the_namespaces_that_it_may_list_and_asks_once_about_the_rest(
     cluster.create(&other, widgets.crd.object("other")).await;
 
     for (path, expected) in [(&other, &["other"][..]), (&everywhere, &["w0", "other"])] {
-        let reply = eventually("the refusal", async || {
+        eventually("the refusal", async || {
             let reply = proxy.send(Request::get(path).at("0")).await;
             same(
                 reply.header("cache-status"),
                 "kubeveil; fwd=bypass; detail=proxy-forbidden",
-            )
-            .map(|()| reply)
-        });
-        assert_eq!(names(&reply.await).len(), expected.len());
+            )?;
+            same(names(&reply).len(), expected.len())
+        })
+        .await;
     }
     proxy.agree(widgets.list().at("0"), Hit).await;
     let mut events = proxy.watch_from(widgets.list().at("0"), Hit).await;
@@ -83,30 +83,30 @@ async fn writes_do_not_each_ask_for_a_namespace_that_it_may_not_get() {
 
 #[tokio::test]
 async fn it_asks_again_when_rbac_changes() {
-    let widgets = Widgets::create(1, 10).await;
-    let cluster = widgets.cluster;
-    let rbac = [
-        "roles",
-        "clusterroles",
-        "rolebindings",
-        "clusterrolebindings",
-    ];
-    let rbac = rbac
+    let rbac = "roles clusterroles rolebindings clusterrolebindings".split(' ');
+    let rbac: Vec<_> = rbac
         .map(|it| format!("{it}.rbac.authorization.k8s.io"))
-        .join(" ");
-    let user = cluster.user_with(None, &[rule("list watch", &rbac)]).await;
-    let tap = Tap::on("widgets", cluster.plane.apiserver().endpoint()).await;
-    let (proxy, read) = (
-        proxy_as(&user, &tap).await,
-        Request::get(widgets.crd.everywhere()).at("0"),
-    );
-    assert_eq!(
-        proxy.send(&read).await.header("cache-status"),
-        "kubeveil; fwd=bypass; detail=proxy-forbidden"
-    );
-    let rules = [rule("list watch", &widgets.crd.resource)];
-    cluster.grant("User", &user.name, None, &rules).await;
-    proxy.warm(&read).await;
+        .collect();
+    // A grant that comes before RBAC is listed sends no event.
+    for held in [&[][..], &["rbac.authorization.k8s.io"]] {
+        let widgets = Widgets::create(1, 10).await;
+        let cluster = widgets.cluster;
+        let user = cluster
+            .user_with(None, &[rule("list watch", &rbac.join(" "))])
+            .await;
+        let tap = Tap::on("", cluster.plane.apiserver().endpoint()).await;
+        tap.hold_lists(held);
+        let proxy = proxy_as(&user, &tap).await;
+        let read = Request::get(widgets.crd.everywhere()).at("0");
+        assert_eq!(
+            proxy.send(&read).await.header("cache-status"),
+            "kubeveil; fwd=bypass; detail=proxy-forbidden"
+        );
+        let rules = [rule("list watch", &widgets.crd.resource)];
+        cluster.grant("User", &user.name, None, &rules).await;
+        tap.hold_lists(&[]);
+        proxy.warm(&read).await;
+    }
 }
 
 #[tokio::test]

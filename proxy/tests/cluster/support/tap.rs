@@ -63,7 +63,7 @@ impl Tap {
     /// What is in the URL of a feed, and of no client's watch.
     pub const FEED: &str = "?watch=1&allowWatchBookmarks=1&resourceVersion=";
 
-    /// Faults and counts concern the collections named `plural`. All else passes.
+    /// Faults and counts concern the paths that end in `plural`. All else passes.
     pub async fn on(plural: &str, apiserver: &Endpoint) -> Self {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
         let (address, ca_pem) = (listener.local_addr().unwrap(), None);
