@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Upstream;
@@ -29,6 +29,7 @@ pub struct Server {
     /// Its URL, with its path prefix and without a closing slash.
     pub base: String,
     state: Mutex<(Health, CancellationToken)>,
+    answered_at: Mutex<Instant>,
 }
 
 impl Server {
@@ -54,6 +55,7 @@ impl Servers {
         let server = |base: &String| Server {
             base: base.clone(),
             state: Mutex::new((Health::Ready, CancellationToken::new())),
+            answered_at: Mutex::new(Instant::now()),
         };
         Self {
             all: bases.iter().map(server).collect(),
@@ -90,13 +92,20 @@ impl Servers {
         if before != health {
             tracing::warn!("the apiserver {} is {health:?}", server.base);
         }
-        // With all of them overloaded, starting each read again would only add to that.
+        // With all of them overloaded, starting each read again would only add to that. They fall
+        // silent and come back one by one, so only a recent answer shows that another does better.
+        let does_better = |it: &Server| {
+            it.health() != Health::Silent && it.answered_at.lock().elapsed() < 2 * CHECK_INTERVAL
+        };
+        if health != Health::Silent {
+            *server.answered_at.lock() = Instant::now();
+        } else if self.all.iter().any(does_better) {
+            server.given_up().cancel();
+        }
         let has_other = self.all.iter().any(|it| it.health() != Health::Silent);
         for server in &self.all {
             let (health, given_up) = &mut *server.state.lock();
-            if *health == Health::Silent && has_other {
-                given_up.cancel();
-            } else if given_up.is_cancelled() {
+            if given_up.is_cancelled() && (*health != Health::Silent || !has_other) {
                 *given_up = CancellationToken::new();
             }
         }
@@ -123,5 +132,34 @@ impl Upstream {
         };
         let checks: Vec<_> = self.servers.all.iter().map(follow).collect();
         futures::future::join_all(checks).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_server_is_given_up_if_it_stalls_alone_and_not_if_all_do() {
+        let servers = Servers::new(&["a".to_owned(), "b".to_owned()]);
+        let (a, b) = (&servers.all[0], &servers.all[1]);
+        let tokens = [a.given_up(), b.given_up()];
+        let cancelled = || tokens.each_ref().map(CancellationToken::is_cancelled);
+
+        sleep(CHECK_TIMEOUT).await;
+        for health in [Health::Silent, Health::Ready] {
+            servers.set_health(a, health);
+            servers.set_health(b, health);
+        }
+        assert_eq!(cancelled(), [false, false]);
+
+        sleep(CHECK_TIMEOUT).await;
+        servers.set_health(b, Health::Ready);
+        servers.set_health(a, Health::Silent);
+        assert_eq!(cancelled(), [true, false]);
+
+        // With nowhere else to go, new requests may try it again.
+        servers.set_health(b, Health::Silent);
+        assert!(!a.given_up().is_cancelled());
     }
 }
