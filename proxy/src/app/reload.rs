@@ -59,8 +59,8 @@ impl Reloader {
                 }
                 Err(error) => {
                     *self.rules.rejection.lock() = Some(format!("{error:#}"));
-                    self.metrics.count_reload("rejected");
                     tracing::error!("keeping the old rules: {error:#}");
+                    self.metrics.count_reload("rejected");
                 }
             }
         }

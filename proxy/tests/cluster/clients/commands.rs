@@ -37,11 +37,11 @@ wait deployment/web --for=jsonpath={.status.replicas}=1
 set image deployment/web pause=pause:2
 wait deployment/web --for=jsonpath={.status.replicas}=2
 rollout history deployment/web
+! rollout status deployment/web --timeout=30s --revision=99
 rollout undo deployment/web
 rollout pause deployment/web
 rollout resume deployment/web
 rollout restart deployment/web
-! rollout status deployment/web --timeout=1s --revision=99
 set env deployment/web A=1
 set resources deployment/web --limits=cpu=1
 scale deployment/web --replicas=0

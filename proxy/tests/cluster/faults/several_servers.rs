@@ -90,17 +90,15 @@ async fn reads_and_feeds_move_off_a_server_that_fails_and_nothing_is_stale_lost_
                 .until("gets proven by etcd", 20, |it| it.get_hits)
                 .await;
             assert_eq!(proofs("proof=none").await, unproven);
+            let joined = "proving freshness from etcd at";
+            let connected = || proxy.server.log().matches(joined).count();
+            let (log, url) = (proxy.server.log(), member.endpoint().url());
+            let is_followed =
+                log.rfind(&format!("{joined} {url}")) > log.rfind(&format!("; etcd at {url}"));
+            let goal = connected() + usize::from(is_followed);
             member.heal();
             member.cut();
-            let connected = || {
-                proxy
-                    .server
-                    .log()
-                    .matches("proving freshness from etcd at")
-                    .count()
-            };
-            let lost = || proxy.server.log().matches("from another member").count();
-            eventually("two members", async || same(connected() - lost(), 2)).await;
+            eventually("two members", async || same(connected() >= goal, true)).await;
         }
     }
     second.kill();

@@ -16,10 +16,15 @@ async fn only_creates_are_refused_in_a_terminating_namespace(source: Source) {
     cluster.delete(ns.itself()).await;
 
     let create = Request::post(ns.config_maps(), &config_map("late"));
-    proxy
-        .answers(create.clone().query("dryRun", "All"), 403)
-        .await;
-    let refusal = decode(&proxy.send(&create).await);
+    let dry_run = create.clone().query("dryRun", "All");
+    proxy.answers(dry_run, 403).await;
+    // That refusal may have come from a fetch, while the store was filling and still behind.
+    let refusal = eventually("the refusal", async || {
+        let create = Request::post(ns.config_maps(), &config_map(&unique("late")));
+        let reply = proxy.send(create).await;
+        same(reply.status, 403).map(|()| decode(&reply))
+    })
+    .await;
     assert_eq!(
         refusal["details"]["causes"][0]["reason"], "NamespaceTerminating",
         "{refusal}"

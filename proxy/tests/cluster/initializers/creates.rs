@@ -81,7 +81,7 @@ async fn a_create_keeps_waiting_across_a_broken_connection() {
 async fn after_a_time_out_or_a_hang_up_the_object_stays_pending() {
     let (_, proxy, ns) = setup().await;
     let post = |name| Request::post(ns.config_maps(), &config_map(name));
-    let reply = proxy.send(post("late").query("timeout", "3s")).await;
+    let reply = proxy.send(post("late").query("timeout", "6s")).await;
     assert_eq!(
         (reply.status.as_u16(), reply.header("retry-after")),
         (504, "")

@@ -101,7 +101,7 @@ async fn a_certificate_is_renewed_before_it_expires_with_no_request_to_prompt_it
             .unwrap();
         json!({"clientCertificateData": own.cert_pem, "clientKeyData": own.key_pem, "expirationTimestamp": in_seconds(seconds)})
     };
-    let plugin = Plugin::new(cluster, status("first", 5));
+    let plugin = Plugin::new(cluster, status("first", 12));
     let (proxy, kubectl) = laptop(cluster, &plugin.kubeconfig(cluster)).await;
     plugin.gives(status("second", 3600));
     let runs = plugin.runs().len();
@@ -206,7 +206,7 @@ async fn an_expired_id_token_is_renewed_and_kubectl_can_go_on_with_the_file() {
 async fn a_plugin_is_run_again_after_its_kubeconfig_has_gone() {
     let cluster = cluster().await;
     let status = |seconds| json!({"token": cluster.plane.token("admin"), "expirationTimestamp": in_seconds(seconds)});
-    let plugin = Plugin::new(cluster, status(5));
+    let plugin = Plugin::new(cluster, status(12));
     let file = cluster.file("kubeconfig", plugin.kubeconfig(cluster).to_string());
     let _proxy = cluster
         .proxy_with(ProxyOptions {

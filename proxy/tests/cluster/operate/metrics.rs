@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::{read, words};
 use crate::support::*;
 
-pub async fn scrape(proxy: &Veil<'_>) -> String {
+async fn scrape(proxy: &Veil<'_>) -> String {
     proxy
         .admin_port()
         .send("/metrics")
@@ -15,7 +15,7 @@ pub async fn scrape(proxy: &Veil<'_>) -> String {
 }
 
 /// The sum of the series of `kubeveil_NAME` that have all of `labels`.
-pub fn sum(metrics: &str, name: &str, labels: &[(&str, &str)]) -> f64 {
+fn sum(metrics: &str, name: &str, labels: &[(&str, &str)]) -> f64 {
     let samples = metrics.lines().filter_map(|line| {
         line.strip_prefix("kubeveil_")?
             .strip_prefix(name)?

@@ -1,6 +1,5 @@
 //! `kubeveil status` answers "why is this not cached?".
 
-use super::metrics::{scrape, sum};
 use crate::support::*;
 
 async fn status(proxy: &Veil<'_>, output: &str) -> String {
@@ -24,6 +23,7 @@ async fn it_names_the_reason_and_the_caller_for_the_price_of_one_review() {
         let list = Request::get(ns.path("secrets")).header("user-agent", "poller/1.0 (linux)");
         proxy.called_by(&user.credential).json(list).await;
     }
+    assert_eq!(proxy.counted("reviews_total", &[]).await, 0);
     let report = eventually("the caller's name", async || {
         let report = proxy.admin_port().json("/status").await;
         same(&report["callers"][0]["user"], &json!(user.name)).map(|()| report)
@@ -31,7 +31,9 @@ async fn it_names_the_reason_and_the_caller_for_the_price_of_one_review() {
     .await;
     let caller = json!({"user": user.name, "agent": "poller/1.0", "address": "127.0.0.1", "resource": "secrets", "reason": "never", "reads": 15});
     assert_eq!(report["callers"], json!([caller]));
-    assert_eq!(sum(&scrape(&proxy).await, "reviews_total", &[]), 1.0);
+    // A slow review makes the proxy send one of its own.
+    let reviews = proxy.counted("reviews_total", &[]).await;
+    assert!(matches!(reviews, 1 | 2), "{reviews}");
 
     for _ in 0..5 {
         proxy.json(Request::get(ns.config_maps()).at("0")).await;

@@ -64,9 +64,12 @@ async fn a_gzipped_list_is_the_plain_list_through_every_kind_of_change() {
         Request::merge_patch(ns.itself(), &named(&ns.name).labelled("team", "b")),
         Request::delete(format!("{roles}/role-119")),
     ];
+    let elsewhere = (cluster.namespace().await).path_in("rbac.authorization.k8s.io/v1", "roles");
     for change in std::iter::once(Request::get(&roles)).chain(changes) {
         cluster.json(change).await;
-        let version = cluster.json(&roles).await.version().to_owned();
+        // Without etcd, only an event takes the stores past that change.
+        let later = cluster.create(&elsewhere, named(&unique("role"))).await;
+        let version = later.version();
         for list in &lists {
             // At one exact version, nothing can change between the two replies.
             let mut list = list.clone();

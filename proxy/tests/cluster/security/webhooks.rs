@@ -120,6 +120,7 @@ async fn lists_work_while_reviews_fail(cluster: &Cluster) {
     caller.direct.answers(review(), 500).await;
     are_forwarded(&caller).await;
     cluster.delete(dead).await;
+    caller.direct.answers(review(), 201).await;
     are_hits(&caller).await;
 
     let caller = new_caller().await;

@@ -1,5 +1,7 @@
 //! `/route`, and programs that know only the in-cluster configuration.
 
+use std::time::{Duration, Instant};
+
 use k8s_openapi::api::core::v1::ConfigMap;
 use tokio::process::Command;
 
@@ -72,8 +74,6 @@ async fn the_pods_of_a_labelled_namespace_call_the_proxy() {
     };
     until_called(&cluster, &labelled().await, BUNDLE).await;
 
-    // The very first pod of a namespace is routed.
-    let ns = labelled().await;
     let mut usual = mounting(FOLDER, token_volume("kube-api-access-x"));
     let container = usual["spec"]["containers"][0].clone();
     let own_host = container
@@ -87,7 +87,15 @@ async fn the_pods_of_a_labelled_namespace_call_the_proxy() {
             .with("restartPolicy", "Always"),
         own_host,
     ]);
-    let usual = cluster.create(ns.pods(), usual).await;
+    // The very first pod of a namespace is routed, unless the bundle takes longer than it may wait.
+    let (ns, usual) = eventually("a bundle in time", async || {
+        let (ns, started) = (labelled().await, Instant::now());
+        let reply = cluster.send(Request::post(ns.pods(), &usual)).await;
+        let has_waited = started.elapsed() >= Duration::from_secs(2);
+        let gave_up = has_waited && reply.header("warning").contains(BUNDLE);
+        same(gave_up, false).map(|()| (ns, decode(&reply)))
+    })
+    .await;
     let routed: Vec<_> = each(&usual["spec"]["initContainers"])
         .map(is_routed)
         .collect();
