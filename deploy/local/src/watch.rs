@@ -17,6 +17,8 @@ pub struct Watch {
     pub headers: HeaderMap,
     body: Incoming,
     unread: BytesMut,
+    /// So much of `unread` holds no line end. A large event comes in many parts.
+    searched: usize,
 }
 
 impl Watch {
@@ -27,6 +29,7 @@ impl Watch {
             headers: head.headers,
             body,
             unread: BytesMut::new(),
+            searched: 0,
         }
     }
 
@@ -70,7 +73,10 @@ impl Watch {
             self.unread.advance(size_of::<u32>());
             length
         } else {
-            self.unread.iter().position(|byte| *byte == b'\n')? + 1
+            let start = std::mem::replace(&mut self.searched, self.unread.len());
+            let end = start + memchr::memchr(b'\n', &self.unread[start..])?;
+            self.searched = 0;
+            end + 1
         };
         Some(self.unread.split_to(length).freeze())
     }

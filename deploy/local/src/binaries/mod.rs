@@ -149,8 +149,11 @@ pub fn python() -> Result<PathBuf> {
     let with_client = |prefix: &Path| {
         // Compiling the whole client takes a minute, and little of it is ever imported.
         let pip = ["-m", "pip", "install", "--quiet", "--no-compile"];
-        let mut python = Command::new(prefix.join("bin/python"));
-        run(python.args(pip).arg(PYTHON_CLIENT)).map(drop)
+        let python = || Command::new(prefix.join("bin/python"));
+        run(python().args(pip).arg(PYTHON_CLIENT))?;
+        // That part is compiled now, since later runs may be told to write no bytecode.
+        let import = "from kubernetes.client import AppsV1Api, CoreV1Api; import kubernetes.config";
+        run((python().env_remove("PYTHONDONTWRITEBYTECODE")).args(["-c", import])).map(drop)
     };
     let routes: [Route; 2] = [
         &|prefix| {
