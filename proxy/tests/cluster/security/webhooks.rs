@@ -112,6 +112,14 @@ async fn lists_work_while_reviews_fail(cluster: &Cluster) {
             .await;
         proxy.called_by(&user.credential)
     };
+    // Only a review can make a caller's first list a hit.
+    let reviews_are_used = async || {
+        eventually("a hit for a new caller", async || {
+            let reply = new_caller().await.send(&lists[1]).await;
+            Hit.check(reply.header("cache-status"))
+        })
+        .await;
+    };
 
     // A socket that is bound and does not listen refuses connections.
     let (caller, socket) = (new_caller().await, TcpSocket::new_v4().unwrap());
@@ -122,6 +130,7 @@ async fn lists_work_while_reviews_fail(cluster: &Cluster) {
     cluster.delete(dead).await;
     caller.direct.answers(review(), 201).await;
     are_hits(&caller).await;
+    reviews_are_used().await;
 
     let caller = new_caller().await;
     let hanging = catch_all(cluster, &socket, "Ignore").await;
@@ -136,6 +145,7 @@ async fn lists_work_while_reviews_fail(cluster: &Cluster) {
     are_forwarded(&caller).await;
     cluster.delete(hanging).await;
     are_hits(&caller).await;
+    reviews_are_used().await;
 
     let (caller, bindings) = (new_caller().await, format!("{RBAC}/clusterrolebindings"));
     let path = format!("{bindings}/system:basic-user");
@@ -147,4 +157,5 @@ async fn lists_work_while_reviews_fail(cluster: &Cluster) {
         .create(bindings, binding.with("metadata.resourceVersion", ""))
         .await;
     are_hits(&caller).await;
+    reviews_are_used().await;
 }
