@@ -85,9 +85,8 @@ impl Endpoint {
             .with_root_certificates(roots);
         Ok(match credential {
             Credential::Certificate(certificate) => builder.with_client_auth_cert(
-                vec![CertificateDer::from_pem_slice(
-                    certificate.cert_pem.as_bytes(),
-                )?],
+                CertificateDer::pem_slice_iter(certificate.cert_pem.as_bytes())
+                    .collect::<Result<_, _>>()?,
                 PrivateKeyDer::from_pem_slice(certificate.key_pem.as_bytes())?,
             )?,
             Credential::Anonymous | Credential::Token(_) => builder.with_no_client_auth(),

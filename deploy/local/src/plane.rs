@@ -21,9 +21,9 @@ const ADMIN: &str = "admin";
 #[derive(Clone, Debug)]
 pub struct User {
     /// The user name.
-    pub name: String,
+    pub(crate) name: String,
     /// Groups besides `system:authenticated`.
-    pub groups: Vec<String>,
+    pub(crate) groups: Vec<String>,
 }
 
 impl User {
@@ -235,10 +235,6 @@ impl ControlPlane {
         command
             .args(["--leader-elect=false", "--secure-port=0"])
             .arg(path_flag("kubeconfig", kubeconfig));
-        if self.binaries().version()? < [1, 22, 0] {
-            // These releases also open a plain HTTP port, on every interface.
-            command.arg("--port=0");
-        }
         Ok(command)
     }
 }
@@ -316,7 +312,8 @@ impl Launch {
             "--advertise-address=127.0.0.1",
             // The `kubernetes` Service may not have a loopback endpoint.
             "--endpoint-reconciler-type=none",
-            "--service-cluster-ip-range=10.96.0.0/16",
+            // A webhook's Service is called at its cluster IP, which must not lead off this machine.
+            "--service-cluster-ip-range=127.96.0.0/16",
             "--service-account-issuer=https://kubernetes.default.svc",
             "--authorization-mode=Node,RBAC",
             "--disable-admission-plugins=ServiceAccount",
