@@ -71,7 +71,7 @@ scenario_kubeadm() {
   mkdir -p /etc/kubernetes/kubeveil
   echo 'initializers: [{name: a.example.com, resources: [pods], namespaceSelector: waits=pods}]' \
     >/etc/kubernetes/kubeveil/config.yaml
-  sed -i 's/# - --config/- --config/' /etc/kubernetes/patches/kube-apiserver+json.yaml
+  sed -i 's/# - --config/- --config/' patches/kube-apiserver+json.yaml
   follow guides/kubeadm.md "Apply them" "Point the kubelet at it"
   for user in system:kube-controller-manager system:kube-scheduler system:node:node; do
     eventually has_hits "$user" "${top[@]}"
@@ -129,7 +129,6 @@ scenario_route() {
 scenario_webhook() {
   helm install kubeveil deploy/chart --namespace kubeveil --create-namespace --wait --values - <<END
 replicas: 2
-webhooks: {initializers: {enabled: true, failurePolicy: Fail}}
 config:
   initializers:
     - {name: a.example.com, resources: [pods], namespaceSelector: waits=pods}

@@ -1,7 +1,8 @@
 //! The patches, applied by kubeadm and kustomize, and their containers run.
 
+use std::ffi::OsStr;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tokio::process::Command;
 
@@ -14,50 +15,94 @@ fn read_yaml(path: &Path) -> Value {
     serde_saphyr::from_slice(&fs::read(path).unwrap()).unwrap()
 }
 
-/// The patched static pods of the apiserver, the controller manager and the scheduler.
-async fn static_pods(cluster: &Cluster) -> [Value; 3] {
-    let (binaries, folder) = (cluster.plane.binaries(), tempfile::tempdir().unwrap());
-    let [major, minor, patch] = binaries.version().unwrap();
+/// A configuration with which a dry run of kubeadm only writes files, since it has the address, the
+/// runtime and the version.
+fn kubeadm_config(cluster: &Cluster) -> PathBuf {
+    let [major, minor, patch] = cluster.plane.binaries().version().unwrap();
     let api = if minor < 31 {
         "kubeadm.k8s.io/v1beta3"
     } else {
         "kubeadm.k8s.io/v1beta4"
     };
-    // With the address, runtime and version given, a dry run only writes files.
+    let socket = cluster.plane.scratch().unique("absent");
     let init = json!({
         "apiVersion": api, "kind": "InitConfiguration",
         "localAPIEndpoint": {"advertiseAddress": "192.0.2.1"},
-        "nodeRegistration": {"name": "node", "criSocket": format!("unix://{}/absent", folder.path().display())},
+        "nodeRegistration": {"name": "node", "criSocket": format!("unix://{}", socket.display())},
         "patches": {"directory": checked_out("deploy/kubeadm")},
     });
     let settings = json!({"apiVersion": api, "kind": "ClusterConfiguration", "kubernetesVersion": format!("v{major}.{minor}.{patch}")});
-    let config = cluster.file("kubeadm.yaml", format!("---\n{init}\n---\n{settings}\n"));
-    let mut kubeadm = Command::new(binaries.path("kubeadm").unwrap());
-    kubeadm.args([
-        "init",
-        "phase",
-        "control-plane",
-        "all",
-        "--dry-run",
-        "--config",
+    cluster.file("kubeadm.yaml", format!("---\n{init}\n---\n{settings}\n"))
+}
+
+/// A command that finds kubeadm, and cannot reach beyond this machine.
+fn with_kubeadm(cluster: &Cluster, program: impl AsRef<OsStr>) -> Command {
+    let kubeadm = cluster.plane.binaries().path("kubeadm").unwrap();
+    let path = format!(
+        "{}:{}",
+        kubeadm.parent().unwrap().display(),
+        std::env::var("PATH").unwrap()
+    );
+    let mut command = Command::new(program);
+    command.envs([
+        ("PATH", &*path),
+        ("HTTPS_PROXY", "http://127.0.0.1:1"),
+        ("NO_PROXY", "192.0.2.1"),
     ]);
-    run(
-        kubeadm
-            .arg(config)
-            .env("KUBEADM_INIT_DRYRUN_DIR", folder.path())
-            .env("HTTPS_PROXY", "http://127.0.0.1:1")
-            .env("NO_PROXY", "192.0.2.1"),
-        "",
-    )
-    .await
-    .ok();
+    command
+}
+
+/// Has kubeadm write the patched static pods under `folder`, and returns the folder that has them.
+async fn write_static_pods(cluster: &Cluster, config: &Path, folder: &Path) -> PathBuf {
+    let mut kubeadm = with_kubeadm(cluster, "kubeadm");
+    kubeadm
+        .args("init phase control-plane all --dry-run --config".split(' '))
+        .arg(config);
+    run(kubeadm.env("KUBEADM_INIT_DRYRUN_DIR", folder), "")
+        .await
+        .ok();
     // Older versions make a folder of their own under `tmp`.
-    let written = match fs::read_dir(folder.path().join("tmp")) {
+    match fs::read_dir(folder.join("tmp")) {
         Ok(mut inside) => inside.next().unwrap().unwrap().path(),
-        Err(_) => folder.path().to_owned(),
-    };
+        Err(_) => folder.to_owned(),
+    }
+}
+
+/// The patched static pods of the apiserver, the controller manager and the scheduler.
+async fn static_pods(cluster: &Cluster) -> [Value; 3] {
+    let folder = tempfile::tempdir().unwrap();
+    let written = write_static_pods(cluster, &kubeadm_config(cluster), folder.path()).await;
     ["apiserver", "controller-manager", "scheduler"]
         .map(|name| read_yaml(&written.join(format!("kube-{name}.yaml"))))
+}
+
+#[tokio::test]
+async fn the_static_pods_are_saved_and_a_hand_edit_stops_the_guide() {
+    let cluster = production().await;
+    let (config, folder) = (kubeadm_config(cluster), tempfile::tempdir().unwrap());
+    let manifests = write_static_pods(cluster, &config, folder.path()).await;
+    let save = async || {
+        let here = tempfile::tempdir().unwrap();
+        let mut script = with_kubeadm(cluster, checked_out("deploy/save-static-pods"));
+        let output = run(script.args([&config, &manifests]).current_dir(&here), "").await;
+        let saved = fs::read_dir(&here).unwrap().next().unwrap().unwrap().path();
+        (
+            output,
+            fs::read_to_string(saved.join("kube-apiserver.yaml")).unwrap(),
+        )
+    };
+    let (output, original) = save().await;
+    output.ok();
+
+    let edit = "    - --encryption-provider-config=/etc/kubernetes/encryption.yaml\n";
+    let edited = original.replacen("    - --etcd-", &format!("{edit}    - --etcd-"), 1);
+    fs::write(manifests.join("kube-apiserver.yaml"), &edited).unwrap();
+    let (output, saved) = save().await;
+    assert!(
+        !output.success && output.stdout.contains(edit),
+        "{output:?}"
+    );
+    assert_eq!(saved, edited);
 }
 
 #[cfg_attr(not(feature = "etcd"), ignore = "needs the etcd feature")]
