@@ -1,6 +1,5 @@
 //! The rules of kubeveil, as decisions on values. No network.
 
-mod compat;
 pub mod config;
 pub mod derived;
 pub mod initializers;
@@ -14,5 +13,5 @@ mod status;
 
 pub use manifest::{BadManifest, DuplicateKeys, Manifest, Payload, is_housekeeping};
 pub use plan::{BadTerm, Plan};
-pub use rules::{ResourceRules, Rules};
+pub use rules::{CONTROLLER_MANAGER, ResourceRules, Rules};
 pub use status::{Cause, Details, Status};

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use kubeveil_cache::selector::{Selector, Term, is_in};
+use kubeveil_cache::selector::{IsNegative, Operator, Selector, Term, is_in};
 use kubeveil_cache::wire::{BadFieldPath, Encoding, FieldPath};
 use kubeveil_cache::{Computed, ComputedValue, Derive, Object};
 
-use crate::derived::{BuiltIn, NamespaceLabel, ObjectLabel, Overlay};
+use crate::derived::{BuiltIn, NamespaceLabel, ObjectLabel, Overlay, is_negative};
 use crate::{ResourceRules, initializers};
 
 const NAMESPACE_KEY: &str = "field.kubeveil.io/metadata.namespace";
@@ -15,7 +15,6 @@ const MAX_BUILT_IN_KEYS: usize = 8;
 
 /// A selector term that no object could be judged by.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum BadTerm {
     /// A key under `*.kubeveil.io` that means nothing.
     #[error(
@@ -75,16 +74,21 @@ impl Plan {
         terms: Vec<Term>,
     ) -> Result<Self, BadTerm> {
         let mut plan = Self::unselective(rules);
-        for term in terms {
+        for mut term in terms {
+            if !BuiltIn::owns(&term.key) && !rules.derived_keys().any(|key| key == term.key) {
+                plan.stored.push(term);
+                continue;
+            }
+            if let Operator::Less(bound) = term.operator {
+                term.operator = Operator::LessOrNegative(bound, IsNegative(is_negative));
+            }
             if BuiltIn::owns(&term.key) {
                 plan.add_built_in(BuiltIn::parse(&term.key, resource)?, term);
             } else if let Some(label) = rules.namespace_labels.iter().find(|l| l.key() == term.key)
             {
                 plan.of_namespace.push((label.clone(), term));
-            } else if rules.derived_keys().any(|key| key == term.key) {
-                plan.configured.push(term);
             } else {
-                plan.stored.push(term);
+                plan.configured.push(term);
             }
             let shown = plan.overlay.of_object.len() + plan.overlay.of_namespace.len();
             if shown > rules.namespace_labels.len() + MAX_BUILT_IN_KEYS {

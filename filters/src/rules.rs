@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use aws_lc_rs::digest::{SHA256, digest};
 use kubeveil_cache::wire::{Document, Encoding, FieldPath, Found};
 use kubeveil_cache::{Derive, Edit, Pairs};
 
@@ -12,6 +13,9 @@ use crate::initializers;
 
 /// The label that every Namespace carries since Kubernetes 1.21.
 const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
+
+/// It must see every pending object, or quotas and garbage collection go wrong.
+pub const CONTROLLER_MANAGER: &str = "system:kube-controller-manager";
 
 /// What the rules change about the objects of one resource.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -38,6 +42,15 @@ impl ResourceRules {
     /// Whether both derive the same labels.
     pub fn derives_as(&self, other: &Self) -> bool {
         self.field_labels == other.field_labels && self.namespace_labels == other.namespace_labels
+    }
+
+    /// Stands for the labels that it derives. It is stored in clusters, so it must never change.
+    pub fn digest(&self) -> String {
+        let of_object = (self.field_labels.iter()).map(|(key, path)| format!("{key}={path}\n"));
+        let of_namespace = (self.namespace_labels.iter())
+            .map(|it| format!("{}=namespace:{}\n", it.key(), it.source()));
+        let text: String = of_object.chain(of_namespace).collect();
+        hex::encode(digest(&SHA256, text.as_bytes()))
     }
 
     /// Whether a metadata-only object is too little to derive its labels from.
@@ -131,6 +144,13 @@ impl Rules {
         self.with_labels.keys().map(String::as_str)
     }
 
+    /// The resources whose derived labels are not those of `other`.
+    pub fn relabelled_since<'a>(&'a self, other: &'a Self) -> BTreeSet<&'a str> {
+        (self.labelled_resources().chain(other.labelled_resources()))
+            .filter(|name| !self.of(name).derives_as(other.of(name)))
+            .collect()
+    }
+
     /// The resources on which objects can be pending, as the configuration names them: `*` may be
     /// among them.
     pub fn initialized_resources(&self) -> BTreeSet<&str> {
@@ -151,13 +171,15 @@ impl Rules {
 
     /// Whether reads of `resource` may be served from a store.
     pub fn may_cache(&self, resource: &str) -> bool {
-        !self.config.cache.never.iter().any(|p| p.covers(resource))
+        !(self.config.cache.never()).any(|it| it == "*" || it == resource)
     }
 
     /// The users who see the uninitialized objects of `resource` without asking.
     pub fn viewers<'a>(&'a self, resource: &'a str) -> impl Iterator<Item = &'a str> {
+        let is_shown = !self.config.hide_uninitialized_from_controller_manager;
         (self.config.show_uninitialized_to.iter())
             .filter(|viewer| viewer.resources.iter().any(|p| p.covers(resource)))
             .map(|viewer| viewer.user.as_str())
+            .chain(is_shown.then_some(CONTROLLER_MANAGER))
     }
 }

@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, PartialEq, Eq, Message, Serialize, Deserialize, thiserror::Error)]
 #[serde(default)]
 #[error("{message}")]
-#[non_exhaustive]
 pub struct Status {
     /// For people.
     #[prost(string, required, tag = "3")]
@@ -31,24 +30,23 @@ pub struct Status {
 /// The object that a [`Status`] is about.
 #[derive(Clone, PartialEq, Eq, Message, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-#[non_exhaustive]
 pub struct Details {
     /// Its name.
     #[prost(string, required, tag = "1")]
     #[serde(skip_serializing_if = "String::is_empty")]
-    pub name: String,
+    pub(crate) name: String,
     /// Its API group.
     #[prost(string, required, tag = "2")]
     #[serde(skip_serializing_if = "String::is_empty")]
-    pub group: String,
+    pub(crate) group: String,
     /// Its resource or, for `Invalid`, its kind.
     #[prost(string, required, tag = "3")]
     #[serde(skip_serializing_if = "String::is_empty")]
-    pub kind: String,
+    pub(crate) kind: String,
     /// What is wrong with it.
     #[prost(message, repeated, tag = "4")]
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub causes: Vec<Cause>,
+    pub(crate) causes: Vec<Cause>,
     /// When to try again.
     #[prost(int32, optional, tag = "5")]
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -56,24 +54,23 @@ pub struct Details {
     /// Its UID.
     #[prost(string, required, tag = "6")]
     #[serde(skip_serializing_if = "String::is_empty")]
-    pub uid: String,
+    pub(crate) uid: String,
 }
 
 /// One cause of a failure.
 #[derive(Clone, PartialEq, Eq, Message, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Cause {
     /// For programs, such as `FieldValueInvalid`.
     #[prost(string, required, tag = "1")]
-    pub reason: String,
+    pub(crate) reason: String,
     /// For people.
     #[prost(string, required, tag = "2")]
-    pub message: String,
+    pub(crate) message: String,
     /// The path of the field at fault.
     #[prost(string, required, tag = "3")]
     #[serde(skip_serializing_if = "String::is_empty")]
-    pub field: String,
+    pub(crate) field: String,
 }
 
 impl Cause {

@@ -49,6 +49,18 @@ pub enum Operator {
     Greater(i64),
     /// `<`, on integers.
     Less(i64),
+    /// `<`, on labels that stand for a negative number in a form of their own. No bound is negative.
+    LessOrNegative(i64, IsNegative),
+}
+
+/// Tells whether a label's value stands for a negative number.
+#[derive(Clone, Copy, Debug, Eq)]
+pub struct IsNegative(pub fn(&str) -> bool);
+
+impl PartialEq for IsNegative {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::fn_addr_eq(self.0, other.0)
+    }
 }
 
 /// Whether a sorted `set` holds `value`.
@@ -85,6 +97,9 @@ impl Term {
             Operator::Absent => value.is_none(),
             Operator::Greater(bound) => number().is_some_and(|number| number > *bound),
             Operator::Less(bound) => number().is_some_and(|number| number < *bound),
+            Operator::LessOrNegative(bound, is_negative) => {
+                number().map_or_else(|| value.is_some_and(is_negative.0), |it| it < *bound)
+            }
         }
     }
 
@@ -109,7 +124,9 @@ impl fmt::Display for Term {
             Operator::Exists => f.write_str(key),
             Operator::Absent => write!(f, "!{key}"),
             Operator::Greater(bound) => write!(f, "{key}>{bound}"),
-            Operator::Less(bound) => write!(f, "{key}<{bound}"),
+            Operator::Less(bound) | Operator::LessOrNegative(bound, _) => {
+                write!(f, "{key}<{bound}")
+            }
         }
     }
 }
@@ -164,7 +181,7 @@ pub(crate) enum Subject {
 
 impl Subject {
     /// Calls `read` with the value that `object` has for `key`.
-    pub fn with_value<T>(
+    pub(crate) fn with_value<T>(
         &self,
         object: &Object,
         key: &str,
@@ -177,7 +194,7 @@ impl Subject {
         }
     }
 
-    pub fn meets(&self, object: &Object, term: &Term) -> bool {
+    pub(crate) fn meets(&self, object: &Object, term: &Term) -> bool {
         self.with_value(object, &term.key, |value| term.matches(value))
     }
 }

@@ -80,7 +80,9 @@ fn names(resource: &str) -> &'static str {
         "services" => "spec.clusterIP spec.type",
         "replicationcontrollers" | "replicasets.apps" => "status.replicas",
         "jobs.batch" => "status.successful",
-        "certificatesigningrequests.certificates.k8s.io" => "spec.signerName",
+        "certificatesigningrequests.certificates.k8s.io"
+        | "clustertrustbundles.certificates.k8s.io" => "spec.signerName",
+        "resourceslices.resource.k8s.io" => "spec.nodeName spec.driver spec.pool.name",
         _ => "",
     }
 }

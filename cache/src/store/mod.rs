@@ -56,7 +56,6 @@ pub struct Inconsistent {
 
 /// The history no longer reaches back to the version asked for.
 #[derive(Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct TooOld {
     /// The oldest version from which a watch can start.
     pub oldest: u64,
@@ -64,7 +63,6 @@ pub struct TooOld {
 
 /// A store's size.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
 pub struct StoreStats {
     /// Objects held.
     pub objects: usize,

@@ -15,7 +15,6 @@ const LOOKUP_COST: usize = 3;
 
 /// Some of the objects that a selector matches, in list order.
 #[derive(Debug, Default)]
-#[non_exhaustive]
 pub struct Page {
     /// The objects.
     pub objects: Vec<Arc<Object>>,

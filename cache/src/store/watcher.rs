@@ -27,7 +27,6 @@ pub enum Ending {
 
 /// An event, as one watcher sees it.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Notice {
     /// Added, modified or deleted, from the point of view of the watcher's selector.
     pub kind: EventType,

@@ -30,8 +30,9 @@ impl Found<'_> {
 
 /// The owner reference that has `controller` set.
 #[derive(Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Owner<'a> {
+    /// Such as `apps/v1`.
+    pub api_version: Cow<'a, str>,
     /// Such as `ReplicaSet`.
     pub kind: Cow<'a, str>,
     /// The owner's name.
@@ -89,7 +90,7 @@ impl<'a> Document<'a> {
             return proto::map(self.metadata()?, number).collect();
         }
         let mut entries = Vec::with_capacity(16);
-        if let Some(start) = json::find(self.bytes, self.json_metadata()?, name)?
+        if let Some(start) = self.in_json_metadata(name)?
             && let Some(mut cursor) = Cursor::open(self.bytes, start)
         {
             while let Some(entry) = cursor.next()? {
@@ -107,6 +108,7 @@ impl<'a> Document<'a> {
                 let owner = owner?.bytes;
                 if proto::field(owner, 6)?.is_some_and(|controller| controller.varint != 0) {
                     return Ok(Some(Owner {
+                        api_version: proto::string(owner, 5)?.into(),
                         kind: proto::string(owner, 1)?.into(),
                         name: proto::string(owner, 3)?.into(),
                         uid: proto::string(owner, 4)?.into(),
@@ -115,12 +117,13 @@ impl<'a> Document<'a> {
             }
             return Ok(None);
         }
-        let Some(start) = json::find(self.bytes, self.json_metadata()?, "ownerReferences")? else {
+        let Some(start) = self.in_json_metadata("ownerReferences")? else {
             return Ok(None);
         };
         for owner in json::elements(&self.bytes[start..])? {
             if json::member(owner, "controller")? == Some(b"true") {
                 return Ok(Some(Owner {
+                    api_version: json::string_member(owner, "apiVersion")?,
                     kind: json::string_member(owner, "kind")?,
                     name: json::string_member(owner, "name")?,
                     uid: json::string_member(owner, "uid")?,
@@ -128,6 +131,16 @@ impl<'a> Document<'a> {
             }
         }
         Ok(None)
+    }
+
+    /// Where a member of the metadata begins. The items of an aggregated API may have no metadata.
+    fn in_json_metadata(&self, name: &str) -> Result<Option<usize>, Malformed> {
+        match json::find(self.bytes, 0, "metadata")? {
+            Some(start) if self.bytes.get(start) == Some(&b'{') => {
+                json::find(self.bytes, start, name)
+            }
+            _ => Ok(None),
+        }
     }
 
     fn json_metadata(&self) -> Result<usize, Malformed> {
@@ -179,7 +192,14 @@ impl<'a> Document<'a> {
     /// Writes the object without `metadata.managedFields`.
     pub fn write_without_managed_fields(&self, out: &mut Vec<u8>) -> Result<(), Malformed> {
         match self.encoding {
-            Encoding::Json => self.write_with_json_member(out, "managedFields", None),
+            Encoding::Json => {
+                let dropped = self.write_with_json_member(out, "managedFields", None);
+                if dropped.is_err() && self.in_json_metadata("managedFields")?.is_none() {
+                    out.extend_from_slice(self.bytes);
+                    return Ok(());
+                }
+                dropped
+            }
             Encoding::Protobuf => {
                 proto::splice_within(out, self.bytes, meta::FIELD, meta::MANAGED_FIELDS, |_| {})
             }

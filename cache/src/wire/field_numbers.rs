@@ -111,6 +111,12 @@ fn rows(resource: &str) -> &'static [Row] {
         "deployments.apps" | "statefulsets.apps" => &[("spec.replicas", &[2, 1], SetInt)],
         "jobs.batch" => &[("status.succeeded", &[3, 5], Int)],
         "certificatesigningrequests.certificates.k8s.io" => &[("spec.signerName", &[2, 7], Text)],
+        "clustertrustbundles.certificates.k8s.io" => &[("spec.signerName", &[2, 1], Text)],
+        "resourceslices.resource.k8s.io" => &[
+            ("spec.driver", &[2, 1], Text),
+            ("spec.pool.name", &[2, 2, 1], Text),
+            ("spec.nodeName", &[2, 3], Text),
+        ],
         _ => &[],
     }
 }

@@ -57,8 +57,15 @@ impl FieldPath {
             if key.is_empty() {
                 return Err(bad("empty key"));
             }
-            if key.contains(|c: char| c.is_whitespace() || "]{}\\\"'*$".contains(c)) {
-                return Err(bad("write a key with special characters as [\"KEY\"]"));
+            // Typographic quotes and dashes come with text that is pasted from a document.
+            let is_special = |c: char| match c.is_ascii() {
+                true => c.is_whitespace() || "]{}\\\"'`*$".contains(c),
+                false => !c.is_alphanumeric(),
+            };
+            if key.contains(is_special) {
+                return Err(bad(
+                    "a key has quotes or other special characters; write such a key as [\"KEY\"]",
+                ));
             }
             segments.push(Segment::Key(key.to_owned()));
             rest = after;

@@ -16,7 +16,6 @@ pub mod meta {
     pub const FIELD: u32 = 1;
     pub const NAME: u32 = 1;
     pub const GENERATE_NAME: u32 = 2;
-    pub const NAMESPACE: u32 = 3;
     pub const UID: u32 = 5;
     pub const RESOURCE_VERSION: u32 = 6;
     pub const DELETION_TIMESTAMP: u32 = 9;
@@ -28,12 +27,11 @@ pub mod meta {
 
 /// One occurrence of a field.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct Field<'a> {
     /// The field's number.
     pub number: u32,
     /// Its value if it is a varint, else 0.
-    pub varint: u64,
+    pub(crate) varint: u64,
     /// Its value if it is length-delimited, else empty.
     pub bytes: &'a [u8],
     /// The whole field, tag included.
@@ -80,7 +78,7 @@ pub fn repeated(message: &[u8], number: u32) -> impl Iterator<Item = Result<Fiel
 }
 
 /// The first occurrence of a field. The apiserver writes a singular field once.
-pub fn field(message: &[u8], number: u32) -> Result<Option<Field<'_>>, Malformed> {
+pub(crate) fn field(message: &[u8], number: u32) -> Result<Option<Field<'_>>, Malformed> {
     repeated(message, number).next().transpose()
 }
 

@@ -29,7 +29,6 @@ pub struct Shape {
     encoding: Encoding,
     style: Style,
     api_version: String,
-    kind: String,
     list_kind: String,
     /// What comes before an item that is sent alone. In JSON it replaces the opening brace.
     head: Vec<u8>,
@@ -70,7 +69,6 @@ impl Shape {
             encoding,
             style,
             api_version: api_version.to_owned(),
-            kind: kind.to_owned(),
             list_kind: list.to_owned(),
             head,
             blank,
@@ -80,11 +78,6 @@ impl Shape {
     /// The encoding of the items.
     pub fn encoding(&self) -> Encoding {
         self.encoding
-    }
-
-    /// Whether the list came from the server of custom resources.
-    pub fn is_custom(&self) -> bool {
-        self.style == Style::Custom
     }
 
     /// Models bookmarks on one that the apiserver sent, which holds the type's empty fields.
@@ -249,10 +242,5 @@ impl Shape {
         }
         let (head, tail) = self.list_ends(list, body.len());
         [head, body, tail].concat()
-    }
-
-    /// The kind of an item.
-    pub fn kind(&self) -> &str {
-        &self.kind
     }
 }

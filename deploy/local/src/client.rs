@@ -118,7 +118,7 @@ impl Client {
     }
 
     /// Sends a request that must succeed, and parses the JSON that comes back.
-    pub async fn json(&self, request: impl Into<Request>) -> Result<Value> {
+    pub(crate) async fn json(&self, request: impl Into<Request>) -> Result<Value> {
         let request = request.into();
         let reply = self.send(&request).await?;
         ensure!(reply.status.is_success(), "{request}: {reply:?}");

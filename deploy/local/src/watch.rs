@@ -14,7 +14,7 @@ pub struct Watch {
     /// The status.
     pub status: StatusCode,
     /// The headers.
-    pub headers: HeaderMap,
+    pub(crate) headers: HeaderMap,
     body: Incoming,
     unread: BytesMut,
     /// So much of `unread` holds no line end. A large event comes in many parts.

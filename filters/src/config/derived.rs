@@ -51,7 +51,10 @@ struct Written {
 impl TryFrom<Written> for DerivedLabel {
     type Error = String;
 
-    fn try_from(rule: Written) -> Result<Self, String> {
+    fn try_from(mut rule: Written) -> Result<Self, String> {
+        // A resource has several names.
+        rule.resources.sort_by(|a, b| a.0.cmp(&b.0));
+        rule.resources.dedup();
         rule.key.check_is_free()?;
         let key = rule.key.0;
         if rule.resources.is_empty() {

@@ -5,9 +5,9 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::values::checked_string;
+use super::values::{checked_string, or_default};
 use super::{LabelSelector, Name, Period, ResourcePattern};
-use crate::initializers::{check_name, is_built_in};
+use crate::initializers::{check_name, is_built_in, is_never_stored};
 
 checked_string!(
     /// A domain of at least three segments, such as `sidecar.example.com`.
@@ -46,13 +46,21 @@ pub(crate) struct Initializer {
     /// What happens when it takes longer.
     #[serde(default)]
     pub on_timeout: OnTimeout,
-    /// Namespaces whose objects never wait for it. By default `kube-system`.
-    #[serde(default = "default_exempt_namespaces")]
-    pub exempt_namespaces: Vec<ExemptNamespace>,
+    /// Namespaces whose objects never wait for it, besides `kube-system`.
+    #[serde(default, deserialize_with = "or_default")]
+    exempt_namespaces: Vec<ExemptNamespace>,
+    /// Whether the objects of `kube-system` wait too.
+    #[serde(default)]
+    include_kube_system: bool,
 }
 
 impl Initializer {
     pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+
+    pub(crate) fn exempts(&self, namespace: &str) -> bool {
+        (namespace == "kube-system" && !self.include_kube_system)
+            || self.exempt_namespaces.iter().any(|it| it.0 == namespace)
+    }
 
     /// An object records whom it waits for, but not by which rule. So those must agree on its end.
     fn contradicts(&self, other: &Self) -> bool {
@@ -79,6 +87,12 @@ impl TryFrom<Vec<Initializer>> for Initializers {
             if rule.resources.is_empty() {
                 return Err(format!("the initializer {name} names no resource"));
             }
+            if let Some(resource) = rule.resources.iter().find(|it| is_never_stored(it)) {
+                let resource = &resource.0;
+                return Err(format!(
+                    "the initializer {name} names {resource}, which are never stored"
+                ));
+            }
             if rules[..position].iter().any(|it| it.contradicts(rule)) {
                 return Err(format!(
                     "the initializer {name} has two rules for one resource, whose timeout or \
@@ -92,10 +106,6 @@ impl TryFrom<Vec<Initializer>> for Initializers {
 
 fn default_timeout() -> Period {
     Period(Initializer::DEFAULT_TIMEOUT)
-}
-
-fn default_exempt_namespaces() -> Vec<ExemptNamespace> {
-    vec![ExemptNamespace("kube-system".to_owned())]
 }
 
 /// What happens to an object whose initializer takes too long.
@@ -112,22 +122,20 @@ pub(crate) enum OnTimeout {
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Viewer {
-    /// A user's name. A ServiceAccount's is `system:serviceaccount:NAMESPACE:NAME`.
-    pub user: String,
+    /// Their name.
+    pub user: UserName,
     /// The resources that they see whole; `*` for all.
     pub resources: Vec<ResourcePattern>,
 }
 
-impl Viewer {
-    /// With pods hidden from it, quotas and replica counts go wrong.
-    pub(super) fn controller_manager() -> Self {
-        let resources = ["pods", "namespaces"].map(|name| ResourcePattern(name.to_owned()));
-        Self {
-            user: "system:kube-controller-manager".to_owned(),
-            resources: resources.into(),
-        }
+checked_string!(
+    /// A user's name. A ServiceAccount's is `system:serviceaccount:NAMESPACE:NAME`.
+    pub(crate) UserName(String),
+    |text| match text.starts_with(['“', '„', '‘', '‚', '«']) {
+        true => Err(format!("the user {text} is in typographic quotes; use straight ones")),
+        false => Ok(text.to_owned()),
     }
-}
+);
 
 #[cfg(test)]
 mod tests {
@@ -141,6 +149,7 @@ mod tests {
             ("resources: [pods], onTimeout: Ignore", Some("two rules")),
             ("resources: ['*'], timeout: 1h", Some("two rules")),
             ("resources: []", Some("names no resource")),
+            ("resources: [tokenreviews]", Some("never stored")),
             (
                 "resources: [secrets], timeout: 2000000000000000h",
                 Some("longer than"),

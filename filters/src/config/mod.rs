@@ -3,10 +3,12 @@
 mod derived;
 mod initializers;
 mod namespaces;
+mod resources;
 mod route;
 mod templates;
 mod values;
 
+use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
@@ -16,16 +18,17 @@ use serde::Deserialize;
 pub(crate) use derived::LabelSource;
 pub(crate) use initializers::{Initializer, OnTimeout};
 pub use namespaces::{Controller, Globs, Lookup, Name, Namespaces, Pointer, Profile, Profiles};
+pub use resources::{Resource, ResourcePattern, answers_to};
 pub use route::Route;
 pub use templates::{ObjectTemplate, Template};
-pub use values::{Path, Period, Quantity, Resource, ResourcePattern, Staleness};
+pub use values::{Path, Period, Quantity, Staleness};
 
 use derived::DerivedLabels;
 use initializers::{Initializers, Viewer};
-use values::{Key, LabelSelector};
+use values::{Key, LabelSelector, checked_string, or_default};
 
 /// The rules of a kubeveil proxy. Every key is optional.
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Config {
     api_version: Option<ApiVersion>,
@@ -33,16 +36,24 @@ pub struct Config {
     #[serde(skip)]
     states_max_memory: bool,
     /// What is cached, and in how much memory.
+    #[serde(deserialize_with = "or_default")]
     pub cache: Cache,
     /// What clients may hold at once.
+    #[serde(deserialize_with = "or_default")]
     pub limits: Limits,
     /// Labels that are worked out on read.
+    #[serde(deserialize_with = "or_default")]
     pub(crate) derived_labels: DerivedLabels,
     /// Who must finish a new object before ordinary clients see it, in order.
+    #[serde(deserialize_with = "or_default")]
     pub(crate) initializers: Initializers,
-    /// Who sees uninitialized objects without asking.
+    /// Who sees uninitialized objects without asking, besides the controller manager.
+    #[serde(deserialize_with = "or_default")]
     pub(crate) show_uninitialized_to: Vec<Viewer>,
+    /// Hides them from the controller manager too. Quotas and garbage collection then miss them.
+    pub(crate) hide_uninitialized_from_controller_manager: bool,
     /// The lifecycle and provisioning of namespaces.
+    #[serde(deserialize_with = "or_default")]
     pub namespaces: Namespaces,
     /// Where the webhook `/route` sends pods.
     pub route: Option<Route>,
@@ -59,34 +70,22 @@ enum Kind {
     Configuration,
 }
 
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            api_version: None,
-            kind: None,
-            states_max_memory: false,
-            cache: Cache::default(),
-            limits: Limits::default(),
-            derived_labels: DerivedLabels::default(),
-            initializers: Initializers::default(),
-            show_uninitialized_to: vec![Viewer::controller_manager()],
-            namespaces: Namespaces::default(),
-            route: None,
-        }
-    }
-}
-
 /// What is cached, and in how much memory.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-#[non_exhaustive]
 pub struct Cache {
     /// Filled before the proxy is ready. Other resources fill on first use.
+    #[serde(deserialize_with = "or_default")]
     pub preload: Vec<Resource>,
     /// The encodings in which they are filled; each takes its own memory. By default `json`.
-    pub preload_encodings: Vec<PreloadEncoding>,
-    /// Always forwarded. By default Secrets and Events.
-    pub never: Vec<ResourcePattern>,
+    #[serde(deserialize_with = "or_default")]
+    preload_encodings: Vec<PreloadEncoding>,
+    /// Always forwarded, besides Secrets and Events.
+    #[serde(deserialize_with = "or_default")]
+    pub(crate) never: Vec<ResourcePattern>,
+    /// Those of Secrets and Events that are cached after all.
+    #[serde(deserialize_with = "or_default")]
+    allow: Vec<Allowed>,
     /// Above this, stores are evicted and their reads forwarded. The process takes up to 1.25 times
     /// this and 64Mi. By default 2Gi, or what fits the limit of its cgroup.
     pub max_memory: Quantity,
@@ -99,6 +98,37 @@ pub struct Cache {
     /// Above zero, a read with no resourceVersion needs no proof while its store's feed has been
     /// alive within this time. It still sees all that this replica has shown. By default 0s.
     pub max_staleness: Staleness,
+}
+
+/// Secrets would lie in the proxy's memory and leave the audit log, and Events expire in bulk.
+const NEVER_BY_DEFAULT: [&str; 3] = ["secrets", "events", "events.events.k8s.io"];
+
+checked_string!(
+    /// One of `secrets`, `events` and `events.events.k8s.io`.
+    Allowed(String),
+    |text| match Resource::try_from(text.to_owned())?.0 {
+        name if NEVER_BY_DEFAULT.contains(&name.as_str()) => Ok(name),
+        _ => Err(format!("{text:?} needs no allowing; only {} do", NEVER_BY_DEFAULT.join(", "))),
+    }
+);
+
+impl Cache {
+    /// The resources whose reads are always forwarded. `*` may be among them.
+    pub fn never(&self) -> impl Iterator<Item = &str> {
+        let is_allowed = |name: &str| self.allow.iter().any(|it| it.0 == name);
+        let by_default = NEVER_BY_DEFAULT
+            .into_iter()
+            .filter(move |it| !is_allowed(it));
+        by_default.chain(self.never.iter().map(|it| it.as_str()))
+    }
+
+    /// The encodings in which the resources of `preload` are filled.
+    pub fn preload_encodings(&self) -> &[PreloadEncoding] {
+        match &self.preload_encodings[..] {
+            [] => &[PreloadEncoding::Json],
+            chosen => chosen,
+        }
+    }
 }
 
 /// An encoding in which to fill a store.
@@ -117,11 +147,11 @@ const fn count(value: usize) -> NonZeroUsize {
 
 impl Default for Cache {
     fn default() -> Self {
-        let never = ["secrets", "events", "events.events.k8s.io"];
         Self {
             preload: Vec::new(),
-            preload_encodings: vec![PreloadEncoding::Json],
-            never: never.map(|name| ResourcePattern(name.to_owned())).into(),
+            preload_encodings: Vec::new(),
+            never: Vec::new(),
+            allow: Vec::new(),
             max_memory: Quantity(2 << 30),
             max_stores: count(512),
             idle_timeout: Period(Duration::from_secs(30 * 60)),
@@ -134,7 +164,6 @@ impl Default for Cache {
 /// What clients may hold at once. A user is one credential.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-#[non_exhaustive]
 pub struct Limits {
     /// Open connections, of all users together.
     pub connections: NonZeroUsize,
@@ -189,6 +218,36 @@ impl Config {
                 "it holds several YAML documents; join them".to_owned(),
             )),
         }
+    }
+
+    /// Each resource that a rule names, with the key of that rule.
+    pub fn named_resources(&self) -> BTreeSet<(&'static str, &str)> {
+        let mut named = BTreeSet::new();
+        let mut add = |key, name| named.insert((key, String::as_str(name)));
+        for name in &self.cache.preload {
+            add("cache.preload", name);
+        }
+        for name in &self.cache.never {
+            add("cache.never", name);
+        }
+        for name in self.derived_labels.0.iter().flat_map(|it| &it.resources) {
+            add("derivedLabels", name);
+        }
+        for name in self.initializers.0.iter().flat_map(|it| &it.resources) {
+            add("initializers", name);
+        }
+        for name in self
+            .show_uninitialized_to
+            .iter()
+            .flat_map(|it| &it.resources)
+        {
+            add("showUninitializedTo", name);
+        }
+        for name in self.namespaces.profiles.iter().flat_map(Profile::resources) {
+            add("namespaces.profiles", name);
+        }
+        named.retain(|(_, name)| *name != "*");
+        named
     }
 
     /// Lowers `cache.maxMemory` to `bytes`, unless the file sets it.

@@ -7,28 +7,29 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::templates::{ObjectTemplate, Template};
-use super::values::checked_string;
+use super::values::{checked_string, or_default};
 use super::{Key, LabelSelector, Path, Period, Resource};
 
 /// The lifecycle and provisioning of namespaces.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-#[non_exhaustive]
 pub struct Namespaces {
     /// In a terminating namespace, also refuse updates that are no part of the clean-up.
     pub freeze_terminating: bool,
     /// A create in a missing namespace with such a name makes the namespace. By default none.
+    #[serde(deserialize_with = "or_default")]
     pub auto_provision: Globs,
     /// What namespaces are given. Every profile that matches applies, in order.
+    #[serde(deserialize_with = "or_default")]
     pub profiles: Profiles,
     /// The controller that carries out the profiles.
+    #[serde(deserialize_with = "or_default")]
     pub controller: Controller,
 }
 
 /// The controller that carries out the profiles, in one replica at a time.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-#[non_exhaustive]
 pub struct Controller {
     /// The namespace of its Lease. By default the pod's, or that of the kubeconfig's context.
     pub lease_namespace: Option<Name>,
@@ -139,35 +140,34 @@ pub struct Profile {
     #[serde(default)]
     pub adopt: bool,
     /// Objects to find, by the name under which templates see them.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_default")]
     pub lookups: BTreeMap<String, Lookup>,
     /// Labels for the namespace.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_default")]
     pub(crate) labels: BTreeMap<String, Template>,
     /// Annotations for the namespace.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_default")]
     pub(crate) annotations: BTreeMap<String, Template>,
     /// Manifests. A namespaced one goes into the namespace unless it names another.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_default")]
     pub objects: Vec<ObjectTemplate>,
     /// Create and provision the namespaces that this field names, and no others.
     pub requested_by: Option<Pointer>,
     /// A namespace that is no longer requested keeps its objects while this field names it.
     pub keep_while: Option<Pointer>,
     /// Resources that must be gone from a deleted namespace before its outside objects go.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_default")]
     pub purge: Vec<Resource>,
 }
 
 /// Finds the one object of a resource whose field has a value.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-#[non_exhaustive]
 pub struct Lookup {
     /// Where to look, in all namespaces.
     pub resource: Resource,
     /// The field to compare.
-    pub field: Path,
+    pub(crate) field: Path,
     /// What it must hold.
     pub equals: Template,
     /// Whoever creates or relabels the namespace must hold this verb on the match.
@@ -177,7 +177,6 @@ pub struct Lookup {
 /// A field that holds the name of a namespace.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-#[non_exhaustive]
 pub struct Pointer {
     /// The resource whose objects have the field.
     pub resource: Resource,
@@ -200,6 +199,14 @@ impl TryFrom<Profile> for Checked {
 }
 
 impl Profile {
+    /// The resources that it names.
+    pub(super) fn resources(&self) -> impl Iterator<Item = &Resource> {
+        let pointers = self.requested_by.iter().chain(&self.keep_while);
+        (self.lookups.values().map(|it| &it.resource))
+            .chain(pointers.map(|it| &it.resource))
+            .chain(&self.purge)
+    }
+
     fn check_keys(&self) -> Result<(), String> {
         for key in self.labels.keys().chain(self.annotations.keys()) {
             Key::try_from(key.clone())?.check_is_free()?;

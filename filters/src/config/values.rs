@@ -6,6 +6,7 @@ use std::time::Duration;
 use jiff::SignedDuration;
 use kubeveil_cache::selector::{self, Term};
 use kubeveil_cache::wire::FieldPath;
+use serde::{Deserialize, Deserializer};
 
 /// Over a century, yet far from where adding it to a clock, or a multiple of it, would overflow.
 const MAX_PERIOD: SignedDuration = SignedDuration::from_hours(1_000_000);
@@ -39,33 +40,11 @@ macro_rules! checked_string {
 }
 pub(super) use checked_string;
 
-checked_string!(
-    /// A resource as `plural` or `plural.group`, in any letter case.
-    pub Resource(String),
-    |text| {
-        let name = text.to_ascii_lowercase();
-        match name.as_str() {
-            _ if name.contains('/') => Err(format!("{text:?} must not specify subresources")),
-            _ if selector::is_label_key(&format!("{name}/x")) => Ok(name),
-            _ => Err(format!("{text:?} is no resource; write plural or plural.group")),
-        }
-    }
-);
-
-checked_string!(
-    /// A resource, or `*` for all.
-    pub ResourcePattern(String),
-    |text| match text {
-        "*" => Ok(text.to_owned()),
-        _ => Resource::try_from(text.to_owned()).map(|resource| resource.0),
-    }
-);
-
-impl ResourcePattern {
-    /// Whether it names `resource` or is the wildcard.
-    pub(crate) fn covers(&self, resource: &str) -> bool {
-        self.0 == "*" || self.0 == resource
-    }
+/// Reads a section or a list. One whose every line is commented out is `null`, and has its default.
+pub(super) fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    Ok(Option::deserialize(deserializer)?.unwrap_or_default())
 }
 
 checked_string!(

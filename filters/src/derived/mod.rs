@@ -10,5 +10,6 @@ mod writes;
 pub use overlay::Overlay;
 pub(crate) use sources::{BuiltIn, NamespaceLabel, ObjectLabel, is_never_scalar};
 pub use templates::{PodTemplate, TemplateLabel};
+pub(crate) use value::is_negative;
 pub use value::label_value;
 pub use writes::{DerivedKeys, Labels};

@@ -99,6 +99,11 @@ impl NamespaceLabel {
         &self.key
     }
 
+    /// The path in a Namespace that it is read from.
+    pub fn source(&self) -> &str {
+        &self.of_namespace.key
+    }
+
     /// Its value for the objects in `namespace`.
     pub fn value(&self, namespace: Option<&Object>) -> ComputedValue {
         namespace.map_or(ComputedValue::Absent, |it| it.computed(&self.of_namespace))

@@ -17,7 +17,6 @@ pub struct PodTemplate {
 
 /// A derived label that a pod template sets.
 #[derive(Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct TemplateLabel {
     /// The path of the template's labels.
     pub field: String,

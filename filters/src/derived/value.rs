@@ -36,6 +36,12 @@ pub fn label_value(text: &str) -> String {
     value + MARK + &hash[..HASH_DIGITS]
 }
 
+/// Whether `value` is the label of a negative integer.
+pub(crate) fn is_negative(value: &str) -> bool {
+    let digits = value.split_once(MARK).map_or("", |(digits, _)| digits);
+    digits.parse::<u64>().is_ok_and(|it| it > 0) && label_value(&format!("-{digits}")) == value
+}
+
 fn looks_mapped(value: &str) -> bool {
     let is_hash =
         |hash: &str| hash.len() == HASH_DIGITS && hash.bytes().all(|b| b.is_ascii_hexdigit());

@@ -17,7 +17,8 @@ fn gates(pod: &Value) -> impl Iterator<Item = &Value> {
     pod["spec"][GATES].as_array().into_iter().flatten()
 }
 
-pub(super) fn holds(pod: &Value) -> bool {
+/// Whether `pod` has the gate.
+pub fn holds(pod: &Value) -> bool {
     gates(pod).any(|gate| gate["name"] == UNINITIALIZED)
 }
 

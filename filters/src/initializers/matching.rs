@@ -12,7 +12,7 @@ const HELM_RELEASE: &str = "helm.sh/release.v1";
 const SECRET_TYPE: u32 = 3;
 
 /// Questions and commands that are posted like objects, but never stored.
-fn is_never_stored(resource: &str) -> bool {
+pub(crate) fn is_never_stored(resource: &str) -> bool {
     let group = resource.split_once('.').map_or("", |(_, group)| group);
     matches!(group, "authentication.k8s.io" | "authorization.k8s.io")
         || matches!(resource, "bindings" | "componentstatuses")
@@ -54,6 +54,24 @@ pub(crate) fn has_rule(config: &Config, resource: &str) -> bool {
         || (resource == "namespaces" && !config.namespaces.profiles.is_empty())
 }
 
+/// Whether the controller manager makes objects of `resource` for owners that can be pending.
+pub fn may_have_pending_owner(config: &Config, resource: &str) -> bool {
+    let owners: &[&str] = match resource {
+        "replicasets.apps" => &["deployments.apps"],
+        "controllerrevisions.apps" => &["statefulsets.apps", "daemonsets.apps"],
+        "jobs.batch" => &["cronjobs.batch"],
+        "pods" => &[
+            "replicasets.apps",
+            "replicationcontrollers",
+            "statefulsets.apps",
+            "daemonsets.apps",
+            "jobs.batch",
+        ],
+        _ => &[],
+    };
+    owners.iter().any(|owner| has_rule(config, owner))
+}
+
 /// Whether a new object of `resource` is judged by the labels of its namespace.
 pub fn selects_namespaces(config: &Config, resource: &str) -> bool {
     rules_of(config, resource).any(|rule| rule.namespace_selector.is_some())
@@ -89,8 +107,7 @@ impl NewObject<'_> {
 
     fn meets(&self, rule: &Initializer) -> bool {
         let labels = self.object.labels();
-        // As for admission webhooks, a Namespace is judged as its own namespace, and no choice of
-        // namespaces leaves out any other cluster-scoped object.
+        // As for admission webhooks, a Namespace is judged as its own namespace.
         let is_namespace = self.resource == "namespaces";
         let namespace = match is_namespace {
             true => self.object.name(),
@@ -101,11 +118,16 @@ impl NewObject<'_> {
             _ if is_namespace => labels.get(key).copied(),
             _ => self.namespace_labels?.get(key),
         };
-        let is_chosen = (rule.namespace_selector.as_ref())
-            .filter(|_| is_namespace || !namespace.is_empty())
-            .is_none_or(|selector| selector.matches(of_namespace));
+        let is_chosen = match &rule.namespace_selector {
+            None => true,
+            // Whoever selects namespaces does not mean `*` to reach what is in none of them.
+            Some(_) if self.namespace.is_empty() && !names(rule, self.resource) => false,
+            Some(selector) => {
+                (self.namespace.is_empty() && !is_namespace) || selector.matches(of_namespace)
+            }
+        };
         is_chosen
-            && !rule.exempt_namespaces.iter().any(|it| it.0 == namespace)
+            && !rule.exempts(namespace)
             && (rule.object_selector.as_ref())
                 .is_none_or(|selector| selector.matches(|key| labels.get(key).copied()))
             && (names(rule, self.resource) || !self.is_helm_release())

@@ -11,12 +11,11 @@ mod writes;
 
 use kubeveil_cache::selector::{Operator, Term};
 
-#[expect(deprecated)]
-pub use crate::compat::{Chore, Newcomer, Waiting};
+pub use gate::holds as has_gate;
 pub use marks::Marks;
 pub(crate) use marks::{check_name, original_shape};
-pub(crate) use matching::{MIRROR_POD, has_rule};
-pub use matching::{NewObject, selects_namespaces};
+pub(crate) use matching::{MIRROR_POD, has_rule, is_never_stored};
+pub use matching::{NewObject, may_have_pending_owner, selects_namespaces};
 pub use new_object::{
     carries_marks, drop_inherited_marks, inherits_marks, is_revision, mark_new, own_list,
     record_opt_out, take_opt_out,

@@ -40,7 +40,6 @@ impl From<BadManifest> for Fault {
 
 /// What a write asks of a pending object's marks.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Revision {
     /// The marks that it wants.
     pub marks: Marks,

@@ -12,7 +12,7 @@ mod yaml;
 use std::collections::BTreeMap;
 
 use kubeveil_cache::wire::proto::{self, Envelope, meta};
-use kubeveil_cache::wire::{Document, Encoding, Malformed};
+use kubeveil_cache::wire::{Document, Encoding, Malformed, Owner};
 use serde_json::{Map, Value};
 
 pub use json::DuplicateKeys;
@@ -28,7 +28,6 @@ const SCHEDULER_NAME: u32 = 19;
 
 /// A body that cannot be read.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum BadManifest {
     /// The media type is none that kubeveil reads.
     #[error("kubeveil cannot read a body of type {0:?}; send JSON, YAML or protobuf")]
@@ -62,7 +61,6 @@ pub enum Manifest {
     /// From JSON or YAML.
     Json(Value),
     /// From protobuf.
-    #[non_exhaustive]
     Protobuf {
         /// Such as `apps/v1`.
         api_version: String,
@@ -255,30 +253,26 @@ impl Manifest {
 
     /// Whether it names a controlling owner.
     pub fn has_controller(&self) -> bool {
-        self.controller_uid().is_some()
+        self.controller().is_some()
     }
 
-    /// The uid of its controlling owner.
-    pub fn controller_uid(&self) -> Option<String> {
-        match self {
-            Self::Json(_) => Some(self.controller()?["uid"].as_str().unwrap_or("").to_owned()),
-            Self::Protobuf { raw, .. } => Some(
-                Document::new(Encoding::Protobuf, raw)
-                    .controller()
-                    .ok()??
-                    .uid
-                    .into_owned(),
-            ),
-        }
-    }
-
-    /// The reference to its controlling owner, if it has one and is in JSON.
-    pub fn controller(&self) -> Option<&Value> {
-        let Self::Json(value) = self else {
-            return None;
+    /// Its controlling owner.
+    pub fn controller(&self) -> Option<Owner<'_>> {
+        let value = match self {
+            Self::Json(value) => value,
+            Self::Protobuf { raw, .. } => {
+                return Document::new(Encoding::Protobuf, raw).controller().ok()?;
+            }
         };
         let mut owners = value["metadata"]["ownerReferences"].as_array()?.iter();
-        owners.find(|owner| owner["controller"] == true)
+        let owner = owners.find(|owner| owner["controller"] == true)?;
+        let text = |key: &str| owner[key].as_str().unwrap_or("").into();
+        Some(Owner {
+            api_version: text("apiVersion"),
+            kind: text("kind"),
+            name: text("name"),
+            uid: text("uid"),
+        })
     }
 
     /// The labels that it sets.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use kubeveil_cache::selector::is_label_value;
 use serde_json::{Value, json};
 
@@ -107,7 +108,11 @@ impl Bindings {
         status: &ProfileStatus,
         namespace: &str,
     ) -> Result<Live, Unmet> {
-        let mut object = Manifest::Json(template.render(&self.variables()).map_err(Unmet)?);
+        let mut object = template.render(&self.variables()).map_err(Unmet)?;
+        if (&*template.api_version, &*template.kind) == ("v1", "Secret") {
+            move_string_data(&mut object);
+        }
+        let mut object = Manifest::Json(object);
         let requester = Some(status.requester.as_str()).filter(|it| !it.is_empty());
         (object.set_label(MADE_BY, Some(&profile.name)))
             .and(object.set_label(MADE_FOR, Some(namespace)))
@@ -123,6 +128,26 @@ impl Bindings {
                 Ok(Live(object))
             }
             _ => Err(Unmet(format!("a {}'s name came out empty", template.kind))),
+        }
+    }
+}
+
+/// The apiserver stores `stringData` under `data`, where the applier would not own it, and so would
+/// not notice a change. What is malformed stays for the apiserver to refuse.
+fn move_string_data(secret: &mut Value) {
+    let encode = |(key, text): (&String, &Value)| {
+        Some((key.clone(), BASE64_STANDARD.encode(text.as_str()?)))
+    };
+    let encoded: Option<Vec<_>> =
+        (secret["stringData"].as_object()).and_then(|it| it.iter().map(encode).collect());
+    if let Some(encoded) =
+        encoded.filter(|_| secret["data"].is_null() || secret["data"].is_object())
+    {
+        for (key, value) in encoded {
+            secret["data"][key] = value.into();
+        }
+        if let Some(members) = secret.as_object_mut() {
+            members.shift_remove("stringData");
         }
     }
 }

@@ -13,7 +13,6 @@ type Pairs = BTreeMap<String, String>;
 
 /// The part of a namespace that profiles read and set.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Metadata {
     /// Its name.
     pub name: String,

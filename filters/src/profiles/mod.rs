@@ -6,8 +6,6 @@ mod metadata;
 mod requests;
 mod statuses;
 
-#[expect(deprecated)]
-pub use crate::compat::{BOOKS, Books, Entry, Made, Pin, TOKEN};
 pub use bindings::{Bindings, Unmet, choose, is_settled};
 pub use live::Live;
 pub use metadata::Metadata;

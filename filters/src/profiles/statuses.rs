@@ -47,7 +47,6 @@ pub struct ProfileStatus {
 
 /// The steps of a profile in a namespace.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub enum State {
     /// Some of its objects may be missing.
     #[default]

@@ -61,6 +61,9 @@ pub struct Report {
     pub unready_cause: Option<String>,
     /// Why the configuration file was rejected, while older rules apply.
     pub config_error: Option<String>,
+    /// Why each rule that applies to nothing does so.
+    #[serde(default)]
+    pub unmatched_rules: Vec<String>,
     #[serde(flatten)]
     pub freshness: Freshness,
     pub max_memory_bytes: usize,
@@ -105,6 +108,7 @@ impl Report {
             ready: unready_cause.is_none(),
             unready_cause,
             config_error: admin.rules.rejection.lock().clone(),
+            unmatched_rules: admin.rules.unmatched.lock().clone(),
             freshness: Freshness::of(admin),
             max_memory_bytes: *admin.rules.get().config().cache.max_memory,
             reads,

@@ -43,16 +43,13 @@ pub struct InitializeArgs {
     upstream: KubeconfigArgs,
 }
 
-/// A bare plural will do for a resource of another group, if only one has it.
+/// Any name that kubectl takes will do, if only one resource has it.
 fn find<'a>(served: &'a [Discovered], name: &str) -> anyhow::Result<&'a Discovered> {
     let name = name.to_ascii_lowercase();
     if let Some(exact) = served.iter().find(|it| it.resource.name() == name) {
         return Ok(exact);
     }
-    let alike: Vec<_> = served
-        .iter()
-        .filter(|it| it.resource.plural() == name)
-        .collect();
+    let alike: Vec<_> = served.iter().filter(|it| it.answers_to(&name)).collect();
     let names: Vec<_> = alike.iter().map(|it| it.resource.name()).collect();
     match alike[..] {
         [only] => Ok(only),
@@ -63,7 +60,7 @@ fn find<'a>(served: &'a [Discovered], name: &str) -> anyhow::Result<&'a Discover
 
 pub async fn pending(args: PendingArgs) -> anyhow::Result<()> {
     let upstream = Upstream::new(&args.upstream).await?;
-    let (served, mut failures) = upstream.watchable().await?;
+    let (served, mut failures) = upstream.watchable(|_| true).await?;
     let mut chosen = Vec::from_iter(&served);
     if !args.resources.is_empty() {
         let named = args.resources.iter().map(|name| find(&served, name));
@@ -140,7 +137,7 @@ fn row(object_ref: ObjectRef<'_>, waiting: &PendingObject) -> String {
 
 pub async fn initialize(args: InitializeArgs) -> anyhow::Result<()> {
     let upstream = Upstream::new(&args.upstream).await?;
-    let (served, _) = upstream.watchable().await?;
+    let (served, _) = upstream.watchable(|_| true).await?;
     let found = find(&served, &args.resource)?;
     let namespace = args
         .namespace

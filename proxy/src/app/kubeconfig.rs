@@ -8,7 +8,7 @@ use kube_client::config::Kubeconfig;
 use serde_json::json;
 
 use crate::auth::OwnToken;
-use crate::client::Upstream;
+use crate::client::{Upstream, read_kubeconfig};
 use crate::server::{self, Tls};
 
 /// Of its context, cluster and user.
@@ -53,7 +53,7 @@ fn ensure_expendable(path: &Path, upstream: &Upstream) -> anyhow::Result<()> {
         clusters.chain(users).chain(contexts).eq([NAME; 3])
     };
     ensure!(
-        metadata.len() == 0 || Kubeconfig::read_from(path).is_ok_and(is_ours),
+        metadata.len() == 0 || read_kubeconfig(&path).is_ok_and(is_ours),
         "it would overwrite a file that kubeveil did not write; name a new file"
     );
     Ok(())

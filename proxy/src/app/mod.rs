@@ -5,6 +5,7 @@ mod initializers;
 mod kubeconfig;
 mod logging;
 mod mode;
+mod names;
 mod release;
 mod reload;
 mod report;

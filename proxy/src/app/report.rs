@@ -10,6 +10,8 @@ use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
 use serde::de::DeserializeOwned;
 
+use kubeveil_filters::config::Cache;
+
 use super::mode::Mode;
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
@@ -59,7 +61,10 @@ pub fn remedy(reason: &str, resource: &str, mode: &Mode) -> Option<String> {
         "proxy-forbidden" => format!("let the proxy's identity list and watch {resource}"),
         "max-memory" => format!("raise cache.maxMemory to hold {resource}"),
         "max-stores" => format!("raise cache.maxStores to hold {resource}"),
-        "never" => format!("take {resource} out of cache.never"),
+        "never" => match Cache::default().never().any(|it| it == resource) {
+            true => format!("add {resource} to cache.allow"),
+            false => format!("take {resource} out of cache.never"),
+        },
         "filling" => "wait for its store to fill, or see cache.preload".to_owned(),
         "unproven" | "initial-state" => mode.remedy()?.to_owned(),
         "unauthorized" => "check the caller's rights, and that access reviews work".to_owned(),

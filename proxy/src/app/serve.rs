@@ -11,11 +11,12 @@ use kubeveil_filters::Rules;
 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
+use tokio::time::timeout;
 
 use super::logging::LogArgs;
 use super::mode::Mode;
 use super::reload::{Reloader, read_config};
-use super::{cgroup, kubeconfig, welcome};
+use super::{cgroup, kubeconfig, names, welcome};
 use crate::admin::{self, Admin};
 use crate::auth::{Authenticator, AuthorizationArgs, Authorizer, Rbac};
 use crate::base::descriptors::DESCRIPTORS;
@@ -27,7 +28,7 @@ use crate::base::tasks::Tasks;
 use crate::cacher::{Cacher, Etcd, EtcdArgs};
 use crate::client::{KubeconfigArgs, Upstream};
 use crate::controllers::initializers::InitializerController;
-use crate::controllers::{Bundles, profiles};
+use crate::controllers::{Bundles, LabelRules, profiles};
 use crate::handlers::{
     Audit, AuditArgs, CostlyWork, KnownWriters, ReadHandler, RecentDeletes, WebhookHandler,
     WriteHandler,
@@ -36,6 +37,7 @@ use crate::render::GzipArgs;
 use crate::server::{self, Callers, Limiter, Listeners, Router, Tls, TlsArgs};
 
 const FIRST_CONTACT: Duration = Duration::from_secs(3);
+const LAST_CONTACT: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -112,15 +114,15 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 struct Running {
     shutdown: Arc<Shutdown>,
     audit: Option<Arc<Audit>>,
+    label_rules: Arc<LabelRules>,
     server: JoinHandle<()>,
     controller: JoinHandle<()>,
 }
 
 impl Running {
     async fn start(args: Args) -> anyhow::Result<Self> {
-        // Before the files are read, so that no change falls in between.
-        let config_watch = FileWatch::new(args.config.iter().cloned().collect()).await;
-        let tls_watch = FileWatch::new(args.tls.files()).await;
+        let config_watch = FileWatch::new(args.config.clone());
+        let tls_watch = FileWatch::new(args.tls.files());
 
         let config = args.config.as_deref().map(read_config).transpose()?;
         let rules = CurrentRules::new(Rules::new(
@@ -235,18 +237,26 @@ impl Running {
             upstream: upstream.clone(),
             rules: rules.clone(),
             metrics: metrics.clone(),
-            tasks: tasks.clone(),
         };
+        let label_rules = Arc::new(LabelRules::new(
+            upstream.clone(),
+            rules.clone(),
+            args.listen.port(),
+        ));
 
         tasks.keep_running("tls", (tls.clone(), tls_watch), |(tls, watch)| {
             tls.follow_rotation(watch)
         });
         tasks.keep_running("credentials", upstream.clone(), Upstream::follow_rotation);
-        make_first_contact(&reloader).await;
+        make_first_contact(&reloader, &label_rules).await?;
         admin::start(admin, admin_listener)?;
         tasks.keep_running("health", upstream.clone(), Upstream::check_servers);
         tasks.keep_running("memory", cacher.clone(), Cacher::reclaim);
         tasks.keep_running("version", reloader.clone(), Reloader::follow_version);
+        tasks.keep_running("label-rules", label_rules.clone(), LabelRules::run);
+        tasks.keep_running("names", (upstream.clone(), rules.clone()), |it| {
+            names::report_unmatched(it.0, it.1)
+        });
         tasks.keep_running("rbac", rbac, Rbac::watch);
         tasks.keep_running("stores", cacher, Cacher::maintain);
         tasks.keep_running("initializers", initializers, InitializerController::run);
@@ -282,6 +292,7 @@ impl Running {
         Ok(Self {
             shutdown,
             audit,
+            label_rules,
             server,
             controller,
         })
@@ -292,6 +303,7 @@ impl Running {
         tracing::info!("shutting down");
         self.shutdown.stopping.cancel();
         tokio::time::sleep(delay).await;
+        drop(timeout(LAST_CONTACT, self.label_rules.note_superseded()).await);
         self.shutdown.draining.cancel();
         let served = self.server.await;
         if let Some(audit) = &self.audit {
@@ -301,17 +313,21 @@ impl Running {
     }
 }
 
-/// Waits a little for the apiserver's version, on which the rules depend.
-async fn make_first_contact(reloader: &Reloader) {
-    // In a task of its own, so that giving up on it leaves no change of the rules half made.
-    let answered = tokio::spawn(reloader.clone().refresh_version());
-    let cause = match tokio::time::timeout(FIRST_CONTACT, answered).await {
-        Ok(Ok(Ok(()))) => return,
-        Ok(Ok(Err(error))) => format!("{error:#}"),
-        _ => "no answer yet".to_owned(),
+/// Waits a little for what the rules depend on. Whatever has not come by then is asked for again.
+async fn make_first_contact(reloader: &Reloader, label_rules: &LabelRules) -> anyhow::Result<()> {
+    let cause = match timeout(FIRST_CONTACT, reloader.clone().refresh_version()).await {
+        Ok(Ok(())) => {
+            let rules = reloader.rules.get();
+            names::check_spelling(&reloader.upstream, &rules.config().named_resources()).await?;
+            drop(timeout(FIRST_CONTACT, label_rules.record()).await);
+            return Ok(());
+        }
+        Ok(Err(error)) => format!("{error:#}"),
+        Err(_) => "no answer yet".to_owned(),
     };
     let server = reloader.upstream.server();
     tracing::warn!("cannot get the version of {server}, and will keep trying: {cause}");
+    Ok(())
 }
 
 /// Where a client on this machine finds a listener.

@@ -80,6 +80,7 @@ fn summary(report: &Report) -> impl Iterator<Item = String> {
     ]
     .into_iter()
     .chain(rejection)
+    .chain((report.unmatched_rules.iter()).map(|it| format!("Unmatched rule:\t{}", printable(it))))
     .chain(advice.map(|it| format!("For more hits:\t{it}")))
 }
 

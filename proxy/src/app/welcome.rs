@@ -44,7 +44,7 @@ pub async fn print(
             "Cached:\twhat you may list and watch, which is not known yet: {error}"
         )],
     };
-    let never: Vec<_> = cache.never.iter().map(|it| it.as_str()).collect();
+    let never: Vec<_> = cache.never().collect();
     if !never.is_empty() {
         lines.push(format!("Never cached:\t{}", never.join(", ")));
     }

@@ -283,6 +283,6 @@ impl Authorizer {
                 Box::pin(self.users.optionally_get_with(caller.identity, review)).await?
             }
         };
-        Some(info).filter(|it| !it.is_null())
+        Some(info)
     }
 }

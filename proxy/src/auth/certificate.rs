@@ -28,7 +28,9 @@ pub struct CertificateUser {
 impl ClientCertificate {
     /// Of a certificate whose chain has been verified.
     pub fn read(der: &[u8]) -> Self {
-        match CertificateUser::read(der).filter(|user| !user.name.is_empty()) {
+        match CertificateUser::read(der) {
+            // It names nobody, and the apiserver goes on as if there were none.
+            Some(user) if user.name.is_empty() => Self::Absent,
             Some(user) => Self::Valid(Arc::new(user)),
             None => Self::Invalid,
         }

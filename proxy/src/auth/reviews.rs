@@ -16,10 +16,10 @@ use tokio::time::{sleep, timeout};
 use super::{Attributes, Caller, Fingerprint};
 use crate::base::metrics::Metrics;
 use crate::base::tasks::Tasks;
-use crate::client::{ClientError, JSON, Reply, Result, Upstream, UpstreamRequest};
+use crate::client::{
+    ACCESS_REVIEWS, ClientError, JSON, Reply, Result, USER_REVIEWS, Upstream, UpstreamRequest,
+};
 
-const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
-const USER_REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 /// A burst of new callers reaches the apiserver this many at a time, which leaves it room to write.
 const AT_ONCE: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -82,15 +82,10 @@ impl Reviews {
         Ok((sent, review["status"]["allowed"] == true))
     }
 
-    /// The caller's `UserInfo`; null if the apiserver is too old to say (before 1.28).
+    /// The caller's `UserInfo`.
     pub async fn user(&self, caller: &Caller, on_failure: OnFailure) -> Result<Value> {
-        match self
-            .send(caller, (USER_REVIEWS, json!({})), on_failure)
-            .await
-        {
-            Err(ClientError::Response(reply)) if reply.status == 404 => Ok(Value::Null),
-            review => Ok(review?.1["status"]["userInfo"].clone()),
-        }
+        let (_, review) = (self.send(caller, (USER_REVIEWS, json!({})), on_failure)).await?;
+        Ok(review["status"]["userInfo"].clone())
     }
 
     /// Lets the caller's reads do without reviews for a moment.
@@ -143,7 +138,7 @@ impl Reviews {
         if reply.status.is_server_error() {
             self.probe();
         }
-        if !reply.status.is_success() && reply.status != 404 {
+        if !reply.status.is_success() {
             self.pause(caller).await;
         }
         Ok((sent, reply.success()?.json()?))

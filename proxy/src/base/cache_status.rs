@@ -34,7 +34,7 @@ macro_rules! reasons {
 }
 
 reasons! {
-    /// The resource is in `cache.never`.
+    /// The resource is in `cache.never`, or is Secrets or Events and not in `cache.allow`.
     Never = "never",
     /// Its store is being filled.
     Filling = "filling",
@@ -48,7 +48,7 @@ reasons! {
     Unauthorized = "unauthorized",
     /// The proxy's own identity may not list and watch the resource there.
     ProxyForbidden = "proxy-forbidden",
-    /// The resource does not exist, cannot be watched, or is served by an aggregated API.
+    /// The resource does not exist, cannot be watched, or may be served by an aggregated API.
     Uncacheable = "uncacheable",
     /// The store's feed is down.
     FeedDown = "feed-down",

@@ -4,17 +4,20 @@
 //! stores that may give such answers, so nothing is recorded without `cache.maxStaleness`.
 
 use std::collections::VecDeque;
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
 use kubeveil_cache::Snapshot;
+use moka::sync::Cache;
 use parking_lot::Mutex;
 
 /// Beyond this many, the oldest counts as a state of unknown version.
 const MAX_GONE: usize = 64;
 /// The apiserver gives a request 60 s, and a write whose reply was lost can land until then.
 const IN_DOUBT: Duration = Duration::from_secs(65);
+const MAX_IN_DOUBT: u64 = 50_000;
 
 /// What a reply or an event has told of a resource.
 #[derive(Clone, Copy)]
@@ -27,8 +30,6 @@ pub enum Shown<'a> {
     Gone(&'a str),
     /// Some state up to now.
     Unknown,
-    /// A write that may yet happen.
-    InDoubt,
 }
 
 /// Why a snapshot is too old.
@@ -75,7 +76,6 @@ impl HighWaterMark {
         let (is_same_scope, is_wider) = (self.namespace == namespace, self.namespace.is_empty());
         match shown {
             _ if !(is_same_scope || is_wider || namespace.is_empty()) => {}
-            Shown::InDoubt => level.needs_proof_after(now + IN_DOUBT),
             Shown::State(it) if is_same_scope => level.raise(it.version(), Some(it.digest())),
             Shown::Version(version) if is_same_scope || is_wider => level.raise(version, None),
             Shown::Gone(name) => {
@@ -102,11 +102,6 @@ impl HighWaterMark {
         level.gone.retain(|(.., at)| *at >= began);
     }
 
-    /// Whether a proof that begins now would let later reads do without.
-    pub fn can_be_confirmed(&self) -> bool {
-        (self.level.lock().unknown_until).is_none_or(|until| until <= Instant::now())
-    }
-
     /// The version at which `snapshot` may be shown.
     pub fn admit(&self, snapshot: &Snapshot) -> Result<u64, Shortfall> {
         let level = self.level.lock();
@@ -124,9 +119,26 @@ impl HighWaterMark {
     }
 }
 
-/// By resource. All its versions and representations share a mark.
-#[derive(Default)]
-pub struct HighWaterMarks(DashMap<String, Vec<Weak<HighWaterMark>>>);
+pub struct HighWaterMarks {
+    /// By resource. All its versions and representations share a mark.
+    marks: DashMap<String, Vec<Weak<HighWaterMark>>>,
+    /// Hashes of a writer and a resource. Nobody else has been told of such a write, and anyone can
+    /// send one, so it raises no mark.
+    in_doubt: Cache<u64, ()>,
+    hasher: RandomState,
+}
+
+impl Default for HighWaterMarks {
+    fn default() -> Self {
+        let in_doubt = Cache::builder().max_capacity(MAX_IN_DOUBT);
+        let in_doubt = in_doubt.eviction_policy(moka::policy::EvictionPolicy::lru());
+        Self {
+            marks: DashMap::new(),
+            in_doubt: in_doubt.time_to_live(IN_DOUBT).build(),
+            hasher: RandomState::new(),
+        }
+    }
+}
 
 /// Two groups serve the same Events, and a Binding changes its pod.
 fn stored_as(resource: &str) -> &str {
@@ -140,11 +152,14 @@ fn stored_as(resource: &str) -> &str {
 impl HighWaterMarks {
     /// The mark is kept for as long as it is held. A new one admits nothing until it is confirmed.
     pub fn track(&self, resource: &str, namespace: &str) -> Arc<HighWaterMark> {
-        self.0.retain(|_, marks| {
+        self.marks.retain(|_, marks| {
             marks.retain(|it| it.strong_count() > 0);
             !marks.is_empty()
         });
-        let mut marks = self.0.entry(stored_as(resource).to_owned()).or_default();
+        let mut marks = self
+            .marks
+            .entry(stored_as(resource).to_owned())
+            .or_default();
         let known = (marks.iter().filter_map(Weak::upgrade)).find(|it| it.namespace == namespace);
         known.unwrap_or_else(|| {
             let level = Mutex::new(Level {
@@ -162,12 +177,24 @@ impl HighWaterMarks {
     }
 
     pub fn is_tracked(&self, resource: &str) -> bool {
-        self.0.contains_key(stored_as(resource))
+        self.marks.contains_key(stored_as(resource))
+    }
+
+    /// Records a write that failed, and may happen all the same.
+    pub fn record_doubt(&self, writer: impl Hash, resource: &str) {
+        let key = self.hasher.hash_one((writer, stored_as(resource)));
+        self.in_doubt.insert(key, ());
+    }
+
+    /// Whether such a write of `writer` can still land, so that its reads need a proof.
+    pub fn is_in_doubt(&self, writer: impl Hash, resource: &str) -> bool {
+        let key = self.hasher.hash_one((writer, stored_as(resource)));
+        self.in_doubt.contains_key(&key)
     }
 
     /// Must come before a client can learn of `shown`, which is about `namespace` (empty for all).
     pub fn record(&self, resource: &str, namespace: &str, shown: Shown<'_>) {
-        if let Some(marks) = self.0.get(stored_as(resource)) {
+        if let Some(marks) = self.marks.get(stored_as(resource)) {
             for mark in marks.iter().filter_map(Weak::upgrade) {
                 mark.record(namespace, shown);
             }
@@ -228,16 +255,13 @@ mod tests {
     }
 
     #[test]
-    fn only_a_later_proof_covers_an_unknown_state_and_none_covers_a_write_in_doubt() {
+    fn only_a_later_proof_covers_an_unknown_state() {
         let ((marks, mark), earlier, state) = (confirmed(""), Instant::now(), state(10, &[5]));
         marks.record("bindings", "a", Shown::Unknown);
         mark.confirm(&state, earlier);
         assert_eq!(mark.admit(&state), Err(NeedsProof));
         mark.confirm(&state, soon());
         assert_eq!(mark.admit(&state), Ok(10));
-        marks.record("pods", "a", Shown::InDoubt);
-        mark.confirm(&state, soon());
-        assert_eq!(mark.admit(&state), Err(NeedsProof));
     }
 
     #[test]

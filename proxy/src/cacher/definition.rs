@@ -24,7 +24,7 @@ fn by_name(name: &str) -> Selector {
 /// Returns when an aggregated API takes over the store's group and version.
 pub(super) async fn until_aggregated(cacher: &Arc<Cacher>, cached: &CachedResource) {
     let resource = &cached.key.resource;
-    if resource.is_built_in() || !cached.description.is_local {
+    if resource.is_built_in() {
         return std::future::pending().await;
     }
     let (entry, name) = (

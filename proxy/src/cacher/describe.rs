@@ -27,8 +27,6 @@ pub struct Description {
     pub has_watch_list: bool,
     /// Whether it then fails them, as on an old etcd. It can fail any watch with no version too.
     pub fails_watch_list: bool,
-    /// Whether the apiserver is known to serve it itself.
-    pub is_local: bool,
     /// The uid and generation of its CRD, if it has one that the proxy may read.
     pub definition: Option<(String, String)>,
     /// The `additionalPrinterColumns` of that CRD.
@@ -58,15 +56,17 @@ pub(super) fn names_service(api_service: &[u8]) -> bool {
     serde_json::from_slice::<Value>(api_service).is_ok_and(|it| it["spec"]["service"].is_object())
 }
 
-/// Fails if an aggregated API serves `resource`, which it may beside a CRD of the same name.
-/// Returns whether the proxy may know.
-async fn check_api_service(upstream: &Upstream, resource: &Resource) -> Result<bool, FillError> {
+/// Fails unless the apiserver itself is known to serve `resource`. An aggregated API may serve it
+/// beside a CRD of the same name, and in the same form.
+async fn check_api_service(upstream: &Upstream, resource: &Resource) -> Result<(), FillError> {
     let query = Query::default().with_field_term(&name_selector(&api_service_name(resource)));
     let reply = upstream
         .fetch_own(UpstreamRequest::get(query.on(&api_services().path("", ""))))
         .await?;
     if reply.status == StatusCode::FORBIDDEN {
-        return Ok(false);
+        return Err(FillError::Uncacheable(
+            "the proxy may not list APIServices, so it cannot tell who serves it",
+        ));
     }
     match reply
         .success()?
@@ -76,7 +76,7 @@ async fn check_api_service(upstream: &Upstream, resource: &Resource) -> Result<b
         .any(names_service)
     {
         true => Err(FillError::AGGREGATED),
-        false => Ok(true),
+        false => Ok(()),
     }
 }
 
@@ -128,12 +128,11 @@ pub(super) async fn describe(
         selects_namespace: discovered.is_namespaced,
         has_watch_list,
         fails_watch_list,
-        is_local: resource.is_built_in(),
         definition: None,
         printer_columns: None,
     };
     if !resource.is_built_in() {
-        description.is_local = check_api_service(upstream, resource).await?;
+        check_api_service(upstream, resource).await?;
         read_definition(upstream, resource, &mut description).await?;
     }
     if key.form == Form::Metadata {

@@ -178,11 +178,7 @@ pub(super) async fn fill(
                 }
             }
             Part::EndOfPage(reply, list) => {
-                let shape = shape.get_or_insert_with(|| Shape::of(list, &description.kind));
-                // Without the right to list APIServices, the form of a list tells who served it.
-                if !description.is_local && !shape.is_custom() {
-                    return Err(FillError::AGGREGATED);
-                }
+                shape.get_or_insert_with(|| Shape::of(list, &description.kind));
                 warnings = reply.headers.get_all(WARNING).iter().cloned().collect();
                 total = snapshot.len() + list.meta.remaining.unwrap_or(0) as usize;
             }

@@ -32,7 +32,7 @@ fn preload_keys(rules: &Rules, resource: &Resource) -> Vec<StoreKey> {
     rules
         .config()
         .cache
-        .preload_encodings
+        .preload_encodings()
         .iter()
         .map(key)
         .collect()

@@ -13,6 +13,7 @@ mod maintenance;
 mod namespace_watch;
 mod namespaces;
 mod pages;
+mod relabels;
 mod resource;
 mod segments;
 mod table;
@@ -33,9 +34,10 @@ pub use describe::{definitions, probe};
 pub use discovery::{DiscoveryDocument, DiscoveryKey, Fetched};
 pub use freshness::{CROWD_WORTH_REVIEWS, Etcd, EtcdArgs, FreshRead, Method};
 pub use key::{Form, StoreKey};
-pub use namespace_watch::NamespaceWatch;
+pub use namespace_watch::{NamespaceWatch, Seen};
 pub use namespaces::{Namespaces, NamespacesError};
 pub use pages::{Pages, Part};
+pub use relabels::Client;
 pub use resource::{CachedResource, Health};
 pub use segments::{Piece, Segment};
 pub use table::{AgeText, Cells, Table};
@@ -151,7 +153,7 @@ pub struct Cacher {
     /// The size of the stores that are being filled.
     filling: AtomicUsize,
     demand: Arc<demand::Demand>,
-    sent_ahead: namespace_watch::SentAhead,
+    relabels: relabels::Relabels,
 }
 
 impl Cacher {
@@ -162,7 +164,7 @@ impl Cacher {
         metrics: Arc<Metrics>,
         tasks: Tasks,
     ) -> Arc<Self> {
-        let (entries, preload, documents, demand, sent_ahead) = Default::default();
+        let (entries, preload, documents, demand, relabels) = Default::default();
         Arc::new(Self {
             upstream,
             etcd,
@@ -174,7 +176,7 @@ impl Cacher {
             documents,
             filling: AtomicUsize::new(0),
             demand,
-            sent_ahead,
+            relabels,
         })
     }
 

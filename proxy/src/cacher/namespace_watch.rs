@@ -4,66 +4,44 @@
 //! a watcher of it. The watch is ended with 410 instead, if it has an object there. A watch that
 //! resumes is checked against the relabels after the version up to which its client knew them.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use kubeveil_cache::selector::{NAME_FIELD, Operator, Selector, Term};
 use kubeveil_cache::{Notice, Object, Snapshot, Watcher};
 use kubeveil_filters::Plan;
-use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::NamespacesError::Relabelled;
 use super::namespaces::{Result, live_store, reach, store};
-use super::{CachedResource, Cacher, Namespaces};
+use super::{CachedResource, Cacher, Client, Namespaces};
+use crate::base::request::Resource;
 
 /// Without etcd, a proof for each event would cost the apiserver more than the watch saves. An
 /// event waits this long instead, for a relabel just before it that travels on another connection.
 const FEED_SKEW: Duration = Duration::from_millis(20);
 const MAX_DELETED: usize = 256;
-const MAX_SENT_AHEAD: usize = 4096;
 
-/// Pairs of a position of the namespaces, and the newest version that was sent while they had it.
-#[derive(Default)]
-pub(super) struct SentAhead(Mutex<VecDeque<(u64, u64)>>);
-
-impl SentAhead {
-    fn record(&self, position: u64, version: u64) {
-        let mut pairs = self.0.lock();
-        match pairs.back_mut() {
-            Some((last, sent)) if *last == position => *sent = version.max(*sent),
-            _ => pairs.push_back((position, version)),
-        }
-        if pairs.len() > MAX_SENT_AHEAD {
-            pairs.pop_front();
-        }
-    }
-
-    /// A client at `version` has been told of every relabel up to the result.
-    fn known_through(&self, version: u64) -> u64 {
-        let pairs = self.0.lock();
-        let ahead = pairs.iter().filter(|(_, sent)| *sent >= version);
-        ahead.map(|(position, _)| *position).fold(version, u64::min)
-    }
-}
-
-impl Cacher {
-    /// Records that a list at `version` has the newest labels. On an idle cluster it cannot get a
-    /// later version than an event that went out with the old ones, and its watch must be accepted.
-    pub fn note_relisted(&self, version: u64) {
-        for (_, sent) in self.sent_ahead.0.lock().iter_mut() {
-            if *sent == version {
-                *sent = version.saturating_sub(1);
-            }
-        }
-    }
+/// What a client has when a watch begins.
+#[derive(Clone, Copy)]
+pub enum Seen {
+    Nothing,
+    /// It is about to get the state at this version.
+    State(u64),
+    /// It got this version earlier, from any replica.
+    Resumed(u64),
 }
 
 pub struct NamespaceWatch {
     cacher: Arc<Cacher>,
     cached: Arc<CachedResource>,
     plan: Plan,
+    client: Client,
+    /// Whether the watched resource lies in the same etcd as the namespaces.
+    shares_versions: bool,
+    /// The last version that the client was sent, and that of the namespaces at the time.
+    told: Option<(u64, u64)>,
     watcher: Watcher,
     /// The store's own snapshot, so that no watch has a copy.
     namespaces: Namespaces,
@@ -75,17 +53,23 @@ pub struct NamespaceWatch {
     relabelled: Vec<String>,
 }
 
+impl Drop for NamespaceWatch {
+    fn drop(&mut self) {
+        if let Some((version, known)) = self.told {
+            self.cacher.note_told(self.client, version, known);
+        }
+    }
+}
+
 impl NamespaceWatch {
-    /// For a client that has seen the objects in `scope` (`None` for all) up to `version`.
+    /// For a `client` of the objects of `resource` in `scope` (`None` for all).
     pub async fn start(
         cacher: &Arc<Cacher>,
         plan: &Plan,
+        (client, resource): (Client, &Resource),
         scope: Option<&[String]>,
-        version: u64,
-    ) -> Result<Option<Box<Self>>> {
-        if !plan.overlay().reads_namespaces() {
-            return Ok(None);
-        }
+        seen: Seen,
+    ) -> Result<Box<Self>> {
         let cached = store(cacher).await?;
         let selector = Selector {
             fields: Vec::from_iter(scope.map(|names| Term {
@@ -94,44 +78,88 @@ impl NamespaceWatch {
             })),
             ..Selector::default()
         };
+        let shares_versions = cacher.shares_versions(resource).await;
         let current = cached.store.snapshot();
-        let known = (cacher.sent_ahead.known_through(version)).min(current.version());
+        // `at` is where the client is among the versions of the namespaces.
+        let (known, at) = match seen {
+            Seen::State(version) if shares_versions => (version, version),
+            Seen::State(_) | Seen::Nothing => (current.version(), current.version()),
+            Seen::Resumed(version) => {
+                let known = cacher.known_through(&cached, (client, version), shares_versions);
+                (
+                    known,
+                    if shares_versions {
+                        version
+                    } else {
+                        current.version()
+                    },
+                )
+            }
+        };
+        let known = known.min(current.version());
         let then = cached.store.snapshot_at(known).unwrap_or(current);
         let watcher = cached.store.watch(selector.clone(), then.version());
         let mut watch = Box::new(Self {
             cacher: cacher.clone(),
+            began_late: then.version() > at && !cached.store.remembers(at),
             cached,
             plan: plan.clone(),
+            client,
+            shares_versions,
+            told: None,
             watcher: watcher.map_err(|_| Relabelled)?,
-            began_late: then.version() > known,
             namespaces: then.into(),
             taken: 0,
             relabelled: Vec::new(),
         });
-        if watch.began_late {
-            Box::pin(watch.compare_with_past(&selector, known)).await;
+        if watch.namespaces.version() > known {
+            Box::pin(watch.compare_with_past(&selector, known, at)).await;
         }
-        watch.advance(version, false).await?;
-        Ok(Some(watch))
+        if let Seen::State(version) | Seen::Resumed(version) = seen {
+            watch.advance(version, false).await?;
+        } else {
+            watch.drain()?;
+        }
+        Ok(watch)
     }
 
-    /// Finds the relabels between `version`, which is before the store's history, and now.
-    async fn compare_with_past(&mut self, selector: &Selector, version: u64) {
-        let mut changed = self.namespaces.state.select(selector, None, None).objects;
-        changed.retain(|it| it.version() > version);
-        if changed.is_empty() {
-            return;
-        }
-        // One that has not reached that version yet shows too many relabels, but misses none.
-        let past = self.cached.catch_up(version, true).await;
-        let past = past.and_then(|it| it.snapshot_at(version.min(it.position())));
-        for after in changed {
-            let before = past.as_ref().map(|it| it.get("", after.name()));
-            match before {
-                Some(Some(before)) => self.note_change(before, &after),
-                Some(None) if past.as_ref().is_some_and(|it| it.version() == version) => {}
-                _ => self.relabelled.push(after.name().to_owned()),
+    /// Finds the relabels between `known`, which is before the store's history, and now.
+    async fn compare_with_past(&mut self, selector: &Selector, known: u64, at: u64) {
+        let all = self.namespaces.state.select(selector, None, None).objects;
+        let mut changed: BTreeMap<_, _> = all.into_iter().map(|it| (it.version(), it)).collect();
+        while let Some((version, after)) = changed.pop_last().filter(|it| it.0 > known) {
+            match self.cacher.previous(&self.cached, &after).await {
+                Ok(Some(before)) if before.version() < version => {
+                    self.note_change(&before, &after);
+                    changed.insert(before.version(), before);
+                }
+                Ok(_) => {}
+                // What etcd has compacted is minutes old, and no replica lags by that much.
+                Err(error) => {
+                    let since = if error.code() == Some(410) { at } else { known };
+                    changed.insert(version, after);
+                    let unknown = changed.into_values().filter(|it| it.version() > since);
+                    return self
+                        .relabelled
+                        .extend(unknown.map(|it| it.name().to_owned()));
+                }
             }
+        }
+    }
+
+    /// Notes that the client gets `version`, after [`check`](Self::check) has succeeded.
+    pub fn note_sent(&mut self, version: u64) {
+        if !self.has_relabels() {
+            self.told = Some((version, self.namespaces.version()));
+        }
+    }
+
+    /// A version of the watched resource as one that the namespaces must reach.
+    fn comparable(&self, version: u64) -> u64 {
+        if self.shares_versions {
+            version
+        } else {
+            u64::MAX
         }
     }
 
@@ -183,6 +211,7 @@ impl NamespaceWatch {
     /// Must succeed, and then [`check`](Self::check) too, before the client is sent anything at
     /// `version`. An event `is_new` if the watch was waiting for it.
     pub async fn advance(&mut self, version: u64, is_new: bool) -> Result<()> {
+        let version = self.comparable(version);
         if !self.cached.is_live() && self.cached.known_at(version).is_none() {
             let live = live_store(&self.cacher).await?;
             if !Arc::ptr_eq(&live.store, &self.cached.store) {
@@ -191,15 +220,11 @@ impl NamespaceWatch {
             self.cached = live;
         }
         let (cacher, cached) = (&self.cacher, &self.cached);
-        let mut is_known =
+        let is_known =
             cached.known_at(version).is_some() || cacher.prove_by_etcd(cached).await.is_some();
         if !is_known && is_new {
-            is_known = timeout(FEED_SKEW, cached.store.reached(version))
-                .await
-                .is_ok();
-        }
-        if !is_known {
-            cacher.sent_ahead.record(cached.store.position(), version);
+            // A relabel that comes later still ends the watch.
+            let _ = timeout(FEED_SKEW, cached.store.reached(version)).await;
         }
         self.drain()
     }
@@ -232,7 +257,8 @@ impl NamespaceWatch {
     pub async fn await_namespace(&mut self, object: &Object) -> Result<()> {
         let name = object.namespace();
         if !name.is_empty() && self.namespaces.named(name).is_none() {
-            reach(&self.cacher, &self.cached, name, Some(object.version())).await?;
+            let version = self.comparable(object.version());
+            reach(&self.cacher, &self.cached, name, Some(version)).await?;
             self.drain()?;
         }
         Ok(())
@@ -257,20 +283,5 @@ impl NamespaceWatch {
             watch.drain()?;
         }
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_client_knows_the_relabels_up_to_the_position_at_which_its_version_went_out() {
-        let sent = SentAhead::default();
-        for (position, version) in [(10, 15), (10, 22), (20, 30)] {
-            sent.record(position, version);
-        }
-        let known = [8, 22, 23, 31].map(|version| sent.known_through(version));
-        assert_eq!(known, [8, 10, 20, 31]);
     }
 }

@@ -152,8 +152,6 @@ pub(super) async fn reach(
     namespace: &str,
     version: Option<u64>,
 ) -> Result<Arc<Snapshot>> {
-    // A version above any of the namespaces' is from a resource in another etcd: then a proof of
-    // the present is all there is.
     if let Some(known) = version.and_then(|version| cached.known_at(version)) {
         return Ok(known);
     }

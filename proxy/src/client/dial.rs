@@ -23,14 +23,14 @@ const SOCKS_PORT: u16 = 1080;
 pub type Stream = MaybeHttpsStream<TokioIo<TcpStream>>;
 pub type Dialer = BoxCloneSyncService<Uri, Stream, BoxError>;
 
+pub fn is_loopback(server: &Uri) -> bool {
+    let host = server.host().unwrap_or("").trim_matches(['[', ']']);
+    host == "localhost" || (host.parse()).is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
+}
+
 /// Go reads these variables and no others, and sends nothing for loopback through a proxy.
 fn from_environment(server: &Uri) -> Option<Intercept> {
-    let host = server.host().unwrap_or("").trim_matches(['[', ']']);
-    if host == "localhost"
-        || host
-            .parse()
-            .is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
-    {
+    if is_loopback(server) {
         return None;
     }
     let variable = |name: &str| {

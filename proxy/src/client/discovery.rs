@@ -1,6 +1,7 @@
 //! Which resources the apiserver serves.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, APIGroupList, APIResourceList};
+use kubeveil_filters::config::answers_to;
 use serde::de::DeserializeOwned;
 
 use super::{ClientError, Result, Upstream, UpstreamRequest};
@@ -12,6 +13,19 @@ pub struct Discovered {
     pub is_namespaced: bool,
     /// Whether it can be listed and watched.
     pub is_watchable: bool,
+    /// Its singular and its short names.
+    aliases: Vec<String>,
+}
+
+impl Discovered {
+    /// Whether kubectl takes `name` for it.
+    pub fn answers_to(&self, name: &str) -> bool {
+        answers_to(
+            name,
+            self.resource.name(),
+            self.aliases.iter().map(String::as_str),
+        )
+    }
 }
 
 /// The preferred one first.
@@ -39,6 +53,7 @@ impl Upstream {
                 .iter()
                 .all(|verb| it.verbs.iter().any(|it| it == verb)),
             is_namespaced: it.namespaced,
+            aliases: [it.short_names.unwrap_or_default(), vec![it.singular_name]].concat(),
             kind: it.kind,
         });
         Ok(discovered.collect())
@@ -81,12 +96,16 @@ impl Upstream {
         self.discover(&self.preferred(name).await?).await
     }
 
-    /// The resources that can be watched, by name, each in its preferred version. Also returns why
-    /// any group did not answer: one aggregated API that is down must not hide the rest.
-    pub async fn watchable(&self) -> Result<(Vec<Discovered>, Vec<String>)> {
+    /// The resources that can be watched in the core group and the wanted ones, by name, each in its
+    /// preferred version. Also returns why any group did not answer: one aggregated API that is
+    /// down must not hide the rest.
+    pub async fn watchable(
+        &self,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<(Vec<Discovered>, Vec<String>)> {
         let list: APIGroupList = self.document("/apis".to_owned()).await?;
         let mut all = vec![("", "v1")];
-        for group in &list.groups {
+        for group in list.groups.iter().filter(|it| is_wanted(&it.name)) {
             all.extend(versions(group).map(|version| (&*group.name, version)));
         }
         let requests: Vec<_> = all.iter().map(|it| self.resources(it.0, it.1)).collect();

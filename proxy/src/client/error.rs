@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use kubeveil_cache::wire::Malformed;
 use kubeveil_filters::Status;
 
-use super::reply::Reply;
+use super::{Reply, Unauthenticated};
 use crate::base::memory::NoRoom;
 
 pub type Result<T, E = ClientError> = std::result::Result<T, E>;
@@ -14,6 +14,8 @@ pub type Result<T, E = ClientError> = std::result::Result<T, E>;
 pub enum ClientError {
     #[error("kubeveil cannot reach the apiserver: {0}")]
     Unreachable(Cow<'static, str>),
+    #[error(transparent)]
+    Unauthenticated(#[from] Unauthenticated),
     #[error(transparent)]
     NoRoom(#[from] NoRoom),
     #[error("kubeveil cannot read the apiserver's reply: {0}")]
@@ -40,6 +42,7 @@ impl ClientError {
         match self {
             Self::Response(reply) => Some(reply.status.as_u16()),
             Self::Watch(status) => status.code.try_into().ok(),
+            Self::Unauthenticated(_) => Some(401),
             Self::NotServed(_) => Some(404),
             Self::Unreachable(_) | Self::NoRoom(_) | Self::Malformed(_) => None,
         }

@@ -2,17 +2,18 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::Uri;
 use kube_client::Config;
-use kube_client::client::AuthError;
-use kube_client::config::{AuthInfo, Cluster, Kubeconfig, KubeconfigError};
+use kube_client::config::{AuthInfo, Cluster, Kubeconfig};
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
 
+use super::dial::is_loopback;
+use super::read_kubeconfig;
 use super::tls::data_or_file;
-use crate::base::files::describe_broken;
+use crate::base::files::{self, FileWatch, describe_broken};
 
 /// The name of the cluster's extension that an exec plugin is given.
 const EXEC_EXTENSION: &str = "client.authentication.k8s.io/exec";
@@ -51,22 +52,11 @@ pub struct Loaded {
     pub source: KubeconfigArgs,
     /// The files that it was read from.
     pub kubeconfigs: Vec<PathBuf>,
+    /// On those files and on the ones that they name, from before each was read.
+    pub watch: FileWatch,
 }
 
 impl Loaded {
-    /// Every file that it was read from or that it names.
-    pub fn files(&self) -> Vec<PathBuf> {
-        let (user, authority) = (&self.user, &self.cluster.certificate_authority);
-        let named = [
-            authority,
-            &user.client_certificate,
-            &user.client_key,
-            &user.token_file,
-        ];
-        let named = named.into_iter().flatten().map(PathBuf::from);
-        self.kubeconfigs.iter().cloned().chain(named).collect()
-    }
-
     /// The cluster as an exec plugin is told of it.
     pub fn cluster_info(&self) -> Value {
         let cluster = &self.cluster;
@@ -93,7 +83,7 @@ impl Loaded {
     /// Reads what the cluster and the user refer to.
     fn resolve(&mut self) -> anyhow::Result<()> {
         let (cluster, user) = (&mut self.cluster, &mut self.user);
-        // To kubectl an empty string is no value, and a relative path has been joined to a folder.
+        // To kubectl an empty string is no value.
         for text in [
             &mut cluster.tls_server_name,
             &mut user.username,
@@ -102,14 +92,13 @@ impl Loaded {
         ] {
             text.take_if(|it| it.is_empty());
         }
-        for path in [
-            &mut cluster.certificate_authority,
-            &mut user.client_certificate,
-            &mut user.client_key,
-            &mut user.token_file,
-        ] {
-            path.take_if(|it| it.is_empty() || it.ends_with('/'));
-        }
+        let named = [
+            &cluster.certificate_authority,
+            &user.client_certificate,
+            &user.client_key,
+            &user.token_file,
+        ];
+        (named.into_iter().flatten()).for_each(|path| self.watch.add(path.into()));
         user.token.take_if(|it| it.expose_secret().is_empty());
         user.password.get_or_insert_default();
 
@@ -118,6 +107,10 @@ impl Loaded {
             &cluster.certificate_authority,
         );
         self.authority = data_or_file("certificate-authority", data.as_deref(), file.as_deref())?;
+        ensure!(
+            self.authority.is_none() || cluster.insecure_skip_tls_verify != Some(true),
+            "insecure-skip-tls-verify contradicts its certificate-authority; remove one of them"
+        );
         let (data, file) = (&user.client_certificate_data, &user.client_certificate);
         if let Some(certificate) =
             data_or_file("client-certificate", data.as_deref(), file.as_deref())?
@@ -133,8 +126,8 @@ impl Loaded {
             ));
         }
         if let Some(path) = &user.token_file {
-            match std::fs::read_to_string(path) {
-                Ok(token) => user.token = Some(token.trim().into()),
+            match files::read(path) {
+                Ok(token) => user.token = Some(String::from_utf8_lossy(&token).as_ref().into()),
                 Err(_) if user.token.is_some() => {}
                 Err(error) => bail!("cannot read the token file {path}: {error}"),
             }
@@ -165,34 +158,24 @@ impl Loaded {
             self.servers
                 .push(url.with_context(|| format!("the server {server} is no URL"))?);
         }
-        match self
-            .servers
-            .iter()
-            .find(|it| !matches!(it.scheme_str(), Some("https" | "http")))
-        {
-            Some(server) => bail!("the server {server} must begin with https://"),
-            None => Ok(()),
-        }
-    }
-}
-
-/// kube-client's errors quote the lines round a mistake, and a command's environment and output.
-/// Any of them may hold a token.
-pub fn without_secrets(error: anyhow::Error) -> anyhow::Error {
-    for cause in error.chain() {
-        if let Some(KubeconfigError::Parse(syntax)) = cause.downcast_ref() {
-            return anyhow!("{}", syntax.without_snippet());
-        }
-        if let Some(AuthError::AuthExecRun { out, .. }) = cause.downcast_ref() {
-            let said = String::from_utf8_lossy(&out.stderr);
-            return anyhow!(
-                "the auth-provider's command ended with {}. {}",
-                out.status,
-                said.trim_end()
+        for server in &self.servers {
+            let is_local = server.scheme_str() == Some("http") && is_loopback(server);
+            ensure!(
+                server.scheme_str() == Some("https") || is_local,
+                "the server {server} must begin with https://, unless it is on loopback"
+            );
+            ensure!(
+                server.scheme() == self.servers[0].scheme(),
+                "the servers mix http:// and https://"
             );
         }
+        // As with kubectl, no credential is sent in clear text.
+        if self.servers[0].scheme_str() == Some("http") {
+            (user.token, user.username, user.auth_provider, user.exec) = (None, None, None, None);
+            self.certificate = None;
+        }
+        Ok(())
     }
-    error
 }
 
 impl KubeconfigArgs {
@@ -243,13 +226,9 @@ impl KubeconfigArgs {
     }
 
     fn merged(&self, files: Vec<PathBuf>) -> anyhow::Result<Loaded> {
-        let mut merged = Kubeconfig::default();
+        let (watch, mut merged) = (FileWatch::new(files.clone()), Kubeconfig::default());
         for path in &files {
-            let read = Kubeconfig::read_from(path).and_then(|mut next| {
-                next.current_context.take_if(|it| it.is_empty());
-                merged.merge(next)
-            });
-            let read = read.map_err(|error| without_secrets(error.into()));
+            let read = read_kubeconfig(path).and_then(|next| Ok(merged.merge(next)?));
             merged = read.with_context(|| format!("kubeconfig {}", describe_broken(path)))?;
         }
         let names: Vec<_> = files.iter().map(|f| f.display().to_string()).collect();
@@ -264,6 +243,7 @@ impl KubeconfigArgs {
                 ..self.clone()
             },
             kubeconfigs: files,
+            watch,
             ..selected
         })
     }

@@ -9,6 +9,8 @@ mod headers;
 mod items;
 mod kube;
 mod kubeconfig;
+mod kubeconfig_file;
+mod lending;
 mod multiplexed;
 mod oidc;
 mod refusals;
@@ -39,9 +41,12 @@ pub use events::Events;
 pub use items::Items;
 pub use kube::{api_resource, refusal_code};
 pub use kubeconfig::KubeconfigArgs;
+pub use kubeconfig_file::read_kubeconfig;
+pub use lending::Unauthenticated;
 pub use refusals::AUTHORIZER_LAG;
 pub use reply::{Reply, encoding_of};
 pub use request::{Credentials, JSON, MERGE_PATCH, UpstreamRequest, is_impersonation};
+pub use send::{ACCESS_REVIEWS, USER_REVIEWS};
 pub use shown::version_of;
 pub use socket::LastHeard;
 pub use transport::Pings;
@@ -128,8 +133,8 @@ impl Upstream {
     }
 
     /// The files that the connection's settings come from.
-    pub fn files(&self) -> Arc<Vec<PathBuf>> {
-        self.renewal.files.load_full()
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.renewal.files.load().paths().to_vec()
     }
 
     /// Makes the next requests connect anew.
@@ -149,7 +154,7 @@ impl Upstream {
         outgoing: UpstreamRequest,
     ) -> Result<Reply> {
         let (write, is_read) = (
-            PendingWrite::of(&self.marks, &outgoing),
+            PendingWrite::of(&self.marks, credentials, &outgoing),
             outgoing.method == Method::GET,
         );
         let (response, charge) = (

@@ -11,7 +11,7 @@ use hyper::client::conn::http2::{self, SendRequest};
 use hyper_util::client::legacy::connect::Connection as _;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use parking_lot::Mutex;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tower::ServiceExt;
 
 use super::transport::Connector;
@@ -27,6 +27,9 @@ const PING: Duration = Duration::from_secs(15);
 /// A connection stays open this long for later watches, and then for as long as it has one.
 const KEEP: Duration = Duration::from_secs(30);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
+/// A watch that has been refused for this long gets a connection that nobody else can end.
+const REFUSED_FOR: Duration = Duration::from_secs(2);
+pub const MAX_HEADER_LIST: u32 = 1 << 20;
 
 struct Connection {
     sender: SendRequest<Body>,
@@ -53,6 +56,14 @@ pub struct Multiplexed {
     servers: Mutex<HashMap<Option<Authority>, Arc<Server>>>,
 }
 
+/// Whether the server has not looked at the stream, or was never sent it.
+fn was_refused(error: &hyper::Error) -> bool {
+    let mut causes = anyhow::Chain::new(error).filter_map(|it| it.downcast_ref::<h2::Error>());
+    error.is_canceled()
+        || error.is_closed()
+        || causes.any(|it| it.is_go_away() || it.reason() == Some(h2::Reason::REFUSED_STREAM))
+}
+
 impl Server {
     fn free_slot(&self) -> Option<Slot> {
         let mut connections = self.connections.lock();
@@ -74,21 +85,28 @@ impl Multiplexed {
         self.servers.lock().clear();
     }
 
-    /// Sends a request with no body. `None` if the server speaks only HTTP/1.1.
+    /// Sends a request with no body. `None` if it must go by HTTP/1.1.
+    ///
+    /// Any caller's 401 makes the apiserver take no more streams on that connection. So a stream
+    /// that it has not looked at is sent again, however often.
     pub async fn request(&self, request: &Request<()>) -> Result<Option<Response<Body>>, BoxError> {
         let authority = request.uri().authority().cloned();
         let server = self.servers.lock().entry(authority).or_default().clone();
-        let Some(slot) = self.slot(&server, request.uri()).await? else {
-            return Ok(None);
-        };
-        let sent = (slot.0.sender.clone()).send_request(request.clone().map(|()| body::full("")));
-        let response = sent.await.inspect_err(|_| {
-            // The server may have said that it takes no more, as it does after a 401.
+        let deadline = Instant::now() + REFUSED_FOR;
+        while Instant::now() < deadline
+            && let Some(slot) = self.slot(&server, request.uri()).await?
+        {
+            let outgoing = request.clone().map(|()| body::full(""));
+            let error = match slot.0.sender.clone().send_request(outgoing).await {
+                Ok(reply) => return Ok(Some(reply.map(|it| body::holding(body::boxed(it), slot)))),
+                Err(error) => error,
+            };
             (server.connections.lock()).retain(|it| it.as_ptr() != Arc::as_ptr(&slot.0));
-        })?;
-        Ok(Some(
-            response.map(|it| body::holding(body::boxed(it), slot)),
-        ))
+            if !was_refused(&error) {
+                return Err(error.into());
+            }
+        }
+        Ok(None)
     }
 
     async fn slot(&self, server: &Server, uri: &Uri) -> Result<Option<Slot>, BoxError> {
@@ -130,7 +148,7 @@ impl Multiplexed {
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .initial_max_send_streams(0)
-            .max_header_list_size(1 << 20)
+            .max_header_list_size(MAX_HEADER_LIST)
             .keep_alive_interval(PING)
             .keep_alive_timeout(PING)
             .keep_alive_while_idle(true)

@@ -16,14 +16,14 @@ use hyper_rustls::HttpsConnectorBuilder;
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
 use jiff::Timestamp;
-use kube_client::config::Kubeconfig;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use rustls::ClientConfig;
 use serde::Deserialize;
+use serde_json::Value;
 
-use super::Reply;
 use super::dial::dialer;
 use super::tls::{ServerTrust, data_or_file};
+use super::{Reply, kubeconfig_file};
 use crate::base::body;
 
 pub const ID_TOKEN: &str = "id-token";
@@ -48,7 +48,7 @@ fn setting<'a>(settings: &'a Settings, key: &str) -> Option<&'a str> {
 /// When the id-token expires, if it says so.
 pub fn expiry(settings: &Settings) -> Option<Timestamp> {
     let claims = setting(settings, ID_TOKEN)?.split('.').nth(1)?;
-    let claims: serde_json::Value =
+    let claims: Value =
         serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(claims).ok()?).ok()?;
     Timestamp::from_second(claims["exp"].as_f64()? as i64).ok()
 }
@@ -59,9 +59,14 @@ async fn send(
     content: String,
 ) -> anyhow::Result<Reply> {
     let request = request.body(body::full(content))?;
+    ensure!(
+        request.uri().scheme_str() == Some("https"),
+        "{} is no https:// URL, so the tokens would travel in clear text",
+        request.uri()
+    );
     let builder = HttpsConnectorBuilder::new()
         .with_tls_config(tls.clone())
-        .https_or_http();
+        .https_only();
     let connector = builder
         .enable_http1()
         .wrap_connector(dialer(request.uri(), None, tls)?);
@@ -158,21 +163,16 @@ pub async fn renew(settings: &mut Settings) -> anyhow::Result<()> {
 pub fn store(files: &[PathBuf], user: &str, settings: &Settings) -> anyhow::Result<()> {
     for path in files {
         let _lock = lock(path)?;
-        let mut kubeconfig = Kubeconfig::from_yaml(&std::fs::read_to_string(path)?)
-            .ok()
-            .context("it does not parse")?;
-        let Some(found) = kubeconfig.auth_infos.iter_mut().find(|it| it.name == user) else {
+        let mut kubeconfig = kubeconfig_file::document(path)?;
+        let users = kubeconfig.get_mut("users").and_then(Value::as_array_mut);
+        let Some(found) = users.into_iter().flatten().find(|it| it["name"] == user) else {
             continue;
         };
-        let provider = found
-            .auth_info
-            .as_mut()
-            .and_then(|it| it.auth_provider.as_mut());
-        let tokens = settings
-            .iter()
-            .filter(|(key, _)| [ID_TOKEN, REFRESH_TOKEN].contains(&key.as_str()));
-        let stored = &mut provider.context("the user has changed")?.config;
-        stored.extend(tokens.map(|(key, token)| (key.clone(), token.clone())));
+        let stored = found.pointer_mut("/user/auth-provider/config");
+        let stored = (stored.and_then(Value::as_object_mut)).context("the user has changed")?;
+        for key in [ID_TOKEN, REFRESH_TOKEN] {
+            stored.extend(settings.get(key).map(|it| (key.into(), it.as_str().into())));
+        }
         // In place, as kubectl does it: the file may be mounted by itself.
         std::fs::write(path, serde_saphyr::to_string(&kubeconfig)?)?;
         break;

@@ -3,7 +3,6 @@
 //! One renewal runs at a time and serves all requests. It ends in a new transport, so that a new
 //! certificate is also presented on new connections.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,7 +12,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, Notify};
 
-use super::kubeconfig::{KubeconfigArgs, Loaded, without_secrets};
+use super::kubeconfig::{KubeconfigArgs, Loaded};
 use super::transport::Transport;
 use super::{exec, oidc};
 use crate::base::files::FileWatch;
@@ -48,7 +47,8 @@ struct State {
 
 pub struct Renewal {
     pub transport: ArcSwap<Transport>,
-    pub files: ArcSwap<Vec<PathBuf>>,
+    /// The files as they were when `transport` was made from them.
+    pub files: ArcSwap<FileWatch>,
     source: KubeconfigArgs,
     state: Mutex<State>,
     renewed: Notify,
@@ -68,15 +68,12 @@ impl State {
             loaded.user.token = settings.get(oidc::ID_TOKEN).map(|it| it.as_str().into());
             return Ok(oidc::expiry(&settings));
         }
-        if let Some(provider) = user.auth_provider.as_ref() {
-            let has = |key: &&str| provider.config.contains_key(*key);
-            if provider.name != "gcp" || !["cmd-path", "access-token", "id-token"].iter().any(has) {
-                bail!(
-                    "kubectl no longer has the auth-provider {}; use an exec plugin, such as \
-                     gke-gcloud-auth-plugin or kubelogin",
-                    provider.name
-                );
-            }
+        if let Some(provider) = &user.auth_provider {
+            bail!(
+                "kubectl no longer has the auth-provider {}; use an exec plugin, such as \
+                 gke-gcloud-auth-plugin or kubelogin",
+                provider.name
+            );
         }
         // As in kubectl, any other credential comes first.
         let has_other =
@@ -159,7 +156,7 @@ impl State {
             .await
             .with_context(|| loaded.origin.clone())?;
         let build = move || {
-            let transport = Transport::new(&loaded, expires).map_err(without_secrets);
+            let transport = Transport::new(&loaded, expires);
             Ok((transport.context(loaded.origin.clone())?, loaded))
         };
         tokio::task::spawn_blocking(build).await?
@@ -186,7 +183,7 @@ impl Renewal {
         state.plan_renewal(None, transport.expires);
         let renewal = Self {
             transport: ArcSwap::from_pointee(transport),
-            files: ArcSwap::from_pointee(loaded.files()),
+            files: ArcSwap::from_pointee(loaded.watch),
             source: loaded.source,
             state: state.into(),
             renewed: Notify::new(),
@@ -243,7 +240,7 @@ impl Renewal {
             Ok((transport, loaded)) => {
                 state.plan_renewal(old.expires, transport.expires);
                 self.transport.store(Arc::new(transport));
-                self.files.store(Arc::new(loaded.files()));
+                self.files.store(Arc::new(loaded.watch));
                 self.renewed.notify_one();
                 tracing::info!("read the upstream credentials again");
             }
@@ -254,12 +251,13 @@ impl Renewal {
     /// Takes up rotated certificates, CAs and tokens, and renews ahead of expiry. Runs for ever.
     pub async fn run(self: Arc<Self>) {
         let follow_files = async {
-            let mut watch = FileWatch::new(self.files.load().to_vec()).await;
+            let mut watch = FileWatch::clone(&self.files.load());
             loop {
                 watch.changed().await;
-                self.renew(&self.transport.load_full(), Cause::FilesChanged)
-                    .await;
-                watch.set_paths(self.files.load().to_vec());
+                let old = self.transport.load_full();
+                if self.renew(&old, Cause::FilesChanged).await.is_some() {
+                    watch = FileWatch::clone(&self.files.load());
+                }
             }
         };
         let follow_clock = async {

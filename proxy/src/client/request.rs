@@ -32,6 +32,13 @@ impl Credentials {
     };
 }
 
+/// By whom they stand for.
+impl std::hash::Hash for Credentials {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        (self.is_own, &self.headers).hash(state);
+    }
+}
+
 pub fn is_impersonation(name: &HeaderName) -> bool {
     name.as_str().starts_with("impersonate-")
 }

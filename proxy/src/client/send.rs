@@ -2,6 +2,9 @@
 //!
 //! Only a read is ever repeated once it may have reached a server.
 
+use std::error::Error;
+use std::sync::Arc;
+
 use bytes::Bytes;
 use futures::StreamExt;
 use http::header::{CONTENT_LENGTH, UPGRADE};
@@ -15,11 +18,17 @@ use super::headers::{identify, remove_hop_headers};
 use super::renewal::Cause;
 use super::servers::{Health, Server};
 use super::transport::{NoDescriptor, Transport};
-use super::{ClientError, Credentials, Pings, Result, Upstream, UpstreamRequest, in_time};
+use super::{
+    ClientError, Credentials, Pings, REQUEST_TIMEOUT, Reply, Result, Unauthenticated, Upstream,
+    UpstreamRequest, in_time,
+};
 use crate::base::body::{self, Body, BoxError};
 use crate::base::memory::Share;
 use crate::base::request::{Query, RequestInfo, Verb};
 
+pub const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
+pub const USER_REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
+const RULES_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews";
 const FEED_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(15);
 const GIVEN_UP: &str = "it has stopped answering";
 
@@ -46,29 +55,35 @@ impl Content {
     }
 }
 
-struct Failure {
-    cause: BoxError,
+#[derive(Clone)]
+pub(super) struct Failure {
+    cause: Arc<dyn Error + Send + Sync>,
     /// No connection was made, so the server has seen nothing.
     is_unsent: bool,
 }
 
-impl From<hyper_util::client::legacy::Error> for Failure {
-    fn from(error: hyper_util::client::legacy::Error) -> Self {
-        let is_unsent = error.is_connect();
+impl Failure {
+    pub fn new(cause: impl Into<BoxError>) -> Self {
         Self {
-            cause: error.into(),
-            is_unsent,
+            cause: cause.into().into(),
+            is_unsent: false,
         }
     }
 }
 
-impl From<BoxError> for Failure {
-    fn from(cause: BoxError) -> Self {
+impl From<hyper_util::client::legacy::Error> for Failure {
+    fn from(error: hyper_util::client::legacy::Error) -> Self {
         Self {
-            cause,
-            is_unsent: false,
+            is_unsent: error.is_connect(),
+            ..Self::new(error)
         }
     }
+}
+
+/// Whether it only asks about its caller, and so changes nothing.
+fn is_review(method: &Method, target: &str) -> bool {
+    let path = target.split_once('?').map_or(target, |(path, _)| path);
+    method == Method::POST && [ACCESS_REVIEWS, RULES_REVIEWS, USER_REVIEWS].contains(&path)
 }
 
 fn is_watch(path: &str) -> bool {
@@ -150,25 +165,14 @@ impl Upstream {
 
     /// Whether `server` says at `path` that it is ready. A gateway may not pass that path on.
     pub(super) async fn check(&self, server: &Server, path: &str) -> Result<bool> {
-        let (transport, mut request) = (self.renewal.transport.load_full(), Request::new(()));
-        *request.headers_mut() = identify(
-            &transport,
-            Credentials::OWN,
-            UpstreamRequest::get(path).headers,
-        )
-        .await?;
-        address(server, path, &mut request)?;
-        let send = || {
-            transport
-                .reserved
-                .request(request.clone().map(|()| body::full("")))
+        let transport = self.renewal.transport.load_full();
+        let send = || server.fetch(&transport, Credentials::OWN, UpstreamRequest::get(path));
+        let reply = match send().await {
+            Err(failure) if !failure.is_unsent => send().await,
+            reply => reply,
         };
-        let response = match send().await {
-            Err(error) if !error.is_connect() => send().await,
-            response => response,
-        };
-        let response = response.map_err(|error| ClientError::unreachable(&error))?;
-        Ok(matches!(response.status().as_u16(), 200 | 404))
+        let reply = reply.map_err(|it| ClientError::unreachable(&*it.cause))?;
+        Ok(matches!(reply.status.as_u16(), 200 | 404))
     }
 
     async fn exchange(
@@ -188,11 +192,10 @@ impl Upstream {
         }
         let is_whole = matches!(content, Content::Whole(_));
         let is_get = method == Method::GET && length == Some(0) && !headers.contains_key(UPGRADE);
-        let is_review =
-            is_whole && method == Method::POST && path.contains(".k8s.io/v1/selfsubject");
+        let is_review = is_whole && is_review(&method, path);
         let mut transport = self.renewal.transport_for(credentials.is_own).await;
         let (mut request, mut may_renew) = (Request::new(()), credentials.is_own);
-        *request.headers_mut() = identify(&transport, credentials, headers).await?;
+        *request.headers_mut() = identify(&transport, credentials, headers);
         *request.method_mut() = method;
         // The apiserver ends an HTTP/2 connection that has carried an anonymous request.
         let is_shared =
@@ -201,19 +204,24 @@ impl Upstream {
         let mut response = loop {
             let server = self.servers.choose(!matches!(purpose, Purpose::Client));
             address(server, path, &mut request)?;
-            let sent = attempt(
-                &transport,
-                (credentials, purpose, is_shared),
-                &request,
-                content.take(),
-            );
+            let body = content.take();
+            let sent = async {
+                server.ensure_authenticates(&transport, credentials).await?;
+                attempt(
+                    &transport,
+                    (credentials, purpose, is_shared),
+                    &request,
+                    body,
+                )
+                .await
+            };
             let wait = credentials.share.as_deref().map(Share::wait_for_upstream);
             let outcome = match servers > 1 && (is_get || is_review) {
                 false => sent.await,
                 true => {
                     let given_up = server.given_up();
                     let outcome = given_up.run_until_cancelled(Box::pin(sent)).await;
-                    let outcome = outcome.unwrap_or_else(|| Err(BoxError::from(GIVEN_UP).into()));
+                    let outcome = outcome.unwrap_or_else(|| Err(Failure::new(GIVEN_UP)));
                     outcome.map(|response| response.map(|body| until_given_up(body, given_up)))
                 }
             };
@@ -227,12 +235,15 @@ impl Upstream {
                         _ => break response,
                     }
                     let headers = std::mem::take(request.headers_mut());
-                    *request.headers_mut() = identify(&transport, credentials, headers).await?;
+                    *request.headers_mut() = identify(&transport, credentials, headers);
                     continue;
                 }
                 Ok(response) => break response,
                 Err(failure) => failure,
             };
+            if let Some(refusal) = failure.cause.downcast_ref::<Unauthenticated>() {
+                return Err((*refusal).into());
+            }
             // That says nothing of the server, and no other would do better.
             if anyhow::Chain::new(&*failure.cause).any(|it| it.is::<NoDescriptor>()) {
                 return Err(ClientError::unreachable(&*failure.cause));
@@ -258,6 +269,32 @@ impl Upstream {
     }
 }
 
+impl Server {
+    /// Sends one small request of the proxy's to this very server.
+    pub(super) async fn fetch(
+        &self,
+        transport: &Transport,
+        credentials: &Credentials,
+        outgoing: UpstreamRequest,
+    ) -> Result<Reply, Failure> {
+        let mut head = Request::new(());
+        address(self, &outgoing.path, &mut head).map_err(Failure::new)?;
+        *head.method_mut() = outgoing.method;
+        *head.headers_mut() = identify(transport, credentials, outgoing.headers);
+        let pool = match credentials.is_own {
+            true => &transport.reserved,
+            false => &transport.bare.requests,
+        };
+        let exchange = async {
+            let response = pool
+                .request(head.map(|()| body::full(outgoing.body)))
+                .await?;
+            (Reply::collect(response.map(body::boxed)).await).map_err(Failure::new)
+        };
+        (timeout(REQUEST_TIMEOUT, exchange).await).map_err(Failure::new)?
+    }
+}
+
 async fn attempt(
     transport: &Transport,
     (credentials, purpose, is_shared): (&Credentials, Purpose<'_>, bool),
@@ -270,7 +307,8 @@ async fn attempt(
     };
     if is_shared
         && !matches!(purpose, Purpose::Feed(_))
-        && let Some(response) = Box::pin(pools.watches.request(head)).await?
+        && let Some(response) =
+            (Box::pin(pools.watches.request(head)).await).map_err(Failure::new)?
     {
         return Ok(response);
     }

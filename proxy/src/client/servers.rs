@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Upstream;
+use super::lending::Lending;
 
 /// Together they bound how long a frozen server goes unnoticed.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -28,6 +29,7 @@ pub enum Health {
 pub struct Server {
     /// Its URL, with its path prefix and without a closing slash.
     pub base: String,
+    pub(super) lending: Lending,
     state: Mutex<(Health, CancellationToken)>,
     answered_at: Mutex<Instant>,
 }
@@ -54,6 +56,7 @@ impl Servers {
     pub fn new(bases: &[String]) -> Self {
         let server = |base: &String| Server {
             base: base.clone(),
+            lending: Lending::default(),
             state: Mutex::new((Health::Ready, CancellationToken::new())),
             answered_at: Mutex::new(Instant::now()),
         };

@@ -6,7 +6,7 @@ use http::{Method, StatusCode};
 use kubeveil_cache::wire::{Document, Encoding, FieldPath, Shape};
 use kubeveil_filters::Manifest;
 
-use super::{Reply, UpstreamRequest};
+use super::{Credentials, Reply, UpstreamRequest};
 use crate::base::high_water::{HighWaterMarks, Shown};
 use crate::base::request::{Query, RequestInfo, Verb};
 
@@ -25,11 +25,16 @@ pub fn version_of(encoding: Encoding, object: &[u8]) -> Option<u64> {
 /// A write on its way. If it is dropped without a reply, it may still happen.
 pub(super) struct PendingWrite<'a> {
     marks: &'a HighWaterMarks,
+    writer: &'a Credentials,
     info: Option<RequestInfo>,
 }
 
 impl<'a> PendingWrite<'a> {
-    pub fn of(marks: &'a HighWaterMarks, outgoing: &UpstreamRequest) -> Self {
+    pub fn of(
+        marks: &'a HighWaterMarks,
+        writer: &'a Credentials,
+        outgoing: &UpstreamRequest,
+    ) -> Self {
         let parse = || {
             let (path, query) = (outgoing.path.split_once('?')).unwrap_or((&outgoing.path, ""));
             let query = Query::new(query);
@@ -37,11 +42,15 @@ impl<'a> PendingWrite<'a> {
                 .filter(|_| query.get("dryRun").is_none())
         };
         let info = (outgoing.method != Method::GET).then(parse).flatten();
-        Self { marks, info }
+        Self {
+            marks,
+            writer,
+            info,
+        }
     }
 
     pub fn answered(mut self, reply: &Reply) {
-        if let Some(info) = self.info.take()
+        if let Some(info) = self.info.take_if(|it| !is_in_doubt(it, reply))
             && self.marks.is_tracked(info.resource.name())
         {
             // An object that waits for its finalizers is at that version, and may be new to a store.
@@ -60,23 +69,27 @@ impl<'a> PendingWrite<'a> {
 impl Drop for PendingWrite<'_> {
     fn drop(&mut self) {
         if let Some(info) = &self.info {
-            (self.marks).record(info.resource.name(), &info.namespace, Shown::InDoubt);
+            self.marks.record_doubt(self.writer, info.resource.name());
+        }
+    }
+}
+
+/// Whether the write may have changed something, or may yet, although it failed.
+fn is_in_doubt(info: &RequestInfo, reply: &Reply) -> bool {
+    match info.verb {
+        // It may have deleted a part first.
+        Verb::DeleteCollection => !reply.status.is_success(),
+        // A gateway, the apiserver or etcd gave up waiting. But admission comes before storage,
+        // and a broken webhook can fail writes for hours.
+        _ => {
+            reply.status.is_server_error()
+                && !reply.failure().message.contains("failed calling webhook")
         }
     }
 }
 
 fn shown_by_write<'a>(info: &'a RequestInfo, reply: &Reply) -> Option<Shown<'a>> {
     Some(match reply.status {
-        // Admission comes before storage, and a broken webhook can fail writes for hours.
-        StatusCode::INTERNAL_SERVER_ERROR
-            if info.verb != Verb::DeleteCollection
-                && reply.failure().message.contains("failed calling webhook") =>
-        {
-            return None;
-        }
-        // A gateway or the apiserver gave up waiting, or etcd did.
-        status if status.is_server_error() => Shown::InDoubt,
-        // It may have deleted a part before it failed.
         _ if info.verb == Verb::DeleteCollection => Shown::Unknown,
         StatusCode::NOT_FOUND if !info.name.is_empty() => Shown::Gone(&info.name),
         // Its client reads again, and must find what it lost to.

@@ -9,6 +9,7 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::sign::SingleCertAndKey;
 use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 
+use crate::base::files;
 use crate::base::tls::{PROVIDER, certificates};
 use crate::base::trust::{self, Role, Trust};
 
@@ -26,7 +27,7 @@ pub fn data_or_file(
                 .with_context(|| format!("{name}-data is not base64"))?,
         ));
     }
-    let read = |path| std::fs::read(path).with_context(|| format!("{name}: cannot read {path}"));
+    let read = |path| files::read(path).with_context(|| format!("{name}: cannot read {path}"));
     file.filter(|it| !it.is_empty()).map(read).transpose()
 }
 

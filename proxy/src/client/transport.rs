@@ -3,7 +3,6 @@
 //! Watches share HTTP/2 connections. Other requests use HTTP/1.1, one connection each while they
 //! last, so that no GOAWAY can strand a write. A feed has an HTTP/2 connection to itself.
 
-use std::future::{Ready, ready};
 use std::sync::Arc;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -11,25 +10,22 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use arc_swap::ArcSwap;
 use futures::FutureExt;
-use futures::future::BoxFuture;
-use http::{HeaderMap, Request, Response, Uri};
+use http::{HeaderMap, Request, Uri};
 use hyper_rustls::{
     FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream,
 };
 use hyper_util::client::legacy::ResponseFuture;
 
 use hyper_util::rt::{TokioExecutor, TokioTimer};
-use kube_client::client::ConfigExt;
-use kube_client::client::middleware::{AuthLayer, ExtraHeadersLayer};
-
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
+use tower::ServiceExt;
 use tower::util::BoxCloneSyncService;
-use tower::{Layer, ServiceExt};
 
 use super::dial::{self, CONNECT_TIMEOUT, Dialer, dialer};
+use super::headers;
 use super::kubeconfig::Loaded;
-use super::multiplexed::Multiplexed;
+use super::multiplexed::{MAX_HEADER_LIST, Multiplexed};
 use super::socket::{LastHeard, Socket};
 use super::tls::ServerTrust;
 use crate::base::body::{Body, BoxError};
@@ -46,6 +42,8 @@ const PING_INTERVAL: Duration = Duration::from_secs(5);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
 /// What is read ahead for a client that does not read. A reply's head must fit too.
 const READ_BUFFER: usize = 128 << 10;
+/// The apiserver sends up to 4,096 characters of warnings, each in a header of its own.
+const MAX_HEADERS: usize = 4096 + 100;
 
 static FOR_CLIENTS: LazyLock<Arc<Semaphore>> =
     LazyLock::new(|| Semaphore::new(DESCRIPTORS.upstream).into());
@@ -63,9 +61,9 @@ pub struct Transport {
     pub reserved: Pool,
     /// When the proxy's own credential expires, if a new one can be had.
     pub expires: Option<jiff::Timestamp>,
+    /// Those that state the proxy's own identity.
+    pub own_headers: HeaderMap,
     for_feeds: HttpsConnector<Dialer>,
-    auth: Option<AuthLayer>,
-    extra_headers: ExtraHeadersLayer,
 }
 
 /// The connections with one TLS identity that serve clients.
@@ -118,7 +116,9 @@ fn pool() -> hyper_util::client::legacy::Builder {
         .pool_timer(TokioTimer::new())
         .pool_idle_timeout(IDLE_TIMEOUT)
         .pool_max_idle_per_host((DESCRIPTORS.upstream / 8).clamp(1, 128))
-        .http1_max_buf_size(READ_BUFFER);
+        .http1_max_buf_size(READ_BUFFER)
+        .http1_max_headers(MAX_HEADERS)
+        .http2_max_header_list_size(MAX_HEADER_LIST);
     builder
 }
 
@@ -151,7 +151,7 @@ fn connector(
 }
 
 impl Transport {
-    /// May run the command of a `gcp` auth-provider, so call it where blocking is allowed.
+    /// May read the machine's CAs, so call it where blocking is allowed.
     pub fn new(loaded: &Loaded, expires: Option<jiff::Timestamp>) -> anyhow::Result<Self> {
         let (cluster, servers) = (&loaded.cluster, &loaded.servers);
         let first = servers.first().context("there is no server")?;
@@ -182,10 +182,6 @@ impl Transport {
             requests: Pool::new(connector(https(tls, false), true, None)),
             watches: Multiplexed::new(connector(https(tls, true), true, None)),
         };
-        let mut config = kube_client::Config::new(first.clone());
-        config.auth_info = loaded.user.clone();
-        // Both have had their turn.
-        (config.auth_info.exec, config.auth_info.token_file) = (None, None);
         let base = |server: &Uri| server.to_string().trim_end_matches('/').to_owned();
         Ok(Self {
             bases: servers.iter().map(base).collect(),
@@ -196,8 +192,7 @@ impl Transport {
             own: pools(&own),
             reserved: Pool::new(connector(https(&own, false), false, None)),
             for_feeds: https(&own, true),
-            auth: config.auth_layer()?,
-            extra_headers: config.extra_headers_layer()?,
+            own_headers: headers::of_user(&loaded.user)?,
         })
     }
 
@@ -221,17 +216,5 @@ impl Transport {
             .http2_keep_alive_while_idle(true)
             .build(connector(self.for_feeds.clone(), false, heard))
             .request(request)
-    }
-
-    /// The headers of the proxy's own identity, with a token that is refreshed as needed.
-    pub fn own_headers(&self) -> BoxFuture<'static, Result<Response<HeaderMap>, BoxError>> {
-        fn echo(request: Request<String>) -> Ready<Result<Response<HeaderMap>, BoxError>> {
-            ready(Ok(Response::new(request.into_parts().0.headers)))
-        }
-        let echo = self.extra_headers.layer(tower::service_fn(echo));
-        match &self.auth {
-            Some(auth) => Box::pin(auth.layer(echo).oneshot(Request::new(String::new()))),
-            None => Box::pin(echo.oneshot(Request::new(String::new()))),
-        }
     }
 }

@@ -210,7 +210,7 @@ impl Bundles {
     }
 
     async fn publish_due(&self, route: &Route) -> anyhow::Result<()> {
-        let read = async { authorities(&tokio::fs::read(&route.ca_file).await?) };
+        let read = async { authorities(&crate::base::files::read(&route.ca_file)?) };
         let mut own = read
             .await
             .with_context(|| format!("route.caFile {}", route.ca_file.display()))?;

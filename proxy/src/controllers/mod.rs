@@ -4,6 +4,7 @@ mod api;
 mod bundles;
 mod events;
 pub mod initializers;
+mod label_rules;
 pub mod profiles;
 
 use kubeveil_cache::wire::Malformed;
@@ -11,6 +12,7 @@ use kubeveil_filters::Status;
 
 pub use api::FIELD_MANAGER;
 pub use bundles::Bundles;
+pub use label_rules::LabelRules;
 
 use crate::auth::AuthError;
 use crate::client::ClientError;

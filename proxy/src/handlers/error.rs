@@ -153,6 +153,7 @@ const UNAVAILABLE: (i32, &str) = (503, "ServiceUnavailable");
 
 fn of_upstream(error: &ClientError) -> (i32, &'static str) {
     match error {
+        ClientError::Unauthenticated(_) => (401, "Unauthorized"),
         ClientError::Malformed(_) => (502, "InternalError"),
         ClientError::NotServed(_) => (422, "Invalid"),
         _ => UNAVAILABLE,

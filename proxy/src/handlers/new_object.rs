@@ -3,16 +3,12 @@
 use std::sync::Arc;
 
 use kubeveil_cache::Object;
-use kubeveil_filters::initializers::{NewObject, mark_new, selects_namespaces};
+use kubeveil_filters::initializers::{NewObject, selects_namespaces};
 use kubeveil_filters::{Manifest, Rules, Status};
 
-use super::error::Result;
+use super::error::{ApiError, Result};
 use crate::cacher::Cacher;
-use crate::client::Upstream;
-use crate::controllers::initializers::BACK_OFF;
-
-/// The first minor version in which scheduling gates are on.
-const GATES_FROM: u32 = 27;
+use crate::controllers::initializers::{BACK_OFF, InitializerController};
 
 /// The initializers that the rules make `object` wait for.
 pub async fn by_rules(
@@ -72,18 +68,24 @@ fn in_namespace(
     new.initializers(rules.config())
 }
 
-pub fn mark(
-    upstream: &Upstream,
-    resource: &str,
-    object: &mut Manifest,
-    pending: Vec<String>,
+/// Refuses a new `object` whose controlling owner is pending, so that no workload starts early.
+pub async fn check_owner(
+    initializers: &InitializerController,
+    rules: &Rules,
+    (resource, namespace): (&str, &str),
+    object: &Manifest,
 ) -> Result<()> {
-    let lacks_gates = (1..GATES_FROM).contains(&upstream.minor_version());
-    Ok(mark_new(
-        object,
-        pending,
-        resource == "pods" && !lacks_gates,
-    )?)
+    let (owners, upstream) = (&initializers.owners, &initializers.upstream);
+    let is_pending = (owners.is_pending(upstream, rules, (resource, namespace), object)).await?;
+    let Some(owner) = object.controller().filter(|_| is_pending) else {
+        return Ok(());
+    };
+    let why = format!(
+        "its owner, the {} {:?}, is not initialized",
+        owner.kind, owner.name
+    );
+    let refusal = Status::forbidden(resource, object.name(), &why);
+    Err(ApiError::Denied("initializers", refusal))
 }
 
 pub fn needs_initialize(resource: &str, name: &str, what: &str) -> Status {

@@ -15,7 +15,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::self_signed;
 use crate::auth::ClientCertificate;
-use crate::base::files::FileWatch;
+use crate::base::files::{self, FileWatch};
 use crate::base::tls::{self, PROVIDER};
 use crate::base::trust::{self, Role, Trust};
 
@@ -60,7 +60,7 @@ pub struct Tls {
 }
 
 fn certificates(flag: &str, path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-    let read = || tls::certificates(&std::fs::read(path)?);
+    let read = || tls::certificates(&files::read(path)?);
     read().with_context(|| format!("{flag} {}", path.display()))
 }
 
@@ -69,7 +69,7 @@ impl Material {
         let (chain, key, source) = match (&args.tls_cert_file, &args.tls_private_key_file) {
             (Some(chain), Some(key)) => {
                 let source = format!("--tls-private-key-file {}", key.display());
-                let key = std::fs::read(key).context(source.clone())?;
+                let key = files::read(key).context(source.clone())?;
                 (certificates("--tls-cert-file", chain)?, key, source)
             }
             _ => {

@@ -104,6 +104,10 @@ async fn a_bad_kubeconfig_is_named_with_its_fault() {
     let cases = [
         (
             "apiVersion: v1\nkind: Config\nclusters: 7\n".to_owned(),
+            "clusters has a value of the wrong kind",
+        ),
+        (
+            "apiVersion: v1\nkind: Config\nclusters: ]\n".to_owned(),
             "line 3",
         ),
         (changed("/current-context", json!("nowhere")), "nowhere"),

@@ -1,5 +1,6 @@
-//! Both HTTP versions, and an upstream that comes and goes.
+//! Both HTTP versions, and an upstream connection that fails.
 
+use futures::StreamExt;
 use http::Version;
 
 use crate::support::*;
@@ -74,4 +75,68 @@ async fn an_unreachable_upstream_gives_503_until_it_is_back() {
             .await;
         proxy.admin_port().answers("/readyz", 200).await;
     }
+}
+
+#[tokio::test]
+async fn a_reply_with_hundreds_of_warnings_arrives() {
+    let (cluster, proxy) = shared().await;
+    let ns = cluster.namespace().await;
+    let object = (0..150).fold(config_map("a"), |object, it| {
+        object.with(&format!("x{it}"), 1)
+    });
+    let create = Request::post(ns.config_maps(), &object);
+    let connect = |endpoint| Api::speaking(Protocol::Http2, endpoint, &cluster.plane.admin());
+    let direct = connect(cluster.plane.apiserver().endpoint())
+        .send(create.clone().query("dryRun", "All"))
+        .await;
+    let proxied = connect(proxy.endpoint()).send(create).await;
+    let warnings = |reply: &Reply| reply.headers.get_all("warning").iter().count();
+    assert_eq!(
+        (proxied.status.as_u16(), warnings(&proxied)),
+        (201, warnings(&direct))
+    );
+    assert!(warnings(&direct) >= 100);
+}
+
+#[tokio::test]
+async fn a_write_whose_reply_is_lost_is_not_sent_again_whatever_its_query_says() {
+    let cluster = cluster().await;
+    let ns = cluster.namespace().await;
+    let apiserver = cluster.plane.apiserver().endpoint();
+    let cutting =
+        Stub::changing_replies(apiserver, "fieldManager", |_, _| anyhow::bail!("cut")).await;
+    let proxy = cluster
+        .proxy_via(&cutting.endpoint, ProxyOptions::default())
+        .await;
+    let path = ns.config_maps() + "?fieldManager=a.k8s.io/v1/selfsubject";
+    let create = Request::post(path, &json!({"metadata": {"generateName": "once-"}}));
+    assert_eq!(proxy.send(create).await.status, 503);
+    assert_eq!(cluster.names(ns.config_maps()).await.len(), 1);
+}
+
+#[tokio::test]
+async fn watches_open_although_the_401s_of_others_close_their_upstream_connections() {
+    let cluster = cluster().await;
+    let ns = cluster.namespace().await;
+    let relay = Relay::to(cluster.plane.apiserver().endpoint()).await;
+    let proxy = cluster
+        .proxy_via(relay.endpoint(), ProxyOptions::default())
+        .await;
+    relay.delay(std::time::Duration::from_millis(5));
+    let watch = Request::get(ns.path("secrets")).at("0").watching();
+    let callers = [
+        (cluster.plane.admin(), 200),
+        (Credential::Token("expired".into()), 401),
+    ];
+    let open = async |(credential, expected): &(Credential, u16)| {
+        let client = Api::speaking(Protocol::Http2, proxy.endpoint(), credential).client;
+        let status = async |_| client.watch(&watch).await.unwrap().status;
+        let statuses = futures::stream::iter(0..300)
+            .map(status)
+            .buffer_unordered(20);
+        let mut others: Vec<_> = in_time("the watches", statuses.collect()).await;
+        others.retain(|it| it != expected);
+        assert_eq!(others, [0; 0]);
+    };
+    tokio::join!(open(&callers[0]), open(&callers[1]));
 }

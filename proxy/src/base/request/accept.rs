@@ -136,6 +136,10 @@ impl Accept {
         self.0.iter().flatten().copied()
     }
 
+    pub fn drops_managed_fields(&self) -> bool {
+        (self.understood().next()).is_some_and(|it| it.drops_managed_fields)
+    }
+
     pub fn format_of_errors(&self) -> Format {
         let plain = self.understood().find(|offer| offer.view == View::Whole);
         plain.map_or(Format::Json, |offer| offer.format)
@@ -156,7 +160,10 @@ fn entry(text: &str) -> ((u32, bool), Option<Offer>) {
             "g" => group = value,
             "v" => version = value,
             "pretty" => is_pretty = value == "1",
-            "drop" if value == "metadata.managedFields" => drops_managed_fields = true,
+            // A target that is not known is ignored.
+            "drop" => {
+                drops_managed_fields = value.split('+').any(|it| it == "metadata.managedFields")
+            }
             "charset" => {}
             "stream" if value == "watch" => {}
             _ => is_known = false,

@@ -38,7 +38,7 @@ impl Verb {
 }
 
 /// The groups that kube-apiserver serves itself, which alone are sure to have protobuf.
-const BUILT_IN_GROUPS: [&str; 18] = [
+const BUILT_IN_GROUPS: [&str; 19] = [
     "admissionregistration",
     "apiextensions",
     "apiregistration",
@@ -50,6 +50,7 @@ const BUILT_IN_GROUPS: [&str; 18] = [
     "events",
     "flowcontrol.apiserver",
     "internal.apiserver",
+    "lifecycle",
     "networking",
     "node",
     "rbac.authorization",

@@ -38,10 +38,10 @@ fn bound(text: &str) -> Option<u128> {
 }
 
 impl Shard {
-    /// That of a list or a watch. No other request has one.
+    /// That of a request for a collection. No other request has one.
     pub fn of(info: &RequestInfo, query: &Query) -> Option<Self> {
-        let selector =
-            matches!(info.verb, Verb::List | Verb::Watch).then(|| query.get("shardSelector"));
+        let selector = matches!(info.verb, Verb::List | Verb::Watch | Verb::DeleteCollection)
+            .then(|| query.get("shardSelector"));
         Self::parse(&selector??)
     }
 

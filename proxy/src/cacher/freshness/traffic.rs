@@ -105,8 +105,7 @@ impl CachedResource {
                 .unwrap_or(objects),
         );
         let forward = cost::of_list(candidates, sent, sent * size);
-        let serves_later = read.may_be_bounded
-            && (self.mark.load().as_ref()).is_some_and(|it| it.can_be_confirmed());
+        let serves_later = read.may_be_bounded && self.mark.load().is_some();
 
         let (now, confirmed_at) = (Instant::now(), Some(*self.confirmed_at.lock()));
         let is_busy = self.changed_at.lock().elapsed() < BUSY;

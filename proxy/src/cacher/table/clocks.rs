@@ -12,8 +12,9 @@ const CREATED: &str = "metadata.creationTimestamp";
 /// The built-in resources whose printers are known. Two are left out because a row depends on the
 /// others: FlowSchemas are sorted by precedence, and only the newest default StorageClass is marked.
 const KNOWN: &str = "apiservices certificatesigningrequests clusterrolebindings clustertrustbundles
-    configmaps controllerrevisions cronjobs csidrivers csinodes csistoragecapacities daemonsets
-    deployments deviceclasses endpoints endpointslices events horizontalpodautoscalers
+    configmaps controllerrevisions cronjobs csidrivers csinodes csistoragecapacities
+    customresourcedefinitions daemonsets deployments
+    deviceclasses endpoints endpointslices events horizontalpodautoscalers
     ingressclasses ingresses ipaddresses jobs leases mutatingadmissionpolicies
     mutatingadmissionpolicybindings mutatingwebhookconfigurations namespaces networkpolicies nodes
     persistentvolumeclaims persistentvolumes poddisruptionbudgets pods podtemplates priorityclasses
@@ -22,6 +23,13 @@ const KNOWN: &str = "apiservices certificatesigningrequests clusterrolebindings 
     serviceaccounts servicecidrs services statefulsets validatingadmissionpolicies
     validatingadmissionpolicybindings validatingwebhookconfigurations volumeattachments
     volumeattributesclasses";
+
+/// Newer resources, whose columns may still change. A row of theirs is forwarded if it shows an age
+/// in a column whose clock is not known.
+const CHANGING: &str =
+    "compositepodgroups devicetaintrules evictionrequests evictions leasecandidates
+    podcertificaterequests podgroups resourcepoolstatusrequests storageversionmigrations
+    storageversions workloads";
 
 pub(super) enum TimeSource {
     /// The first of these fields that is set.
@@ -44,6 +52,7 @@ fn fields(paths: &str) -> Option<TimeSource> {
 /// The clock of each column of a built-in resource. `None` if its printer is not known.
 pub(super) fn of_built_in(plural: &str, columns: &[&str]) -> Option<Vec<Option<TimeSource>>> {
     const FIRST_SEEN: &str = "firstTimestamp deprecatedFirstTimestamp eventTime";
+    let is_among = |list: &str| list.split_whitespace().any(|it| it == plural);
     let source = |column: &&str| match (plural, *column) {
         (_, "Age") => fields(CREATED),
         ("pods", "Restarts") => Some(TimeSource::PodRestart),
@@ -53,10 +62,11 @@ pub(super) fn of_built_in(plural: &str, columns: &[&str]) -> Option<Vec<Option<T
         ("events", "Last Seen") => fields(&format!(
             "series.lastObservedTime lastTimestamp deprecatedLastTimestamp {FIRST_SEEN}"
         )),
+        ("devicetaintrules", "TimeAdded") => fields("spec.taint.timeAdded"),
+        _ if is_among(CHANGING) => fields(""),
         _ => None,
     };
-    let is_known =
-        columns == ["Name", "Created At"] || KNOWN.split_whitespace().any(|it| it == plural);
+    let is_known = columns == ["Name", "Created At"] || is_among(KNOWN) || is_among(CHANGING);
     // The row of an IPAddress has its age in a cell that no column is defined for.
     let undefined = (plural == "ipaddresses" && !columns.contains(&"Age")).then_some(&"Age");
     is_known.then(|| columns.iter().chain(undefined).map(source).collect())

@@ -277,16 +277,33 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn a_cell_ticks_only_if_it_agrees_with_its_objects_time() {
-        let table = Table {
+    fn table_of(plural: &str, columns: &[&str]) -> Table {
+        Table {
             columns: Vec::new(),
             no_rows: Vec::new(),
             bookmark: None,
             added_by_conversion: &[],
-            clocks: clocks::of_built_in("configmaps", &["Name", "Age"]).unwrap(),
+            clocks: clocks::of_built_in(plural, columns).unwrap(),
             skew: SignedDuration::ZERO,
-        };
+        }
+    }
+
+    #[test]
+    fn a_row_of_a_newer_kind_is_reproduced_unless_it_has_an_age_of_unknown_origin() {
+        let table = table_of("evictionrequests", &["Name", "Status", "Age"]);
+        let created = Timestamp::now() - SignedDuration::from_hours(9);
+        for (status, is_reproducible) in [("Pending", true), ("5m", false)] {
+            let object = json!({"metadata": {"name": "a", "creationTimestamp": created}});
+            let row = json!({"cells": ["a", status, "9h"], "object": object}).to_string();
+            let ingest = Ingest::new(Encoding::Json, Vec::new(), None);
+            let object = table.object_of_row(&ingest, row.as_bytes()).unwrap();
+            assert_eq!(Cells::of(&object).are_reproducible(), is_reproducible);
+        }
+    }
+
+    #[test]
+    fn a_cell_ticks_only_if_it_agrees_with_its_objects_time() {
+        let table = table_of("configmaps", &["Name", "Age"]);
         let created = Timestamp::now() - SignedDuration::from_hours(9);
         let tomorrow = table.now() + SignedDuration::from_hours(24).as_micros() as i64;
         for (shown, ticks, later) in [

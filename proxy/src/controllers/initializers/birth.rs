@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use http::StatusCode;
-use kubeveil_filters::initializers::PendingObject;
+use kubeveil_filters::initializers::{PendingObject, has_gate};
 use moka::future::Cache;
 use serde_json::Value;
 
@@ -15,11 +15,20 @@ use crate::base::request::{Query, View, name_selector};
 use crate::client::{Upstream, UpstreamRequest};
 use crate::controllers::Result;
 
-/// An object that has been written more often than this is not taken to be born pending.
+/// The most versions of one object that are read.
 const MAX_VERSIONS: usize = 256;
 
-/// By uid, whether the object was born pending.
-pub struct Births(Cache<String, bool>);
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Birth {
+    Pending,
+    /// It got the marks later.
+    Released,
+    /// Its first version cannot be read any more.
+    Unknown,
+}
+
+/// By uid.
+pub struct Births(Cache<String, Birth>);
 
 impl Default for Births {
     fn default() -> Self {
@@ -33,56 +42,60 @@ fn metadata<'a>(object: &'a Value, key: &str) -> &'a str {
 }
 
 impl Births {
-    pub(super) async fn is_confirmed(&self, object: &Value) -> bool {
-        self.0.get(metadata(object, "uid")).await == Some(true)
+    /// What has been found out about `object`, if anything has.
+    pub(super) async fn known(&self, object: &Value) -> Option<Birth> {
+        self.0.get(metadata(object, "uid")).await
     }
 
-    /// False if any version of `object` that the apiserver still has is not pending.
-    pub(super) async fn was_born_pending(
+    pub(super) async fn find(
         &self,
         upstream: &Upstream,
         at: ObjectRef<'_>,
         object: &Value,
-    ) -> Result<bool> {
-        let uid = metadata(object, "uid");
-        if let Some(known) = self.0.get(uid).await {
+    ) -> Result<Birth> {
+        if let Some(known) = self.known(object).await {
             return Ok(known);
         }
-        let is_born_pending = Self::read_history(upstream, at, object).await?;
-        self.0.insert(uid.to_owned(), is_born_pending).await;
-        Ok(is_born_pending)
+        // A pod can get a scheduling gate only as it is created.
+        let birth = match at.resource.name() == "pods" && has_gate(object) {
+            true => Birth::Pending,
+            false => read_history(upstream, at, object).await?,
+        };
+        self.0
+            .insert(metadata(object, "uid").to_owned(), birth)
+            .await;
+        Ok(birth)
     }
+}
 
-    async fn read_history(upstream: &Upstream, at: ObjectRef<'_>, object: &Value) -> Result<bool> {
-        let uid = metadata(object, "uid");
-        let version_of = |object: &Value| metadata(object, "resourceVersion").parse::<u64>().ok();
-        let mut version = version_of(object);
-        for _ in 0..MAX_VERSIONS {
-            let Some(later @ 2..) = version else {
-                return Ok(true);
-            };
-            let query = Query::default()
-                .with_field_term(&name_selector(at.name))
-                .at_exactly(later - 1);
-            let outgoing = UpstreamRequest::get(query.on(&at.resource.path(at.namespace, "")));
-            let reply = upstream
-                .fetch_own(outgoing.accept_view(View::MetadataList))
-                .await?;
-            // Marks that are older than the history were looked into while they were new.
-            if reply.status == StatusCode::GONE {
-                return Ok(true);
-            }
-            let list: Value = reply.success()?.json()?;
-            let earlier = &list["items"][0];
-            if metadata(earlier, "uid") != uid {
-                return Ok(true);
-            }
-            if PendingObject::of(earlier).is_none() {
-                return Ok(false);
-            }
-            // An aggregated API may keep no history, and answer with the present.
-            version = version_of(earlier).filter(|it| *it < later);
+async fn read_history(upstream: &Upstream, at: ObjectRef<'_>, object: &Value) -> Result<Birth> {
+    let version_of = |object: &Value| metadata(object, "resourceVersion").parse::<u64>().ok();
+    let mut version = version_of(object);
+    for _ in 0..MAX_VERSIONS {
+        let Some(later @ 2..) = version else {
+            break;
+        };
+        let query = Query::default()
+            .with_field_term(&name_selector(at.name))
+            .at_exactly(later - 1);
+        let outgoing = UpstreamRequest::get(query.on(&at.resource.path(at.namespace, "")));
+        let reply = upstream
+            .fetch_own(outgoing.accept_view(View::MetadataList))
+            .await?;
+        if reply.status == StatusCode::GONE {
+            break;
         }
-        Ok(false)
+        let list: Value = reply.success()?.json()?;
+        // An aggregated API may keep no history, and answer with the present.
+        if version_of(&list) != Some(later - 1) {
+            break;
+        }
+        let mut items = list["items"].as_array().into_iter().flatten();
+        match items.find(|it| metadata(it, "uid") == metadata(object, "uid")) {
+            None => return Ok(Birth::Pending),
+            Some(earlier) if PendingObject::of(earlier).is_none() => return Ok(Birth::Released),
+            Some(earlier) => version = version_of(earlier),
+        }
     }
+    Ok(Birth::Unknown)
 }

@@ -15,10 +15,11 @@ use kube_runtime::controller::{self, Action, Controller};
 use kube_runtime::reflector::store::Writer;
 use kube_runtime::{WatchStreamExt, watcher};
 use kubeveil_filters::initializers::{Marks, PendingObject, ReconcileAction, UNINITIALIZED};
+use kubeveil_filters::profiles::Live;
 use kubeveil_filters::{Manifest, Rules};
 use serde_json::{Value, json};
 
-use super::birth::Births;
+use super::birth::{Birth, Births};
 use super::owners::Owners;
 use super::{MAX_ROUNDS, ObjectRef, contended};
 use crate::base::backoff::Backoff;
@@ -28,6 +29,7 @@ use crate::base::rules::CurrentRules;
 use crate::base::tasks::Tasks;
 use crate::client::{Upstream, api_resource, refusal_code};
 use crate::controllers::Result;
+use crate::controllers::api::Api;
 
 /// How often to look for resources that were not served before.
 const DISCOVERY: Duration = Duration::from_secs(30);
@@ -68,7 +70,7 @@ impl InitializerController {
         let mut is_complete = true;
         for name in rules.initialized_resources() {
             let found = match name {
-                "*" => (self.upstream.watchable().await)
+                "*" => (self.upstream.watchable(|_| true).await)
                     .map(|(found, _)| found.into_iter().map(|it| it.resource).collect()),
                 _ if self.watched.contains(name) => continue,
                 _ => self.upstream.preferred(name).await.map(|it| vec![it]),
@@ -152,12 +154,24 @@ impl InitializerController {
         }
     }
 
+    async fn report_not_deleted(&self, object: &Value, outcome: &str) {
+        let message = format!(
+            "{outcome}; kubeveil does not delete it, since its history no longer shows that it was created pending"
+        );
+        let object = Live(object.clone());
+        (Api(&self.upstream).record_event(&object, "InitializerFailed", &message, "")).await;
+    }
+
     async fn is_birth_check_due(&self, object: &Value) -> bool {
         let created = object["metadata"]["creationTimestamp"]
             .as_str()
             .and_then(|it| it.parse().ok());
         let age = Timestamp::now().duration_since(created.unwrap_or_default());
-        age >= CHECK_BIRTH_AT && !self.births.is_confirmed(object).await
+        age >= CHECK_BIRTH_AT
+            && !matches!(
+                self.births.known(object).await,
+                Some(Birth::Pending | Birth::Unknown)
+            )
     }
 
     async fn act_until_done(&self, object_ref: ObjectRef<'_>) -> Result<()> {
@@ -168,24 +182,33 @@ impl InitializerController {
             };
             let rules = self.rules.get();
             let mut action = pending.next_action(rules.config(), resource, Timestamp::now());
-            let must_check = match &action {
-                Some(ReconcileAction::Unhide) => false,
-                Some(_) => true,
-                None => self.is_birth_check_due(&object).await,
+            let birth = match &action {
+                Some(ReconcileAction::Unhide) => None,
+                None if !self.is_birth_check_due(&object).await => return Ok(()),
+                _ => Some(self.births.find(upstream, object_ref, &object).await?),
             };
-            if must_check
-                && !self
-                    .births
-                    .was_born_pending(upstream, object_ref, &object)
-                    .await?
-            {
-                tracing::warn!(
-                    "{} was marked after its creation, and is un-hidden",
-                    object_ref.path()
-                );
-                // Whoever marked it must not keep it hidden by writing to it again and again.
-                object["metadata"]["resourceVersion"].take();
-                action = Some(ReconcileAction::Unhide);
+            match (birth, &mut action) {
+                (Some(Birth::Released), action) => {
+                    let path = object_ref.path();
+                    tracing::warn!("{path} was marked after its creation, and is un-hidden");
+                    // Whoever marked it must not keep it hidden by writing to it again and again.
+                    object["metadata"]["resourceVersion"].take();
+                    *action = Some(ReconcileAction::Unhide);
+                }
+                (Some(Birth::Unknown), Some(ReconcileAction::TimeOut(name, marks)))
+                    if marks.failure.is_some() =>
+                {
+                    *marks = pending.marks.without(name, Timestamp::now());
+                    let outcome =
+                        format!("it goes on without the initializer {name}, which took too long");
+                    self.report_not_deleted(&object, &outcome).await;
+                }
+                (Some(Birth::Unknown), Some(ReconcileAction::Delete)) => {
+                    let outcome = "it was refused, and stays hidden until you delete it";
+                    self.report_not_deleted(&object, outcome).await;
+                    return Ok(());
+                }
+                _ => {}
             }
             match action {
                 None => return Ok(()),
@@ -203,7 +226,7 @@ impl InitializerController {
                     self.owners.observe(resource, &refused).await;
                     if object_ref.delete(upstream, &object).await? {
                         self.metrics.count_filter("initializers", "deleted");
-                        Owners::report_refusal(upstream, object_ref.namespace, &refused).await;
+                        Owners::report_refusal(upstream, &object).await;
                     }
                 }
                 Some(ReconcileAction::TimeOut(name, marks)) => {
@@ -245,7 +268,9 @@ async fn reconcile(
         || controller.is_birth_check_due(&object).await
     {
         controller.settle(ObjectRef::of(resource, &object)).await;
-        return Ok(Action::requeue(RETRY));
+        // It may stay for good.
+        let is_unknown = controller.births.known(&object).await == Some(Birth::Unknown);
+        return Ok(Action::requeue(if is_unknown { DISCOVERY } else { RETRY }));
     }
     // Capped, since the deadline is by the wall clock, which may jump.
     let left = pending.time_left(rules.config(), name, now);

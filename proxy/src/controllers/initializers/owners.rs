@@ -60,7 +60,7 @@ impl Default for Owners {
     }
 }
 
-fn refusal_of(object: &Manifest) -> Option<String> {
+fn refusal_of(object: &Manifest, what: &str) -> Option<String> {
     let marks = Marks::of(object)?;
     let name = marks
         .pending
@@ -69,7 +69,7 @@ fn refusal_of(object: &Manifest) -> Option<String> {
             format!("the initializer {it:.253}")
         });
     Some(format!(
-        "{name} refused a dependent: {:.MAX_MESSAGE$}",
+        "{name} refused {what}: {:.MAX_MESSAGE$}",
         marks.refusal()?.message
     ))
 }
@@ -78,9 +78,11 @@ impl Owners {
     /// Takes note of a hidden object of `resource`.
     pub(super) async fn observe(&self, resource: &str, object: &Manifest) {
         self.seen_pending.insert(object.uid().to_owned(), ()).await;
-        if let (Some(owner), Some(refusal)) = (object.controller_uid(), refusal_of(object)) {
+        if let (Some(owner), Some(refusal)) =
+            (object.controller(), refusal_of(object, "a dependent"))
+        {
             self.refusals
-                .entry((owner, resource.to_owned()))
+                .entry((owner.uid.into_owned(), resource.to_owned()))
                 .or_insert(refusal)
                 .await;
         }
@@ -89,20 +91,26 @@ impl Owners {
     /// Why the owner of the new `object` of `resource` must back off, if it must.
     pub async fn recent_refusal(&self, resource: &str, object: &Manifest) -> Option<String> {
         self.refusals
-            .get(&(object.controller_uid()?, resource.to_owned()))
+            .get(&(object.controller()?.uid.into_owned(), resource.to_owned()))
             .await
     }
 
-    /// The refused object is gone in a moment, so `kubectl describe` shows the cause on its owner.
-    pub(super) async fn report_refusal(upstream: &Upstream, namespace: &str, object: &Manifest) {
-        if let (Some(owner), Some(refusal)) = (object.controller(), refusal_of(object)) {
-            let owner = Live(json!({
-                "apiVersion": owner["apiVersion"], "kind": owner["kind"],
-                "metadata": {"namespace": namespace, "name": owner["name"], "uid": owner["uid"]},
-            }));
-            Api(upstream)
-                .record_event(&owner, "InitializerRefused", &refusal, "")
-                .await;
+    /// Records why `object` was deleted. It is gone, so `kubectl describe` shows that on its owner.
+    pub(super) async fn report_refusal(upstream: &Upstream, object: &Value) {
+        let (refused, manifest) = (Live(object.clone()), Manifest::Json(object.clone()));
+        let (about, what) = match manifest.controller() {
+            Some(owner) => {
+                let namespace = refused.meta("namespace");
+                let owner = Live(json!({
+                    "apiVersion": owner.api_version, "kind": owner.kind,
+                    "metadata": {"namespace": namespace, "name": owner.name, "uid": owner.uid},
+                }));
+                (owner, "a dependent")
+            }
+            None => (refused, "it"),
+        };
+        if let Some(refusal) = refusal_of(&manifest, what) {
+            (Api(upstream).record_event(&about, "InitializerRefused", &refusal, "")).await;
         }
     }
 
@@ -117,8 +125,8 @@ impl Owners {
         let Some(reference) = dependent.controller() else {
             return Ok(false);
         };
-        let [api_version, kind, name, uid] =
-            ["apiVersion", "kind", "name", "uid"].map(|key| reference[key].as_str().unwrap_or(""));
+        let (api_version, kind) = (&*reference.api_version, &*reference.kind);
+        let (name, uid) = (&*reference.name, &*reference.uid);
         let is_copied = is_revision(resource) && inherits_marks(dependent);
         if matches!(name, "" | "." | "..") || (!is_copied && self.released.get(uid).await.is_some())
         {

@@ -13,7 +13,7 @@ use crate::controllers::api::Api;
 use crate::controllers::{ControllerError, Result};
 
 /// Changes `namespace` and `entry` only if it succeeds. A lookup is authorized for `caller`; with
-/// none, one that requires a verb keeps to its earlier match, unless the profile adopts.
+/// none, one that requires a verb keeps to its earlier match.
 pub async fn stamp(
     upstream: &Upstream,
     profile: &Profile,
@@ -32,7 +32,7 @@ pub async fn stamp(
             .lookups
             .get(variable)
             .filter(|pin| pin.equals == equals);
-        let found = find(Api(upstream), profile, lookup, &equals, pin, caller).await?;
+        let found = find(Api(upstream), lookup, &equals, pin, caller).await?;
         let found = found.map_err(refuse)?;
         bindings.bind(variable, &found.0);
         let found = found.key();
@@ -49,7 +49,6 @@ pub async fn stamp(
 
 async fn find(
     api: Api<'_>,
-    profile: &Profile,
     lookup: &Lookup,
     equals: &str,
     pin: Option<&LookupResult>,
@@ -71,7 +70,7 @@ async fn find(
     };
     let may_list = match (caller, &lookup.require_verb) {
         (Some((authorizer, caller)), _) => authorizer.allows(caller, &list).await?,
-        (None, Some(verb)) if !profile.adopt => {
+        (None, Some(verb)) => {
             return Ok(Err(Unmet(format!(
                 "nobody was seen to hold {} on a match for {equals:?}; label the namespace \
                  through kubeveil",

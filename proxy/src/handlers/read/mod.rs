@@ -12,10 +12,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use http::Response;
-use http::header::USER_AGENT;
 use kubeveil_cache::Snapshot;
 use kubeveil_cache::selector::{BadSelector, Selector, parse_labels};
-use kubeveil_filters::{Plan, Status};
+use kubeveil_filters::{CONTROLLER_MANAGER, Plan, Status};
 
 pub use costly::CostlyWork;
 pub(super) use forwarded::VERSION_AND_PAGING;
@@ -23,14 +22,14 @@ pub(super) use forwarded::VERSION_AND_PAGING;
 use self::options::{Version, VersionAndPaging};
 use super::error::{ApiError, Result};
 use super::{Audit, RequestContext};
-use crate::auth::Attributes;
+use crate::auth::{Attributes, fingerprint};
 use crate::base::body::Body;
 use crate::base::cache_status::{Bypass, Source};
 use crate::base::metrics::Metrics;
 use crate::base::request::Verb;
 use crate::base::rules::CurrentRules;
 use crate::base::shutdown::Shutdown;
-use crate::cacher::{Cacher, InFlight, NamespaceWatch, Namespaces};
+use crate::cacher::{Cacher, Client, InFlight, NamespaceWatch, Namespaces, Seen};
 use crate::render::{GzipArgs, compress};
 
 pub struct ReadHandler {
@@ -125,21 +124,16 @@ pub async fn plan(request: &RequestContext) -> Result<Plan> {
     Ok(plan)
 }
 
+/// Nothing here needs verifying: whoever may list may ask to see these objects anyway.
 async fn sees_uninitialized(request: &RequestContext) -> bool {
-    let viewers = || request.rules.viewers(request.resource());
-    if request.query.is_true("includeUninitialized") || viewers().next().is_none() {
-        return request.query.is_true("includeUninitialized");
-    }
-    // The name need not be verified: whoever may list may ask to see these objects anyway.
-    let name = Box::pin(request.authorizer.user_name(&request.caller)).await;
-    // If the apiserver will not name the caller, the read must still work, and must not hide pods
-    // from the controller manager.
-    let agent = request.head.headers.get(USER_AGENT);
-    let by_agent = agent.filter(|it| it.as_bytes().starts_with(b"kube-controller-manager/"));
-    let name = name
-        .as_deref()
-        .or(by_agent.map(|_| "system:kube-controller-manager"));
-    viewers().any(|viewer| name == Some(viewer))
+    let header = |name| (request.head.headers.get(name)).map_or(&[][..], |it| it.as_bytes());
+    let is_viewer = |name: &str| (request.rules.viewers(request.resource())).any(|it| it == name);
+    request.query.is_true("includeUninitialized")
+        // It deletes what it lists, and a deletecollection takes pending objects too.
+        || header("kubectl-command") == b"kubectl delete"
+        // Its controllers may each have a ServiceAccount of their own.
+        || (header("user-agent").starts_with(b"kube-controller-manager/") && is_viewer(CONTROLLER_MANAGER))
+        || (Box::pin(request.authorizer.user_name(&request.caller)).await).is_some_and(|it| is_viewer(&it))
 }
 
 impl<'a> Read<'a> {
@@ -156,14 +150,9 @@ impl<'a> Read<'a> {
 
     /// A watch that resumes from before a change of the rules has seen other labels.
     fn check_rules_since(&self, version: u64) -> Result<()> {
-        match self
-            .handler
-            .rules
-            .relabelled_at
-            .get(self.request.resource())
-        {
-            Some(changed) if version < *changed => Err(rules_changed().into()),
-            _ => Ok(()),
+        match (self.handler.rules).have_changed_since(self.request.resource(), version) {
+            true => Err(rules_changed().into()),
+            false => Ok(()),
         }
     }
 
@@ -178,7 +167,8 @@ impl<'a> Read<'a> {
         {
             self.check_rules_since(version)?;
             let scope = (self.plan.selector(&self.request.info.namespace, Vec::new())).namespaces;
-            let watch = Box::pin(self.watch_namespaces(scope.as_deref(), version)).await?;
+            let watch =
+                Box::pin(self.watch_namespaces(scope.as_deref(), Seen::Resumed(version))).await?;
             watch.map_or(Ok(()), |mut it| it.check(view))?;
         }
         Ok(())
@@ -192,18 +182,76 @@ impl<'a> Read<'a> {
         &self.handler.cacher
     }
 
-    /// The namespaces with every change up to `version` or, for `None`, up to now.
-    async fn namespaces(&self, version: Option<u64>) -> Result<Namespaces> {
-        let namespace = &self.request.info.namespace;
-        Ok(Namespaces::reaching(self.cacher(), &self.plan, namespace, version).await?)
+    /// The namespaces with every change up to `version` of the resource or, for `None`, up to now.
+    async fn namespaces(&self, mut version: Option<u64>) -> Result<Namespaces> {
+        let info = &self.request.info;
+        if version.is_some()
+            && self.plan.overlay().reads_namespaces()
+            && !self.cacher().shares_versions(&info.resource).await
+        {
+            version = None;
+        }
+        Ok(Namespaces::reaching(self.cacher(), &self.plan, &info.namespace, version).await?)
     }
 
+    /// `None` unless labels derive from the namespaces.
     async fn watch_namespaces(
         &self,
         scope: Option<&[String]>,
-        version: u64,
+        seen: Seen,
     ) -> Result<Option<Box<NamespaceWatch>>> {
-        Ok(NamespaceWatch::start(self.cacher(), &self.plan, scope, version).await?)
+        if !self.plan.overlay().reads_namespaces() {
+            return Ok(None);
+        }
+        let reader = (self.client(), &self.request.info.resource);
+        Ok(Some(
+            NamespaceWatch::start(self.cacher(), &self.plan, reader, scope, seen).await?,
+        ))
+    }
+
+    /// The same for a list and for the watches that follow it.
+    fn client(&self) -> Client {
+        let (request, info) = (self.request, &self.request.info);
+        let selectors =
+            ["labelSelector", "fieldSelector", "shardSelector"].map(|it| request.query.text(it));
+        let place = [request.resource(), &info.namespace];
+        let texts = place.into_iter().chain(selectors.iter().map(|it| &**it));
+        fingerprint(
+            texts
+                .map(str::as_bytes)
+                .chain([&request.caller.identity[..]]),
+        )
+    }
+
+    /// What to call with the version of a list that has the labels of `namespaces`, so that a watch
+    /// from there is accepted. An exact version may be an old one, and says nothing of the present.
+    fn on_listed(&self, namespaces: &Namespaces) -> impl Fn(u64) + Send + Sync + use<> {
+        let is_recent = matches!(self.version(), Some(Version::Fresh | Version::AtLeast(_)));
+        let listed = (is_recent && self.plan.derives()).then(|| {
+            let client = self
+                .plan
+                .overlay()
+                .reads_namespaces()
+                .then(|| self.client());
+            let (request, handler) = (self.request, self.handler.clone());
+            (
+                handler,
+                request.rules.clone(),
+                request.resource().to_owned(),
+                client,
+            )
+        });
+        let known = namespaces.version();
+        move |version| {
+            if let Some((handler, rules, resource, client)) = &listed {
+                if handler.rules.have_changed_since(resource, version) {
+                    handler.rules.date(rules, resource, version);
+                }
+                if let Some(client) = client {
+                    handler.cacher.note_told(*client, version, known);
+                }
+            }
+        }
     }
 
     fn accepts_gzip(&self) -> bool {

@@ -5,7 +5,7 @@
 
 use http::Method;
 use kubeveil_filters::initializers::{
-    carries_marks, drop_inherited_marks, own_list, record_opt_out, take_opt_out,
+    carries_marks, drop_inherited_marks, mark_new, own_list, record_opt_out, take_opt_out,
 };
 use kubeveil_filters::{Manifest, Rules, Status, profiles};
 use serde_json::{Value, json};
@@ -47,23 +47,8 @@ impl WebhookHandler {
             &self.initializers.owners,
         );
         let resource = resource.name();
-        if owners
-            .is_pending(
-                &self.upstream,
-                &rules,
-                (resource, &request.namespace),
-                object,
-            )
-            .await?
-        {
-            let owner = object.controller().unwrap_or(&Value::Null);
-            let why = format!(
-                "its owner, the {} {}, is not initialized",
-                owner["kind"].as_str().unwrap_or(""),
-                owner["name"]
-            );
-            return refuse(Status::forbidden(resource, object.name(), &why));
-        }
+        let place = (resource, request.namespace.as_str());
+        new_object::check_owner(&self.initializers, &rules, place, object).await?;
         if !rules.of(resource).has_initializers() {
             return Ok(());
         }
@@ -78,7 +63,7 @@ impl WebhookHandler {
                 self.metrics.count_filter("initializers", "marked");
             }
         }
-        new_object::mark(&self.upstream, resource, object, pending)
+        Ok(mark_new(object, pending, resource == "pods")?)
     }
 
     /// The initializers that `object` is to wait for.

@@ -1,4 +1,4 @@
-//! A deletecollection whose selector has terms that the apiserver cannot evaluate.
+//! A deletecollection with a derived selector or a shard, which the apiserver cannot evaluate.
 //!
 //! It becomes one deletecollection for each object that the same list shows. So it takes exactly
 //! the caller's right to delete the collection, and the apiserver applies the options.
@@ -12,7 +12,7 @@ use kubeveil_cache::selector::BadSelector;
 use kubeveil_cache::wire::{Encoding, ListMeta};
 
 use crate::base::body::Body;
-use crate::base::request::{Query, name_selector};
+use crate::base::request::{Query, Shard, name_selector};
 use crate::cacher::{Cacher, Namespaces};
 use crate::client::{Reply, UpstreamRequest};
 use crate::handlers::context::RequestContext;
@@ -32,15 +32,22 @@ const OF_LIST: [&str; 5] = [
 ];
 
 /// `None` if the apiserver can do it alone.
-pub(super) async fn by_derived_terms(
+pub(super) async fn one_by_one(
     cacher: &Arc<Cacher>,
     request: &RequestContext,
     body: &Bytes,
 ) -> Result<Option<Response<Body>>> {
+    let has_shard = !request.query.text("shardSelector").is_empty();
+    if has_shard && Shard::of(&request.info, &request.query).is_none() {
+        // An apiserver that ignores it would delete everything.
+        return Err(ApiError::Unsupported("read this shardSelector"));
+    }
     let plan = match read::plan(request).await {
-        Ok(plan) if !plan.has_derived_terms() => return Ok(None),
+        Ok(plan) if !plan.has_derived_terms() && !has_shard => return Ok(None),
         // What kubeveil cannot read may go upstream only if no derived key can be in it.
-        Err(ApiError::Selector(BadSelector::Syntax(_))) if !may_name_derived_key(request) => {
+        Err(ApiError::Selector(BadSelector::Syntax(_)))
+            if !has_shard && !may_name_derived_key(request) =>
+        {
             return Ok(None);
         }
         plan => plan?,
@@ -62,13 +69,7 @@ pub(super) async fn by_derived_terms(
     );
     let listed = request.look_up(outgoing).await?.success()?;
     let list = listed.list()?;
-    let namespaces = Namespaces::reaching(
-        cacher,
-        &plan,
-        &request.info.namespace,
-        Some(list.meta.version),
-    )
-    .await?;
+    let namespaces = Namespaces::reaching(cacher, &plan, &request.info.namespace, None).await?;
     let mut names = Vec::new();
     for item in &list.items {
         let object = filter.ingest(Encoding::Json, item)?;

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kubeveil_cache::Object;
-use kubeveil_filters::config::Name;
 use kubeveil_filters::lifecycle::{
     Phase, is_created_by_put, refuse_create, refuse_delete, refuse_update,
 };
@@ -18,7 +17,7 @@ use super::{WriteRequest, provision};
 use crate::auth::Attributes;
 use crate::base::request::Verb;
 
-use crate::client::ClientError;
+use crate::client::{ClientError, Reply};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
 
@@ -65,14 +64,19 @@ fn may_create(write: &WriteRequest<'_>) -> bool {
 
 async fn admit_delete(write: &WriteRequest<'_>) -> Result<()> {
     let request = write.request;
-    let (info, deleted) = (&request.info, &write.handler.deleted_namespaces.0);
-    // Anyone can get this far, with a name as long as a URL.
-    if Name::is_legal(&info.name) {
-        deleted.insert(info.name.clone(), ()).await;
-    }
+    let info = &request.info;
     match refuse_delete(&info.name).filter(|_| info.subresource.is_empty()) {
         Some(status) if is_authorized(request).await? => refuse(status),
         _ => Ok(()),
+    }
+}
+
+/// Must come before the client learns that its namespace is being deleted.
+pub(super) async fn note_delete(write: &WriteRequest<'_>, reply: &Reply) {
+    let (request, deleted) = (write.request, &write.handler.deleted_namespaces.0);
+    let is_delete = request.info.verb == Verb::Delete && request.resource() == "namespaces";
+    if is_delete && reply.status.is_success() {
+        deleted.insert(request.info.name.clone(), ()).await;
     }
 }
 

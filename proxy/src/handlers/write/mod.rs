@@ -27,7 +27,6 @@ pub use lifecycle::RecentDeletes;
 use super::RequestContext;
 use super::error::{ApiError, Result};
 use crate::base::body::Body;
-use crate::base::high_water::Shown;
 use crate::base::metrics::Metrics;
 use crate::base::request::Verb;
 use crate::base::shutdown::Shutdown;
@@ -71,6 +70,7 @@ async fn attempt(write: &mut WriteRequest<'_>) -> Result<Reply> {
     };
     write.report_duplicates().await?;
     let reply = write.send().await?;
+    lifecycle::note_delete(write, &reply).await;
     initializers::await_release(write, follow_up, reply).await
 }
 
@@ -84,21 +84,26 @@ impl WriteHandler {
         let may_be_large = hyper::body::Body::size_hint(&body)
             .upper()
             .is_none_or(|it| it > MAX_BODY as u64);
-        if may_be_large && self.is_aggregated_without_rules(request).await {
+        // A deletecollection must have its selector read, whatever its body.
+        if may_be_large
+            && request.info.verb != Verb::DeleteCollection
+            && self.is_aggregated_without_rules(request).await
+        {
             return Box::pin(self.stream(request, body)).await;
         }
         let (body, _charge) = self.writers.read_body(request, body).await?;
         if request.info.verb == Verb::DeleteCollection
             && let Some(response) =
-                delete_collection::by_derived_terms(&self.cacher, request, &body).await?
+                delete_collection::one_by_one(&self.cacher, request, &body).await?
         {
             return Ok(response);
         }
         let plan = Plan::unselective(request.resource_rules());
-        let shows_rules =
-            request.info.carries_object() && (plan.derives() || plan.rules().has_initializers());
+        let has_rules = plan.derives() || plan.rules().has_initializers();
+        let is_filtered =
+            request.info.carries_object() && (has_rules || request.accept.drops_managed_fields());
         // Before the write: once that has happened, nothing may keep its reply from the client.
-        let negotiated = shows_rules.then(|| request.negotiate(&plan)).transpose()?;
+        let negotiated = is_filtered.then(|| request.negotiate(&plan)).transpose()?;
         let read_namespace = || Namespaces::one(&self.cacher, &plan, &request.info.namespace, true);
         let mut namespaces = read_namespace().await?;
 
@@ -140,10 +145,7 @@ impl WriteHandler {
         if lifecycle::admit(&mut write).await? {
             lifecycle::freeze(&mut write).await?;
         }
-        let response = request.forward(body).await;
-        // A proxy that may not list APIServices cannot tell a custom resource from such an API.
-        request.record_shown(Shown::Unknown);
-        response
+        request.forward(body).await
     }
 
     /// Starts over when a write that a filter tied to one version loses to another write. A

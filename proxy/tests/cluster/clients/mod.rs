@@ -3,6 +3,6 @@
 mod commands;
 mod kubelet;
 mod pitfalls;
-mod saved_files;
+pub mod saved_files;
 mod streams;
 mod workday;

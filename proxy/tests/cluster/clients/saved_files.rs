@@ -2,6 +2,12 @@
 
 use crate::support::*;
 
+/// As PowerShell's `>` writes it.
+pub fn utf_16(text: &str) -> Vec<u8> {
+    let marked = format!("\u{feff}{text}");
+    marked.encode_utf16().flat_map(u16::to_le_bytes).collect()
+}
+
 /// `yaml` in each way of saving it.
 fn savings(yaml: &str) -> Vec<(&'static str, Vec<u8>)> {
     let json: Value = serde_saphyr::from_str(yaml).unwrap();
@@ -9,6 +15,7 @@ fn savings(yaml: &str) -> Vec<(&'static str, Vec<u8>)> {
     vec![
         ("CRLF", yaml.replace('\n', "\r\n").into()),
         ("a byte-order mark", format!("\u{feff}{yaml}").into()),
+        ("UTF-16", utf_16(yaml)),
         ("comments", commented.into()),
         ("a closing separator", format!("{yaml}---\n").into()),
         (
@@ -71,7 +78,16 @@ async fn an_empty_configuration_is_valid_and_an_ambiguous_one_is_explained() {
         let file = scratch.write("config.yaml", content).unwrap();
         kubeveil(&["check", "--config", file.to_str().unwrap()]).await
     };
-    for empty in ["", "\u{feff}", "# nothing yet\n", "---\n", "{}"] {
+    let commented_out =
+        "cache:\n  # maxMemory: 1Gi\ninitializers:\n  # - name: a\nnamespaces:\n  profiles:\n";
+    for empty in [
+        "",
+        "\u{feff}",
+        "# nothing yet\n",
+        "---\n",
+        "{}",
+        commented_out,
+    ] {
         check(empty.as_bytes()).await.ok();
     }
     for (content, cause) in [
@@ -86,6 +102,14 @@ async fn an_empty_configuration_is_valid_and_an_ambiguous_one_is_explained() {
             "line 2 has a no-break space",
         ),
         (b"# Zo\xeb\ncache: {}\n", "UTF-8"),
+        (
+            "derivedLabels: [{resources: [pods], key: k, field: “spec.nodeName”}]".as_bytes(),
+            "quotes",
+        ),
+        (
+            "showUninitializedTo: [{resources: [pods], user: “ann”}]".as_bytes(),
+            "quotes",
+        ),
     ] {
         let message = check(content).await.failed();
         assert!(

@@ -4,6 +4,9 @@ use crate::support::*;
 
 async fn proxy_as(user: &Caller, tap: &Tap) -> Veil<'static> {
     let cluster = cluster().await;
+    // Without this, it caches no custom resource.
+    let rules = [rule("list watch", "apiservices.apiregistration.k8s.io")];
+    cluster.grant("User", &user.name, None, &rules).await;
     let kubeconfig = cluster
         .plane
         .write_kubeconfig(tap.endpoint(), &user.credential);

@@ -3,6 +3,7 @@ mod guards;
 mod informers;
 mod relabels;
 mod reload;
+mod restarts;
 mod sources;
 mod templates;
 mod writes;
@@ -18,6 +19,7 @@ on_both_paths!(
     objects_enter_and_leave_a_watch_on_a_derived_label,
     a_derived_label_is_not_stored,
     a_custom_resource_derives_from_any_scalar,
+    a_negative_number_is_less_than_any_bound,
 );
 
 /// Pods `a` on node `n1`, `b` on `n2` and `c` on none, behind a proxy that labels them so.
@@ -215,4 +217,32 @@ async fn a_deletecollection_on_a_derived_label_spares_what_does_not_match() {
     let delete = Request::delete(ns.pods()).labels(format!("{NODE}!=n1"));
     assert_eq!(proxy.names(delete).await, ["b", "c"]);
     assert_eq!(cluster.names(ns.pods()).await, ["a"]);
+}
+
+async fn a_negative_number_is_less_than_any_bound(source: Source) {
+    let widgets = Widgets::create(4, 10).await;
+    for (name, priority) in [
+        ("w0", json!(-10)),
+        ("w1", json!(0)),
+        ("w2", json!(10)),
+        ("w3", json!("-x")),
+    ] {
+        widgets
+            .patch(name, json!({}).with("spec.priority", priority))
+            .await;
+    }
+    let rule =
+        json!({"resources": [widgets.crd.resource], "key": "priority", "field": "spec.priority"});
+    let proxy = proxy_for(
+        source,
+        &widgets.crd.resource,
+        json!({"derivedLabels": [rule]}),
+    )
+    .await;
+    for key in ["field.kubeveil.io/spec.priority", "priority"] {
+        for (comparison, expected) in [("<1", &["w0", "w1"][..]), (">1", &["w2"])] {
+            let list = widgets.list().at("0").labels(format!("{key}{comparison}"));
+            proxy.lists(list, source, expected).await;
+        }
+    }
 }

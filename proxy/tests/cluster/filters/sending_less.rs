@@ -8,7 +8,8 @@ const HALF: u128 = 1 << 63;
 
 on_both_paths!(
     managed_fields_are_dropped_and_nothing_else,
-    shards_divide_the_objects_by_uid
+    shards_divide_the_objects_by_uid,
+    unknown_targets_of_drop_are_ignored_and_the_reply_to_a_write_drops_too,
 );
 
 fn has_managed_fields(bytes: &[u8]) -> bool {
@@ -52,6 +53,43 @@ async fn managed_fields_are_dropped_and_nothing_else(source: Source) {
             .unwrap();
         assert!(!has_managed_fields(&added) && memchr::memmem::find(&added, b"web").is_some());
     }
+}
+
+async fn unknown_targets_of_drop_are_ignored_and_the_reply_to_a_write_drops_too(source: Source) {
+    let (cluster, proxy) = (cluster().await, proxy_for(source, "pods", json!({})).await);
+    let (ns, accept) = (cluster.namespace().await, format!("{JSON}{DROP}+spec"));
+    let created = proxy
+        .send(Request::post(ns.pods(), &pod("a")).accept(&accept))
+        .await;
+    let list = Request::get(ns.pods())
+        .at("0")
+        .labels("field.kubeveil.io/status.phase=Pending");
+    let listed = proxy.lists(list.accept(&accept), source, &["a"]).await;
+    for reply in [created, listed] {
+        assert!(
+            !has_managed_fields(&reply.body) && reply.text().contains("containers"),
+            "{reply:?}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_deletecollection_removes_only_its_shard() {
+    let (cluster, proxy) = shared().await;
+    let (ns, mut shards) = (cluster.namespace().await, [Vec::new(), Vec::new()]);
+    while shards.iter().any(|it| it.len() < 3) {
+        let name = format!("map-{:03}", shards[0].len() + shards[1].len());
+        shards[shard_of(&cluster.create(ns.config_maps(), config_map(&name)).await)].push(name);
+    }
+    let delete =
+        |selector: &str| Request::delete(ns.config_maps()).query("shardSelector", selector);
+    assert_eq!(proxy.send(delete("shardRange(half)")).await.status, 400);
+    let half = format!(
+        "shardRange(object.metadata.uid, '0x{:016x}', '0x{HALF:016x}')",
+        0
+    );
+    assert_eq!(proxy.names(delete(&half)).await, shards[0]);
+    assert_eq!(cluster.names(ns.config_maps()).await, shards[1]);
 }
 
 fn shard_of(object: &Value) -> usize {

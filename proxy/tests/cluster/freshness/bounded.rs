@@ -170,6 +170,35 @@ async fn a_write_whose_client_gave_up_is_seen_whenever_it_lands() {
 }
 
 #[tokio::test]
+async fn a_write_that_times_out_changes_nobody_elses_reads() {
+    let widgets = Widgets::create(1, 10).await;
+    let (cluster, path) = (widgets.cluster, widgets.path() + "/w0");
+    let (_tap, proxy) = stalled("widgets", &widgets.list()).await;
+    let writer = cluster
+        .user_with(
+            Some(&widgets.ns),
+            &[rule("patch list", &widgets.crd.resource)],
+        )
+        .await;
+    let hasty = Request::merge_patch(path, &json!({})).query("timeout", "1ns");
+    for caller in [&Credential::Anonymous, &writer.credential] {
+        proxy.called_by(caller).answers(&hasty, 504).await;
+        assert_eq!(
+            proxy.send(widgets.list()).await.header("cache-status"),
+            BOUNDED
+        );
+    }
+    let own = proxy
+        .called_by(&writer.credential)
+        .send(widgets.list())
+        .await;
+    assert!(
+        own.status == 200 && own.header("cache-status") != BOUNDED,
+        "{own:?}"
+    );
+}
+
+#[tokio::test]
 async fn pings_keep_a_quiet_store_in_use_and_a_silent_feed_does_not() {
     let widgets = Widgets::create(1, 10).await;
     let relay = Relay::to(widgets.cluster.plane.apiserver().endpoint()).await;

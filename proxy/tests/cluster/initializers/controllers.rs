@@ -29,6 +29,8 @@ async fn the_controller_manager_works_with_pending_objects() {
         a_job_completes(&cluster, &proxy, namespace("pods").await),
         a_deleted_namespace_leaves_nothing(&cluster, &proxy, namespace("others").await),
         hidden_dependents_go_in_the_end(&cluster, &proxy, namespace("others").await),
+        an_orphaned_dependent_survives_its_release(&cluster, &proxy, namespace("others").await),
+        a_quota_counts_hidden_config_maps(&cluster, &proxy, namespace("others").await),
     );
 }
 
@@ -151,17 +153,54 @@ async fn a_deleted_namespace_leaves_nothing(cluster: &Cluster, proxy: &Api, ns: 
     assert!(cluster.names(ns.config_maps()).await.is_empty());
 }
 
+fn owned_by(owner: &Value, name: &str) -> Value {
+    let uid = &owner["metadata"]["uid"];
+    let owners =
+        json!([{"apiVersion": "v1", "kind": "ConfigMap", "name": owner.name(), "uid": uid}]);
+    config_map(name).with("metadata.ownerReferences", owners)
+}
+
+async fn an_orphaned_dependent_survives_its_release(cluster: &Cluster, proxy: &Api, ns: Namespace) {
+    let owner = cluster.create(ns.config_maps(), config_map("owner")).await;
+    let dependent = create_pending(proxy, ns.config_maps(), owned_by(&owner, "orphan")).await;
+    let path = ns.path("configmaps/owner");
+    proxy
+        .json(Request::delete(&path).query("propagationPolicy", "Orphan"))
+        .await;
+    cluster.answers(path, 404).await;
+    let released = proxy.patch(&dependent, list("")).await;
+    assert!(
+        released["metadata"]["ownerReferences"].is_null(),
+        "{released}"
+    );
+}
+
+async fn a_quota_counts_hidden_config_maps(cluster: &Cluster, proxy: &Api, ns: Namespace) {
+    for name in ["a", "b"] {
+        create_pending(proxy, ns.config_maps(), config_map(name)).await;
+    }
+    cluster
+        .create(
+            ns.path("resourcequotas"),
+            named("two").with("spec.hard.configmaps", "2"),
+        )
+        .await;
+    shows(
+        cluster,
+        &ns.path("resourcequotas/two"),
+        "/status/used/configmaps",
+        json!("2"),
+    )
+    .await;
+    let third = aware(Request::post(ns.config_maps(), &config_map("c"))).query("dryRun", "All");
+    proxy.answers(third, 403).await;
+}
+
 async fn hidden_dependents_go_in_the_end(cluster: &Cluster, proxy: &Api, ns: Namespace) {
-    let owned_by = |owner: &Value, name: &str| {
-        let uid = &owner["metadata"]["uid"];
-        let owners =
-            json!([{"apiVersion": "v1", "kind": "ConfigMap", "name": owner.name(), "uid": uid}]);
-        config_map(name).with("metadata.ownerReferences", owners)
-    };
     let owner = cluster.create(ns.config_maps(), config_map("owner")).await;
     let dependent = create_pending(proxy, ns.config_maps(), owned_by(&owner, "hidden")).await;
     proxy.delete(ns.path("configmaps/owner")).await;
-    proxy.patch(&dependent, list("")).await;
+    cluster.answers(dependent, 404).await;
 
     let owner = create_pending(proxy, ns.config_maps(), config_map("hidden-owner")).await;
     let foreground = Request::delete(&owner).query("propagationPolicy", "Foreground");

@@ -3,6 +3,7 @@
 mod bodies;
 mod controllers;
 mod creates;
+mod defaults;
 mod marking;
 mod pods;
 mod reconciliation;

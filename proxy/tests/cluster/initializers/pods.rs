@@ -10,15 +10,8 @@ fn gates(pod: &Value) -> Vec<&str> {
     gates.map(|gate| gate["name"].as_str().unwrap()).collect()
 }
 
-pub(super) fn has_gates() -> bool {
-    Binaries::default().version().unwrap() >= [1, 27, 0]
-}
-
 #[tokio::test]
 async fn a_pod_is_gated_until_any_kind_of_write_releases_it() {
-    if !has_gates() {
-        return;
-    }
     let (cluster, proxy, ns) = setup().await;
     let releases: [fn(&str, Value) -> Request; 5] = [
         |path, pod| Request::put(path, &pod.annotated(PENDING, "")),
@@ -74,9 +67,6 @@ async fn a_pod_that_names_a_node_is_hidden_without_a_gate() {
 
 #[tokio::test]
 async fn a_gated_pod_takes_an_image_and_a_node_selector_but_no_container_and_no_binding() {
-    if !has_gates() {
-        return;
-    }
     let (_, proxy, ns) = setup().await;
     let path = create_pending(proxy, ns.pods(), pod("x")).await;
     let container =

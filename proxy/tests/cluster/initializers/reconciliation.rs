@@ -140,6 +140,18 @@ async fn deleting_a_collection_takes_hidden_objects_and_at_once_shows_what_remai
 }
 
 #[tokio::test]
+async fn kubectl_delete_all_takes_hidden_objects() {
+    let (cluster, proxy, ns) = setup().await;
+    create_pending(proxy, ns.config_maps(), config_map("x")).await;
+    proxy
+        .kubectl()
+        .run(format!("delete configmaps --all -n {}", ns.name))
+        .await
+        .ok();
+    assert_eq!(cluster.names(ns.config_maps()).await, [""; 0]);
+}
+
+#[tokio::test]
 async fn a_pending_namespace_is_hidden_but_usable() {
     let cluster = cluster().await;
     let proxy = cluster
@@ -200,4 +212,66 @@ async fn a_right_to_patch_deletes_nothing_that_was_not_born_pending() {
     cluster.patch(&path, fail).await;
     cluster.answers(path, 404).await;
     assert_eq!(cluster.names(crd.within(&ns)).await.len(), 3);
+}
+
+async fn has_event(cluster: &Cluster, ns: &Namespace, name: &str, words: &str) {
+    let events = Request::get(ns.path("events")).fields(format!("involvedObject.name={name}"));
+    eventually(words, async || {
+        same(cluster.send(&events).await.text().contains(words), true)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn an_object_with_no_owner_gets_an_event_when_a_time_out_deletes_it() {
+    let cluster = cluster().await;
+    let (crd, ns) = (cluster.crd().await, cluster.namespace().await);
+    let _proxy = cluster.proxy(timed(&crd, "1h", "100ms")).await;
+    let object = crd
+        .object("slow")
+        .labelled(MARK, "true")
+        .annotated(PENDING, B);
+    cluster.create(crd.within(&ns), object).await;
+    has_event(
+        cluster,
+        &ns,
+        "slow",
+        "b.example.com did not finish within 100ms",
+    )
+    .await;
+    assert_eq!(cluster.names(crd.within(&ns)).await, [""; 0]);
+}
+
+#[tokio::test]
+async fn nothing_is_deleted_whose_history_has_been_compacted() {
+    let cluster = Cluster::private(&["--watch-cache=false"]).await;
+    let ns = cluster.namespace().await;
+    for (name, marks) in [
+        ("timed-out", list(A)),
+        ("refused", list(A).annotated(FAILURE, "no")),
+    ] {
+        cluster.create(ns.config_maps(), config_map(name)).await;
+        cluster
+            .patch(
+                format!("{}/{name}", ns.config_maps()),
+                marks.labelled(MARK, "true"),
+            )
+            .await;
+    }
+    let now = cluster.namespace_from(named("later")).await;
+    let compaction =
+        json!({"revision": cluster.json(now.itself()).await.version(), "physical": true});
+    let etcd = Api::new(cluster.plane.etcd().endpoint(), &Credential::Anonymous);
+    etcd.create("/v3/kv/compaction", compaction).await;
+
+    let rule = json!({"name": A, "resources": ["configmaps"], "timeout": "100ms"});
+    let proxy = cluster.proxy(json!({"initializers": [rule]})).await;
+    proxy.lists(ns.config_maps(), Either, &["timed-out"]).await;
+    for name in ["timed-out", "refused"] {
+        has_event(&cluster, &ns, name, "does not delete it").await;
+    }
+    assert_eq!(
+        cluster.names(ns.config_maps()).await,
+        ["refused", "timed-out"]
+    );
 }

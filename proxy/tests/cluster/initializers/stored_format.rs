@@ -1,6 +1,5 @@
 //! Format 1 of the marks. These literals are in users' clusters, so they never change.
 
-use super::pods::has_gates;
 use super::*;
 
 #[tokio::test]
@@ -26,9 +25,7 @@ async fn marks_of_format_1_are_read() {
     })
     .await;
     assert_eq!(proxy.names(ns.pods()).await, [""; 0]);
-    if has_gates() {
-        assert_eq!(shown["spec"]["schedulingGates"], gates);
-    }
+    assert_eq!(shown["spec"]["schedulingGates"], gates);
     let released = proxy.patch(&path, field(&[])).await;
     assert_eq!(waits_for(&released), None);
 

@@ -53,12 +53,12 @@ async fn pending_objects_are_listed_and_finished_by_hand() {
                 .contains("is not pending")
         );
         assert!(
-            command("pending pod")
+            command("pending pots")
                 .await
                 .failed()
-                .contains("no resource \"pod\"")
+                .contains("no resource \"pots\"")
         );
-        assert_eq!(command("pending pods").await.ok(), "");
+        assert_eq!(command("pending po").await.ok(), "");
         cluster.delete(&gated).await;
     }
 }

@@ -9,6 +9,8 @@ const P256: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-256";
 const P521: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-521";
 const ED25519: &str = "-newkey ed25519";
 const LOOPBACK: &str = "subjectAltName=IP:127.0.0.1";
+const REQUIRES_POLICY: &str = "policyConstraints=requireExplicitPolicy:0";
+const POLICY: &str = "certificatePolicies=1.2.3.4";
 const UID: &str = "1.3.6.1.4.1.57683.2";
 
 struct Pair {
@@ -75,6 +77,23 @@ async fn issue(
     Pair { certificate, key }
 }
 
+/// An administrator's certificate from a new intermediate of `authority`, followed by that one.
+async fn below(authority: &Pair, of_intermediate: &str, of_leaf: &str) -> Pair {
+    let extensions = format!("basicConstraints=critical,CA:TRUE\n{of_intermediate}");
+    let intermediate = issue(Some(authority), (P256, "/CN=intermediate"), &extensions, "").await;
+    let extensions = format!("extendedKeyUsage=clientAuth\n{of_leaf}");
+    let leaf = issue(
+        Some(&intermediate),
+        (P256, "/O=system:masters/CN=ann"),
+        &extensions,
+        "",
+    )
+    .await;
+    let chain = [&leaf, &intermediate].map(|it| std::fs::read(&it.certificate).unwrap());
+    std::fs::write(&leaf.certificate, chain.concat()).unwrap();
+    leaf
+}
+
 fn user_of(pair: &Pair) -> Value {
     json!({"client-certificate": pair.certificate, "client-key": pair.key})
 }
@@ -83,8 +102,14 @@ fn user_of(pair: &Pair) -> Value {
 async fn a_client_certificate_names_whom_it_names_at_the_apiserver() {
     let authority = issue(None, (P521, "/CN=clients"), "", "").await;
     let look_alike = issue(None, (P521, "/CN=clients"), "", "").await;
-    let flag = format!("--client-ca-file={}", authority.certificate.display());
-    let cluster = Cluster::private(&[&flag]).await;
+    let strict_root = issue(None, (P256, "/CN=strict"), REQUIRES_POLICY, "").await;
+    let bundle = [&authority, &strict_root].map(|it| std::fs::read(&it.certificate).unwrap());
+    let flag = format!(
+        "--client-ca-file={}",
+        cluster().await.file("ca.crt", bundle.concat()).display()
+    );
+    // The failed check for a front proxy would turn a certificate without a name into a 401.
+    let cluster = Cluster::private(&[&flag, "--requestheader-client-ca-file="]).await;
     cluster
         .grant(
             "Group",
@@ -114,6 +139,14 @@ async fn a_client_certificate_names_whom_it_names_at_the_apiserver() {
         )
         .await,
         issue(signed, (P256, admin), "basicConstraints=CA:TRUE", "").await,
+        issue(
+            signed,
+            (P256, admin),
+            "extendedKeyUsage=anyExtendedKeyUsage",
+            "",
+        )
+        .await,
+        below(&authority, &format!("{REQUIRES_POLICY}\n{POLICY}"), POLICY).await,
         talos,
     ];
     for pair in &usable {
@@ -123,6 +156,19 @@ async fn a_client_certificate_names_whom_it_names_at_the_apiserver() {
         issue(signed, (P256, "/O=system:masters"), "", "").await,
         issue(signed, (P256, "/O=system:unauthenticated/CN=ann"), "", "").await,
         issue(signed, (P256, "/CN=ann/kubeUid=1"), "", "").await,
+        issue(
+            Some(&strict_root),
+            (P256, admin),
+            "extendedKeyUsage=clientAuth",
+            "",
+        )
+        .await,
+        below(
+            &authority,
+            &format!("{REQUIRES_POLICY}\n{POLICY}"),
+            "certificatePolicies=1.2.3.5",
+        )
+        .await,
         issue(signed, (P256, "/CN=ann/kubeUid=1/kubeUid=2"), "", "").await,
     ];
     let refused = [
@@ -136,7 +182,45 @@ async fn a_client_certificate_names_whom_it_names_at_the_apiserver() {
         .await,
         issue(signed, (P256, admin), "", "-days -1").await,
         issue(signed, (P256, admin), "extendedKeyUsage=serverAuth", "").await,
+        below(&authority, REQUIRES_POLICY, "").await,
     ];
+    let nameless = issue(
+        signed,
+        (P256, "/O=system:masters"),
+        "extendedKeyUsage=clientAuth",
+        "",
+    )
+    .await;
+    // The manual lists these as differences.
+    let unsupported = [
+        below(
+            &authority,
+            "nameConstraints=critical,permitted;email:example.com",
+            "subjectAltName=email:ann@example.com",
+        )
+        .await,
+        below(&authority, "inhibitAnyPolicy=critical,0", "").await,
+    ];
+    let statuses = async |pair: &Pair| {
+        let pem = |file: &PathBuf| std::fs::read_to_string(file).unwrap();
+        let routes = proxy.called_by(&Credential::Certificate(Certificate {
+            cert_pem: pem(&pair.certificate),
+            key_pem: pem(&pair.key),
+            cert_file: pair.certificate.clone(),
+            key_file: pair.key.clone(),
+        }));
+        let list = "/api/v1/namespaces";
+        [
+            routes.direct.send(list).await,
+            routes.proxied.send(list).await,
+        ]
+        .map(|it| it.status)
+    };
+    assert_eq!(statuses(&nameless).await, [403, 403]);
+    for pair in &unsupported {
+        assert_eq!(statuses(pair).await, [200, 401]);
+    }
+
     let first_refused = usable.len() + odd.len();
     for (position, pair) in usable.iter().chain(&odd).chain(&refused).enumerate() {
         for token in [String::new(), cluster.plane.token("admin")] {

@@ -1,9 +1,11 @@
 //! The proxy takes kubeconfigs in the forms that people have.
 
 mod certificates;
+mod gateways;
 mod renewal;
 mod tunnels;
 
+use std::fmt::Display;
 use std::path::PathBuf;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -13,6 +15,7 @@ use hyper_util::rt::TokioIo;
 use kubeveil_local::Certificate;
 use tokio::net::TcpListener;
 
+use crate::clients::saved_files::utf_16;
 use crate::support::*;
 
 /// The apiserver's kubeconfig with this `user` section.
@@ -26,7 +29,7 @@ fn kubeconfig_with(cluster: &Cluster, user: Value) -> Value {
     kubeconfig
 }
 
-fn using(cluster: &Cluster, kubeconfig: &Value) -> ProxyOptions {
+fn using(cluster: &Cluster, kubeconfig: &impl Display) -> ProxyOptions {
     let kubeconfig = Some(cluster.file("kubeconfig", kubeconfig.to_string()));
     ProxyOptions {
         kubeconfig,
@@ -70,7 +73,7 @@ async fn whoami(kubectl: &Kubectl) -> Option<Value> {
 }
 
 /// A proxy with `kubeconfig`, and kubectl as that proxy's own identity.
-async fn laptop<'a>(cluster: &'a Cluster, kubeconfig: &Value) -> (Veil<'a>, Kubectl) {
+async fn laptop<'a>(cluster: &'a Cluster, kubeconfig: &impl Display) -> (Veil<'a>, Kubectl) {
     let written = cluster.plane.scratch().unique("written");
     let args = vec![format!("--write-kubeconfig={}", written.display())];
     let proxy = cluster
@@ -83,7 +86,7 @@ async fn laptop<'a>(cluster: &'a Cluster, kubeconfig: &Value) -> (Veil<'a>, Kube
 }
 
 /// The proxy is to the apiserver who kubectl is with the same file.
-async fn assert_works_as_with_kubectl(cluster: &Cluster, kubeconfig: &Value) {
+async fn assert_works_as_with_kubectl(cluster: &Cluster, kubeconfig: &impl Display) {
     let direct = cluster.kubectl_with(cluster.file("kubeconfig", kubeconfig.to_string()));
     let expected = whoami(&direct).await;
     assert!(expected.is_some(), "kubectl refuses {kubeconfig}");
@@ -153,6 +156,7 @@ async fn what_cannot_work_is_refused_at_the_start_by_name_and_once() {
             "is not installed. ask for it",
         ),
         (plugin("true", "Always"), "standard input is no terminal"),
+        (json!({"token": "two\nlines"}), "its token has a line break"),
         (
             json!({"client-certificate-data": "!"}),
             "client-certificate-data is not base64",
@@ -178,10 +182,28 @@ async fn what_cannot_work_is_refused_at_the_start_by_name_and_once() {
 async fn a_token_inline_or_in_a_file() {
     let cluster = cluster().await;
     let token = cluster.plane.token("admin");
-    let file = cluster.file("token", format!("{token}\n"));
-    for user in [json!({"token": token}), json!({"tokenFile": file})] {
+    let line = format!("{token}\n");
+    let contents = [
+        line.clone().into_bytes(),
+        format!("\u{feff}{line}").into(),
+        utf_16(&line),
+    ];
+    let files = contents.map(|it| json!({"tokenFile": cluster.file("token", it)}));
+    // A YAML block ends in a line break.
+    for user in [json!({"token": token}), json!({"token": line})]
+        .into_iter()
+        .chain(files)
+    {
         assert_serves_as(cluster, user).await;
     }
+}
+
+#[tokio::test]
+async fn the_last_of_a_repeated_key_counts_and_a_name_need_not_be_ascii() {
+    let cluster = cluster().await;
+    let user = json!({"token": cluster.plane.token("admin"), "as": "Zoë", "as-groups": ["system:masters"]});
+    let text = serde_saphyr::to_string(&kubeconfig_with(cluster, user)).unwrap();
+    assert_works_as_with_kubectl(cluster, &format!("current-context: gone\n{text}")).await;
 }
 
 #[tokio::test]

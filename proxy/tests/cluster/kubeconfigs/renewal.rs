@@ -143,6 +143,10 @@ async fn a_token_that_is_revoked_early_is_replaced_before_any_caller_sees_a_401(
 
 #[tokio::test]
 async fn an_expired_id_token_is_renewed_and_kubectl_can_go_on_with_the_file() {
+    tokio::join!(renews_id_token(|text| text.into()), renews_id_token(utf_16));
+}
+
+async fn renews_id_token(save: fn(&str) -> Vec<u8>) {
     let cluster = cluster().await;
     let (name, id_token) = cluster.service_account(&cluster.namespace().await).await;
     let (url, renewals) = (Arc::new(Mutex::new(String::new())), Arc::new(Mutex::new(0)));
@@ -171,7 +175,7 @@ async fn an_expired_id_token_is_renewed_and_kubectl_can_go_on_with_the_file() {
         }}}),
     );
     let (file, written) = (
-        cluster.file("kubeconfig", kubeconfig.to_string()),
+        cluster.file("kubeconfig", save(&kubeconfig.to_string())),
         cluster.plane.scratch().unique("written"),
     );
     let args = vec![format!("--write-kubeconfig={}", written.display())];
@@ -218,6 +222,37 @@ async fn a_plugin_is_run_again_after_its_kubeconfig_has_gone() {
     let before = plugin.runs().len();
     eventually("another run", async || {
         same(plugin.runs().len() > before, true)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_kubeconfig_that_changes_during_the_start_is_read_again() {
+    let cluster = cluster().await;
+    let (name, token) = cluster.service_account(&cluster.namespace().await).await;
+    let plugin = Plugin::new(cluster, json!({"token": cluster.plane.token("admin")}));
+    let next = cluster.file(
+        "next",
+        kubeconfig_with(cluster, json!({"token": token})).to_string(),
+    );
+    let (file, written) = (
+        cluster.file("kubeconfig", ""),
+        cluster.plane.scratch().unique("written"),
+    );
+    // The plugin runs after the file was read, and before the start is over.
+    let mut first = plugin.kubeconfig(cluster);
+    first["users"][0]["user"]["exec"]["args"] =
+        json!(["-c", r#"cp "$0" "$1"; cat "$2""#, next, file, plugin.output]);
+    std::fs::write(&file, first.to_string()).unwrap();
+    let options = ProxyOptions {
+        kubeconfig: Some(file),
+        args: vec![format!("--write-kubeconfig={}", written.display())],
+        ..ProxyOptions::default()
+    };
+    let proxy = cluster.proxy_with(options).await;
+    let api = client_of(&proxy, &cluster.kubectl_with(written));
+    eventually("the new identity", async || {
+        same(user_name(&api).await, &*name)
     })
     .await;
 }

@@ -92,11 +92,15 @@ async fn running_out_of_open_files_cuts_no_request_to_a_healthy_apiserver() {
             taps[0].endpoint().url(),
             taps[1].endpoint().url()
         )],
+        kubeconfig: cluster
+            .plane
+            .write_kubeconfig(taps[0].endpoint(), &cluster.plane.admin())
+            .ok(),
         ..ProxyOptions::default()
     };
     let proxy = with_few_open_files(cluster, options).await;
     let client = Api::new(proxy.endpoint(), &cluster.plane.admin());
-    // Over plain HTTP each takes a socket.
+    // Over HTTP/1.1 each takes a socket.
     let mut watches = Vec::new();
     let mut refusal = loop {
         assert!(watches.len() < 50, "earlier watches were cut to make room");

@@ -33,6 +33,10 @@ fn answer(request: &Request, version: &str, writes: &AtomicUsize) -> (u16, Value
             json!({"kind": "APIResourceList", "groupVersion": version, "resources": [things]}),
         );
     }
+    if path.ends_with("/readings") {
+        let list = json!({"apiVersion": version, "kind": "ReadingList", "metadata": {}});
+        return (200, list.with("items", [json!({"value": 1})]));
+    }
     if !path.ends_with("/things") {
         return (
             404,
@@ -100,7 +104,24 @@ async fn a_crd_of_the_same_name_does_not_make_it_cacheable() {
         same(cluster.send(&list).await.text().contains("admin"), true)
     })
     .await;
-    for proxy in [warm, cluster.proxy("{}").await] {
+    let unsure = cluster
+        .user_with(
+            None,
+            &[
+                rule("list watch", &crd.resource),
+                rule("list watch", "namespaces"),
+            ],
+        )
+        .await;
+    let unsure = ProxyOptions {
+        kubeconfig: Some(cluster.kubeconfig(&unsure.credential)),
+        ..ProxyOptions::default()
+    };
+    for proxy in [
+        warm,
+        cluster.proxy("{}").await,
+        cluster.proxy_with(unsure).await,
+    ] {
         let caller = proxy.called_by(&alice.credential);
         eventually("the verdict", async || {
             let reply = caller.send(&list).await;
@@ -117,7 +138,8 @@ async fn a_crd_of_the_same_name_does_not_make_it_cacheable() {
 }
 
 #[tokio::test]
-async fn it_gets_large_bodies_and_one_cookie_line_and_no_create_for_a_closed_namespace() {
+async fn it_lists_any_items_and_gets_large_bodies_and_one_cookie_line_and_no_create_for_a_closed_namespace()
+ {
     let (cluster, _turn) = stock().await;
     let (writes, missing) = (
         Arc::new(AtomicUsize::new(0)),
@@ -142,6 +164,12 @@ async fn it_gets_large_bodies_and_one_cookie_line_and_no_create_for_a_closed_nam
     cluster.answers(&creates(&missing)[0], 201).await;
 
     let proxy = cluster.proxy("{}").await;
+    let readings = Request::get(format!("/apis/{VERSION}/readings"));
+    let listed = proxy
+        .json(readings.accept(&format!("{JSON};drop=metadata.managedFields")))
+        .await;
+    assert_eq!(listed["items"], json!([{"value": 1}]));
+
     let held = named(&unique("closing")).with("spec.finalizers", ["example.com/held"]);
     let closing = cluster.namespace_from(held).await;
     for create in creates(&closing) {

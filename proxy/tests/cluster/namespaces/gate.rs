@@ -1,4 +1,4 @@
-//! An HTTP relay in front of an apiserver that records requests, and can hold writes back.
+//! An HTTPS relay in front of an apiserver that records requests, and can hold writes back.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -39,13 +39,14 @@ impl Gate {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
         let endpoint = Endpoint {
             address: listener.local_addr().unwrap(),
-            ca_pem: None,
+            ca_pem: Some(cluster.plane.authority().pem()),
         };
         let state = Arc::<Mutex<State>>::default();
         let (client, shared) = (
             cluster.called_by(&Credential::Anonymous).client,
             state.clone(),
         );
+        let acceptor = cluster.acceptor();
         let accepting = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((stream, _)) = listener.accept().await {
@@ -57,8 +58,14 @@ impl Gate {
                     let passing = tokio::spawn(pass(client.clone(), state.clone(), it));
                     async { passing.await? }
                 });
-                connections
-                    .spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+                let handshake = acceptor.accept(stream);
+                connections.spawn(async move {
+                    let stream = TokioIo::new(handshake.await.ok()?);
+                    http1::Builder::new()
+                        .serve_connection(stream, service)
+                        .await
+                        .ok()
+                });
             }
         });
         Self {

@@ -211,6 +211,7 @@ async fn a_lookup_never_guesses_and_needs_the_verb_on_every_route() {
 async fn only_adopt_applies_a_profile_to_namespaces_from_elsewhere() {
     let mut scenario = scenario().await;
     scenario.profile()["selector"] = "project".into();
+    scenario.profile()["lookups"]["project"]["requireVerb"].take();
     let (cluster, [old, direct, unselected, own]) = (
         scenario.cluster,
         ["old", "direct", "no", "own"].map(|it| scenario.ns(it)),
@@ -253,6 +254,50 @@ async fn only_adopt_applies_a_profile_to_namespaces_from_elsewhere() {
     cluster.answers(outside(&scenario, &own), 404).await;
     eventually("the finalizer to go", async || {
         same(has_finalizer(&cluster.json(own.itself()).await), false)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn adopt_follows_no_lookup_whose_verb_was_not_checked() {
+    let mut scenario = scenario().await;
+    scenario.profile()["adopt"] = true.into();
+    let (proxy, cluster) = (scenario.proxy().await, scenario.cluster);
+    let [moved, direct] = ["moved", "direct"].map(|it| scenario.ns(it));
+    proxy.create(NAMESPACES, joining(&moved, "Blue")).await;
+    cluster
+        .patch(moved.itself(), json!({}).labelled("project", "Red"))
+        .await;
+    cluster.create(NAMESPACES, joining(&direct, "Red")).await;
+    for (ns, project) in [(&moved, Some("p-1")), (&direct, None)] {
+        assert_eq!(
+            scenario.reaches(ns, "Failed").await.label("project-id"),
+            project
+        );
+    }
+    // Someone who holds the verb labels it through the proxy.
+    proxy
+        .patch(moved.itself(), json!({}).labelled("project", "Blue"))
+        .await;
+    scenario.reaches(&moved, "Ready").await;
+}
+
+#[tokio::test]
+async fn a_secret_that_is_written_with_string_data_is_restored() {
+    let mut scenario = scenario().await;
+    let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "login"}, "stringData": {"user": "ann"}});
+    scenario.profile()["objects"] = json!([secret]);
+    scenario
+        .rights
+        .push(rule("get list watch create patch delete", "secrets"));
+    let (proxy, cluster, ns) = (scenario.proxy().await, scenario.cluster, scenario.ns("a"));
+    proxy.create(NAMESPACES, joining(&ns, "Blue")).await;
+    let path = ns.path("secrets/login");
+    cluster
+        .patch(&path, json!({"stringData": {"user": "eve"}}))
+        .await;
+    eventually("the Secret", async || {
+        same(&cluster.json(&path).await["data"]["user"], "YW5u")
     })
     .await;
 }

@@ -31,27 +31,19 @@ async fn an_emptied_file_leaves_the_rules_in_force() {
 }
 
 #[tokio::test]
-async fn a_rule_for_a_resource_that_is_not_served_gets_a_warning() {
-    let label = |resources: &[&str]| json!([{"resources": resources, "key": "k", "field": "metadata.name"}]);
-    let config = json!({
-        "cache": {"never": ["pods", "jobs.batch", "secret"]},
-        "derivedLabels": label(&["deployments"]),
-    });
-    let proxy = cluster().await.proxy(config).await;
-    let warned_of = async |expected: &[&str]| {
-        eventually("the warnings", async || {
-            let log = proxy.server.log();
-            let warnings = log
-                .lines()
-                .filter_map(|it| it.split_once(", which the apiserver"));
-            let names: Vec<_> = warnings.flat_map(|(it, _)| it.rsplit(' ').next()).collect();
-            same(names, expected)
-        })
-        .await;
-    };
-    warned_of(&["secret", "deployments"]).await;
-
-    let changed = json!({"derivedLabels": label(&["jobs.apps"])});
-    std::fs::write(proxy.server.config_file().unwrap(), changed.to_string()).unwrap();
-    warned_of(&["secret", "deployments", "jobs.apps"]).await;
+async fn a_list_of_resources_that_are_never_cached_adds_to_secrets_and_events() {
+    let cluster = cluster().await;
+    let ns = cluster.namespace().await;
+    for (cache, never) in [
+        ("{never: [configmaps]}", "configmaps secrets events"),
+        ("{never: []}", "secrets events"),
+        ("{never: [cm], allow: [secret]}", "configmaps events"),
+    ] {
+        let proxy = cluster.proxy(format!("cache: {cache}")).await;
+        for plural in ["configmaps", "secrets", "events"] {
+            let reply = proxy.send(Request::get(ns.path(plural)).at("0")).await;
+            let is_never = reply.header("cache-status").ends_with("detail=never");
+            assert_eq!(is_never, never.contains(plural), "{cache} {plural}");
+        }
+    }
 }

@@ -5,6 +5,7 @@ mod command_line;
 mod config_file;
 mod manual;
 mod metrics;
+mod resource_names;
 mod status;
 mod top;
 

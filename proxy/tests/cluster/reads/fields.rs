@@ -10,20 +10,24 @@ const OPTIONAL: &[&str] = &[
     "spec.type",
     "spec.host",
     "status.replicas",
+    "spec.pool.name",
 ];
 
 /// Objects that share a label of their own, and a proxy that caches every resource.
-struct Samples {
-    cluster: &'static Cluster,
-    proxy: Veil<'static>,
+struct Samples<'a> {
+    cluster: &'a Cluster,
+    proxy: Veil<'a>,
     ns: Namespace,
 }
 
-impl Samples {
+impl<'a> Samples<'a> {
     async fn new() -> Self {
-        let cluster = cluster().await;
+        Self::of(cluster().await).await
+    }
+
+    async fn of(cluster: &'a Cluster) -> Self {
         let (proxy, ns) = (
-            cluster.proxy("cache: {never: []}").await,
+            cluster.proxy(super::CACHE_ALL).await,
             cluster.namespace().await,
         );
         Self { cluster, proxy, ns }
@@ -243,4 +247,49 @@ async fn the_fields_of_other_resources_select_alike() {
                 .await;
         }
     }
+}
+
+#[tokio::test]
+async fn the_fields_of_resource_slices_and_trust_bundles_select_alike() {
+    if Binaries::default().version().unwrap() < [1, 34, 0] {
+        return eprintln!("skipped: this apiserver has no resource.k8s.io/v1");
+    }
+    let flags = [
+        "--feature-gates=ClusterTrustBundle=true",
+        "--runtime-config=certificates.k8s.io/v1beta1=true",
+    ];
+    let cluster = Cluster::private(&flags).await;
+    let samples = Samples::of(&cluster).await;
+    let slices = "/apis/resource.k8s.io/v1/resourceslices";
+    for (driver, key, place) in [
+        ("a", "nodeName", json!("n1")),
+        ("b", "allNodes", json!(true)),
+    ] {
+        let pool = json!({"name": driver, "resourceSliceCount": 1});
+        let spec = json!({"driver": format!("{driver}.example.com"), "pool": pool, key: place});
+        samples.add(slices, json!({"spec": spec})).await;
+    }
+    samples
+        .check(
+            slices,
+            "spec.nodeName=n1 spec.driver=a.example.com spec.pool.name=b",
+        )
+        .await;
+
+    let bundles = "/apis/certificates.k8s.io/v1beta1/clustertrustbundles";
+    let bundle = |name| {
+        named(name)
+            .labelled("test", &*samples.ns.name)
+            .with("spec.trustBundle", cluster.plane.authority().pem())
+    };
+    cluster.create(bundles, bundle("plain")).await;
+    cluster
+        .create(
+            bundles,
+            bundle("example.com:a:one").with("spec.signerName", "example.com/a"),
+        )
+        .await;
+    samples
+        .check(bundles, "spec.signerName=example.com/a")
+        .await;
 }

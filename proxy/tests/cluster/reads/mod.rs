@@ -15,6 +15,8 @@ mod watches;
 
 use crate::support::*;
 
+const CACHE_ALL: &str = "cache: {allow: [secrets, events, events.events.k8s.io]}";
+
 /// A namespace with pods that differ in labels and fields.
 async fn sample_pods(cluster: &Cluster) -> Namespace {
     let ns = cluster.namespace().await;

@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use super::sample_pods;
+use super::{CACHE_ALL, sample_pods};
 use crate::support::*;
 
 /// A row of these depends on the other rows.
@@ -39,7 +39,7 @@ async fn every_kind_that_the_cluster_serves_has_the_apiservers_table() {
         .create(crd.within(&Namespace::named("default")), crd.object("a"))
         .await;
     let samples = include_str!("tables.yaml");
-    let proxy = cluster.proxy("cache: {never: []}").await;
+    let proxy = cluster.proxy(CACHE_ALL).await;
     let groups = cluster.json("/apis").await;
     let versions = groups["groups"]
         .as_array()
@@ -335,5 +335,58 @@ async fn kubectl_prints_what_it_prints_direct() {
     assert!(
         line.starts_with("db") && line.contains("Succeeded"),
         "{line}"
+    );
+}
+
+/// As Kubernetes 1.37 prints them, which an older apiserver's replies are changed to imitate.
+#[tokio::test]
+async fn a_table_of_crds_with_eight_columns_and_no_age_is_a_hit() {
+    let cluster = cluster().await;
+    let crd = cluster.crd().await;
+    let columns = [
+        "Name",
+        "Scope",
+        "Versions",
+        "Created At",
+        "Group",
+        "Kind",
+        "Shortnames",
+        "Established",
+    ];
+    let apiserver = cluster.plane.apiserver().endpoint();
+    let newer = Stub::changing_replies(apiserver, "customresourcedefinitions", move |_, reply| {
+        if let Some(mut table) = reply.json().ok().filter(|it| it["kind"] == "Table") {
+            table["columnDefinitions"] = columns
+                .iter()
+                .map(|it| json!({"name": it, "type": "string"}))
+                .collect();
+            for row in table["rows"].as_array_mut().into_iter().flatten() {
+                let (name, created) = (
+                    &row["cells"][0],
+                    &row["object"]["metadata"]["creationTimestamp"],
+                );
+                row["cells"] = json!([
+                    name,
+                    "Namespaced",
+                    "v1(storage)",
+                    created,
+                    "example.com",
+                    "Widget",
+                    "",
+                    true
+                ]);
+            }
+            reply.body = table.to_string().into();
+        }
+        Ok(())
+    })
+    .await;
+    let proxy = cluster
+        .proxy_via(&newer.endpoint, ProxyOptions::default())
+        .await;
+    let one = table(Crd::DEFINITIONS).fields(format!("metadata.name={}", crd.resource));
+    assert_eq!(
+        cell(&proxy.lists(one, Hit, &[&crd.resource]).await, "Kind"),
+        "Widget"
     );
 }

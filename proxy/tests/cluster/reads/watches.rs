@@ -220,6 +220,26 @@ async fn bookmarks_carry_a_quiet_watch_forward_only_if_it_asks() {
 }
 
 #[tokio::test]
+async fn a_quiet_watch_gets_a_bookmark_even_at_its_own_version() {
+    let widgets = Widgets::create(1, 10).await;
+    let (tap, proxy) = widgets.warm_proxy(json!({})).await;
+    tap.delay(std::time::Duration::from_secs(3600));
+    let listed = proxy.json(widgets.list().at("0")).await;
+    let watch = widgets
+        .list()
+        .at(listed.version())
+        .query("allowWatchBookmarks", "true");
+    let events = proxy
+        .watch(watch.query("timeoutSeconds", "4"))
+        .await
+        .served(Hit)
+        .rest()
+        .await;
+    let last = events.last().map(|it| (&*it.kind, it.object.version()));
+    assert_eq!(last, Some(("BOOKMARK", listed.version())));
+}
+
+#[tokio::test]
 async fn a_watch_from_before_all_history_ends_with_410() {
     let (cluster, proxy) = shared().await;
     // The apiserver's history of a built-in resource can reach back to the first revision.

@@ -49,7 +49,7 @@ async fn constrained_impersonation_is_judged_for_the_read_itself() {
     let as_alice = |request: Request| request.header("impersonate-user", &*alice.name);
     for (credential, reviewed, status) in [(reviewer, 201, 403), (reader, 403, 200)] {
         let caller = Pair {
-            direct: Api::new(&upstream.endpoint, &credential),
+            direct: Api::speaking(Protocol::Http1, &upstream.endpoint, &credential),
             proxied: Api::new(proxy.endpoint(), &credential),
         };
         assert_eq!(

@@ -14,7 +14,9 @@ async fn no_secret_and_no_forged_line_reaches_a_log_or_a_metric() {
     let audit_log = cluster.plane.scratch().unique("audit.log");
     let derived = json!({"resources": ["secrets"], "key": "example.com/type", "field": "type"});
     let options = ProxyOptions {
-        config: Some(json!({"cache": {"never": []}, "derivedLabels": [derived]}).to_string()),
+        config: Some(
+            json!({"cache": {"allow": ["secrets"]}, "derivedLabels": [derived]}).to_string(),
+        ),
         args: vec![format!("--audit-log-path={}", audit_log.display())],
         env: vec![("RUST_LOG".into(), "trace".into())],
         ..with_certificates()

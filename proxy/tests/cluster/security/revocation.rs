@@ -250,7 +250,7 @@ async fn a_token_is_revoked_by_the_name_that_the_apiserver_gives_it() {
         .binding;
     settle(&proxy, list(&ns)).await;
     let caller = Pair {
-        direct: Api::new(&upstream.endpoint, &foreign),
+        direct: Api::speaking(Protocol::Http1, &upstream.endpoint, &foreign),
         proxied: Api::new(proxy.endpoint(), &foreign),
     };
     warm(&caller, &ns).await;

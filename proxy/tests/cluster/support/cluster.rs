@@ -2,12 +2,9 @@
 
 use std::ops::Deref;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use kubeveil_local::{
-    Binaries, ControlPlane, Credential, Endpoint, Options, Process, Request, User,
-};
+use kubeveil_local::{ControlPlane, Credential, Endpoint, Options, Process, Request, User};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde_json::{Value, json};
@@ -23,14 +20,9 @@ const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";
 /// NamespaceLifecycle admission is off, so a lifecycle refusal can only be the proxy's.
 pub async fn cluster() -> &'static Cluster {
     static SHARED: OnceCell<Cluster> = OnceCell::const_new();
-    let start = async || {
-        let mut flags = vec!["--disable-admission-plugins=NamespaceLifecycle"];
-        if Binaries::default().version().unwrap() >= [1, 22, 0] {
-            // It would refuse a pod in a missing namespace in the proxy's stead.
-            flags.push("--disable-admission-plugins=PodSecurity");
-        }
-        Cluster::private(&flags).await
-    };
+    // PodSecurity would refuse a pod in a missing namespace in the proxy's stead.
+    let start =
+        || Cluster::private(&["--disable-admission-plugins=NamespaceLifecycle,PodSecurity"]);
     SHARED.get_or_init(start).await
 }
 
@@ -148,16 +140,10 @@ impl Cluster {
     /// TLS for a server of the test's own, with a certificate from the control plane's authority.
     pub fn acceptor(&self) -> tokio_rustls::TlsAcceptor {
         let certificate = self.plane.authority().serving(&[]).unwrap();
-        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-        let tls = rustls::ServerConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_no_client_auth()
-            .with_single_cert(
-                vec![CertificateDer::from_pem_file(certificate.cert_file).unwrap()],
-                PrivateKeyDer::from_pem_file(certificate.key_file).unwrap(),
-            );
-        tokio_rustls::TlsAcceptor::from(Arc::new(tls.unwrap()))
+        super::tls::acceptor(
+            CertificateDer::from_pem_file(certificate.cert_file).unwrap(),
+            PrivateKeyDer::from_pem_file(certificate.key_file).unwrap(),
+        )
     }
 
     /// A new ServiceAccount's user name, and a token of it.

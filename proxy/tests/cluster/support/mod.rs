@@ -37,6 +37,7 @@ mod paths;
 mod relay;
 mod stub;
 mod tap;
+mod tls;
 mod traffic;
 mod veil;
 mod wait;

@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use http::Response;
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, Either as EitherBody, Full};
 use hyper::body::{Body, Incoming};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use kubeveil_local::{Credential, Endpoint, Request};
+use kubeveil_local::{Credential, Endpoint, Reply, Request};
 use serde_json::Value;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
+use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -42,7 +43,8 @@ impl Stub {
         cluster: &Cluster,
         answer: impl Fn(Request) -> (u16, Value) + Send + Sync + 'static,
     ) -> Self {
-        Self::serve(Some(cluster), move |request| {
+        let tls = (cluster.acceptor(), cluster.plane.authority().pem());
+        Self::serve(Some(tls), move |request| {
             let (status, body) = answer(request);
             let response = Response::builder()
                 .status(status)
@@ -57,8 +59,17 @@ impl Stub {
         apiserver: &Endpoint,
         change: impl Fn(&mut Request) + Send + Sync + 'static,
     ) -> Self {
+        Self::gateway(true, apiserver, change).await
+    }
+
+    /// The same, with or without TLS.
+    pub async fn gateway(
+        has_tls: bool,
+        apiserver: &Endpoint,
+        change: impl Fn(&mut Request) + Send + Sync + 'static,
+    ) -> Self {
         let apiserver = apiserver.client(&Credential::Anonymous);
-        Self::serve(None, move |mut request| {
+        Self::serve(has_tls.then(super::tls::self_signed), move |mut request| {
             change(&mut request);
             let apiserver = apiserver.clone();
             async move { apiserver.open(request).await }
@@ -66,17 +77,41 @@ impl Stub {
         .await
     }
 
+    /// The same over TLS, with the reply to each request whose target has `text`, and is no watch,
+    /// as `change` leaves it. An error cuts the connection.
+    pub async fn changing_replies(
+        apiserver: &Endpoint,
+        text: &'static str,
+        change: impl Fn(&Request, &mut Reply) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let (apiserver, change) = (apiserver.client(&Credential::Anonymous), Arc::new(change));
+        Self::serve(Some(super::tls::self_signed()), move |request| {
+            let (apiserver, change) = (apiserver.clone(), change.clone());
+            async move {
+                if !request.target.contains(text) || request.target.contains("watch=") {
+                    return Ok(apiserver.open(request).await?.map(EitherBody::Left));
+                }
+                let mut reply = apiserver.send(&request).await?;
+                change(&request, &mut reply)?;
+                reply.headers.remove("content-length");
+                let mut response = Response::new(EitherBody::Right(Full::new(reply.body)));
+                (*response.status_mut(), *response.headers_mut()) = (reply.status, reply.headers);
+                Ok(response)
+            }
+        })
+        .await
+    }
+
     async fn serve<F, B>(
-        tls: Option<&Cluster>,
+        tls: Option<(TlsAcceptor, String)>,
         answer: impl Fn(Request) -> F + Send + Sync + 'static,
     ) -> Self
     where
         F: Future<Output = Result<Response<B>>> + Send + 'static,
-        B: Body<Data: Send, Error: std::error::Error + Send + Sync> + Send + 'static,
+        B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
     {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
-        let (address, acceptor) = (listener.local_addr().unwrap(), tls.map(Cluster::acceptor));
-        let ca_pem = tls.map(|it| it.plane.authority().pem());
+        let (address, (acceptor, ca_pem)) = (listener.local_addr().unwrap(), tls.unzip());
         let answer = Arc::new(answer);
         let accepting = tokio::spawn(async move {
             let mut connections = JoinSet::new();

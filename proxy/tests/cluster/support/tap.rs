@@ -52,7 +52,7 @@ struct Shared {
     watches: Arc<()>,
 }
 
-/// A plain HTTP front of an apiserver. It runs on the test's runtime until it is dropped.
+/// An HTTP/1.1 front of an apiserver. It runs on the test's runtime until it is dropped.
 pub struct Tap {
     endpoint: Endpoint,
     shared: Arc<Shared>,
@@ -66,7 +66,8 @@ impl Tap {
     /// Faults and counts concern the paths that end in `plural`. All else passes.
     pub async fn on(plural: &str, apiserver: &Endpoint) -> Self {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
-        let (address, ca_pem) = (listener.local_addr().unwrap(), None);
+        let (acceptor, ca_pem) = super::tls::self_signed();
+        let (address, ca_pem) = (listener.local_addr().unwrap(), Some(ca_pem));
         let shared = Arc::new(Shared {
             apiserver: apiserver.client(&Credential::Anonymous),
             plural: plural.to_owned(),
@@ -82,8 +83,14 @@ impl Tap {
                 stream.set_nodelay(true).unwrap();
                 let shared = served.clone();
                 let service = service_fn(move |request| answer(shared.clone(), request));
-                let stream = TokioIo::new(stream);
-                connections.spawn(http1::Builder::new().serve_connection(stream, service));
+                let handshake = acceptor.accept(stream);
+                connections.spawn(async move {
+                    let stream = TokioIo::new(handshake.await.ok()?);
+                    http1::Builder::new()
+                        .serve_connection(stream, service)
+                        .await
+                        .ok()
+                });
             }
         });
         Self {

@@ -28,7 +28,7 @@ const HEDGE_AFTER: Duration = Duration::from_millis(10);
 
 pub(super) fn connect_options(args: &EtcdArgs) -> anyhow::Result<ConnectOptions> {
     let read = |flag: &str, path: &std::path::Path| {
-        std::fs::read(path).with_context(|| format!("{flag} {}", path.display()))
+        crate::base::files::read(path).with_context(|| format!("{flag} {}", path.display()))
     };
     let options = ConnectOptions::new()
         .with_connect_timeout(TIMEOUT)

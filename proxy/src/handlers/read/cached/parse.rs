@@ -122,9 +122,10 @@ impl Parsed<'_> {
 
     /// Zero if it must be linearizable.
     pub(super) fn max_staleness(&self, read: &Read<'_>) -> Duration {
-        let allowed = *read.request.rules.config().cache.max_staleness;
+        let request = read.request;
+        let allowed = *request.rules.config().cache.max_staleness;
         let wants_proof = || {
-            let values = read.request.head.headers.get_all(CACHE_CONTROL).iter();
+            let values = request.head.headers.get_all(CACHE_CONTROL).iter();
             let mut directives = values.flat_map(|it| it.to_str().unwrap_or("").split(','));
             directives.any(|it| it.trim().eq_ignore_ascii_case("no-cache"))
         };
@@ -132,6 +133,7 @@ impl Parsed<'_> {
             || !self.key.may_be_bounded()
             || self.paging.version != Version::Fresh
             || wants_proof()
+            || (request.upstream.marks).is_in_doubt(&request.caller.credentials, request.resource())
         {
             true => Duration::ZERO,
             false => allowed,

@@ -10,7 +10,7 @@ use super::store::CROWD;
 use crate::base::cache_status::{Bypass, Source};
 use crate::base::high_water::Shown;
 use crate::base::request::Verb;
-use crate::cacher::{Method, NamespaceWatch, Namespaces, Proven, Selection};
+use crate::cacher::{Method, NamespaceWatch, Namespaces, Proven, Seen, Selection};
 use crate::client::Credentials;
 use crate::handlers::read::Miss;
 use crate::handlers::read::options::Version;
@@ -64,6 +64,9 @@ impl CachedRead<'_> {
             true => Box::pin(self.with_namespaces(proven)).await?,
             false => State::of(proven, None),
         };
+        if verb == Verb::List && read.plan.overlay().reads_namespaces() {
+            read.on_listed(&state.namespaces)(state.snapshot.version());
+        }
         self.cached.record_shown(match state.is_whole {
             true => Shown::State(&state.snapshot),
             false => Shown::Unknown,
@@ -180,7 +183,10 @@ impl CachedRead<'_> {
         let (cacher, cached, selector) = (self.read.cacher(), &self.cached, &self.parsed.selector);
         let accept = async |proven: Proven| {
             let (scope, version) = (selector.namespaces.as_deref(), proven.snapshot.version());
-            let mut watch = self.read.watch_namespaces(scope, version).await?;
+            let mut watch = self
+                .read
+                .watch_namespaces(scope, Seen::State(version))
+                .await?;
             let view = Some((&*proven.snapshot, selector));
             let is_accepted = watch.as_mut().is_none_or(|it| it.check(view).is_ok());
             Ok::<_, Miss>(is_accepted.then(|| State::of(proven, watch)))
@@ -197,7 +203,6 @@ impl CachedRead<'_> {
         }
         let proven = cacher.prove(cached, &Selection::default()).await;
         let proven = proven.ok_or(Bypass::Relabelled)?;
-        cacher.note_relisted(proven.snapshot.version());
         Ok(accept(proven).await?.ok_or(Bypass::Relabelled)?)
     }
 
@@ -214,7 +219,8 @@ impl CachedRead<'_> {
         if cached.store_from(version).is_none() {
             return Err(self.too_old(version, cached.store.position()));
         }
-        let mut watch = (read.watch_namespaces(selector.namespaces.as_deref(), version)).await?;
+        let mut watch =
+            (read.watch_namespaces(selector.namespaces.as_deref(), Seen::Resumed(version))).await?;
         if let Some(watch) = watch.as_mut().filter(|it| it.has_relabels()) {
             let state = read.cacher().state_at(cached, version).await;
             watch.check(state.as_deref().map(|it| (it, selector)))?;

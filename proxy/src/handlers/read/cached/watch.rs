@@ -95,6 +95,7 @@ impl CachedRead<'_> {
         // An apiserver that has WatchList closes the initial state of a plain watch too.
         let closes = self.parsed.options.wants_bookmarks && self.cached.description.has_watch_list;
         let start = Start {
+            resource: self.read.request.resource().into(),
             version,
             closes_initial: closes && !matches!(self.parsed.paging.version, Version::Exactly(_)),
             initial_charge: (initial > 0).then_some(charge),

@@ -20,6 +20,7 @@ use crate::handlers::ReadHandler;
 use crate::handlers::error::{ApiError, Result};
 
 use crate::handlers::read::options::Options;
+use crate::handlers::read::rules_changed;
 use crate::render::{Encoder, error_event};
 
 const BOOKMARK_INTERVAL: Duration = Duration::from_secs(60);
@@ -34,6 +35,7 @@ const BOOKMARK_AFTER_HIDDEN: Duration = Duration::from_millis(100);
 
 /// What a watch begins with.
 pub(super) struct Start {
+    pub resource: Box<str>,
     pub version: u64,
     pub initial: Vec<Arc<Object>>,
     /// Held until `initial` has been sent.
@@ -55,6 +57,7 @@ pub(super) struct Origin {
 
 pub(super) struct WatchStream {
     handler: Arc<ReadHandler>,
+    resource: Box<str>,
     watcher: Watcher,
     origin: Option<Box<Origin>>,
     namespace_watch: Option<Box<NamespaceWatch>>,
@@ -94,6 +97,7 @@ impl WatchStream {
         let deadline = Instant::now() + length.min(Duration::from_secs(u32::MAX.into()));
         let mut stream = Self {
             handler: handler.clone(),
+            resource: start.resource,
             watcher,
             origin: start.origin,
             namespace_watch,
@@ -111,8 +115,16 @@ impl WatchStream {
                 handler.shutdown.draining.clone().cancelled_owned(),
             )),
         };
+        stream.note_sent(start.version);
         stream.set_timer();
         stream
+    }
+
+    fn note_sent(&mut self, version: u64) {
+        self.sent = version;
+        if let Some(namespace_watch) = &mut self.namespace_watch {
+            namespace_watch.note_sent(version);
+        }
     }
 
     pub fn into_body(self) -> Body {
@@ -201,6 +213,9 @@ impl WatchStream {
                 }
                 Wake::Timer => {
                     let is_over = Instant::now() >= self.deadline;
+                    if is_over && self.handler.rules.superseded.contains(&*self.resource) {
+                        return Err(rules_changed().into());
+                    }
                     if !is_over || self.draining.is_none() {
                         Box::pin(self.write_bookmark(out)).await?;
                     }
@@ -284,7 +299,7 @@ impl WatchStream {
             }
             if is_shown {
                 self.write(out, notice.kind, object)?;
-                self.sent = version;
+                self.note_sent(version);
             }
             next = (out.len() < CHUNK)
                 .then(|| self.watcher.try_next())
@@ -304,14 +319,15 @@ impl WatchStream {
     }
 
     async fn write_bookmark(&mut self, out: &mut Vec<u8>) -> Result<()> {
-        let reached = self.watcher.caught_up().filter(|it| *it > self.sent);
+        // Even at the same version, or an idle time-out on the way would cut a quiet watch.
+        let reached = self.watcher.caught_up().map(|it| it.max(self.sent));
         if let Some(version) = reached.filter(|_| self.wants_bookmarks) {
             if let Some(namespace_watch) = &mut self.namespace_watch {
                 namespace_watch.advance(version, false).await?;
             }
             self.check_relabels(version).await?;
             self.encoder.write_bookmark(out, version, false)?;
-            self.sent = version;
+            self.note_sent(version);
         }
         Ok(())
     }

@@ -29,6 +29,7 @@ struct Filtered {
     filter: Filter,
     items: Items,
     namespaces: Namespaces,
+    on_listed: Box<dyn Fn(u64) + Send + Sync>,
 }
 
 impl Filtered {
@@ -41,6 +42,7 @@ impl Filtered {
                 return Ok(Some(kept));
             }
         }
+        (self.on_listed)(self.items.rest().list()?.meta.version);
         Ok(None)
     }
 
@@ -73,6 +75,7 @@ pub(super) async fn filter(
     let mut list = Filtered {
         filter,
         items,
+        on_listed: Box::new(read.on_listed(&namespaces)),
         namespaces,
     };
     let (mut kept, mut size, mut charge) = (Vec::new(), 0, read.request.charge());

@@ -64,8 +64,8 @@ async fn answer(read: &Read<'_>, body: Body) -> Result<Response<Body>> {
         ));
     }
     // Only some versions of the apiserver know these two, and the others ignore them.
-    let asks_for_less = Shard::of(&request.info, &request.query).is_some()
-        || (request.accept.understood().next()).is_some_and(|it| it.drops_managed_fields);
+    let asks_for_less =
+        Shard::of(&request.info, &request.query).is_some() || request.accept.drops_managed_fields();
     if request.is_upgrade() || !(plan.derives() || shows_initializers || asks_for_less) {
         return untouched::serve(read, &query, body).await;
     }
@@ -175,6 +175,7 @@ async fn list_each(read: &Read<'_>, filter: &Filter, chosen: &[String]) -> Resul
         .transpose()?
         .map_or(0, |it| it.meta.version);
     let namespaces = read.namespaces(Some(version)).await?;
+    read.on_listed(&namespaces)(version);
     let meta = ListMeta {
         version,
         ..ListMeta::default()

@@ -17,8 +17,7 @@ use super::VERSION_AND_PAGING;
 use crate::base::body::{self, Body};
 use crate::base::memory::{self, Charge};
 use crate::base::request::{Query, name_selector};
-use crate::cacher::NamespaceWatch;
-use crate::cacher::{Form, Namespaces, NamespacesError, StoreKey};
+use crate::cacher::{Form, NamespaceWatch, Namespaces, NamespacesError, Seen, StoreKey};
 use crate::client::{ClientError, Events, Items, encoding_of};
 use crate::handlers::error::{ApiError, Result};
 use crate::handlers::read::options::Version;
@@ -43,7 +42,7 @@ pub(super) fn interrupted(read: &Read<'_>) -> impl Future<Output = Option<Status
             new = handler.rules.when(|new| *new.of(&resource) != rules) => {
                 (!new.of(&resource).derives_as(&rules)).then(rules_changed)
             }
-            () = drained => None,
+            () = drained => handler.rules.superseded.contains(&resource).then(rules_changed),
         }
     }
 }
@@ -98,6 +97,7 @@ pub(super) async fn serve(
         charge: request.charge(),
         columns: None,
         is_new: false,
+        reached: 0,
     };
     let remembered = stream.remembered_bytes.clone();
     request.keeps_objects(move || remembered.load(Relaxed));
@@ -136,6 +136,8 @@ struct Stream {
     columns: Option<Vec<u8>>,
     /// Whether the watch had to wait for the event at hand.
     is_new: bool,
+    /// The version of that event.
+    reached: u64,
 }
 
 async fn next_frame(events: &mut Events) -> (Result<Option<Frame>, ClientError>, bool) {
@@ -152,16 +154,29 @@ impl Stream {
         let scope = plan
             .selector(&request.info.namespace, Vec::new())
             .namespaces;
-        let version = match resumed {
-            Some(version) => read.check_rules_since(version).map(|()| version)?,
-            None => read.namespaces(None).await?.version(),
+        let seen = match resumed {
+            Some(version) => read
+                .check_rules_since(version)
+                .map(|()| Seen::Resumed(version))?,
+            None => read.namespaces(None).await.map(|_| Seen::Nothing)?,
         };
-        self.namespace_watch = read.watch_namespaces(scope.as_deref(), version).await?;
+        self.namespace_watch = read.watch_namespaces(scope.as_deref(), seen).await?;
         self.check_relabels()?;
-        if resumed.is_none() || !plan.has_derived_terms() {
+        let Some(version) = resumed else {
             return Ok(());
+        };
+        self.reached = version;
+        self.note_sent();
+        match plan.has_derived_terms() {
+            true => self.remember_state_at(read, query, version).await,
+            false => Ok(()),
         }
-        self.remember_state_at(read, query, version).await
+    }
+
+    fn note_sent(&mut self) {
+        if let Some(namespace_watch) = &mut self.namespace_watch {
+            namespace_watch.note_sent(self.reached);
+        }
     }
 
     fn remember_if_kept(&mut self, object: Arc<Object>, namespaces: &Namespaces) -> Result<()> {
@@ -252,6 +267,7 @@ impl Stream {
                 return Ok(None);
             };
             if let Some(frame) = self.translate(&frame).await? {
+                self.note_sent();
                 let mut out = Vec::new();
                 frame.write(&mut out, self.events.encoding);
                 return Ok(Some(out.into()));
@@ -310,6 +326,7 @@ impl Stream {
     }
 
     async fn reach(&mut self, version: u64, object: Option<&Object>) -> Result<()> {
+        self.reached = version;
         if let Some(namespace_watch) = &mut self.namespace_watch {
             namespace_watch
                 .advance(version, std::mem::take(&mut self.is_new))

@@ -3,7 +3,7 @@
 use http::StatusCode;
 use kubeveil_filters::Manifest;
 use kubeveil_filters::initializers::{
-    carries_marks, drop_inherited_marks, own_list, record_opt_out, take_opt_out,
+    carries_marks, drop_inherited_marks, mark_new, own_list, record_opt_out, take_opt_out,
 };
 use tokio::time::Instant;
 
@@ -67,7 +67,7 @@ pub(super) async fn admit(write: &mut WriteRequest<'_>) -> Result<FollowUp> {
             new_object::back_off(resource, object, &cause),
         ));
     }
-    new_object::mark(&request.upstream, resource, object, pending)?;
+    mark_new(object, pending, resource == "pods")?;
     if is_pinned {
         object.set_resource_version(CREATE_ONLY)?;
     }

@@ -4,7 +4,9 @@ mod create;
 mod update;
 mod wait;
 
-use kubeveil_filters::initializers::{Fault, Marks, UNINITIALIZED, carries_marks};
+use kubeveil_filters::initializers::{
+    Fault, Marks, UNINITIALIZED, carries_marks, may_have_pending_owner,
+};
 use kubeveil_filters::{Cause, Manifest};
 
 use super::errors::{conflict, invalid};
@@ -15,7 +17,7 @@ use crate::client::Reply;
 use crate::controllers::initializers::{ObjectRef, list_hidden};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
-use crate::handlers::new_object::needs_initialize;
+use crate::handlers::new_object::{check_owner, needs_initialize};
 
 /// What is left to do once the apiserver has answered.
 pub(super) enum FollowUp {
@@ -37,6 +39,18 @@ pub(super) async fn admit(write: &mut WriteRequest<'_>) -> Result<FollowUp> {
     let (request, info) = (write.request, &write.request.info);
     if is_binding(request) && request.rules.of("pods").has_initializers() {
         return admit_binding(write).map(|()| FollowUp::None);
+    }
+    // The controller manager sees pending workloads, and would start their pods.
+    if (info.verb == Verb::Create && info.subresource.is_empty())
+        && may_have_pending_owner(request.rules.config(), request.resource())
+    {
+        let (controller, place) = (
+            &write.handler.initializers,
+            (request.resource(), &*info.namespace),
+        );
+        if let Some(object) = write.payload()?.manifest() {
+            Box::pin(check_owner(controller, &request.rules, place, object)).await?;
+        }
     }
     match info.verb {
         _ if !request.resource_rules().has_initializers() => Ok(FollowUp::None),

@@ -1,6 +1,7 @@
 //! A PUT or a patch of an object that exists, or of one of its subresources.
 
 use http::StatusCode;
+use http::header::CONTENT_TYPE;
 use jiff::Timestamp;
 use kubeveil_filters::initializers::{Fault, Marks, PENDING, keep_released, revise_pending};
 use kubeveil_filters::{Manifest, is_housekeeping};
@@ -135,10 +136,15 @@ pub(super) async fn finish_marking(
     if write.is_apply() {
         let patch = marks.patch(&reply.json()?).to_string();
         let outgoing = write.to_upstream(&request.query.without(&["force"]));
-        reply = request
-            .fetch(outgoing.body(MERGE_PATCH, patch))
-            .await?
-            .success()?;
+        let marked = request.fetch(outgoing.body(MERGE_PATCH, patch)).await?;
+        // The headers stay those of the apply, with its warnings.
+        let Reply { headers, body, .. } = marked.success()?;
+        (reply.headers).extend(
+            headers
+                .get(CONTENT_TYPE)
+                .map(|it| (CONTENT_TYPE, it.clone())),
+        );
+        reply.body = body;
     }
     if marks.failure.is_some() {
         handler.initializers.settle(object_ref(request)).await;

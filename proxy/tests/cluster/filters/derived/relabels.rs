@@ -9,7 +9,7 @@ on_both_paths!(
     a_resumed_metadata_watch_gets_only_metadata,
 );
 
-async fn expect_gone(mut events: Events) {
+pub(super) async fn expect_gone(mut events: Events) {
     let event = events.next_change().await;
     assert_eq!(
         (&*event.kind, &event.object["code"]),
@@ -220,6 +220,8 @@ async fn an_event_waits_for_no_proof_and_a_late_relabel_still_reaches_a_client_t
         ..ProxyOptions::default()
     };
     let proxy = cluster.proxy_via(tap.endpoint(), options).await;
+    let other_replica = cluster.proxy(team_rule(&widgets)).await;
+    other_replica.warm(widgets.list().at("0")).await;
     let mut events = proxy.watch_from(widgets.list().at("0"), Hit).await;
     events.expect("ADDED", "w0").await;
     eventually("the feed", async || same(tap.open_watches(), 1)).await;
@@ -244,12 +246,82 @@ async fn an_event_waits_for_no_proof_and_a_late_relabel_still_reaches_a_client_t
         same(proxy.json(get).await.label("team"), Some("late"))
     })
     .await;
-    expect_gone(proxy.watch(widgets.list().at(seen.version())).await).await;
+    for replica in [&proxy, &other_replica] {
+        expect_gone(replica.watch(widgets.list().at(seen.version())).await).await;
+    }
+}
+
+#[tokio::test]
+async fn a_watch_from_a_version_that_does_not_exist_changes_nothing_for_others() {
+    let widgets = Widgets::create(1, 10).await;
+    let (_tap, proxy) = widgets.warm_proxy(team_rule(&widgets)).await;
+    let (cluster, all) = (widgets.cluster, Request::get(widgets.crd.everywhere()));
+    let stranger = cluster
+        .user_with(Some(&widgets.ns), &[rule("watch", &widgets.crd.resource)])
+        .await;
+    let from_the_future = widgets.list().at("9000000000").watching();
+    let _open = proxy
+        .called_by(&stranger.credential)
+        .client
+        .watch(&from_the_future)
+        .await
+        .unwrap();
+
+    cluster
+        .patch(widgets.ns.itself(), json!({}).labelled("team", "a"))
+        .await;
+    for round in ["1", "2"] {
+        widgets.write_elsewhere().await;
+        let listed = proxy.json(&all).await;
+        let mut events = proxy.watch(all.clone().at(listed.version())).await;
+        widgets
+            .patch("w0", json!({}).labelled("round", round))
+            .await;
+        assert_eq!(
+            events.expect("MODIFIED", "w0").await.label("team"),
+            Some("a")
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_watch_of_a_resource_in_another_etcd_stays_open_until_a_relabel() {
+    let cluster = cluster().await;
+    let second = cluster.plane.start_etcd().await.unwrap();
+    let flags = [format!(
+        "--etcd-servers-overrides=/podtemplates#{}",
+        second.endpoint().url()
+    )];
+    let apiserver = cluster.plane.start_apiserver(&flags).await.unwrap();
+    let direct = Api::new(apiserver.endpoint(), &cluster.plane.admin());
+    for (never, source) in [(json!([]), Hit), (json!(["podtemplates"]), Forwarded)] {
+        let ns = cluster
+            .namespace_from(named(&unique("test")).labelled("team", "a"))
+            .await;
+        let rule = json!({"resources": ["podtemplates"], "key": "team", "namespaceLabel": "team"});
+        let options = ProxyOptions {
+            config: Some(json!({"derivedLabels": [rule], "cache": {"never": never}}).to_string()),
+            ..ProxyOptions::default()
+        };
+        let proxy = cluster.proxy_via(apiserver.endpoint(), options).await;
+        let list = Request::get(ns.path("podtemplates")).labels("team=a");
+        proxy.lists(list.clone().at("0"), source, &[]).await;
+        let listed = proxy.json(&list).await;
+        let mut events = proxy.watch(list.at(listed.version())).await.served(source);
+        let template = named("a").with("template.spec", pod("a")["spec"].take());
+        direct.create(ns.path("podtemplates"), template).await;
+        events.expect("ADDED", "a").await;
+        cluster
+            .patch(ns.itself(), json!({}).labelled("team", "b"))
+            .await;
+        expect_gone(events).await;
+    }
 }
 
 #[tokio::test]
 async fn a_new_proxy_sends_no_410_for_changes_of_namespaces_that_alter_no_label() {
     let widgets = Widgets::create(1, 10).await;
+    drop(widgets.cold_proxy(team_rule(&widgets)).await);
     let (cluster, before) = (widgets.cluster, widgets.write_elsewhere().await);
     cluster
         .namespace_from(named(&unique("empty")).labelled("team", "a"))
