@@ -19,7 +19,7 @@ config:
 rbac:
   # With false, bind the ServiceAccount yourself.
   create: true
-  # What the proxy may cache, as `plural` or `plural.group`, besides what `config` names.
+  # What the proxy may cache, as `plural.group`, besides what `config` names.
   # Reads of anything else are forwarded. "*" grants every resource, Secrets included.
   cache:
     - pods
@@ -46,9 +46,10 @@ webhooks:
     enabled: false
   # Applies config.initializers to creates that bypass the proxy.
   initializers:
-    enabled: false
-    # While kubeveil is down, Ignore lets objects skip their initializers, and Fail refuses them.
-    failurePolicy: Ignore
+    # By default it is on whenever there is such a rule.
+    enabled: null
+    # While kubeveil is down, Fail refuses those creates, and Ignore lets them skip their initializers.
+    failurePolicy: Fail
     # What the controllers of your custom resources make, as `plural` or `plural.group`.
     dependents: []
   # The pods' port. Some private clusters let the apiserver reach only 10250.

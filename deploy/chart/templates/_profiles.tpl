@@ -18,23 +18,25 @@
   {{- end }}
 {{- end -}}
 
-{{/* The rules that one namespace profile needs. */}}
+{{/* From (list ROOT PROFILE), the rules that one namespace profile needs. */}}
 {{- define "kubeveil.profileRules" -}}
+{{- $root := first . }}
+{{- with last . }}
 {{- range .lookups }}
-  {{- include "kubeveil.rules" (list "get list" (list .resource)) }}
+  {{- include "kubeveil.rules" (list $root "get list" (list .resource)) }}
 {{- end }}
 {{- range compact (list .requestedBy .keepWhile) }}
-  {{- include "kubeveil.rules" (list "list watch" (list .resource)) }}
+  {{- include "kubeveil.rules" (list $root "list watch" (list .resource)) }}
 {{- end }}
 {{- if .requestedBy }}
-  {{- include "kubeveil.rules" (list "create" (list "namespaces")) }}
+  {{- include "kubeveil.rules" (list $root "create" (list "namespaces")) }}
 {{- end }}
 {{- if or .objects .purge }}
-  {{- include "kubeveil.rules" (list "update" (list "namespaces/finalize")) }}
+  {{- include "kubeveil.rules" (list $root "update" (list "namespaces/finalize")) }}
 {{- end }}
-{{- include "kubeveil.rules" (list "list deletecollection" (.purge | default list)) }}
+{{- include "kubeveil.rules" (list $root "list deletecollection" (.purge | default list)) }}
 {{- range .objects }}
-  {{- include "kubeveil.rules" (list "get list watch create patch delete" (list (include "kubeveil.resourceOf" .))) }}
+  {{- include "kubeveil.rules" (list $root "get list watch create patch delete" (list (include "kubeveil.resourceOf" .))) }}
   {{- if hasPrefix "rbac.authorization.k8s.io/" .apiVersion }}
     {{- if .roleRef }}
       {{- include "kubeveil.roleRule" (list "bind" .roleRef.kind .roleRef.name) }}
@@ -42,5 +44,6 @@
       {{- include "kubeveil.roleRule" (list "escalate" .kind .metadata.name) }}
     {{- end }}
   {{- end }}
+{{- end }}
 {{- end }}
 {{- end -}}

@@ -1,7 +1,11 @@
 {{/* As JSON, the section `webhooks`. An upgrade with --reuse-values may lack any part of it. */}}
 {{- define "kubeveil.webhooks" -}}
-{{- $defaults := dict "route" dict "initializers" (dict "failurePolicy" "Ignore" "dependents" list) "port" 9443 }}
-{{- mergeOverwrite $defaults (.Values.webhooks | default dict) | toJson }}
+{{- $defaults := dict "route" dict "initializers" (dict "failurePolicy" "Fail" "dependents" list) "port" 9443 }}
+{{- $webhooks := mergeOverwrite $defaults (.Values.webhooks | default dict | deepCopy) }}
+{{- if not (kindIs "bool" $webhooks.initializers.enabled) }}
+  {{- $_ := set $webhooks.initializers "enabled" (not (empty .Values.config.initializers)) }}
+{{- end }}
+{{- toJson $webhooks }}
 {{- end -}}
 
 {{- define "kubeveil.hasWebhook" -}}

@@ -16,7 +16,7 @@ spec:
         - {key: kubeveil.io/uninitialized, operator: Exists}
     # Not CREATE: a create that the proxy has marked arrives as its caller's own.
     resourceRules:
-      {{- range $group, $resources := include "kubeveil.byGroup" $guarded | fromJson }}
+      {{- range $group, $resources := include "kubeveil.byGroup" (list . $guarded) | fromJson }}
       - apiGroups: [{{ quote $group }}]
         apiVersions: ["*"]
         operations: [UPDATE]

@@ -1,5 +1,6 @@
-{{- if and .Values.rbac.create (dig "namespaces" "profiles" list .Values.config) }}
-{{- $namespace := dig "namespaces" "controller" "leaseNamespace" .Release.Namespace .Values.config }}
+{{- if and .Values.rbac.create (.Values.config.namespaces).profiles }}
+{{- $controller := .Values.config.namespaces.controller | default dict }}
+{{- $namespace := $controller.leaseNamespace | default .Release.Namespace }}
 # For the Lease that elects the replica which carries out namespace profiles.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -12,7 +13,7 @@ rules:
     verbs: [create]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    resourceNames: [{{ dig "namespaces" "controller" "leaseName" "kubeveil-namespaces" .Values.config | quote }}]
+    resourceNames: [{{ $controller.leaseName | default "kubeveil-namespaces" | quote }}]
     verbs: [get, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -15,7 +15,7 @@ metadata:
   {{- include "kubeveil.clusterMetadata" . | nindent 2 }}
 rules:
   # Namespaces for their lifecycle and labels, and CRDs to notice a changed definition.
-  {{- include "kubeveil.rules" (list "get list watch" (list "namespaces" "customresourcedefinitions.apiextensions.k8s.io")) | indent 2 }}
+  {{- include "kubeveil.rules" (list $ "get list watch" (list "namespaces" "customresourcedefinitions.apiextensions.k8s.io")) | indent 2 }}
   # To notice when discovery changes.
   - apiGroups: [apiregistration.k8s.io]
     resources: [apiservices]
@@ -25,20 +25,20 @@ rules:
     resources: [clusterrolebindings, clusterroles, rolebindings, roles]
     verbs: [list, watch]
   # What it caches.
-  {{- include "kubeveil.rules" (list "list watch" (concat .Values.rbac.cache (dig "cache" "preload" list $config))) | indent 2 }}
+  {{- include "kubeveil.rules" (list $ "list watch" (concat .Values.rbac.cache (($config.cache).preload | default list))) | indent 2 }}
   {{- if $derived }}
   # What it derives labels for. It gets an object that a caller may change but not read.
-  {{- include "kubeveil.rules" (list "get list watch" $derived) | indent 2 }}
+  {{- include "kubeveil.rules" (list $ "get list watch" $derived) | indent 2 }}
   {{- end }}
   {{- if $initialized }}
   # To wait for pending objects, and to release or delete them on a time-out or a failure.
-  {{- include "kubeveil.rules" (list "get list watch patch delete" $initialized) | indent 2 }}
-  # To show a refusal on the refused object's owner.
-  {{- include "kubeveil.rules" (list "get create" (list "events")) | indent 2 }}
+  {{- include "kubeveil.rules" (list $ "get list watch patch delete" $initialized) | indent 2 }}
+  # To say why an object was deleted.
+  {{- include "kubeveil.rules" (list $ "get create" (list "events")) | indent 2 }}
   {{- end }}
   {{- if $webhooks.initializers.enabled }}
   # To ask whether the creator of an object may bring its own list of initializers.
-  {{- include "kubeveil.rules" (list "create" (list "subjectaccessreviews.authorization.k8s.io")) | indent 2 }}
+  {{- include "kubeveil.rules" (list $ "create" (list "subjectaccessreviews.authorization.k8s.io")) | indent 2 }}
   {{- end }}
   {{- if or $webhooks.route.enabled $config.route }}
   # The CA bundle of routed pods. An apply names what it creates, so no other ConfigMap is allowed.
@@ -47,22 +47,22 @@ rules:
     resourceNames: [kubeveil-root-ca.crt]
     verbs: [list, watch, create, patch]
   {{- end }}
-  {{- if dig "namespaces" "autoProvision" list $config }}
+  {{- if ($config.namespaces).autoProvision }}
   # To auto-provision.
-  {{- include "kubeveil.rules" (list "create" (list "namespaces")) | indent 2 }}
+  {{- include "kubeveil.rules" (list $ "create" (list "namespaces")) | indent 2 }}
   {{- end }}
-  {{- with dig "namespaces" "profiles" list $config }}
+  {{- with ($config.namespaces).profiles }}
   # For any namespace profile: its status on the namespace, and Events.
-  {{- include "kubeveil.rules" (list "patch" (list "namespaces")) | indent 2 }}
-  {{- include "kubeveil.rules" (list "get create" (list "events")) | indent 2 }}
+  {{- include "kubeveil.rules" (list $ "patch" (list "namespaces")) | indent 2 }}
+  {{- include "kubeveil.rules" (list $ "get create" (list "events")) | indent 2 }}
   {{- range . }}
   # For the profile {{ .name | toJson }}.
-  {{- include "kubeveil.profileRules" . | indent 2 }}
+  {{- include "kubeveil.profileRules" (list $ .) | indent 2 }}
   {{- end }}
   {{- end }}
   {{- if .Values.admissionPolicy.enabled }}
   # The admission policy holds for the proxy too.
-  {{- include "kubeveil.rules" (list "initialize" (include "kubeveil.initialized" . | fromJsonArray)) | indent 2 }}
+  {{- include "kubeveil.rules" (list $ "initialize" (include "kubeveil.initialized" . | fromJsonArray)) | indent 2 }}
   {{- end }}
   {{- if .Values.clientCA.configMapName }}
   # To forward the requests of callers with a certificate.

@@ -43,10 +43,11 @@ webhooks:
   {{- /* One review applies all rules, so those for the same namespaces share a webhook. */}}
   {{- $byScope := dict }}
   {{- range .Values.config.initializers }}
-    {{- $scope := pick . "namespaceSelector" "exemptNamespaces" | toJson }}
-    {{- $resources := concat (get $byScope $scope | default $webhooks.initializers.dependents) .resources }}
-    {{- range .resources }}
-      {{- $resources = concat $resources (get $made (lower .) | default list) }}
+    {{- $scope := pick . "namespaceSelector" "exemptNamespaces" "includeKubeSystem" | toJson }}
+    {{- $named := include "kubeveil.resolved" (list $ .resources) | fromJsonArray }}
+    {{- $resources := concat (get $byScope $scope | default $webhooks.initializers.dependents) $named }}
+    {{- range $named }}
+      {{- $resources = concat $resources (get $made . | default list) }}
     {{- end }}
     {{- $_ := set $byScope $scope $resources }}
   {{- end }}
@@ -69,11 +70,13 @@ webhooks:
         # Never this release's namespace, or its own pods could not start while it is down.
         - key: kubernetes.io/metadata.name
           operator: NotIn
-          values: {{ append (dig "exemptNamespaces" (list "kube-system") $rule) $.Release.Namespace | uniq | toJson }}
+          {{- $exempt := concat (empty $rule.includeKubeSystem | ternary (list "kube-system") list) ($rule.exemptNamespaces | default list) }}
+          values: {{ append $exempt $.Release.Namespace | uniq | toJson }}
         {{- include "kubeveil.matchExpressions" (list ($rule.namespaceSelector | default "") $derived) | indent 8 }}
     rules:
-      {{- range $group, $plurals := include "kubeveil.byGroup" $resources | fromJson }}
-      - {operations: [CREATE], apiGroups: [{{ quote $group }}], apiVersions: ["*"], resources: {{ toJson $plurals }}}
+      {{- range $group, $plurals := include "kubeveil.byGroup" (list $ $resources) | fromJson }}
+      {{- $reach := and (eq $group "*") (not (empty $rule.namespaceSelector)) | ternary "Namespaced" "*" }}
+      - {operations: [CREATE], apiGroups: [{{ quote $group }}], apiVersions: ["*"], resources: {{ toJson $plurals }}, scope: {{ quote $reach }}}
       {{- end }}
   {{- end }}
   {{- end }}

@@ -65,6 +65,7 @@ async fn the_admission_policy_demands_the_initialize_verb_of_clients_that_bypass
     let values = json!({
         "config": {"initializers": [{"name": "a.example.com", "resources": ["services", "priorityclasses.scheduling.k8s.io"]}]},
         "admissionPolicy": {"enabled": true},
+        "webhooks": {"initializers": {"enabled": false}},
     });
     let _release = Release::install(cluster, &ns, values).await;
     let service = |name| named(name).with("spec", json!({"ports": [{"port": 80}]}));

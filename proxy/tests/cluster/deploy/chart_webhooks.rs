@@ -37,9 +37,9 @@ async fn both_work_with_the_charts_own_certificate_and_rights() {
     let cluster = Cluster::private(&[]).await;
     let ns = cluster.namespace().await;
     let values = json!({
-        "webhooks": {"route": {"enabled": true}, "initializers": {"enabled": true, "failurePolicy": "Fail"}},
+        "webhooks": {"route": {"enabled": true}},
         "config": {"initializers": [
-            {"name": "a.example.com", "resources": ["pods", "deployments.apps"], "namespaceSelector": "team in (a, b),!off"},
+            {"name": "a.example.com", "resources": ["po", "deployments"], "namespaceSelector": "team in (a, b),!off"},
             {"name": "b.example.com", "resources": ["*"], "namespaceSelector": "team=all"},
         ]},
     });
@@ -48,7 +48,7 @@ async fn both_work_with_the_charts_own_certificate_and_rights() {
     let rotated = upgrade(&cluster, &ns, &values.clone().with("tls.generation", 2)).await;
     assert_ne!(rotated["tls.key"], first["tls.key"]);
 
-    // With the proxy down and `Fail`, only what a rule selects is refused.
+    // With the proxy down, only what a rule selects is refused.
     let namespace = async |team: &str| {
         cluster
             .namespace_from(
@@ -222,4 +222,35 @@ async fn a_load_balancer_does_not_publish_the_webhooks() {
         assert_eq!(has_port, service["spec"]["type"] != "LoadBalancer");
         assert_eq!(has_port, service["metadata"]["name"] == *called);
     }
+}
+
+#[tokio::test]
+async fn a_rule_implies_a_webhook_that_fails_closed_unless_the_operator_says_otherwise() {
+    let rule =
+        json!({"name": "a.example.com", "resources": ["deploy"], "exemptNamespaces": ["injector"]});
+    let values = json!({"config": {"initializers": [rule]}});
+    let objects = rendered(values.clone()).await;
+    let webhook = &of_kind(&objects, "MutatingWebhookConfiguration")["webhooks"][0];
+    assert_eq!(webhook["failurePolicy"], "Fail");
+    let exempt = &webhook["namespaceSelector"]["matchExpressions"][0]["values"];
+    assert_eq!(*exempt, json!(["kube-system", "injector", "default"]));
+    assert_eq!(
+        webhook["rules"][0]["resources"],
+        json!(["deployments", "replicasets"])
+    );
+    let may_delete = |it: &&Value| each(&it["verbs"]).any(|verb| verb == "delete");
+    let right = each(&of_kind(&objects, "ClusterRole")["rules"])
+        .find(may_delete)
+        .unwrap();
+    assert_eq!(
+        [&right["apiGroups"][0], &right["resources"][0]],
+        ["apps", "deployments"]
+    );
+
+    let objects = rendered(values.with("webhooks.initializers.enabled", false)).await;
+    assert!(
+        objects
+            .iter()
+            .all(|it| it["kind"] != "MutatingWebhookConfiguration")
+    );
 }
