@@ -157,7 +157,14 @@ async fn the_guide_to_initializers_works_as_it_is_written() {
 
 #[test]
 fn every_link_in_the_manual_leads_somewhere() {
-    let pages = ["README.md", "CONTRIBUTING.md", "bench/README.md", "docs"].map(checked_out);
+    let pages = [
+        "README.md",
+        "CHANGELOG.md",
+        "CONTRIBUTING.md",
+        "bench/README.md",
+        "docs",
+    ]
+    .map(checked_out);
     let pages = pages.iter().flat_map(|it| files_under(it));
     for page in pages.filter(|it| it.extension().is_some_and(|it| it == "md")) {
         let text = std::fs::read_to_string(&page).unwrap();
