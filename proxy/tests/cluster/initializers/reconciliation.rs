@@ -258,11 +258,7 @@ async fn nothing_is_deleted_whose_history_has_been_compacted() {
             )
             .await;
     }
-    let now = cluster.namespace_from(named("later")).await;
-    let compaction =
-        json!({"revision": cluster.json(now.itself()).await.version(), "physical": true});
-    let etcd = Api::new(cluster.plane.etcd().endpoint(), &Credential::Anonymous);
-    etcd.create("/v3/kv/compaction", compaction).await;
+    cluster.compact().await;
 
     let rule = json!({"name": A, "resources": ["configmaps"], "timeout": "100ms"});
     let proxy = cluster.proxy(json!({"initializers": [rule]})).await;

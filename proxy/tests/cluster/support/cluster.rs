@@ -146,6 +146,16 @@ impl Cluster {
         )
     }
 
+    /// Has an etcd without TLS forget every earlier revision. Not for the shared control plane.
+    pub async fn compact(&self) {
+        let last = self
+            .create("/api/v1/namespaces", named(&unique("last")))
+            .await;
+        let etcd = Api::new(self.plane.etcd().endpoint(), &Credential::Anonymous);
+        let compaction = json!({"revision": last.version(), "physical": true});
+        etcd.create("/v3/kv/compaction", compaction).await;
+    }
+
     /// A new ServiceAccount's user name, and a token of it.
     pub async fn service_account(&self, namespace: &Namespace) -> (String, String) {
         let (accounts, name) = (namespace.path("serviceaccounts"), unique("account"));

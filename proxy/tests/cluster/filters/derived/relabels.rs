@@ -286,30 +286,29 @@ async fn a_watch_from_a_version_that_does_not_exist_changes_nothing_for_others()
 
 #[tokio::test]
 async fn a_watch_of_a_resource_in_another_etcd_stays_open_until_a_relabel() {
-    let cluster = cluster().await;
-    let second = cluster.plane.start_etcd().await.unwrap();
-    let flags = [format!(
+    let second = cluster().await.plane.start_etcd().await.unwrap();
+    let flag = format!(
         "--etcd-servers-overrides=/podtemplates#{}",
         second.endpoint().url()
-    )];
-    let apiserver = cluster.plane.start_apiserver(&flags).await.unwrap();
-    let direct = Api::new(apiserver.endpoint(), &cluster.plane.admin());
+    );
+    let cluster = Cluster::private(&[&flag, "--watch-cache=false"]).await;
     for (never, source) in [(json!([]), Hit), (json!(["podtemplates"]), Forwarded)] {
         let ns = cluster
             .namespace_from(named(&unique("test")).labelled("team", "a"))
             .await;
+        cluster.compact().await;
         let rule = json!({"resources": ["podtemplates"], "key": "team", "namespaceLabel": "team"});
         let options = ProxyOptions {
             config: Some(json!({"derivedLabels": [rule], "cache": {"never": never}}).to_string()),
             ..ProxyOptions::default()
         };
-        let proxy = cluster.proxy_via(apiserver.endpoint(), options).await;
+        let proxy = cluster.proxy_with(options).await;
         let list = Request::get(ns.path("podtemplates")).labels("team=a");
         proxy.lists(list.clone().at("0"), source, &[]).await;
         let listed = proxy.json(&list).await;
         let mut events = proxy.watch(list.at(listed.version())).await.served(source);
         let template = named("a").with("template.spec", pod("a")["spec"].take());
-        direct.create(ns.path("podtemplates"), template).await;
+        cluster.create(ns.path("podtemplates"), template).await;
         events.expect("ADDED", "a").await;
         cluster
             .patch(ns.itself(), json!({}).labelled("team", "b"))
