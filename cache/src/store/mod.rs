@@ -208,6 +208,11 @@ impl Store {
         self.writer.lock().history.after(version).is_some()
     }
 
+    /// The version at which the history begins.
+    pub fn oldest(&self) -> u64 {
+        self.writer.lock().history.floor
+    }
+
     fn publish(&self, writer: &Writer) {
         self.published.store(Arc::new(writer.state.clone()));
         self.position.send_replace(writer.state.version);

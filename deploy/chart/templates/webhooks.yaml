@@ -55,6 +55,11 @@ webhooks:
   {{- $rule := fromJson $scope }}
   - name: scope-{{ sha256sum $scope | trunc 8 }}.initializers.kubeveil.io
     {{- include "kubeveil.webhook" (list $ "/initializers") | nindent 4 }}
+      # A pending owner must not adopt what is running, or its refusal would delete that too.
+      - name: create-or-adoption
+        expression: >-
+          request.operation == "CREATE" || (has(object.metadata.ownerReferences) && object.metadata.ownerReferences.exists(owner,
+            !has(oldObject.metadata.ownerReferences) || oldObject.metadata.ownerReferences.all(old, old.uid != owner.uid)))
       {{- if has "*" $resources }}
       # The wildcard passes over what a cluster needs in order to run kubeveil at all.
       - name: not-spared
@@ -74,9 +79,20 @@ webhooks:
           values: {{ append $exempt $.Release.Namespace | uniq | toJson }}
         {{- include "kubeveil.matchExpressions" (list ($rule.namespaceSelector | default "") $derived) | indent 8 }}
     rules:
+      {{- /* New nodes and the pod network create cluster-scoped objects, and must not need a replica. */}}
+      {{- $isNamespaced := or (not (empty $rule.namespaceSelector)) (eq $webhooks.initializers.failurePolicy "Fail") }}
       {{- range $group, $plurals := include "kubeveil.byGroup" (list $ $resources) | fromJson }}
-      {{- $reach := and (eq $group "*") (not (empty $rule.namespaceSelector)) | ternary "Namespaced" "*" }}
+      {{- $reach := and (eq $group "*") $isNamespaced | ternary "Namespaced" "*" }}
       - {operations: [CREATE], apiGroups: [{{ quote $group }}], apiVersions: ["*"], resources: {{ toJson $plurals }}, scope: {{ quote $reach }}}
+      {{- end }}
+      {{- $adoptable := list }}
+      {{- range concat (list "pods" "replicasets.apps" "controllerrevisions.apps") $webhooks.initializers.dependents }}
+        {{- if or (has . $resources) (has "*" $resources) }}
+          {{- $adoptable = append $adoptable . }}
+        {{- end }}
+      {{- end }}
+      {{- range $group, $plurals := include "kubeveil.byGroup" (list $ $adoptable) | fromJson }}
+      - {operations: [UPDATE], apiGroups: [{{ quote $group }}], apiVersions: ["*"], resources: {{ toJson $plurals }}}
       {{- end }}
   {{- end }}
   {{- end }}

@@ -201,8 +201,10 @@ impl Config {
     /// Reads YAML or JSON.
     pub fn parse(bytes: &[u8]) -> Result<Self, BadConfig> {
         // Empty documents are skipped, such as the one after a closing `---`.
-        let mut documents: Vec<Self> = serde_saphyr::from_slice_multiple(bytes)
-            .map_err(|error| BadConfig(error.to_string()))?;
+        let mut documents: Vec<Self> =
+            serde_saphyr::from_slice_multiple(bytes).map_err(|error| {
+                BadConfig(error.render_with_formatter(&serde_saphyr::UserMessageFormatter))
+            })?;
         match (documents.pop(), documents.is_empty()) {
             (config, true) => {
                 let untyped: Vec<serde_json::Value> =

@@ -22,6 +22,8 @@ use crate::base::request::Resource;
 /// event waits this long instead, for a relabel just before it that travels on another connection.
 const FEED_SKEW: Duration = Duration::from_millis(20);
 const MAX_DELETED: usize = 256;
+/// How many earlier versions of Namespaces one watch may have read from the apiserver.
+const MAX_PAST_VERSIONS: usize = 256;
 
 /// What a client has when a watch begins.
 #[derive(Clone, Copy)]
@@ -80,28 +82,28 @@ impl NamespaceWatch {
         };
         let shares_versions = cacher.shares_versions(resource).await;
         let current = cached.store.snapshot();
-        // `at` is where the client is among the versions of the namespaces.
-        let (known, at) = match seen {
-            Seen::State(version) if shares_versions => (version, version),
-            Seen::State(_) | Seen::Nothing => (current.version(), current.version()),
+        let known = match seen {
+            Seen::State(version) if shares_versions => version,
+            Seen::State(_) | Seen::Nothing => current.version(),
             Seen::Resumed(version) => {
-                let known = cacher.known_through(&cached, (client, version), shares_versions);
-                (
-                    known,
-                    if shares_versions {
-                        version
-                    } else {
-                        current.version()
-                    },
-                )
+                cacher.known_through(&cached, (client, version), shares_versions)
             }
         };
         let known = known.min(current.version());
-        let then = cached.store.snapshot_at(known).unwrap_or(current);
+        // Where the client is among the versions of the namespaces, if that can be said.
+        let at = match seen {
+            Seen::State(version) | Seen::Resumed(version) if shares_versions => Some(version),
+            _ => None,
+        };
+        let earliest = [known.max(cached.store.oldest())].into_iter().chain(at);
+        let then = earliest
+            .filter_map(|it| cached.store.snapshot_at(it))
+            .next()
+            .unwrap_or(current);
         let watcher = cached.store.watch(selector.clone(), then.version());
         let mut watch = Box::new(Self {
             cacher: cacher.clone(),
-            began_late: then.version() > at && !cached.store.remembers(at),
+            began_late: then.version() > at.unwrap_or(known),
             cached,
             plan: plan.clone(),
             client,
@@ -113,7 +115,7 @@ impl NamespaceWatch {
             relabelled: Vec::new(),
         });
         if watch.namespaces.version() > known {
-            Box::pin(watch.compare_with_past(&selector, known, at)).await;
+            Box::pin(watch.compare_with_past(&selector, known, at.unwrap_or(u64::MAX))).await;
         }
         if let Seen::State(version) | Seen::Resumed(version) = seen {
             watch.advance(version, false).await?;
@@ -123,28 +125,35 @@ impl NamespaceWatch {
         Ok(watch)
     }
 
-    /// Finds the relabels between `known`, which is before the store's history, and now.
+    /// Finds the relabels between `known`, which is before the store's history, and the start of that.
     async fn compare_with_past(&mut self, selector: &Selector, known: u64, at: u64) {
         let all = self.namespaces.state.select(selector, None, None).objects;
         let mut changed: BTreeMap<_, _> = all.into_iter().map(|it| (it.version(), it)).collect();
-        while let Some((version, after)) = changed.pop_last().filter(|it| it.0 > known) {
-            match self.cacher.previous(&self.cached, &after).await {
-                Ok(Some(before)) if before.version() < version => {
-                    self.note_change(&before, &after);
-                    changed.insert(before.version(), before);
-                }
-                Ok(_) => {}
+        let mut unknown_since = known;
+        for _ in 0..MAX_PAST_VERSIONS {
+            let Some(after) = changed.last_entry().filter(|it| *it.key() > known) else {
+                return;
+            };
+            let before = match self.cacher.previous(&self.cached, after.get()).await {
+                Ok(before) => before,
                 // What etcd has compacted is minutes old, and no replica lags by that much.
-                Err(error) => {
-                    let since = if error.code() == Some(410) { at } else { known };
-                    changed.insert(version, after);
-                    let unknown = changed.into_values().filter(|it| it.version() > since);
-                    return self
-                        .relabelled
-                        .extend(unknown.map(|it| it.name().to_owned()));
+                Err(error) if error.code() == Some(410) => {
+                    unknown_since = at;
+                    break;
                 }
+                Err(_) => break,
+            };
+            let after = after.remove();
+            if let Some(before) = before.filter(|it| it.version() < after.version()) {
+                self.note_change(&before, &after);
+                changed.insert(before.version(), before);
             }
         }
+        let unknown = changed
+            .into_values()
+            .filter(|it| it.version() > unknown_since);
+        self.relabelled
+            .extend(unknown.map(|it| it.name().to_owned()));
     }
 
     /// Notes that the client gets `version`, after [`check`](Self::check) has succeeded.

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kubeveil_cache::Object;
-use kubeveil_cache::selector::Selector;
 use moka::future::Cache;
 
 use super::{CachedResource, Cacher, probe};
@@ -70,13 +69,7 @@ impl Cacher {
             true if self.has_etcd() => version,
             true => version.saturating_sub(LOOK_BACK),
             // Nothing says when it was there, so every relabel that is remembered counts.
-            false => {
-                let oldest = store
-                    .watch(Selector::default(), 0)
-                    .err()
-                    .map_or(0, |it| it.oldest);
-                oldest.min(store.position().saturating_sub(LOOK_BACK))
-            }
+            false => (store.oldest()).min(store.position().saturating_sub(LOOK_BACK)),
         }
     }
 

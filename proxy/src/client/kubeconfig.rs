@@ -127,8 +127,11 @@ impl Loaded {
         }
         if let Some(path) = &user.token_file {
             match files::read(path) {
-                Ok(token) => user.token = Some(String::from_utf8_lossy(&token).as_ref().into()),
-                Err(_) if user.token.is_some() => {}
+                Ok(token) if !token.trim_ascii().is_empty() => {
+                    user.token = Some(String::from_utf8_lossy(&token).as_ref().into());
+                }
+                _ if user.token.is_some() => {}
+                Ok(_) => bail!("the token file {path} is empty"),
                 Err(error) => bail!("cannot read the token file {path}: {error}"),
             }
         }

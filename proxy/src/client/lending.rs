@@ -17,8 +17,9 @@ use super::transport::Transport;
 use super::{Credentials, JSON, Reply, UpstreamRequest};
 
 const ANONYMOUS: &str = "system:anonymous";
-/// Anonymous requests are few, so they can afford to notice a changed gateway.
-const KEEP_FOR_ANONYMOUS: Duration = Duration::from_secs(10);
+/// For an unclear answer, and for anonymous requests, which are few.
+const KEEP_BRIEFLY: Duration = Duration::from_secs(10);
+const KEEP: Duration = Duration::from_secs(600);
 
 /// Why a caller's request is not passed on.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -82,8 +83,8 @@ pub(super) struct Lending {
 impl Default for Lending {
     fn default() -> Self {
         Self {
-            lasting: Cache::builder().build(),
-            brief: Cache::builder().time_to_live(KEEP_FOR_ANONYMOUS).build(),
+            lasting: Cache::builder().time_to_live(KEEP).build(),
+            brief: Cache::builder().time_to_live(KEEP_BRIEFLY).build(),
         }
     }
 }
@@ -101,13 +102,10 @@ impl Server {
         if !credentials.is_own && self.base.starts_with("http://") {
             return Err(Failure::new(Unauthenticated::ClearText));
         }
-        let known = match kind {
-            Kind::Anonymous => &self.lending.brief,
-            _ => &self.lending.lasting,
-        };
-        let lends = match known.get(&kind).await {
+        let Lending { lasting, brief } = &self.lending;
+        let lends = match lasting.get(&kind).await {
             Some(lends) => Ok(lends),
-            None => Box::pin(known.try_get_with(kind, self.lends(transport, kind))).await,
+            None => Box::pin(brief.try_get_with(kind, self.lends(transport, kind))).await,
         };
         match lends.map_err(Arc::unwrap_or_clone)? {
             true => Err(Failure::new(Unauthenticated::Lent)),
@@ -135,6 +133,9 @@ impl Server {
             // An apiserver that is starting refuses everyone, but names whom.
             false => read.failure().message.contains("cannot get path") && !names_anonymous(&read),
         };
+        if kind != Kind::Anonymous && matches!(read.status.as_u16(), 200 | 401 | 403) {
+            self.lending.lasting.insert(kind, lends).await;
+        }
         if lends {
             tracing::warn!(
                 "{} gives an identity to strangers, so callers of this kind get 401: {kind:?}",

@@ -92,6 +92,12 @@ impl LabelRules {
     pub async fn record(&self) -> Result<Arc<Rules>> {
         let mut recorded = self.recorded.lock().await;
         let (rules, undated) = (self.rules.get(), self.rules.undated());
+        // First, so that no failure of the record or of another resource keeps watches from resuming.
+        for name in &undated {
+            if let Ok(now) = self.version_of(name).await {
+                self.date_as_new(&rules, name, now);
+            }
+        }
         let mut changed = BTreeSet::from_iter(undated.iter().map(String::as_str));
         match &*recorded {
             Some(earlier) => changed.extend(rules.relabelled_since(earlier)),
@@ -152,21 +158,26 @@ impl LabelRules {
         }
 
         for (name, _, now, since) in concerned {
-            let is_labelled = rules.of(name).derived_keys().next().is_some();
             match (now, since.filter(|_| is_kept)) {
                 // The record may come from a backup of a cluster with higher versions.
                 (Some(now), Some(since)) => self.rules.date(rules, name, since.min(now)),
-                // On an idle cluster an old watcher is at `now` too. The first list lowers this.
-                (Some(now), None) => {
-                    self.rules
-                        .date(rules, name, now + u64::from(is_labelled && now > 0))
-                }
-                // The proxy may not list it, so that first list must tell.
-                (None, _) if is_labelled => {}
-                (None, _) => self.rules.date(rules, name, 0),
+                _ => self.date_as_new(rules, name, now),
             }
         }
         Ok(())
+    }
+
+    /// Takes the labels of the resource `name` to be new at its present version.
+    fn date_as_new(&self, rules: &Arc<Rules>, name: &str, now: Option<u64>) {
+        let is_labelled = rules.of(name).derived_keys().next().is_some();
+        let since = match now {
+            // On an idle cluster an old watcher is at `now` too. The first list lowers this.
+            Some(now) => now + u64::from(is_labelled && now > 0),
+            // The proxy may not list it, so that first list must tell.
+            None if is_labelled => return,
+            None => 0,
+        };
+        self.rules.date(rules, name, since);
     }
 
     /// For a replica that stops: its watchers must not carry its labels to one that has new rules.

@@ -49,7 +49,7 @@ impl WebhookHandler {
         let resource = resource.name();
         let place = (resource, request.namespace.as_str());
         new_object::check_owner(&self.initializers, &rules, place, object).await?;
-        if !rules.of(resource).has_initializers() {
+        if !request.creates() || !rules.of(resource).has_initializers() {
             return Ok(());
         }
         drop_inherited_marks(resource, object)?;

@@ -65,6 +65,8 @@ struct AdmissionRequest {
     user_info: UserInfo,
     #[serde(default)]
     object: Value,
+    #[serde(default)]
+    old_object: Value,
 }
 
 #[derive(Deserialize)]
@@ -102,6 +104,16 @@ impl AdmissionRequest {
 
     fn creates(&self) -> bool {
         self.operation == "CREATE" && self.sub_resource.is_empty()
+    }
+
+    /// Whether it gives an object that exists another controlling owner.
+    fn adopts(&self) -> bool {
+        let controller = |object: &Value| {
+            let mut owners = object["metadata"]["ownerReferences"].as_array()?.iter();
+            Some(owners.find(|it| it["controller"] == true)?["uid"].clone())
+        };
+        let new = controller(&self.object);
+        self.operation == "UPDATE" && new.is_some() && new != controller(&self.old_object)
     }
 
     fn resource(&self) -> Resource {
@@ -180,9 +192,9 @@ impl WebhookHandler {
         let request = AdmissionRequest::parse(&body)?;
         let judged = timeout_at(deadline, async {
             match is_route {
-                _ if !request.creates() => Ok(Verdict::Unchanged),
-                true => self.route(&request).await,
-                false => self.initialize(&request).await,
+                true if request.creates() => self.route(&request).await,
+                false if request.creates() || request.adopts() => self.initialize(&request).await,
+                _ => Ok(Verdict::Unchanged),
             }
         });
         let verdict = match judged

@@ -27,6 +27,7 @@ pub use lifecycle::RecentDeletes;
 use super::RequestContext;
 use super::error::{ApiError, Result};
 use crate::base::body::Body;
+use crate::base::high_water::Shown;
 use crate::base::metrics::Metrics;
 use crate::base::request::Verb;
 use crate::base::shutdown::Shutdown;
@@ -145,7 +146,12 @@ impl WriteHandler {
         if lifecycle::admit(&mut write).await? {
             lifecycle::freeze(&mut write).await?;
         }
-        request.forward(body).await
+        let response = request.forward(body).await?;
+        // While APIServices are not known, a custom resource is taken for such an API too.
+        if response.status().is_success() {
+            request.record_shown(Shown::Unknown);
+        }
+        Ok(response)
     }
 
     /// Starts over when a write that a filter tied to one version loses to another write. A

@@ -126,6 +126,11 @@ impl<'a> WriteRequest<'a> {
         Ok(self.open()?)
     }
 
+    /// Whether the body has `text`, which is cheaper to find out than to open it.
+    pub fn mentions(&self, text: &str) -> bool {
+        memchr::memmem::find(&self.body, text.as_bytes()).is_some()
+    }
+
     pub fn payload_mut(&mut self) -> Result<&mut Payload> {
         if self.original.is_none() {
             self.original = Some(self.open()?.clone());

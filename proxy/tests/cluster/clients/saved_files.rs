@@ -96,6 +96,7 @@ async fn an_empty_configuration_is_valid_and_an_ambiguous_one_is_explained() {
             "line 3",
         ),
         (b"cache: {}\n---\ncache: {never: []}\n", "document"),
+        (b"cache:\n  idleTimeout:\n", "null is not allowed here"),
         (b"cache:\n\tnever: []\n", "line 2"),
         (
             b"cache:\n  never:\xc2\xa0[]\n",

@@ -8,7 +8,7 @@ use super::helm::helm;
 use super::in_cluster::AccountVolume;
 use super::{pod_of, token_of};
 use crate::support::*;
-use crate::webhooks::{CONFIGURATIONS, ROUTE, until_called};
+use crate::webhooks::{CONFIGURATIONS, ROUTE, owned_by, until_called};
 
 async fn upgrade(cluster: &Cluster, ns: &Namespace, values: &Value) -> Value {
     let kubeconfig = cluster.kubeconfig(&cluster.plane.admin());
@@ -68,6 +68,9 @@ async fn both_work_with_the_charts_own_certificate_and_rights() {
             Request::post(other.pods(), &pod("held")).query("dryRun", "All"),
             500,
         )
+        .await;
+    cluster
+        .patch(other.path("pods/free"), json!({}).labelled("k", "v"))
         .await;
     cluster
         .patch(
@@ -133,6 +136,15 @@ async fn both_work_with_the_charts_own_certificate_and_rights() {
             .label("kubeveil.io/uninitialized"),
         None
     );
+    let owner = cluster
+        .create(
+            other.path_in("apps/v1", "deployments"),
+            deployment("web", 1),
+        )
+        .await;
+    let adoption = Request::merge_patch(other.path("pods/free"), &owned_by(&owner));
+    let refusal = cluster.send(adoption).await;
+    assert!(refusal.text().contains("is not initialized"), "{refusal:?}");
     assert!(!process.log().contains("is forbidden"), "{}", process.log());
 
     let own = cluster.called_by(&Credential::Token(

@@ -156,6 +156,10 @@ async fn what_cannot_work_is_refused_at_the_start_by_name_and_once() {
             "is not installed. ask for it",
         ),
         (plugin("true", "Always"), "standard input is no terminal"),
+        (
+            json!({"tokenFile": cluster.file("token", "\n")}),
+            "is empty",
+        ),
         (json!({"token": "two\nlines"}), "its token has a line break"),
         (
             json!({"client-certificate-data": "!"}),

@@ -74,3 +74,12 @@ fn review(resource: &str, namespace: &str, object: Value) -> Value {
         "userInfo": {"username": "somebody"},
     }})
 }
+
+/// A merge patch by which `owner` adopts an object.
+pub fn owned_by(owner: &Value) -> Value {
+    let reference = json!({
+        "apiVersion": owner["apiVersion"], "kind": owner["kind"],
+        "name": owner.name(), "uid": owner["metadata"]["uid"], "controller": true,
+    });
+    json!({}).with("metadata.ownerReferences", [reference])
+}

@@ -71,7 +71,40 @@ async fn with_the_controller_manager_behind_the_proxy() {
     let cluster = Cluster::private(&[]).await;
     let proxy = cluster.proxy(config()).await;
     let _controllers = cluster.controller_manager(proxy.endpoint(), &[CONTROLLERS]);
-    refused_pods_do_not_loop(&cluster, &proxy, namespace(&cluster, "pods").await).await;
+    tokio::join!(
+        refused_pods_do_not_loop(&cluster, &proxy, namespace(&cluster, "pods").await),
+        adopts_no_running_pod_until_released(&cluster, &proxy),
+    );
+}
+
+async fn adopts_no_running_pod_until_released(cluster: &Cluster, proxy: &Api) {
+    let ns = namespace(cluster, "workloads").await;
+    let (sets, running) = (ns.path_in("apps/v1", "statefulsets"), ns.path("pods/db-0"));
+    cluster
+        .create(ns.pods(), pod("db-0").labelled("app", "db"))
+        .await;
+    let create = Request::post(&sets, &workload("apps/v1", "StatefulSet", "db"));
+    let pending = proxy
+        .json(create.query("includeUninitialized", "true"))
+        .await;
+    assert_eq!(
+        proxy
+            .send(Request::merge_patch(&running, &owned_by(&pending)))
+            .await
+            .status,
+        403
+    );
+
+    proxy
+        .patch(format!("{sets}/db"), json!({}).annotated(PENDING, ""))
+        .await;
+    eventually("the adoption", async || {
+        same(
+            &cluster.json(&running).await["metadata"]["ownerReferences"][0]["name"],
+            "db",
+        )
+    })
+    .await;
 }
 
 async fn starts_no_pod_until_released(

@@ -40,9 +40,12 @@ pub(super) async fn admit(write: &mut WriteRequest<'_>) -> Result<FollowUp> {
     if is_binding(request) && request.rules.of("pods").has_initializers() {
         return admit_binding(write).map(|()| FollowUp::None);
     }
-    // The controller manager sees pending workloads, and would start their pods.
-    if (info.verb == Verb::Create && info.subresource.is_empty())
+    // The controller manager sees pending workloads. It would start their pods, or adopt running
+    // ones, which a refusal of the workload would then delete.
+    if info.subresource.is_empty()
         && may_have_pending_owner(request.rules.config(), request.resource())
+        && (info.verb == Verb::Create
+            || (info.verb == Verb::Patch && write.mentions("ownerReferences")))
     {
         let (controller, place) = (
             &write.handler.initializers,

@@ -337,6 +337,36 @@ async fn a_new_proxy_sends_no_410_for_changes_of_namespaces_that_alter_no_label(
 }
 
 #[tokio::test]
+async fn a_resumed_watch_gets_the_deletes_of_a_namespace_that_has_gone_since() {
+    let mut widgets = Widgets::create(0, 10).await;
+    let cluster = widgets.cluster;
+    widgets.ns = cluster
+        .namespace_from(named(&unique("test")).labelled("team", "a"))
+        .await;
+    let ns = &widgets.ns;
+    cluster
+        .create(widgets.path(), widgets.crd.object("w0"))
+        .await;
+    let (_tap, proxy) = widgets.warm_proxy(team_rule(&widgets)).await;
+    let list = Request::get(widgets.crd.everywhere()).labels("team=a");
+    let version = widgets.write_elsewhere().await;
+    cluster.delete(widgets.path()).await;
+    let closing = cluster
+        .delete(ns.itself())
+        .await
+        .with("spec.finalizers", json!([]));
+    cluster
+        .json(Request::put(ns.path("finalize"), &closing))
+        .await;
+    proxy.answers(Request::get(ns.itself()).at("0"), 404).await;
+    proxy
+        .watch(list.at(version))
+        .await
+        .expect("DELETED", "w0")
+        .await;
+}
+
+#[tokio::test]
 async fn a_watch_outlasts_a_new_fill_of_the_namespaces() {
     let widgets = Widgets::create(1, 10).await;
     let cluster = widgets.cluster;

@@ -119,3 +119,30 @@ async fn a_replica_that_is_replaced_by_one_with_other_rules_ends_its_watches_wit
     old.server.terminate().unwrap();
     expect_gone(events).await;
 }
+
+#[tokio::test]
+async fn watches_resume_after_a_rule_is_removed_although_the_record_cannot_be_kept() {
+    let widgets = Widgets::create(1, 10).await;
+    let apiserver = widgets.cluster.plane.apiserver().endpoint();
+    let failing = Stub::changing_replies(apiserver, "kubeveil-derived-labels", |_, reply| {
+        reply.status = StatusCode::INTERNAL_SERVER_ERROR;
+        Ok(())
+    })
+    .await;
+    let options = ProxyOptions {
+        config: Some(rules(&widgets, "metadata.name")),
+        ..ProxyOptions::default()
+    };
+    let proxy = widgets.cluster.proxy_via(&failing.endpoint, options).await;
+    std::fs::write(proxy.server.config_file().unwrap(), "{}").unwrap();
+    eventually("a watch without the label", async || {
+        let listed = proxy.json(widgets.list()).await;
+        same(listed["items"][0].label("k"), None)?;
+        let mut events = proxy.watch(widgets.list().at(listed.version())).await;
+        widgets
+            .patch("w0", json!({}).labelled("change", unique("change")))
+            .await;
+        same(events.next_change().await.kind, "MODIFIED")
+    })
+    .await;
+}
