@@ -91,7 +91,7 @@ pub async fn report_unmatched(upstream: Arc<Upstream>, current: Arc<CurrentRules
         }
         tokio::select! {
             () = tokio::time::sleep(RECHECK), if !is_settled => {}
-            _ = current.when(|now| !std::ptr::eq(now, &*rules)) => {}
+            () = current.replaced(&rules) => {}
         }
     }
 }

@@ -60,6 +60,11 @@ impl CurrentRules {
         self.get()
     }
 
+    /// Returns once `old` is no longer in force.
+    pub async fn replaced(&self, old: &Rules) {
+        self.when(|now| !std::ptr::eq(now, old)).await;
+    }
+
     /// Whether a client that has seen `resource` up to `version` may have seen other labels.
     pub fn have_changed_since(&self, resource: &str, version: u64) -> bool {
         (self.labelled_since.get(resource)).is_some_and(|since| version < *since)

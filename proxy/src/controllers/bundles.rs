@@ -210,10 +210,9 @@ impl Bundles {
     }
 
     async fn publish_due(&self, route: &Route) -> anyhow::Result<()> {
-        let read = async { authorities(&crate::base::files::read(&route.ca_file)?) };
-        let mut own = read
-            .await
-            .with_context(|| format!("route.caFile {}", route.ca_file.display()))?;
+        let read = || authorities(&crate::base::files::read(&route.ca_file)?);
+        let mut own =
+            read().with_context(|| format!("route.caFile {}", route.ca_file.display()))?;
         let of_cluster = self
             .upstream
             .authority()

@@ -78,7 +78,7 @@ impl LabelRules {
             match self.record().await {
                 Ok(rules) => {
                     backoff.reset();
-                    self.rules.when(|now| !std::ptr::eq(now, &*rules)).await;
+                    self.rules.replaced(&rules).await;
                 }
                 Err(error) => {
                     tracing::debug!("cannot record the rules for derived labels: {error}");
@@ -92,12 +92,6 @@ impl LabelRules {
     pub async fn record(&self) -> Result<Arc<Rules>> {
         let mut recorded = self.recorded.lock().await;
         let (rules, undated) = (self.rules.get(), self.rules.undated());
-        // First, so that no failure of the record or of another resource keeps watches from resuming.
-        for name in &undated {
-            if let Ok(now) = self.version_of(name).await {
-                self.date_as_new(&rules, name, now);
-            }
-        }
         let mut changed = BTreeSet::from_iter(undated.iter().map(String::as_str));
         match &*recorded {
             Some(earlier) => changed.extend(rules.relabelled_since(earlier)),
@@ -116,6 +110,11 @@ impl LabelRules {
         changed: BTreeSet<&str>,
         is_start: bool,
     ) -> Result<()> {
+        let mut versions = BTreeMap::new();
+        // First, so that no failure of the record or of another resource keeps watches from resuming.
+        for name in &changed {
+            versions.insert(*name, self.date_as_new(rules, name).await);
+        }
         let record = self.read().await?;
         let stored = entries(record.as_ref());
         // These may have lost their last rule.
@@ -124,7 +123,11 @@ impl LabelRules {
             .filter(|(_, it)| is_start && it.port == self.port);
         let mut concerned = Vec::new();
         for name in BTreeSet::from_iter(own.map(|it| *it.0).chain(changed)) {
-            let (digest, now) = (rules.of(name).digest(), self.version_of(name).await?);
+            let now = match versions.remove(name) {
+                Some(now) => now?,
+                None => self.date_as_new(rules, name).await?,
+            };
+            let digest = rules.of(name).digest();
             let same = stored
                 .get(name)
                 .filter(|it| is_start && it.digest == digest);
@@ -158,26 +161,27 @@ impl LabelRules {
         }
 
         for (name, _, now, since) in concerned {
-            match (now, since.filter(|_| is_kept)) {
+            if let (Some(now), Some(since), true) = (now, since, is_kept) {
                 // The record may come from a backup of a cluster with higher versions.
-                (Some(now), Some(since)) => self.rules.date(rules, name, since.min(now)),
-                _ => self.date_as_new(rules, name, now),
+                self.rules.date(rules, name, since.min(now));
             }
         }
         Ok(())
     }
 
-    /// Takes the labels of the resource `name` to be new at its present version.
-    fn date_as_new(&self, rules: &Arc<Rules>, name: &str, now: Option<u64>) {
+    /// Takes the labels of the resource `name` to be new at its present version, and returns that.
+    async fn date_as_new(&self, rules: &Arc<Rules>, name: &str) -> Result<Option<u64>> {
+        let now = self.version_of(name).await?;
         let is_labelled = rules.of(name).derived_keys().next().is_some();
         let since = match now {
             // On an idle cluster an old watcher is at `now` too. The first list lowers this.
             Some(now) => now + u64::from(is_labelled && now > 0),
             // The proxy may not list it, so that first list must tell.
-            None if is_labelled => return,
+            None if is_labelled => return Ok(None),
             None => 0,
         };
         self.rules.date(rules, name, since);
+        Ok(now)
     }
 
     /// For a replica that stops: its watchers must not carry its labels to one that has new rules.

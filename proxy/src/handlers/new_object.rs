@@ -68,7 +68,7 @@ fn in_namespace(
     new.initializers(rules.config())
 }
 
-/// Refuses a new or newly adopted `object` whose controlling owner is pending, so that no workload starts early.
+/// Refuses a new or newly adopted `object` whose controlling owner is pending.
 pub async fn check_owner(
     initializers: &InitializerController,
     rules: &Rules,

@@ -60,7 +60,7 @@ impl InitializerController {
             tokio::select! {
                 () = backoff.pause(), if !is_complete => {}
                 () = tokio::time::sleep(DISCOVERY) => {}
-                _ = self.rules.when(|now| !std::ptr::eq(now, &*rules)) => backoff.reset(),
+                () = self.rules.replaced(&rules) => backoff.reset(),
             }
         }
     }
@@ -100,7 +100,7 @@ impl InitializerController {
         let name = resource.name();
         let rule_changes = futures::stream::unfold(self.rules.clone(), async |rules| {
             let old = rules.get();
-            rules.when(|now| !std::ptr::eq(now, &*old)).await;
+            rules.replaced(&old).await;
             Some(((), rules))
         });
         let api = self.upstream.kube_api(&resource, true);

@@ -127,13 +127,15 @@ pub async fn plan(request: &RequestContext) -> Result<Plan> {
 /// Nothing here needs verifying: whoever may list may ask to see these objects anyway.
 async fn sees_uninitialized(request: &RequestContext) -> bool {
     let header = |name| (request.head.headers.get(name)).map_or(&[][..], |it| it.as_bytes());
-    let is_viewer = |name: &str| (request.rules.viewers(request.resource())).any(|it| it == name);
+    let viewers = || request.rules.viewers(request.resource());
+    let is_viewer = |name: &str| viewers().any(|it| it == name);
+    let name = || Box::pin(request.authorizer.user_name(&request.caller));
     request.query.is_true("includeUninitialized")
         // It deletes what it lists, and a deletecollection takes pending objects too.
         || header("kubectl-command") == b"kubectl delete"
         // Its controllers may each have a ServiceAccount of their own.
         || (header("user-agent").starts_with(b"kube-controller-manager/") && is_viewer(CONTROLLER_MANAGER))
-        || (Box::pin(request.authorizer.user_name(&request.caller)).await).is_some_and(|it| is_viewer(&it))
+        || (viewers().next().is_some() && name().await.is_some_and(|it| is_viewer(&it)))
 }
 
 impl<'a> Read<'a> {

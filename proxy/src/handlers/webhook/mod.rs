@@ -14,8 +14,8 @@ use http::{Method, Request, Response};
 use http_body_util::BodyExt;
 use k8s_openapi::api::authentication::v1::UserInfo;
 use kubeveil_cache::wire::Encoding;
-use kubeveil_filters::Status;
 use kubeveil_filters::config::Name;
+use kubeveil_filters::{Manifest, Status};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
@@ -109,11 +109,15 @@ impl AdmissionRequest {
     /// Whether it gives an object that exists another controlling owner.
     fn adopts(&self) -> bool {
         let controller = |object: &Value| {
-            let mut owners = object["metadata"]["ownerReferences"].as_array()?.iter();
-            Some(owners.find(|it| it["controller"] == true)?["uid"].clone())
+            Some(
+                Manifest::Json(object.clone())
+                    .controller()?
+                    .uid
+                    .into_owned(),
+            )
         };
-        let new = controller(&self.object);
-        self.operation == "UPDATE" && new.is_some() && new != controller(&self.old_object)
+        self.operation == "UPDATE"
+            && controller(&self.object).is_some_and(|new| Some(new) != controller(&self.old_object))
     }
 
     fn resource(&self) -> Resource {
