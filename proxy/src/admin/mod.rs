@@ -14,7 +14,7 @@ use http::{Request, Response, StatusCode};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -73,11 +73,13 @@ async fn serve(admin: Arc<Admin>, listener: Arc<TcpListener>) {
         if connections.len() >= MAX_CONNECTIONS {
             connections.pop_front();
         }
-        let is_local = (stream.local_addr()).is_ok_and(|to| is_on_loopback(from.ip(), to.ip()));
-        let admin = admin.clone();
+        let Ok(to) = stream.local_addr() else {
+            continue;
+        };
+        let (admin, ends) = (admin.clone(), [from.ip(), to.ip()]);
         let service = service_fn(move |request: Request<_>| {
             let admin = admin.clone();
-            async move { Ok::<_, Infallible>(answer(&admin, request.uri().path(), is_local).await) }
+            async move { Ok::<_, Infallible>(answer(&admin, request.uri().path(), ends).await) }
         });
         let connection = (http1::Builder::new().timer(TokioTimer::new()))
             .header_read_timeout(IDLE_TIMEOUT)
@@ -108,23 +110,21 @@ fn probe(failure: Option<String>) -> Response<Body> {
     }
 }
 
-async fn answer(admin: &Admin, path: &str, is_local: bool) -> Response<Body> {
+async fn answer(admin: &Admin, path: &str, ends: [IpAddr; 2]) -> Response<Body> {
     match path {
         "/livez" => probe(dead_task(&admin.tasks)),
         "/readyz" => probe(unready(admin)),
         "/metrics" => body::ok(OPEN_METRICS, body::full(gauges::scrape(admin))),
-        "/status" | "/top" if !is_local => text(
-            StatusCode::FORBIDDEN,
-            "this report names users, so it is served on loopback only",
-        ),
         "/status" | "/top" => {
-            let naming = admin.callers.clone().name_costliest(path == "/status");
-            drop(admin.runtime.spawn(naming).await);
-            let report = match path {
-                "/top" => json!(Top::of(admin)),
-                _ => json!(Report::of(admin)),
-            };
-            body::ok(JSON, body::full(report.to_string()))
+            on_loopback(ends, async {
+                let naming = admin.callers.clone().name_costliest(path == "/status");
+                drop(admin.runtime.spawn(naming).await);
+                match path {
+                    "/top" => json!(Top::of(admin)),
+                    _ => json!(Report::of(admin)),
+                }
+            })
+            .await
         }
         _ => text(
             StatusCode::NOT_FOUND,
@@ -133,10 +133,16 @@ async fn answer(admin: &Admin, path: &str, is_local: bool) -> Response<Body> {
     }
 }
 
-/// A mesh's sidecar connects from a loopback address to the pod's own, on behalf of any other pod.
-fn is_on_loopback(from: IpAddr, to: IpAddr) -> bool {
-    // A listener on `[::]` sees IPv4 at mapped addresses.
-    from.to_canonical().is_loopback() && to.to_canonical().is_loopback()
+/// Both ends count, since a mesh's sidecar connects from loopback on behalf of any other pod.
+async fn on_loopback(ends: [IpAddr; 2], report: impl Future<Output = Value>) -> Response<Body> {
+    // A listener on `[::]` sees IPv4 clients at mapped addresses.
+    match ends.iter().all(|it| it.to_canonical().is_loopback()) {
+        true => body::ok(JSON, body::full(report.await.to_string())),
+        false => text(
+            StatusCode::FORBIDDEN,
+            "this report names users, so it is served on loopback only",
+        ),
+    }
 }
 
 fn text(status: StatusCode, line: &str) -> Response<Body> {
@@ -147,6 +153,8 @@ fn text(status: StatusCode, line: &str) -> Response<Body> {
 
 #[cfg(test)]
 mod tests {
+    use http_body_util::BodyExt;
+
     use super::*;
 
     #[tokio::test]
@@ -159,18 +167,22 @@ mod tests {
         assert_eq!(probe(dead_task(&tasks)).status(), 503);
     }
 
-    #[test]
-    fn a_connection_is_on_loopback_only_if_both_its_ends_are() {
-        for (from, to, expected) in [
-            ("127.0.0.1", "127.0.0.1", true),
-            ("::1", "::1", true),
-            ("::ffff:127.0.0.1", "::ffff:127.0.0.1", true),
-            ("127.0.0.6", "192.0.2.1", false),
-            ("::ffff:192.0.2.1", "::ffff:127.0.0.1", false),
-            ("2001:db8::1", "2001:db8::2", false),
+    #[tokio::test]
+    async fn only_loopback_gets_the_report() {
+        for (from, to, code) in [
+            ("127.0.0.1", "127.0.0.1", 200),
+            ("::1", "::1", 200),
+            ("::ffff:127.0.0.1", "::ffff:127.0.0.1", 200),
+            ("127.0.0.6", "192.0.2.1", 403),
+            ("192.0.2.1", "127.0.0.1", 403),
+            ("::ffff:192.0.2.1", "::ffff:127.0.0.1", 403),
+            ("2001:db8::1", "2001:db8::2", 403),
         ] {
-            let is_local = is_on_loopback(from.parse().unwrap(), to.parse().unwrap());
-            assert_eq!(is_local, expected, "{from} to {to}");
+            let ends = [from, to].map(|it| it.parse().unwrap());
+            let reply = on_loopback(ends, async { json!("alice") }).await;
+            assert_eq!(reply.status(), code, "{from}");
+            let body = reply.collect().await.unwrap().to_bytes();
+            assert_eq!(body == r#""alice""#, code == 200, "{from}");
         }
     }
 }

@@ -103,8 +103,7 @@ async fn a_write_whose_reply_is_lost_is_not_sent_again_whatever_its_query_says()
     let cluster = cluster().await;
     let ns = cluster.namespace().await;
     let apiserver = cluster.plane.apiserver().endpoint();
-    let cutting =
-        Stub::changing_replies(apiserver, "fieldManager", |_, _| anyhow::bail!("cut")).await;
+    let cutting = Stub::changing_replies(apiserver, "fieldManager", |_| anyhow::bail!("cut")).await;
     let proxy = cluster
         .proxy_via(&cutting.endpoint, ProxyOptions::default())
         .await;

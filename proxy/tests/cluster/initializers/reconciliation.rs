@@ -214,14 +214,6 @@ async fn a_right_to_patch_deletes_nothing_that_was_not_born_pending() {
     assert_eq!(cluster.names(crd.within(&ns)).await.len(), 3);
 }
 
-async fn has_event(cluster: &Cluster, ns: &Namespace, name: &str, words: &str) {
-    let events = Request::get(ns.path("events")).fields(format!("involvedObject.name={name}"));
-    eventually(words, async || {
-        same(cluster.send(&events).await.text().contains(words), true)
-    })
-    .await;
-}
-
 #[tokio::test]
 async fn an_object_with_no_owner_gets_an_event_when_a_time_out_deletes_it() {
     let cluster = cluster().await;
@@ -232,13 +224,13 @@ async fn an_object_with_no_owner_gets_an_event_when_a_time_out_deletes_it() {
         .labelled(MARK, "true")
         .annotated(PENDING, B);
     cluster.create(crd.within(&ns), object).await;
-    has_event(
-        cluster,
-        &ns,
-        "slow",
-        "b.example.com did not finish within 100ms",
-    )
-    .await;
+    cluster
+        .has_event(
+            ns.path("events"),
+            "slow",
+            "b.example.com did not finish within 100ms",
+        )
+        .await;
     assert_eq!(cluster.names(crd.within(&ns)).await, [""; 0]);
 }
 
@@ -264,7 +256,9 @@ async fn nothing_is_deleted_whose_history_has_been_compacted() {
     let proxy = cluster.proxy(json!({"initializers": [rule]})).await;
     proxy.lists(ns.config_maps(), Either, &["timed-out"]).await;
     for name in ["timed-out", "refused"] {
-        has_event(&cluster, &ns, name, "does not delete it").await;
+        cluster
+            .has_event(ns.path("events"), name, "does not delete it")
+            .await;
     }
     assert_eq!(
         cluster.names(ns.config_maps()).await,

@@ -1,19 +1,12 @@
 //! An HTTPS relay in front of an apiserver that records requests, and can hold writes back.
 
 use std::collections::HashMap;
-use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
-use tokio::task::JoinSet;
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::support::*;
 
@@ -29,54 +22,30 @@ struct State {
 }
 
 pub struct Gate {
-    endpoint: Endpoint,
+    server: Stub,
     state: Arc<Mutex<State>>,
-    _accepting: AbortOnDropHandle<()>,
 }
 
 impl Gate {
     pub async fn to(cluster: &Cluster) -> Self {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
-        let endpoint = Endpoint {
-            address: listener.local_addr().unwrap(),
-            ca_pem: Some(cluster.plane.authority().pem()),
-        };
         let state = Arc::<Mutex<State>>::default();
         let (client, shared) = (
             cluster.called_by(&Credential::Anonymous).client,
             state.clone(),
         );
-        let acceptor = cluster.acceptor();
-        let accepting = tokio::spawn(async move {
-            let mut connections = JoinSet::new();
-            while let Ok((stream, _)) = listener.accept().await {
-                stream.set_nodelay(true).unwrap();
-                let (client, state) = (client.clone(), shared.clone());
-                // In a task of its own, so that a write that got its turn is made and recorded
-                // even if its sender has been killed.
-                let service = service_fn(move |it| {
-                    let passing = tokio::spawn(pass(client.clone(), state.clone(), it));
-                    async { passing.await? }
-                });
-                let handshake = acceptor.accept(stream);
-                connections.spawn(async move {
-                    let stream = TokioIo::new(handshake.await.ok()?);
-                    http1::Builder::new()
-                        .serve_connection(stream, service)
-                        .await
-                        .ok()
-                });
-            }
-        });
-        Self {
-            endpoint,
-            state,
-            _accepting: AbortOnDropHandle::new(accepting),
-        }
+        // In a task of its own, so that a write that got its turn is made and recorded even if its
+        // sender has been killed.
+        let answer = move |request| {
+            let passing = tokio::spawn(pass(client.clone(), shared.clone(), request));
+            async { passing.await? }
+        };
+        let tls = (cluster.acceptor(), cluster.plane.authority().pem());
+        let server = Stub::listen(Some(tls), answer).await;
+        Self { server, state }
     }
 
     pub fn endpoint(&self) -> &Endpoint {
-        &self.endpoint
+        &self.server.endpoint
     }
 
     /// Lets `count` more writes through, and none of those that wait already. Events are not

@@ -194,12 +194,7 @@ impl Scenario {
 
     /// Waits for an Event about the object `name` that says `words`.
     async fn reports(&self, name: &str, words: &str) {
-        let events = Request::get("/api/v1/events").fields(format!("involvedObject.name={name}"));
-        eventually(format!("an Event that says {words}"), async || {
-            let events = self.cluster.send(&events).await;
-            events.text().contains(words).then_some(()).ok_or(events)
-        })
-        .await;
+        self.cluster.has_event("/api/v1/events", name, words).await;
     }
 }
 

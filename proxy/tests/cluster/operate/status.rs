@@ -59,7 +59,7 @@ async fn it_names_the_reason_and_the_caller_for_the_price_of_one_review() {
     for row in [
         "Hit rate: 25.0% (5 hits, 15 forwarded)",
         "configmaps/v1 json",
-        "15 secrets never The resource is in `cache.never`",
+        "15 secrets never The resource is in `cache.never`, or is Secrets or Events and not in `cache.allow`.",
         &format!("15 secrets never {} poller/1.0 127.0.0.1", user.name),
     ] {
         assert!(

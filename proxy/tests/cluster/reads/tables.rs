@@ -354,7 +354,7 @@ async fn a_table_of_crds_with_eight_columns_and_no_age_is_a_hit() {
         "Established",
     ];
     let apiserver = cluster.plane.apiserver().endpoint();
-    let newer = Stub::changing_replies(apiserver, "customresourcedefinitions", move |_, reply| {
+    let newer = Stub::changing_replies(apiserver, "customresourcedefinitions", move |reply| {
         if let Some(mut table) = reply.json().ok().filter(|it| it["kind"] == "Table") {
             table["columnDefinitions"] = columns
                 .iter()

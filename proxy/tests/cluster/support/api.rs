@@ -134,6 +134,16 @@ impl Api {
         .await
     }
 
+    /// Waits until the collection `events` has one about the object `name` that says `words`.
+    pub async fn has_event(&self, events: impl Into<String>, name: &str, words: &str) {
+        let events = Request::get(events).fields(format!("involvedObject.name={name}"));
+        eventually(format!("an Event that says {words}"), async || {
+            let events = self.send(&events).await;
+            events.text().contains(words).then_some(()).ok_or(events)
+        })
+        .await;
+    }
+
     /// Repeats a request until it is answered with `status`.
     pub async fn answers(&self, request: impl Into<Request>, status: u16) -> Reply {
         let request = request.into();

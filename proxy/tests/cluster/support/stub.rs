@@ -82,7 +82,7 @@ impl Stub {
     pub async fn changing_replies(
         apiserver: &Endpoint,
         text: &'static str,
-        change: impl Fn(&Request, &mut Reply) -> Result<()> + Send + Sync + 'static,
+        change: impl Fn(&mut Reply) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
         let (apiserver, change) = (apiserver.client(&Credential::Anonymous), Arc::new(change));
         Self::serve(Some(super::tls::self_signed()), move |request| {
@@ -92,7 +92,7 @@ impl Stub {
                     return Ok(apiserver.open(request).await?.map(EitherBody::Left));
                 }
                 let mut reply = apiserver.send(&request).await?;
-                change(&request, &mut reply)?;
+                change(&mut reply)?;
                 reply.headers.remove("content-length");
                 let mut response = Response::new(EitherBody::Right(Full::new(reply.body)));
                 (*response.status_mut(), *response.headers_mut()) = (reply.status, reply.headers);
@@ -110,19 +110,31 @@ impl Stub {
         F: Future<Output = Result<Response<B>>> + Send + 'static,
         B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
     {
+        let answer = Arc::new(answer);
+        Self::listen(tls, move |request| {
+            let answer = answer.clone();
+            async move { answer(read(request).await?).await }
+        })
+        .await
+    }
+
+    /// Answers each request as it came. `tls` has the certificate that clients must trust.
+    pub async fn listen<F, B>(
+        tls: Option<(TlsAcceptor, String)>,
+        answer: impl Fn(http::Request<Incoming>) -> F + Clone + Send + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<Response<B>>> + Send + 'static,
+        B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
+    {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
         let (address, (acceptor, ca_pem)) = (listener.local_addr().unwrap(), tls.unzip());
-        let answer = Arc::new(answer);
         let accepting = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             loop {
                 let (stream, _) = listener.accept().await.unwrap();
                 stream.set_nodelay(true).unwrap();
-                let answer = answer.clone();
-                let service = service_fn(move |request| {
-                    let answer = answer.clone();
-                    async move { answer(read(request).await?).await }
-                });
+                let service = service_fn(answer.clone());
                 let acceptor = acceptor.clone();
                 connections.spawn(async move {
                     let stream = match acceptor {

@@ -3,7 +3,6 @@
 //! A [`super::Relay`] delays a feed and a proof alike, so by the time the proof arrives the feed has
 //! caught up. This one lets the feed fall behind alone.
 
-use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,19 +13,13 @@ use http::Response;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Frame, Incoming};
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
 use kubeveil_local::{Client, Credential, Endpoint, Request, Watch};
 use parking_lot::Mutex;
 use serde_json::json;
-use tokio::net::TcpListener;
 use tokio::sync::watch;
-use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
-use tokio_util::task::AbortOnDropHandle;
 
-use super::JSON;
+use super::{JSON, Stub};
 
 const EVENTS_IN_FLIGHT: usize = 1024;
 
@@ -54,9 +47,8 @@ struct Shared {
 
 /// An HTTP/1.1 front of an apiserver. It runs on the test's runtime until it is dropped.
 pub struct Tap {
-    endpoint: Endpoint,
+    server: Stub,
     shared: Arc<Shared>,
-    _accepting: AbortOnDropHandle<()>,
 }
 
 impl Tap {
@@ -65,9 +57,6 @@ impl Tap {
 
     /// Faults and counts concern the paths that end in `plural`. All else passes.
     pub async fn on(plural: &str, apiserver: &Endpoint) -> Self {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
-        let (acceptor, ca_pem) = super::tls::self_signed();
-        let (address, ca_pem) = (listener.local_addr().unwrap(), Some(ca_pem));
         let shared = Arc::new(Shared {
             apiserver: apiserver.client(&Credential::Anonymous),
             plural: plural.to_owned(),
@@ -76,33 +65,14 @@ impl Tap {
             watches: Arc::new(()),
         });
         let served = shared.clone();
-        let accepting = tokio::spawn(async move {
-            let mut connections = JoinSet::new();
-            loop {
-                let (stream, _) = listener.accept().await.unwrap();
-                stream.set_nodelay(true).unwrap();
-                let shared = served.clone();
-                let service = service_fn(move |request| answer(shared.clone(), request));
-                let handshake = acceptor.accept(stream);
-                connections.spawn(async move {
-                    let stream = TokioIo::new(handshake.await.ok()?);
-                    http1::Builder::new()
-                        .serve_connection(stream, service)
-                        .await
-                        .ok()
-                });
-            }
-        });
-        Self {
-            endpoint: Endpoint { address, ca_pem },
-            shared,
-            _accepting: AbortOnDropHandle::new(accepting),
-        }
+        let answer = move |request| answer(served.clone(), request);
+        let server = Stub::listen(Some(super::tls::self_signed()), answer).await;
+        Self { server, shared }
     }
 
     /// The apiserver, as reached through the tap.
     pub fn endpoint(&self) -> &Endpoint {
-        &self.endpoint
+        &self.server.endpoint
     }
 
     /// Delivers events this much later.

@@ -124,7 +124,7 @@ async fn a_replica_that_is_replaced_by_one_with_other_rules_ends_its_watches_wit
 async fn watches_resume_after_a_rule_is_removed_although_the_record_cannot_be_kept() {
     let widgets = Widgets::create(1, 10).await;
     let apiserver = widgets.cluster.plane.apiserver().endpoint();
-    let failing = Stub::changing_replies(apiserver, "kubeveil-derived-labels", |_, reply| {
+    let failing = Stub::changing_replies(apiserver, "kubeveil-derived-labels", |reply| {
         reply.status = StatusCode::INTERNAL_SERVER_ERROR;
         Ok(())
     })
