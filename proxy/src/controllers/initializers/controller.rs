@@ -195,13 +195,14 @@ impl InitializerController {
                     object["metadata"]["resourceVersion"].take();
                     *action = Some(ReconcileAction::Unhide);
                 }
+                // Neither a failure nor a release can be undone, so it waits on.
                 (Some(Birth::Unknown), Some(ReconcileAction::TimeOut(name, marks)))
                     if marks.failure.is_some() =>
                 {
-                    *marks = pending.marks.without(name, Timestamp::now());
                     let outcome =
-                        format!("it goes on without the initializer {name}, which took too long");
+                        format!("it still waits for the initializer {name}, which takes too long");
                     self.report_not_deleted(&object, &outcome).await;
+                    return Ok(());
                 }
                 (Some(Birth::Unknown), Some(ReconcileAction::Delete)) => {
                     let outcome = "it was refused, and stays hidden until you delete it";

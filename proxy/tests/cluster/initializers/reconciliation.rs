@@ -235,7 +235,7 @@ async fn an_object_with_no_owner_gets_an_event_when_a_time_out_deletes_it() {
 }
 
 #[tokio::test]
-async fn nothing_is_deleted_whose_history_has_been_compacted() {
+async fn nothing_is_deleted_or_released_whose_history_has_been_compacted() {
     let cluster = Cluster::private(&["--watch-cache=false"]).await;
     let ns = cluster.namespace().await;
     for (name, marks) in [
@@ -254,7 +254,6 @@ async fn nothing_is_deleted_whose_history_has_been_compacted() {
 
     let rule = json!({"name": A, "resources": ["configmaps"], "timeout": "100ms"});
     let proxy = cluster.proxy(json!({"initializers": [rule]})).await;
-    proxy.lists(ns.config_maps(), Either, &["timed-out"]).await;
     for name in ["timed-out", "refused"] {
         cluster
             .has_event(ns.path("events"), name, "does not delete it")
@@ -264,4 +263,10 @@ async fn nothing_is_deleted_whose_history_has_been_compacted() {
         cluster.names(ns.config_maps()).await,
         ["refused", "timed-out"]
     );
+    assert_eq!(proxy.names(ns.config_maps()).await, [""; 0]);
+    // Its initializer can still finish.
+    let waiting = ns.path("configmaps/timed-out");
+    assert_eq!(waits_for(&cluster.json(&waiting).await), Some(A));
+    proxy.patch(&waiting, list("")).await;
+    proxy.lists(ns.config_maps(), Either, &["timed-out"]).await;
 }
