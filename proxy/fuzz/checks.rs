@@ -3,11 +3,11 @@
 
 #[path = "../../filters/tests/properties/checks.rs"]
 mod checks;
-#[path = "../src/base/request/mod.rs"]
+#[path = "../src/request/mod.rs"]
 pub mod request;
-#[path = "../src/base/request/checks.rs"]
+#[path = "../src/request/checks.rs"]
 mod request_checks;
 
 pub use checks::{configuration, object, reply, text, write};
-use request::{Accept, Query, RequestInfo, Shard, name_selector};
+use request::{Accept, Query, RequestInfo, ShardSelector, name_selector};
 pub use request_checks::request;

@@ -19,8 +19,20 @@ mod auth;
 
 mod cacher;
 
-mod client;
+mod upstream;
 
-mod base;
+mod tasks;
+
+mod telemetry;
+
+mod request;
+
+mod body;
+
+mod memory;
+
+mod tls;
+
+mod config;
 
 pub use app::run;

@@ -35,7 +35,7 @@ impl Route {
 }
 
 #[derive(Debug, Default)]
-struct Shard {
+struct Routes {
     unrouted: Bucket,
     routes: Vec<Route>,
     /// How many terms of its watchers name each computed label.
@@ -45,7 +45,7 @@ struct Shard {
 #[derive(Debug, Default)]
 pub(super) struct WatcherIndex {
     /// By namespace; those who watch several are at ``.
-    shards: HashMap<String, Shard>,
+    shards: HashMap<String, Routes>,
     pub everyone: Bucket,
 }
 

@@ -9,8 +9,8 @@ use prometheus_client::registry::Registry;
 
 use super::Admin;
 use super::report::StoreReport;
-use crate::base::memory;
-use crate::base::metrics::is_plain;
+use crate::memory;
+use crate::telemetry::metrics::is_plain;
 
 type Labels = Vec<(&'static str, String)>;
 type Measure = fn(&StoreReport) -> f64;

@@ -20,14 +20,14 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use report::{Freshness, Report, Top};
 
-use crate::base::body::{self, Body};
-use crate::base::metrics::Metrics;
-use crate::base::rules::CurrentRules;
-use crate::base::shutdown::Shutdown;
-use crate::base::tasks::Tasks;
+use crate::body::{self, Body};
 use crate::cacher::Cacher;
-use crate::client::JSON;
+use crate::config::rules::CurrentRules;
 use crate::server::{self, Callers};
+use crate::tasks::Tasks;
+use crate::tasks::shutdown::Shutdown;
+use crate::telemetry::metrics::Metrics;
+use crate::upstream::JSON;
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:8444";
 const MAX_CONNECTIONS: usize = 64;

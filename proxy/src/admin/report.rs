@@ -5,9 +5,9 @@ use std::cmp::Reverse;
 use serde::{Deserialize, Serialize};
 
 use super::Admin;
-use crate::base::metrics::{Reason, Totals};
 use crate::cacher::{Health, State, StoreEntry};
 use crate::server::{CallerLoad, CallerReads};
+use crate::telemetry::metrics::{Reason, Totals};
 
 /// Rows of reasons, and of callers.
 const TOP: usize = 100;

@@ -5,9 +5,9 @@ use jiff::Timestamp;
 use kubeveil_filters::initializers::PendingObject;
 
 use super::{print, table};
-use crate::client::{Discovered, KubeconfigArgs, Upstream};
 use crate::controllers::ControllerError;
 use crate::controllers::initializers::{ObjectRef, amend, complete, list_hidden};
+use crate::upstream::{Discovered, KubeconfigArgs, Upstream};
 
 #[derive(clap::Args)]
 pub struct PendingArgs {
@@ -79,7 +79,7 @@ pub async fn pending(args: PendingArgs) -> anyhow::Result<()> {
         match listed.await {
             Ok(()) => answered += 1,
             // Few users may list everything, and they asked for no resource in particular.
-            Err(ControllerError::Client(error))
+            Err(ControllerError::Upstream(error))
                 if error.code() == Some(403) && args.resources.is_empty() =>
             {
                 refused += 1

@@ -8,8 +8,8 @@ use kube_client::config::Kubeconfig;
 use serde_json::json;
 
 use crate::auth::OwnToken;
-use crate::client::{Upstream, read_kubeconfig};
 use crate::server::{self, Tls};
+use crate::upstream::{Upstream, read_kubeconfig};
 
 /// Of its context, cluster and user.
 const NAME: &str = "kubeveil";

@@ -90,7 +90,7 @@ enum Command {
 pub fn run() -> ExitCode {
     let command = Cli::parse().command;
     let logs_json = matches!(&command, Command::Serve(args) if args.logs.is_json());
-    match execute(command).map_err(|error| crate::client::with_causes(&*error)) {
+    match execute(command).map_err(|error| crate::upstream::with_causes(&*error)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if logs_json && tracing::enabled!(tracing::Level::ERROR) => {
             tracing::error!("{error}");

@@ -10,8 +10,8 @@ use std::time::Duration;
 use anyhow::bail;
 use futures::future::join_all;
 
-use crate::base::rules::CurrentRules;
-use crate::client::{ClientError, Upstream};
+use crate::config::rules::CurrentRules;
+use crate::upstream::{Upstream, UpstreamError};
 
 /// How long a start or a reload waits for the apiserver's word on its names.
 const TIME_LIMIT: Duration = Duration::from_secs(3);
@@ -31,7 +31,7 @@ enum Finding {
 async fn look_up(upstream: &Upstream, (key, name): Named<'_>) -> Finding {
     match upstream.discover_name(name).await {
         Ok(_) => return Finding::Served,
-        Err(ClientError::NotServed(_)) => {}
+        Err(UpstreamError::NotServed(_)) => {}
         Err(_) => return Finding::Unknown,
     }
     let may_be_meant = |group: &str| name.split('.').skip(1).any(|it| group.starts_with(it));

@@ -4,8 +4,8 @@ use std::fmt::Write;
 
 use anyhow::ensure;
 
-use crate::client::{KubeconfigArgs, Upstream};
 use crate::controllers::profiles::release_all;
+use crate::upstream::{KubeconfigArgs, Upstream};
 
 #[derive(clap::Args)]
 pub struct Args {

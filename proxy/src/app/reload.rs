@@ -9,10 +9,10 @@ use kubeveil_filters::Rules;
 use kubeveil_filters::config::Config;
 
 use super::{cgroup, names};
-use crate::base::files::{self, FileWatch, describe_broken};
-use crate::base::metrics::Metrics;
-use crate::base::rules::CurrentRules;
-use crate::client::Upstream;
+use crate::config::files::{self, FileWatch, describe_broken};
+use crate::config::rules::CurrentRules;
+use crate::telemetry::metrics::Metrics;
+use crate::upstream::Upstream;
 
 const VERSION_POLL: Duration = Duration::from_secs(60);
 const VERSION_RETRY: Duration = Duration::from_secs(1);

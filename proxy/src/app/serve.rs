@@ -19,22 +19,22 @@ use super::reload::{Reloader, read_config};
 use super::{cgroup, kubeconfig, names, welcome};
 use crate::admin::{self, Admin};
 use crate::auth::{Authenticator, AuthorizationArgs, Authorizer, Rbac};
-use crate::base::descriptors::DESCRIPTORS;
-use crate::base::files::FileWatch;
-use crate::base::metrics::Metrics;
-use crate::base::rules::CurrentRules;
-use crate::base::shutdown::Shutdown;
-use crate::base::tasks::Tasks;
 use crate::cacher::{Cacher, Etcd, EtcdArgs};
-use crate::client::{KubeconfigArgs, Upstream};
+use crate::config::files::FileWatch;
+use crate::config::rules::CurrentRules;
 use crate::controllers::initializers::InitializerController;
 use crate::controllers::{Bundles, LabelRules, profiles};
 use crate::handlers::{
     Audit, AuditArgs, CostlyWork, KnownWriters, ReadHandler, RecentDeletes, WebhookHandler,
     WriteHandler,
 };
+use crate::memory::descriptors::DESCRIPTORS;
 use crate::render::GzipArgs;
 use crate::server::{self, Callers, Limiter, Listeners, Router, Tls, TlsArgs};
+use crate::tasks::Tasks;
+use crate::tasks::shutdown::Shutdown;
+use crate::telemetry::metrics::Metrics;
+use crate::upstream::{KubeconfigArgs, Upstream};
 
 const FIRST_CONTACT: Duration = Duration::from_secs(3);
 const LAST_CONTACT: Duration = Duration::from_secs(1);

@@ -10,7 +10,7 @@ use kubeveil_filters::Rules;
 use super::mode::Mode;
 use crate::admin;
 use crate::auth::{Attributes, Authorizer, Caller};
-use crate::client::Result;
+use crate::upstream::Result;
 
 /// What is asked about when the proxy may not read everything.
 const COMMON: [&str; 6] = [

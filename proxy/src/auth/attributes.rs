@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::authorizer::Breadth;
 use super::{AuthError, Caller, Fingerprint, fingerprint};
-use crate::base::request::RequestInfo;
+use crate::request::RequestInfo;
 
 /// What a caller wants to do. Empty means any.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]

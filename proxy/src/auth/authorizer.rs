@@ -10,9 +10,9 @@ use super::rbac::{Rbac, User};
 use super::reviews::{OnFailure, Reviews};
 use super::widening::{AuthorizationArgs, Widening};
 use super::{Attributes, AuthError, Caller, Fingerprint, impersonation};
-use crate::base::metrics::Metrics;
-use crate::base::tasks::Tasks;
-use crate::client::{ClientError, Result, Upstream};
+use crate::tasks::Tasks;
+use crate::telemetry::metrics::Metrics;
+use crate::upstream::{Result, Upstream, UpstreamError};
 
 /// Counted from when the question was sent, so any revocation takes hold within 10 s.
 pub(super) const KEEP: Duration = Duration::from_secs(9);
@@ -195,7 +195,7 @@ impl Authorizer {
                     }
                     Breadth::AnyName => self.review_any_name(caller, attributes).await?,
                 };
-                Ok::<_, ClientError>(self.decision(is_allowed, sent, breadth))
+                Ok::<_, UpstreamError>(self.decision(is_allowed, sent, breadth))
             };
             let shared = self
                 .decisions

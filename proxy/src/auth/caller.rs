@@ -15,7 +15,7 @@ use tokio::sync::Semaphore;
 use super::impersonation::Right;
 use super::rbac::User;
 use super::{AuthError, Authorizer, ClientCertificate, Result, impersonation};
-use crate::client::{Credentials, Upstream, is_impersonation};
+use crate::upstream::{Credentials, Upstream, is_impersonation};
 
 const MAX_ACCEPTED: u64 = 200_000;
 /// Of one request's `Impersonate-*` headers.

@@ -7,8 +7,8 @@ use percent_encoding::percent_decode_str;
 
 use super::AuthError::BadImpersonation;
 use super::{Attributes, Result};
-use crate::base::request::has_valid_escapes;
-use crate::client::is_impersonation;
+use crate::request::has_valid_escapes;
+use crate::upstream::is_impersonation;
 
 const AUTHENTICATION: &str = "authentication.k8s.io";
 

@@ -16,7 +16,7 @@ pub use certificate::ClientCertificate;
 pub use rbac::Rbac;
 pub use widening::AuthorizationArgs;
 
-use crate::client::ClientError;
+use crate::upstream::UpstreamError;
 
 type Result<T, E = AuthError> = std::result::Result<T, E>;
 
@@ -34,5 +34,5 @@ pub enum AuthError {
     BadImpersonation(&'static str),
     /// The apiserver would not say.
     #[error(transparent)]
-    Review(#[from] ClientError),
+    Review(#[from] UpstreamError),
 }

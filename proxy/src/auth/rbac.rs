@@ -15,9 +15,9 @@ use serde::Deserialize;
 
 use super::Attributes;
 use super::authorizer::KEEP;
-use crate::base::request::Resource;
 use crate::cacher::{Cacher, StoreKey};
-use crate::client::{AUTHORIZER_LAG, Upstream};
+use crate::request::Resource;
+use crate::upstream::{AUTHORIZER_LAG, Upstream};
 
 /// Beyond this many, one revocation of everything stands for them all.
 const MAX_REVOCATIONS: usize = 256;

@@ -14,10 +14,10 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
 use super::{Attributes, Caller, Fingerprint};
-use crate::base::metrics::Metrics;
-use crate::base::tasks::Tasks;
-use crate::client::{
-    ACCESS_REVIEWS, ClientError, JSON, Reply, Result, USER_REVIEWS, Upstream, UpstreamRequest,
+use crate::tasks::Tasks;
+use crate::telemetry::metrics::Metrics;
+use crate::upstream::{
+    ACCESS_REVIEWS, JSON, Reply, Result, USER_REVIEWS, Upstream, UpstreamError, UpstreamRequest,
 };
 
 /// A burst of new callers reaches the apiserver this many at a time, which leaves it room to write.
@@ -51,8 +51,8 @@ pub(super) struct Reviews {
     paused: Cache<Fingerprint, ()>,
 }
 
-fn unavailable() -> ClientError {
-    ClientError::NotServed("reviews".to_owned())
+fn unavailable() -> UpstreamError {
+    UpstreamError::NotServed("reviews".to_owned())
 }
 
 impl Reviews {
@@ -117,7 +117,7 @@ impl Reviews {
             // One slow moment makes a probe find nothing, so it is repeated while the review hangs.
             loop {
                 match timeout(SLOW, &mut reply).await {
-                    Ok(reply) => return Ok::<_, ClientError>((sent, reply?)),
+                    Ok(reply) => return Ok::<_, UpstreamError>((sent, reply?)),
                     Err(_) => self.probe(),
                 }
             }
@@ -132,7 +132,7 @@ impl Reviews {
             if goes_on {
                 unavailable()
             } else {
-                ClientError::TIMEOUT
+                UpstreamError::TIMEOUT
             }
         })??;
         if reply.status.is_server_error() {

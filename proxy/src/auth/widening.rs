@@ -17,7 +17,7 @@ use super::authorizer::Breadth::{self, AnyName, Denied, Exact, Unnamed};
 use super::authorizer::KEEP;
 use super::reviews::OnFailure::GoOn;
 use super::{Attributes, Authorizer, Caller, Fingerprint};
-use crate::client::Result;
+use crate::upstream::Result;
 
 /// A scope is reviewed for the request that is different from this many before it. A caller with
 /// fewer would pay more for that than for exact reviews.

@@ -16,9 +16,9 @@ use super::feed::watch_from;
 use super::fill::same_or_new;
 use super::freshness::{BOOKMARK_WATCH_SECONDS, Batch};
 use super::pages::{Pages, Part};
-use crate::base::memory;
-use crate::base::request::Query;
-use crate::client::{ClientError, Events, Pings, Result};
+use crate::memory;
+use crate::request::Query;
+use crate::upstream::{Events, Pings, Result, UpstreamError};
 
 /// Fewer watches than this do not pay for a list. They are forwarded, and move when they can.
 const MIN_WATCHES: usize = 3;
@@ -164,7 +164,7 @@ impl CachedResource {
             }
             // The watches can still be forwarded, so nothing is taken from others for them.
             match memory::used() > memory::limit() {
-                true => Err(ClientError::from(memory::NoRoom)),
+                true => Err(UpstreamError::from(memory::NoRoom)),
                 false => Ok(()),
             }
         };

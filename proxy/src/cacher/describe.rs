@@ -10,8 +10,8 @@ use serde_json::Value;
 
 use super::fill::FillError;
 use super::{Form, StoreKey};
-use crate::base::request::{Query, Resource, name_selector};
-use crate::client::{Events, Result, Upstream, UpstreamRequest};
+use crate::request::{Query, Resource, name_selector};
+use crate::upstream::{Events, Result, Upstream, UpstreamRequest};
 
 /// A name, and a namespace, that reach one key of etcd at most.
 pub const PROBE_NAME: &str = "kubeveil-probe";

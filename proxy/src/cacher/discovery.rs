@@ -20,8 +20,8 @@ use parking_lot::Mutex;
 
 use super::freshness::Batch;
 use super::{CachedResource, Cacher, StoreKey, definitions};
-use crate::base::request::Resource;
-use crate::client::{Credentials, Result, UpstreamRequest};
+use crate::request::Resource;
+use crate::upstream::{Credentials, Result, UpstreamRequest};
 
 /// How long the apiserver may take to bring its documents into line with a change.
 const SETTLE: Duration = Duration::from_secs(5);

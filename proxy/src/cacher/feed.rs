@@ -17,12 +17,12 @@ use super::fill::{FillError, Filling, Size, fill, has_shrunk};
 use super::resource::Health;
 use super::verify::until_different;
 use super::{CachedResource, Cacher, State, StoreEntry, StoreKey};
-use crate::base::backoff::Backoff;
+use crate::tasks::backoff::Backoff;
 
-use crate::base::high_water::Shown;
-use crate::base::memory;
-use crate::base::request::Query;
-use crate::client::{ClientError, Events, Pings, Result, UpstreamRequest};
+use crate::memory;
+use crate::request::Query;
+use crate::upstream::high_water::Shown;
+use crate::upstream::{Events, Pings, Result, UpstreamError, UpstreamRequest};
 
 /// History and watchers are kept through an apiserver's restart, which takes a minute.
 const MAX_OUTAGE: Duration = Duration::from_secs(90);
@@ -268,7 +268,7 @@ async fn follow(cacher: &Arc<Cacher>, cached: &Arc<CachedResource>) -> StopReaso
         let end = tokio::select! {
             end = watch_once(cacher, cached, max_staleness) => end,
             _ = cacher.rules.when(is_changed) => Ok(End::TimedOut),
-            () = cached.should_reconnect.notified() => Err(ClientError::TIMEOUT),
+            () = cached.should_reconnect.notified() => Err(UpstreamError::TIMEOUT),
         };
         let error = match end {
             Ok(End::TimedOut) => {
@@ -288,7 +288,7 @@ async fn follow(cacher: &Arc<Cacher>, cached: &Arc<CachedResource>) -> StopReaso
         if cached.mark_broken() > MAX_OUTAGE {
             return StopReason::Outage;
         }
-        let code = error.as_ref().and_then(ClientError::code);
+        let code = error.as_ref().and_then(UpstreamError::code);
         let is_refused = code == Some(403) && cacher.upstream.is_ready().await;
         refused_since = is_refused.then(|| refused_since.unwrap_or(opened));
         if refused_since.is_some_and(|since| since.elapsed() > MAX_REFUSED) {
@@ -305,7 +305,7 @@ async fn follow(cacher: &Arc<Cacher>, cached: &Arc<CachedResource>) -> StopReaso
         }
         if let Some(error) = error {
             tracing::debug!("the feed of {} broke: {error}", cached.key);
-            if let ClientError::Unreachable(_) = error {
+            if let UpstreamError::Unreachable(_) = error {
                 // What cut this connection may have left the idle ones open and dead.
                 cacher.upstream.drop_idle_connections();
             }
@@ -315,8 +315,8 @@ async fn follow(cacher: &Arc<Cacher>, cached: &Arc<CachedResource>) -> StopReaso
     }
 }
 
-fn retry_after(error: &ClientError) -> Option<Duration> {
-    let ClientError::Response(reply) = error else {
+fn retry_after(error: &UpstreamError) -> Option<Duration> {
+    let UpstreamError::Response(reply) = error else {
         return None;
     };
     let seconds = reply.headers.get(RETRY_AFTER)?.to_str().ok()?;
@@ -361,7 +361,7 @@ async fn watch_once(
         length + Duration::from_secs(30),
         apply_all(cached, &mut events),
     );
-    let is_consistent = ended.await.map_err(|_| ClientError::TIMEOUT)??;
+    let is_consistent = ended.await.map_err(|_| UpstreamError::TIMEOUT)??;
     Ok(match opened.elapsed() + Duration::from_secs(5) >= length {
         _ if !is_consistent => End::Lost(StopReason::Diverged),
         true => End::TimedOut,
@@ -416,7 +416,7 @@ impl CachedResource {
     pub fn change(&self, frame: &Frame) -> Result<Change> {
         if frame.kind == EventType::Error {
             let status = kubeveil_filters::Status::from_body(self.key.encoding, &frame.object);
-            return Err(status.map_or(ClientError::TIMEOUT, ClientError::Watch));
+            return Err(status.map_or(UpstreamError::TIMEOUT, UpstreamError::Watch));
         }
         let object = match &self.table {
             Some(table) => table.object_of_event(&self.ingest, &frame.object)?,

@@ -16,11 +16,11 @@ use super::pages::{Pages, Part};
 use super::resource::Health;
 use super::segments::Segments;
 use super::{CachedResource, Cacher, Form, StoreKey, Table};
-use crate::base::cache_status::Bypass;
+use crate::telemetry::cache_status::Bypass;
 
-use crate::base::request::Query;
 use crate::cacher::freshness::Proofs;
-use crate::client::{ClientError, LastHeard};
+use crate::request::Query;
+use crate::upstream::{LastHeard, UpstreamError};
 
 /// The room is measured after so many bytes of a fill.
 const MEASURE_INTERVAL: usize = 1 << 20;
@@ -42,7 +42,7 @@ pub enum FillError {
     OverMemory(Size),
     /// The probe's name would send the reader looking for an object.
     #[error("{}", .0.to_string().replace(&format!(" {PROBE_NAME:?}"), ""))]
-    Failed(#[from] ClientError),
+    Failed(#[from] UpstreamError),
 }
 
 impl FillError {

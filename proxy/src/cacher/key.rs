@@ -2,8 +2,8 @@
 
 use kubeveil_cache::wire::Encoding;
 
-use crate::base::request::{Offer, Query, Resource, View};
-use crate::client::UpstreamRequest;
+use crate::request::{Offer, Query, Resource, View};
+use crate::upstream::UpstreamRequest;
 
 /// One resource in one representation.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 
 use super::fill::FillError;
 use super::{Cacher, State, StoreKey};
-use crate::base::memory;
-use crate::base::request::Resource;
+use crate::memory;
+use crate::request::Resource;
 
 /// What the names in `cache.preload` stand for, and whether they have ever all been filled.
 #[derive(Default)]

@@ -43,12 +43,12 @@ pub use segments::{Piece, Segment};
 pub use table::{AgeText, Cells, Table};
 pub use verify::{Proven, Scope, Selection};
 
-use crate::base::cache_status::Bypass;
-use crate::base::metrics::Metrics;
-use crate::base::request::Resource;
-use crate::base::rules::CurrentRules;
-use crate::base::tasks::Tasks;
-use crate::client::Upstream;
+use crate::config::rules::CurrentRules;
+use crate::request::Resource;
+use crate::tasks::Tasks;
+use crate::telemetry::cache_status::Bypass;
+use crate::telemetry::metrics::Metrics;
+use crate::upstream::Upstream;
 
 const MAX_PASSED_ON: usize = 2;
 

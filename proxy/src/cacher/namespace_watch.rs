@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use super::NamespacesError::Relabelled;
 use super::namespaces::{Result, live_store, reach, store};
 use super::{CachedResource, Cacher, Client, Namespaces};
-use crate::base::request::Resource;
+use crate::request::Resource;
 
 /// Without etcd, a proof for each event would cost the apiserver more than the watch saves. An
 /// event waits this long instead, for a relabel just before it that travels on another connection.

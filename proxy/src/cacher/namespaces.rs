@@ -9,9 +9,9 @@ use kubeveil_filters::Plan;
 
 use self::NamespacesError::Unavailable;
 use super::{CachedResource, Cacher, Form, Selection, StoreEntry, StoreKey};
-use crate::base::cache_status::Bypass;
-use crate::base::request::Resource;
-use crate::client::{ClientError, UpstreamRequest};
+use crate::request::Resource;
+use crate::telemetry::cache_status::Bypass;
+use crate::upstream::{UpstreamError, UpstreamRequest};
 
 pub(super) type Result<T, E = NamespacesError> = std::result::Result<T, E>;
 
@@ -39,7 +39,7 @@ impl Cacher {
     }
 
     /// The namespace as the apiserver has it now, in JSON with its derived labels.
-    pub async fn fetch_namespace(&self, name: &str) -> Result<Option<Arc<Object>>, ClientError> {
+    pub async fn fetch_namespace(&self, name: &str) -> Result<Option<Arc<Object>>, UpstreamError> {
         let resource = Resource::namespaces();
         let outgoing = UpstreamRequest::get(resource.path("", name));
         let Some(reply) = self.upstream.fetch_own(outgoing).await?.found()? else {

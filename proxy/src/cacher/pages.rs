@@ -3,9 +3,9 @@
 use kubeveil_cache::wire::{List, Malformed};
 
 use super::StoreKey;
-use crate::base::memory;
-use crate::base::request::Query;
-use crate::client::{ClientError, Credentials, Items, Reply, Upstream};
+use crate::memory;
+use crate::request::Query;
+use crate::upstream::{Credentials, Items, Reply, Upstream, UpstreamError};
 
 const MIN_PAGE: usize = 200;
 /// Each page costs the apiserver a walk of all that is left, so a larger list gets no more pages
@@ -53,7 +53,7 @@ impl<'a> Pages<'a> {
     }
 
     /// Returns the list's version.
-    pub async fn read<E: From<ClientError>>(
+    pub async fn read<E: From<UpstreamError>>(
         self,
         mut on_part: impl FnMut(Part<'_>) -> Result<(), E>,
     ) -> Result<u64, E> {
@@ -67,7 +67,7 @@ impl<'a> Pages<'a> {
             };
             let (mut items, mut count, mut bytes) = (Items::of(response).await?, 0, 0);
             if items.encoding != self.key.encoding {
-                return Err(ClientError::from(Malformed("list")).into());
+                return Err(UpstreamError::from(Malformed("list")).into());
             }
             while let Some(item) = items.next().await? {
                 on_part(Part::Item(&item))?;
@@ -76,7 +76,7 @@ impl<'a> Pages<'a> {
             }
             let reply = items.rest();
             let list = reply.list().ok().filter(|it| it.meta.version != 0);
-            let list = list.ok_or(ClientError::from(Malformed("list")))?;
+            let list = list.ok_or(UpstreamError::from(Malformed("list")))?;
             on_part(Part::EndOfPage(&reply, &list))?;
             if list.meta.next.is_empty() {
                 return Ok(list.meta.version);

@@ -10,8 +10,8 @@ use kubeveil_cache::Object;
 use moka::future::Cache;
 
 use super::{CachedResource, Cacher, probe};
-use crate::base::request::{Query, Resource, name_selector};
-use crate::client::{ClientError, Result};
+use crate::request::{Query, Resource, name_selector};
+use crate::upstream::{Result, UpstreamError};
 
 /// Without etcd, another replica may have sent an event before it learned of a relabel just before
 /// it. So the relabels of this many revisions before a version count too.
@@ -84,7 +84,7 @@ impl Cacher {
                 version => version?,
             };
             let after = probe(&self.upstream, &namespaces, false, "").await?;
-            Ok::<_, ClientError>((before..=after).contains(&version))
+            Ok::<_, UpstreamError>((before..=after).contains(&version))
         };
         let known = self
             .relabels
@@ -109,7 +109,7 @@ impl Cacher {
                 reply => reply?,
             };
             let found = reply.list()?.items.first().map(|it| namespaces.object(it));
-            Ok::<_, ClientError>(Ok(found.transpose()?.map(Arc::new)))
+            Ok::<_, UpstreamError>(Ok(found.transpose()?.map(Arc::new)))
         };
         let known = self
             .relabels

@@ -17,9 +17,9 @@ use super::fill::{Size, object_of_item};
 use super::freshness::Proofs;
 use super::segments::Segments;
 use super::{StoreKey, Table};
-use crate::base::high_water::{HighWaterMark, Shown};
-use crate::base::tasks::Tasks;
-use crate::client::{LastHeard, Upstream};
+use crate::tasks::Tasks;
+use crate::upstream::high_water::{HighWaterMark, Shown};
+use crate::upstream::{LastHeard, Upstream};
 
 /// For this long, a store without a feed still answers those who accept any age.
 const MAX_TIME_WITHOUT_FEED: Duration = Duration::from_secs(15);

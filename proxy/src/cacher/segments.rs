@@ -9,7 +9,7 @@ use dashmap::DashMap;
 use flate2::Crc;
 use parking_lot::Mutex;
 
-use crate::base::memory::Charge;
+use crate::memory::Charge;
 
 /// A segment that nobody reads goes after one to two of these.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(300);

@@ -12,9 +12,9 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use super::pages::{Pages, Part};
 use super::resource::Health;
 use super::{CachedResource, Cacher, Form, StoreKey};
-use crate::base::memory::Charge;
-use crate::base::request::{Query, name_selector};
-use crate::client::{ClientError, Credentials, Reply};
+use crate::memory::Charge;
+use crate::request::{Query, name_selector};
+use crate::upstream::{Credentials, Reply, UpstreamError};
 
 /// How long the feed has to deliver what the list showed.
 const CATCH_UP: Duration = Duration::from_secs(3);
@@ -120,7 +120,7 @@ pub async fn verify(
             let object = ingest.object(item)?;
             listed.insert(object.key().clone(), object.version());
         }
-        Ok::<_, ClientError>(())
+        Ok::<_, UpstreamError>(())
     };
     let pages = Pages {
         caller,

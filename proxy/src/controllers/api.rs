@@ -6,11 +6,11 @@ use kubeveil_filters::profiles::Live;
 use kubeveil_filters::{Manifest, Payload};
 use serde_json::Value;
 
-use crate::base::request::{Query, Resource};
 use crate::cacher::{Pages, Part, StoreKey};
-use crate::client::{JSON, MERGE_PATCH, Upstream, UpstreamRequest};
 use crate::controllers::initializers::delete_unchanged;
 use crate::controllers::{ControllerError, Result};
+use crate::request::{Query, Resource};
+use crate::upstream::{JSON, MERGE_PATCH, Upstream, UpstreamRequest};
 
 pub const FIELD_MANAGER: &str = "kubeveil";
 

@@ -21,12 +21,12 @@ use serde_json::json;
 use tokio::sync::watch;
 
 use super::api::Api;
-use crate::base::backoff::Backoff;
-use crate::base::metrics::Metrics;
-use crate::base::request::{Resource, name_selector};
-use crate::base::rules::CurrentRules;
-use crate::base::tls::{certificates, to_pem};
-use crate::client::Upstream;
+use crate::config::rules::CurrentRules;
+use crate::request::{Resource, name_selector};
+use crate::tasks::backoff::Backoff;
+use crate::telemetry::metrics::Metrics;
+use crate::tls::{certificates, to_pem};
+use crate::upstream::Upstream;
 
 /// Longer than kubelets take to update a mounted Secret.
 const KEEP_OTHER_CAS: Duration = Duration::from_secs(300);
@@ -38,7 +38,7 @@ const MAX_PAUSE: Duration = Duration::from_secs(60);
 type Authorities = BTreeSet<String>;
 
 #[derive(Default)]
-struct State {
+struct Publications {
     /// Empty until they could be read.
     own: Authorities,
     labelled: BTreeSet<String>,
@@ -47,7 +47,7 @@ struct State {
     has_listed_bundles: bool,
 }
 
-impl State {
+impl Publications {
     fn is_published(&self, namespace: &str) -> bool {
         !self.own.is_empty()
             && self
@@ -124,7 +124,7 @@ pub struct Bundles {
     upstream: Arc<Upstream>,
     rules: Arc<CurrentRules>,
     metrics: Arc<Metrics>,
-    state: watch::Sender<State>,
+    state: watch::Sender<Publications>,
     /// The namespaces in which a write has just failed.
     refused: Cache<String, ()>,
 }
@@ -165,12 +165,12 @@ impl Bundles {
             let labelled = watcher::Config::default().labels(&format!("{LABEL}=true"));
             let named = watcher::Config::default().fields(&name_selector(BUNDLE));
             tokio::select! {
-                () = self.follow(Resource::namespaces(), labelled, State::see_namespace) => {}
-                () = self.follow(config_maps(), named, State::see_bundle) => {}
+                () = self.follow(Resource::namespaces(), labelled, Publications::see_namespace) => {}
+                () = self.follow(config_maps(), named, Publications::see_bundle) => {}
                 () = self.publish(route) => {}
                 _ = self.rules.when(|now| now.config().route.as_ref() != Some(route)) => {}
             }
-            self.state.send_replace(State::default());
+            self.state.send_replace(Publications::default());
         }
     }
 
@@ -178,7 +178,7 @@ impl Bundles {
         &self,
         resource: Resource,
         config: watcher::Config,
-        see: fn(&mut State, Event<DynamicObject>),
+        see: fn(&mut Publications, Event<DynamicObject>),
     ) {
         let api = self
             .upstream
@@ -187,7 +187,7 @@ impl Bundles {
         while let Some(event) = events.next().await {
             match event {
                 Ok(event) => self.state.send_modify(|state| see(state, event)),
-                Err(error) if crate::client::refusal_code(&error) == Some(410) => {}
+                Err(error) if crate::upstream::refusal_code(&error) == Some(410) => {}
                 Err(error) => self.report(&format!("cannot watch {}: {error}", resource.name())),
             }
         }
@@ -210,7 +210,7 @@ impl Bundles {
     }
 
     async fn publish_due(&self, route: &Route) -> anyhow::Result<()> {
-        let read = || authorities(&crate::base::files::read(&route.ca_file)?);
+        let read = || authorities(&crate::config::files::read(&route.ca_file)?);
         let mut own =
             read().with_context(|| format!("route.caFile {}", route.ca_file.display()))?;
         let of_cluster = self

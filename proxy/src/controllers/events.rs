@@ -4,7 +4,7 @@ use kubeveil_filters::profiles::Live;
 use serde_json::json;
 
 use super::api::{Api, digest};
-use crate::base::request::Resource;
+use crate::request::Resource;
 
 impl Api<'_> {
     /// Records an Event. One with the same words and `occasion` is recorded once while it lasts,

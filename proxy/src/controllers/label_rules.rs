@@ -16,11 +16,11 @@ use tokio::sync::Mutex;
 use super::api::Api;
 use super::initializers::CREATE_ONLY;
 use super::{ControllerError, Result};
-use crate::base::backoff::Backoff;
-use crate::base::request::Resource;
-use crate::base::rules::CurrentRules;
 use crate::cacher::probe;
-use crate::client::Upstream;
+use crate::config::rules::CurrentRules;
+use crate::request::Resource;
+use crate::tasks::backoff::Backoff;
+use crate::upstream::Upstream;
 
 const CONFIG_MAP: &str = "kubeveil-derived-labels";
 
@@ -44,7 +44,7 @@ fn entries(record: Option<&Live>) -> BTreeMap<&str, Entry> {
 /// `None` if the proxy may not do it, or the place for it does not exist.
 fn unless_refused<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
-        Err(ControllerError::Client(error))
+        Err(ControllerError::Upstream(error))
             if matches!(error.code(), Some(400 | 403..=405 | 422)) =>
         {
             Ok(None)

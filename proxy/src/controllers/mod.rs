@@ -15,14 +15,14 @@ pub use bundles::Bundles;
 pub use label_rules::LabelRules;
 
 use crate::auth::AuthError;
-use crate::client::ClientError;
+use crate::upstream::UpstreamError;
 
 type Result<T, E = ControllerError> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ControllerError {
     #[error(transparent)]
-    Client(#[from] ClientError),
+    Upstream(#[from] UpstreamError),
     /// The caller may not have what a lookup found.
     #[error(transparent)]
     Auth(#[from] AuthError),
@@ -51,7 +51,7 @@ impl ControllerError {
     /// Whether someone else wrote in between, which is no fault.
     fn is_conflict(&self) -> bool {
         match self {
-            Self::Client(error) => error.code() == Some(409),
+            Self::Upstream(error) => error.code() == Some(409),
             Self::Object(_, error) => error.is_conflict(),
             _ => false,
         }
@@ -60,6 +60,6 @@ impl ControllerError {
 
 impl From<Malformed> for ControllerError {
     fn from(error: Malformed) -> Self {
-        Self::Client(error.into())
+        Self::Upstream(error.into())
     }
 }

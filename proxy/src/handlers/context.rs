@@ -9,13 +9,13 @@ use http::{Response, StatusCode};
 use kubeveil_filters::{Plan, ResourceRules, Rules};
 
 use crate::auth::{Attributes, Authorizer, Caller};
-use crate::base::body::Body;
-use crate::base::high_water::Shown;
-use crate::base::memory::Charge;
-use crate::base::request::{Accept, Query, RequestInfo};
-use crate::client::{Reply, Upstream, UpstreamRequest};
+use crate::body::Body;
 use crate::handlers::error::Result;
+use crate::memory::Charge;
 use crate::render::Negotiated;
+use crate::request::{Accept, Query, RequestInfo};
+use crate::upstream::high_water::Shown;
+use crate::upstream::{Reply, Upstream, UpstreamRequest};
 
 #[derive(Clone)]
 pub struct RequestContext {

@@ -14,12 +14,12 @@ use super::audit::AUDIT_ID;
 use super::error::{ApiError, Result};
 use super::{ReadHandler, forward};
 use crate::auth::{Attributes, Authorizer, Caller};
-use crate::base::body::{self, Body};
-use crate::base::cache_status::{Bypass, Source};
-use crate::base::request::{Query, Resource};
+use crate::body::{self, Body};
 use crate::cacher::{Cacher, DiscoveryDocument, DiscoveryKey, Fetched};
-use crate::client::Upstream;
 use crate::render::{is_large, mark_gzipped};
+use crate::request::{Query, Resource};
+use crate::telemetry::cache_status::{Bypass, Source};
+use crate::upstream::Upstream;
 
 /// Conditions and ranges that are left to the apiserver.
 const UNUSUAL: [&str; 4] = ["if-match", "if-unmodified-since", "range", "upgrade"];

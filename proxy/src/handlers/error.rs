@@ -9,13 +9,13 @@ use kubeveil_cache::wire::Malformed;
 use kubeveil_filters::{BadManifest, BadTerm, Status};
 
 use crate::auth::AuthError;
-use crate::base::body::{self, Body};
-use crate::base::memory::NoRoom;
-use crate::base::request::Accept;
+use crate::body::{self, Body};
 use crate::cacher::NamespacesError;
-use crate::client::ClientError;
 use crate::controllers::ControllerError;
+use crate::memory::NoRoom;
 use crate::render::RenderError;
+use crate::request::Accept;
+use crate::upstream::UpstreamError;
 
 pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 
@@ -28,7 +28,7 @@ pub enum ApiError {
     #[error("{1}")]
     Denied(&'static str, Status),
     #[error(transparent)]
-    Client(#[from] ClientError),
+    Upstream(#[from] UpstreamError),
     #[error(transparent)]
     Auth(#[from] AuthError),
     #[error(transparent)]
@@ -63,32 +63,32 @@ pub enum ApiError {
 
 impl From<Malformed> for ApiError {
     fn from(error: Malformed) -> Self {
-        Self::Client(error.into())
+        Self::Upstream(error.into())
     }
 }
 
 impl From<NoRoom> for ApiError {
     fn from(error: NoRoom) -> Self {
-        Self::Client(error.into())
+        Self::Upstream(error.into())
     }
 }
 
 impl ApiError {
     /// The failed request to the apiserver that is behind it, if any is.
-    pub fn upstream(&self) -> Option<&ClientError> {
-        use ControllerError::{Auth, Client};
+    pub fn upstream(&self) -> Option<&UpstreamError> {
+        use ControllerError::{Auth, Upstream};
         match self {
-            Self::Client(error) | Self::Auth(AuthError::Review(error)) => Some(error),
-            Self::Controller(Client(error) | Auth(AuthError::Review(error))) => Some(error),
+            Self::Upstream(error) | Self::Auth(AuthError::Review(error)) => Some(error),
+            Self::Controller(Upstream(error) | Auth(AuthError::Review(error))) => Some(error),
             _ => None,
         }
     }
 
     pub fn status(&self) -> Status {
-        use ControllerError::{Auth, Client, Contended, Invalid, Object, Unmet};
+        use ControllerError::{Auth, Contended, Invalid, Object, Unmet, Upstream};
         match self.upstream() {
-            Some(ClientError::Response(reply)) => return reply.failure(),
-            Some(ClientError::Watch(status)) => return status.clone(),
+            Some(UpstreamError::Response(reply)) => return reply.failure(),
+            Some(UpstreamError::Watch(status)) => return status.clone(),
             _ => {}
         }
         let (code, reason) = match self {
@@ -105,10 +105,10 @@ impl ApiError {
                 AuthError::BadImpersonation(_) => (400, "BadRequest"),
                 AuthError::Review(error) => of_upstream(error),
             },
-            Self::Limit(..) | Self::Client(ClientError::NoRoom(_)) => {
+            Self::Limit(..) | Self::Upstream(UpstreamError::NoRoom(_)) => {
                 return Status::new(429, "TooManyRequests", self.to_string()).retry_after(1);
             }
-            Self::Client(error) | Self::Controller(Client(error)) => of_upstream(error),
+            Self::Upstream(error) | Self::Controller(Upstream(error)) => of_upstream(error),
             Self::Manifest(BadManifest::MediaType(_)) => (415, "UnsupportedMediaType"),
             Self::Manifest(BadManifest::Patch(_)) | Self::Controller(Invalid(_) | Object(..)) => {
                 (422, "Invalid")
@@ -130,7 +130,7 @@ impl ApiError {
     }
 
     pub fn into_response(self, accept: &Accept) -> Response<Body> {
-        if let Some(ClientError::Response(reply)) = self.upstream() {
+        if let Some(UpstreamError::Response(reply)) = self.upstream() {
             return reply.clone().into_response();
         }
         let status = self.status();
@@ -151,11 +151,11 @@ impl ApiError {
 /// With no Retry-After: client-go would then repeat a write that may have happened.
 const UNAVAILABLE: (i32, &str) = (503, "ServiceUnavailable");
 
-fn of_upstream(error: &ClientError) -> (i32, &'static str) {
+fn of_upstream(error: &UpstreamError) -> (i32, &'static str) {
     match error {
-        ClientError::Unauthenticated(_) => (401, "Unauthorized"),
-        ClientError::Malformed(_) => (502, "InternalError"),
-        ClientError::NotServed(_) => (422, "Invalid"),
+        UpstreamError::Unauthenticated(_) => (401, "Unauthorized"),
+        UpstreamError::Malformed(_) => (502, "InternalError"),
+        UpstreamError::NotServed(_) => (422, "Invalid"),
         _ => UNAVAILABLE,
     }
 }

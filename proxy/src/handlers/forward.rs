@@ -7,9 +7,9 @@ use hyper_util::rt::TokioIo;
 use tokio_util::io::InspectWriter;
 
 use crate::auth::Caller;
-use crate::base::body::Body;
-use crate::client::Upstream;
+use crate::body::Body;
 use crate::handlers::error::Result;
+use crate::upstream::Upstream;
 
 /// Both ends of an upgraded request, to be joined once the reply has gone out.
 #[derive(Clone)]

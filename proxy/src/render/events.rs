@@ -5,7 +5,7 @@ use http::Response;
 use kubeveil_cache::wire::{Encoding, EventType, Frame};
 use kubeveil_filters::Status;
 
-use crate::base::body::{self, Body, BoxError};
+use crate::body::{self, Body, BoxError};
 
 /// The 200 of a watch that has nothing to say but `status`.
 pub fn failed_watch(encoding: Encoding, status: &Status) -> Response<Body> {

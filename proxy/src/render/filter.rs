@@ -12,10 +12,10 @@ use serde_json::Value;
 use super::Renderer;
 use super::negotiate::{Negotiated, RowObject};
 use super::{RenderError, Result};
-use crate::base::body::{self, Body};
-use crate::base::request::Format;
+use crate::body::{self, Body};
 use crate::cacher::Namespaces;
-use crate::client::Reply;
+use crate::request::Format;
+use crate::upstream::Reply;
 
 pub struct Filter {
     pub plan: Plan,
@@ -264,7 +264,7 @@ impl Filter {
         {
             body = format!("{value:#}").into_bytes();
         }
-        let mut response = Response::new(body::full(reply.succeeded_by(format.finish(body))));
+        let mut response = Response::new(body::full(reply.replace_body(format.finish(body))));
         (*response.status_mut(), *response.headers_mut()) = (reply.status, headers);
         response
     }

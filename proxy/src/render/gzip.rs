@@ -6,7 +6,7 @@ use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, VARY};
 use http::{HeaderMap, HeaderValue, Response};
 use hyper::body::Body as _;
 
-use crate::base::body::{self, Body};
+use crate::body::{self, Body};
 
 /// The apiserver compresses what is larger than this.
 pub(super) const MAX_PLAIN: u64 = 128 << 10;

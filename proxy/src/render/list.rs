@@ -11,7 +11,7 @@ use kubeveil_cache::Object;
 use kubeveil_cache::wire::{Encoding, ListMeta, Malformed};
 
 use super::{Encoder, Scratch};
-use crate::base::body::{self, Body, CHUNK};
+use crate::body::{self, Body, CHUNK};
 use crate::cacher::Namespaces;
 
 /// One page of a list, ready to be written.

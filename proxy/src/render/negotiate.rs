@@ -3,7 +3,7 @@
 use kubeveil_filters::Plan;
 
 use super::{RenderError, Result};
-use crate::base::request::{Accept, Format, Offer, Query, RequestInfo, Shard, Verb, View};
+use crate::request::{Accept, Format, Offer, Query, RequestInfo, ShardSelector, Verb, View};
 
 /// How much of its object a row of a Table carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,7 +27,7 @@ impl RowObject {
 
 #[derive(Clone, Debug)]
 pub struct Negotiated {
-    pub shard: Option<Shard>,
+    pub shard: Option<ShardSelector>,
     pub drops_managed_fields: bool,
     pub accept: String,
     /// Whether whole objects are asked for, though the client wants metadata.
@@ -66,7 +66,7 @@ impl Negotiated {
             };
             (is_cut == cuts_to_metadata).then(|| asked.header())
         });
-        let (row_object, shard) = (RowObject::of(query), Shard::of(info, query));
+        let (row_object, shard) = (RowObject::of(query), ShardSelector::of(info, query));
         let needed = |wanted: RowObject| match wanted {
             RowObject::None if !plan.has_derived_terms() && shard.is_none() => wanted,
             _ if needs_whole => RowObject::Whole,

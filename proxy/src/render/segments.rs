@@ -17,9 +17,9 @@ use kubeveil_cache::wire::{Encoding, Malformed};
 
 use super::gzip::MAX_PLAIN;
 use super::{ListReply, Scratch};
-use crate::base::body::{self, Body, BoxError, CHUNK};
-use crate::base::request::fnv1a;
+use crate::body::{self, Body, BoxError, CHUNK};
 use crate::cacher::{CachedResource, Piece, Segment};
+use crate::request::fnv1a;
 
 /// The mean length of a run. A longer one compresses better, and is outdated sooner.
 const OBJECTS_PER_RUN: u64 = 4;

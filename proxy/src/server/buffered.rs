@@ -14,7 +14,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
 /// What rustls may hold before it has to write.
-const MAX_UNSENT: usize = crate::base::body::CHUNK;
+const MAX_UNSENT: usize = crate::body::CHUNK;
 
 /// A connection that ignores h2's flushes. Whoever polls it must [`send`](Self::send) afterwards,
 /// through a clone. HTTP/1.1 flushes as usual: its writes are large already, and an upgrade takes

@@ -19,9 +19,9 @@ use tokio_util::sync::CancellationToken;
 use super::buffered::BufferedSocket;
 use super::driver::{Driver, Executor};
 use super::{Admission, Peer, Port, Router, Tls, TrackedBody, route};
-use crate::base::body;
-use crate::base::request::Accept;
+use crate::body;
 use crate::handlers::ApiError;
+use crate::request::Accept;
 
 /// hyper reads somewhat past the limits on a request's head, so that a Status can name them.
 const READ_HEAD_BYTES: u32 = route::MAX_HEAD_BYTES as u32 + (256 << 10);

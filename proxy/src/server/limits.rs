@@ -7,8 +7,8 @@ use dashmap::DashMap;
 use kubeveil_filters::config::Limits;
 
 use crate::auth::{Fingerprint, Permits};
-use crate::base::shutdown::Shutdown;
 use crate::handlers::ApiError;
+use crate::tasks::shutdown::Shutdown;
 
 /// What a seat is for.
 #[derive(Clone, Copy, PartialEq, Eq)]

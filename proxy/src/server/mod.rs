@@ -28,9 +28,9 @@ pub use route::Router;
 pub use self_signed::write_private;
 pub use tls::{Tls, TlsArgs};
 
-use crate::base::descriptors::DESCRIPTORS;
-use crate::base::shutdown::Shutdown;
 use crate::handlers::ApiError;
+use crate::memory::descriptors::DESCRIPTORS;
+use crate::tasks::shutdown::Shutdown;
 use limits::{Kind, Seat};
 use peer::Peer;
 use reply::TrackedBody;

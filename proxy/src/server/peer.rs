@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Tls;
 use crate::auth::{ClientCertificate, Fingerprint, fingerprint};
-use crate::base::memory::Stream;
+use crate::memory::Stream;
 
 /// A connection outlives certificates and CAs, so its chain is verified again this often.
 const REVERIFY: Duration = Duration::from_secs(1);

@@ -10,8 +10,8 @@ use hyper::body::{Body as _, Frame, SizeHint};
 use super::callers::Row;
 use super::limits::Seat;
 use super::peer::Activity;
-use crate::base::body::{Body, BoxError, CHUNK};
-use crate::base::memory::{Charge, SMALL, Share};
+use crate::body::{Body, BoxError, CHUNK};
+use crate::memory::{Charge, SMALL, Share};
 
 /// The most of a reply that hyper gets at once, and so the least that a client must read in one
 /// client time-out.

@@ -15,18 +15,18 @@ use super::limits::{Kind, Limiter, Seat};
 use super::peer::Activity;
 use super::{Callers, Peer, TrackedBody};
 use crate::auth::{Authenticator, Authorizer, Caller};
-use crate::base::body::Body;
-use crate::base::cache_status::{Bypass, Source};
-use crate::base::memory::{Charge, SMALL, Share};
-use crate::base::metrics::Metrics;
-use crate::base::request::{Accept, Query, RequestInfo};
-use crate::base::rules::CurrentRules;
-use crate::base::tasks::Tasks;
-use crate::client::Upstream;
+use crate::body::Body;
+use crate::config::rules::CurrentRules;
 use crate::handlers::{
     ApiError, DiscoveryRequest, MAX_BODY, ReadHandler, RequestContext, Tunnel, WebhookHandler,
     WriteHandler, forward,
 };
+use crate::memory::{Charge, SMALL, Share};
+use crate::request::{Accept, Query, RequestInfo};
+use crate::tasks::Tasks;
+use crate::telemetry::cache_status::{Bypass, Source};
+use crate::telemetry::metrics::Metrics;
+use crate::upstream::Upstream;
 
 /// What the apiserver allows for the request line and the headers together.
 pub const MAX_HEAD_BYTES: usize = (1 << 20) + 4096;

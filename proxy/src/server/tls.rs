@@ -15,9 +15,9 @@ use tokio_rustls::TlsAcceptor;
 
 use super::self_signed;
 use crate::auth::ClientCertificate;
-use crate::base::files::{self, FileWatch};
-use crate::base::tls::{self, PROVIDER};
-use crate::base::trust::{self, Role, Trust};
+use crate::config::files::{self, FileWatch};
+use crate::tls::trust::{self, CaBundle, Role};
+use crate::tls::{self, PROVIDER};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct TlsArgs {
@@ -50,7 +50,7 @@ impl TlsArgs {
 struct Material {
     config: Arc<ServerConfig>,
     chain: Vec<CertificateDer<'static>>,
-    clients: Option<Arc<Trust>>,
+    clients: Option<Arc<CaBundle>>,
 }
 
 pub struct Tls {
@@ -86,7 +86,7 @@ impl Material {
             .client_ca_file
             .as_deref()
             .map(|path| certificates("--client-ca-file", path));
-        let clients = clients.transpose()?.map(Trust::new).map(Arc::new);
+        let clients = clients.transpose()?.map(CaBundle::new).map(Arc::new);
         let builder = ServerConfig::builder_with_provider(PROVIDER.clone())
             .with_safe_default_protocol_versions()?;
         let builder = match clients.clone().map(VerifiedLater) {
@@ -149,7 +149,7 @@ impl Tls {
 /// The handshake proves only that the client holds its certificate's key. The chain is judged per
 /// request, as the apiserver does: a bad one gets a 401 that says so, or gives way to a token.
 #[derive(Debug)]
-struct VerifiedLater(Arc<Trust>);
+struct VerifiedLater(Arc<CaBundle>);
 
 impl ClientCertVerifier for VerifiedLater {
     fn client_auth_mandatory(&self) -> bool {

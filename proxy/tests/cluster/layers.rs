@@ -2,13 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-fn sources(folder: &Path) -> Vec<PathBuf> {
-    let entries = folder.read_dir().unwrap().map(|it| it.unwrap().path());
-    let files = entries.flat_map(|path| match path.is_dir() {
-        true => sources(&path),
-        false => vec![path],
-    });
-    files.collect()
+fn sources(module: &Path) -> Vec<PathBuf> {
+    if !module.is_dir() {
+        return vec![module.with_extension("rs")];
+    }
+    let entries = module.read_dir().unwrap().map(|it| it.unwrap().path());
+    entries.flat_map(|path| sources(&path)).collect()
 }
 
 /// The paths in `source` that lead anywhere but into `allowed`. `depth` counts the modules from
@@ -35,7 +34,7 @@ fn no_layer_uses_one_above_it() {
     let lib = std::fs::read_to_string(root.join("lib.rs")).unwrap();
     let declared = lib.lines().filter_map(|it| it.strip_prefix("mod "));
     let layers: Vec<_> = declared.map(|it| it.trim_end_matches(';')).collect();
-    assert_eq!(layers.first().zip(layers.last()), Some((&"app", &"base")));
+    assert_eq!(layers.first().zip(layers.last()), Some((&"app", &"config")));
     for (position, layer) in layers.iter().enumerate() {
         for file in sources(&root.join(layer)) {
             let inside = file.strip_prefix(&root).unwrap();
@@ -51,14 +50,14 @@ fn no_layer_uses_one_above_it() {
 fn every_way_to_name_a_higher_layer_is_noticed() {
     for source in [
         "use crate::server::Peer;",
-        "use crate::{base, server};",
+        "use crate::{body, server};",
         "let _ = super::super::server::bind;",
     ] {
         assert_eq!(
-            violations(source, 2, &["auth", "base"]).len(),
+            violations(source, 2, &["auth", "body"]).len(),
             1,
             "{source}"
         );
     }
-    assert!(violations("use crate::base::body; use super::Caller;", 2, &["base"]).is_empty());
+    assert!(violations("use crate::body::Body; use super::Caller;", 2, &["body"]).is_empty());
 }

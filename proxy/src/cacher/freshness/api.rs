@@ -10,12 +10,12 @@ use kubeveil_cache::{Change, Snapshot};
 use parking_lot::Mutex;
 use tokio::time::{sleep, sleep_until, timeout};
 
-use super::batch::Batch;
 use super::cost::{Fallback, Method};
 use crate::cacher::feed::watch_from;
 use crate::cacher::verify::{Verdict, verify};
 use crate::cacher::{self, CachedResource, Proven, Scope, Selection};
-use crate::client::{Credentials, Events};
+use crate::tasks::batch::Batch;
+use crate::upstream::{Credentials, Events};
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 /// The apiserver sends a bookmark about 2 s before a watch ends, and none to a shorter watch.

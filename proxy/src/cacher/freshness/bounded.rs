@@ -6,8 +6,8 @@ use std::time::Duration;
 use kubeveil_cache::Snapshot;
 use tokio::time::{Instant, timeout_at};
 
-use crate::base::high_water::{HighWaterMark, Shortfall};
 use crate::cacher::{CachedResource, Cacher, StoreKey};
+use crate::upstream::high_water::{HighWaterMark, Shortfall};
 
 /// The event of a write comes a moment after its reply. A read waits this long for it.
 const EVENT_DELAY: Duration = Duration::from_millis(50);

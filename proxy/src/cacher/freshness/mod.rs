@@ -4,7 +4,6 @@
 //! changes up to R. `docs/consistency.md` gives the argument for each.
 
 mod api;
-mod batch;
 mod bounded;
 mod cost;
 #[cfg(feature = "etcd")]
@@ -20,16 +19,16 @@ use std::time::Instant;
 
 use kubeveil_cache::Snapshot;
 
+pub(super) use crate::tasks::batch::Batch;
 pub(super) use api::BOOKMARK_WATCH_SECONDS;
-pub(super) use batch::Batch;
 pub use cost::{CROWD_WORTH_REVIEWS, Method};
 pub use etcd::Etcd;
 pub use etcd_args::EtcdArgs;
 pub use traffic::FreshRead;
 
 use super::{CachedResource, Cacher, Proven, Selection};
-use crate::base::request::Verb;
-use crate::client::Credentials;
+use crate::request::Verb;
+use crate::upstream::Credentials;
 
 /// The proofs that are under way for one store.
 #[derive(Default)]

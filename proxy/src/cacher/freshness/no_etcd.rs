@@ -5,8 +5,8 @@ use std::sync::Arc;
 use kubeveil_cache::Snapshot;
 
 use super::EtcdArgs;
-use crate::base::tasks::Tasks;
 use crate::cacher::CachedResource;
+use crate::tasks::Tasks;
 
 pub enum Etcd {}
 

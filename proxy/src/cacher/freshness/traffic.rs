@@ -8,8 +8,8 @@ use kubeveil_cache::selector::NAME_FIELD;
 use parking_lot::Mutex;
 
 use super::cost::{self, Method, Situation};
-use crate::base::request::Verb;
 use crate::cacher::{CachedResource, Load, Selection};
+use crate::request::Verb;
 
 /// A probe that fails is a wasted request, so this many reads then go without. It doubles with
 /// each failure in a row, up to 16 times.

@@ -17,7 +17,7 @@ use serde_json::Value;
 use super::StoreKey;
 use super::describe::{Description, probe_query};
 use super::fill::FillError;
-use crate::client::{ClientError, Reply, Upstream};
+use crate::upstream::{Reply, Upstream, UpstreamError};
 use age::Age;
 use clocks::TimeSource;
 
@@ -130,7 +130,7 @@ fn offset(whole: &[u8], part: &[u8]) -> usize {
     part.as_ptr().addr() - whole.as_ptr().addr()
 }
 
-async fn empty_table(upstream: &Upstream, key: &StoreKey) -> Result<Reply, ClientError> {
+async fn empty_table(upstream: &Upstream, key: &StoreKey) -> Result<Reply, UpstreamError> {
     let outgoing = key.request("", &probe_query().with("resourceVersion", "0"));
     upstream.fetch_own(outgoing).await?.success()
 }
@@ -141,7 +141,7 @@ impl Table {
         &self,
         upstream: &Upstream,
         key: &StoreKey,
-    ) -> Result<bool, ClientError> {
+    ) -> Result<bool, UpstreamError> {
         let reply = empty_table(upstream, key).await?;
         Ok(json::member(&reply.body, "columnDefinitions")? == Some(&self.columns))
     }

@@ -11,9 +11,9 @@ use moka::future::Cache;
 use serde_json::Value;
 
 use super::ObjectRef;
-use crate::base::request::{Query, View, name_selector};
-use crate::client::{Upstream, UpstreamRequest};
 use crate::controllers::Result;
+use crate::request::{Query, View, name_selector};
+use crate::upstream::{Upstream, UpstreamRequest};
 
 /// The most versions of one object that are read.
 const MAX_VERSIONS: usize = 256;

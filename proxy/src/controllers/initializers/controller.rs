@@ -22,14 +22,14 @@ use serde_json::{Value, json};
 use super::birth::{Birth, Births};
 use super::owners::Owners;
 use super::{MAX_ROUNDS, ObjectRef, contended};
-use crate::base::backoff::Backoff;
-use crate::base::metrics::Metrics;
-use crate::base::request::Resource;
-use crate::base::rules::CurrentRules;
-use crate::base::tasks::Tasks;
-use crate::client::{Upstream, api_resource, refusal_code};
+use crate::config::rules::CurrentRules;
 use crate::controllers::Result;
 use crate::controllers::api::Api;
+use crate::request::Resource;
+use crate::tasks::Tasks;
+use crate::tasks::backoff::Backoff;
+use crate::telemetry::metrics::Metrics;
+use crate::upstream::{Upstream, api_resource, refusal_code};
 
 /// How often to look for resources that were not served before.
 const DISCOVERY: Duration = Duration::from_secs(30);

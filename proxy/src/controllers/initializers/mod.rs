@@ -15,9 +15,9 @@ use serde_json::{Value, json};
 pub use controller::InitializerController;
 pub use owners::BACK_OFF;
 
-use crate::base::request::{Query, Resource, View};
-use crate::client::{JSON, MERGE_PATCH, Upstream, UpstreamRequest};
 use crate::controllers::{ControllerError, Result};
+use crate::request::{Query, Resource, View};
+use crate::upstream::{JSON, MERGE_PATCH, Upstream, UpstreamRequest};
 
 /// No object has this version, and a PUT or an apply that creates ignores it. So a write that
 /// states it can only create.

@@ -12,11 +12,11 @@ use kubeveil_filters::{Manifest, Rules};
 use moka::future::Cache;
 use serde_json::{Value, json};
 
-use crate::base::metrics::is_plain;
-use crate::base::request::View;
-use crate::client::{ClientError, Discovered, Upstream, UpstreamRequest};
 use crate::controllers::Result;
 use crate::controllers::api::Api;
+use crate::request::View;
+use crate::telemetry::metrics::is_plain;
+use crate::upstream::{Discovered, Upstream, UpstreamError, UpstreamRequest};
 
 /// How long an owner's creates are refused after an initializer has refused one of its objects.
 /// A controller backs off only from a create that fails, and forgets that at the first success.
@@ -183,7 +183,7 @@ impl Owners {
             Some(known) => known,
             None => {
                 let found = match upstream.discover_kind(api_version, kind).await {
-                    Err(ClientError::NotServed(_)) => None,
+                    Err(UpstreamError::NotServed(_)) => None,
                     found => Some(Arc::new(found?)),
                 };
                 self.kinds.insert(key, found.clone()).await;

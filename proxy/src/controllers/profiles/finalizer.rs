@@ -6,10 +6,10 @@ use serde_json::Value;
 
 use super::Controller;
 use super::namespace_state::NamespaceState;
-use crate::base::request::Resource;
-use crate::client::{ClientError, Upstream, UpstreamRequest};
 use crate::controllers::api::Api;
 use crate::controllers::{ControllerError, Result};
+use crate::request::Resource;
+use crate::upstream::{Upstream, UpstreamError, UpstreamRequest};
 
 const MAX_ATTEMPTS: usize = 10;
 
@@ -82,7 +82,7 @@ impl Controller<'_> {
     async fn purge(&self, resource: &str, namespace: &str) -> Result<()> {
         let resource = match self.api.0.preferred(resource).await {
             // What is not served has no objects.
-            Err(ClientError::NotServed(_)) => return Ok(()),
+            Err(UpstreamError::NotServed(_)) => return Ok(()),
             found => found?,
         };
         let path = resource.path(namespace, "");

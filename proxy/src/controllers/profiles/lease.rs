@@ -13,10 +13,10 @@ use kubeveil_filters::profiles::Live;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::base::request::Resource;
-use crate::client::Upstream;
 use crate::controllers::Result;
 use crate::controllers::api::Api;
+use crate::request::Resource;
+use crate::upstream::Upstream;
 
 pub struct Lease<'a> {
     api: Api<'a>,

@@ -24,11 +24,11 @@ use kubeveil_filters::config::Namespaces;
 pub use finalizer::release_all;
 pub use stamp::{apply_to_new, stamp};
 
-use crate::base::metrics::Metrics;
-use crate::base::rules::CurrentRules;
-use crate::base::shutdown::Shutdown;
-use crate::client::Upstream;
+use crate::config::rules::CurrentRules;
 use crate::controllers::api::Api;
+use crate::tasks::shutdown::Shutdown;
+use crate::telemetry::metrics::Metrics;
+use crate::upstream::Upstream;
 use lease::Lease;
 use queue::Queue;
 

@@ -3,9 +3,9 @@
 use kubeveil_filters::config::Profile;
 use kubeveil_filters::profiles::{Live, Metadata, ProfileStatus, ProfileStatuses};
 
-use crate::base::request::Resource;
 use crate::controllers::api::Api;
 use crate::controllers::{ControllerError, Result};
+use crate::request::Resource;
 
 pub struct NamespaceState {
     /// As last read or written. Every write fails if it has changed since.

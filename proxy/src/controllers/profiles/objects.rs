@@ -7,12 +7,12 @@ use kubeveil_filters::profiles::{
 use serde_json::{Value, json};
 
 use super::Controller;
-use crate::base::request::{Query, Resource, name_selector};
 use crate::cacher::StoreKey;
-use crate::client::Discovered;
 use crate::controllers::api::{FIELD_MANAGER, digest};
 use crate::controllers::initializers::CREATE_ONLY;
 use crate::controllers::{ControllerError, Result};
+use crate::request::{Query, Resource, name_selector};
+use crate::upstream::Discovered;
 
 /// Whoever changes or removes a field takes it from kubeveil's entry in `managedFields`. So this
 /// shows drift without comparing values, which the apiserver defaults and rewrites.

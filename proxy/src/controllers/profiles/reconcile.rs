@@ -8,9 +8,9 @@ use kubeveil_filters::profiles::{
 use super::Controller;
 use super::namespace_state::NamespaceState;
 use super::stamp::stamp;
-use crate::base::request::Resource;
 use crate::controllers::initializers::{ObjectRef, complete};
 use crate::controllers::{ControllerError, Result};
+use crate::request::Resource;
 
 /// The objects of a profile, each with its record in the profile's status.
 struct Wanted {

@@ -10,8 +10,8 @@ use serde_json::json;
 use super::Controller;
 use super::namespace_state::NamespaceState;
 use super::stamp::{apply_to_new, stamp};
-use crate::base::request::Resource;
 use crate::controllers::Result;
+use crate::request::Resource;
 
 type Requested<'a> = (&'a Profile, &'a Pointer);
 

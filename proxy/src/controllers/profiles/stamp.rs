@@ -8,9 +8,9 @@ use kubeveil_filters::profiles::{
 };
 
 use crate::auth::{Attributes, Authorizer, Caller};
-use crate::client::Upstream;
 use crate::controllers::api::Api;
 use crate::controllers::{ControllerError, Result};
+use crate::upstream::Upstream;
 
 /// Changes `namespace` and `entry` only if it succeeds. A lookup is authorized for `caller`; with
 /// none, one that requires a verb keeps to its earlier match.

@@ -13,9 +13,9 @@ use kubeveil_filters::profiles::{Live, MADE_BY, MADE_FOR, STATUSES};
 use serde_json::json;
 
 use super::Controller;
-use crate::base::backoff::Backoff;
-use crate::client::{api_resource, refusal_code};
 use crate::controllers::{ControllerError, Result};
+use crate::tasks::backoff::Backoff;
+use crate::upstream::{api_resource, refusal_code};
 
 #[derive(Clone, Copy)]
 enum Watched<'a> {

@@ -17,11 +17,11 @@ use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::auth::{Attributes, Caller};
-use crate::base::body::Body;
-use crate::base::request::Verb;
-use crate::base::tasks::Tasks;
+use crate::body::Body;
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::ApiError;
+use crate::request::Verb;
+use crate::tasks::Tasks;
 use file::LogFile;
 
 pub(super) const AUDIT_ID: &str = "audit-id";

@@ -18,13 +18,13 @@ use kubeveil_filters::{Plan, Status};
 use super::cached::{self, Parsed};
 use super::options::Version;
 use super::{Read, ReadHandler};
-use crate::base::body::{self, Body, BoxError};
-use crate::base::cache_status::Bypass;
-use crate::base::high_water::Shown;
-use crate::base::request::Verb;
+use crate::body::{self, Body, BoxError};
 use crate::cacher::{CachedResource, Form, StoreKey};
-use crate::client::{encoding_of, version_of};
 use crate::handlers::RequestContext;
+use crate::request::Verb;
+use crate::telemetry::cache_status::Bypass;
+use crate::upstream::high_water::Shown;
+use crate::upstream::{encoding_of, version_of};
 
 /// How often a store that is down is looked at again.
 const RETRY: Duration = Duration::from_secs(1);

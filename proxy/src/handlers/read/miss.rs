@@ -10,13 +10,13 @@ use http::{Response, StatusCode};
 use super::cached::{self, Parsed};
 use super::handover::Handover;
 use super::{Read, forwarded};
-use crate::base::body::Body;
-use crate::base::cache_status::{Bypass, Source};
-use crate::base::high_water::Shown;
-use crate::base::request::Verb;
-use crate::client::{Reply, encoding_of, version_of};
+use crate::body::Body;
 use crate::handlers::RequestContext;
 use crate::handlers::error::Result;
+use crate::request::Verb;
+use crate::telemetry::cache_status::{Bypass, Source};
+use crate::upstream::high_water::Shown;
+use crate::upstream::{Reply, encoding_of, version_of};
 
 pub(super) async fn forward(
     read: &Read<'_>,

@@ -23,14 +23,14 @@ use self::options::{Version, VersionAndPaging};
 use super::error::{ApiError, Result};
 use super::{Audit, RequestContext};
 use crate::auth::{Attributes, fingerprint};
-use crate::base::body::Body;
-use crate::base::cache_status::{Bypass, Source};
-use crate::base::metrics::Metrics;
-use crate::base::request::Verb;
-use crate::base::rules::CurrentRules;
-use crate::base::shutdown::Shutdown;
+use crate::body::Body;
 use crate::cacher::{Cacher, Client, InFlight, NamespaceWatch, Namespaces, Seen};
+use crate::config::rules::CurrentRules;
 use crate::render::{GzipArgs, compress};
+use crate::request::Verb;
+use crate::tasks::shutdown::Shutdown;
+use crate::telemetry::cache_status::{Bypass, Source};
+use crate::telemetry::metrics::Metrics;
 
 pub struct ReadHandler {
     pub cacher: Arc<Cacher>,

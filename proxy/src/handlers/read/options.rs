@@ -8,7 +8,7 @@ use kubeveil_cache::ContinueToken;
 use kubeveil_cache::selector::{NAME_FIELD, Term, parse_fields};
 
 use super::Bypass;
-use crate::base::request::{Query, RequestInfo, Shard, Verb};
+use crate::request::{Query, RequestInfo, ShardSelector, Verb};
 
 const OF_GET: &[&str] = &[
     "resourceVersion",
@@ -62,7 +62,7 @@ pub struct VersionAndPaging {
 #[derive(Debug)]
 pub struct Options {
     pub fields: Vec<Term>,
-    pub shard: Option<Shard>,
+    pub shard: Option<ShardSelector>,
     pub wants_bookmarks: bool,
     /// Whether `sendInitialEvents` was given.
     pub is_watch_list: bool,
@@ -126,7 +126,7 @@ impl Options {
         let is_plain = !version.starts_with(['0', '+', '-']) && version.parse::<i64>().is_ok();
         require(is_plain || matches!(&*version, "" | "0"))?;
         let seconds = number::<u32>(query, "timeoutSeconds")?.filter(|seconds| *seconds > 0);
-        let shard = Shard::of(info, query);
+        let shard = ShardSelector::of(info, query);
         require(shard.is_some() || query.text("shardSelector").is_empty())?;
         let mut options = Self {
             shard,

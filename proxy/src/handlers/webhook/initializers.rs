@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 
 use super::{AdmissionRequest, LOOK_UPS, Result, Verdict, WebhookHandler};
 use crate::auth::Caller;
-use crate::client::{JSON, UpstreamRequest};
 use crate::controllers::FIELD_MANAGER;
 use crate::handlers::{ApiError, new_object};
+use crate::upstream::{JSON, UpstreamRequest};
 
 const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
 const SEE_EVENTS: &str = "an initializer refused one; see the owner's Events";

@@ -13,12 +13,12 @@ use tokio::time::{Instant, timeout_at};
 
 use super::MAX_BODY;
 use crate::auth::{Attributes, Fingerprint, fingerprint};
-use crate::base::body::{Body, CHUNK};
-use crate::base::memory::Charge;
-use crate::base::request::Verb;
-use crate::client::ClientError;
+use crate::body::{Body, CHUNK};
 use crate::handlers::RequestContext;
 use crate::handlers::error::{ApiError, Result};
+use crate::memory::Charge;
+use crate::request::Verb;
+use crate::upstream::UpstreamError;
 
 /// A larger body is read only once this very write is authorized.
 const MAX_UNREVIEWED: usize = CHUNK;
@@ -68,7 +68,7 @@ impl KnownWriters {
                 StatusCode::TOO_MANY_REQUESTS,
             ];
             if is_refused.contains(&reply.status) {
-                return Err(ClientError::from(reply).into());
+                return Err(UpstreamError::from(reply).into());
             }
         }
         self.insert(request).await;

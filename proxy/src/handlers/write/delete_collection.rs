@@ -11,14 +11,14 @@ use http::Response;
 use kubeveil_cache::selector::BadSelector;
 use kubeveil_cache::wire::{Encoding, ListMeta};
 
-use crate::base::body::Body;
-use crate::base::request::{Query, Shard, name_selector};
+use crate::body::Body;
 use crate::cacher::{Cacher, Namespaces};
-use crate::client::{Reply, UpstreamRequest};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
 use crate::handlers::read::{self, VERSION_AND_PAGING};
 use crate::render::Filter;
+use crate::request::{Query, ShardSelector, name_selector};
+use crate::upstream::{Reply, UpstreamRequest};
 
 /// No object can have it: a name may not hold a percent sign.
 const NO_NAME: &str = "%";
@@ -38,7 +38,7 @@ pub(super) async fn one_by_one(
     body: &Bytes,
 ) -> Result<Option<Response<Body>>> {
     let has_shard = !request.query.text("shardSelector").is_empty();
-    if has_shard && Shard::of(&request.info, &request.query).is_none() {
+    if has_shard && ShardSelector::of(&request.info, &request.query).is_none() {
         // An apiserver that ignores it would delete everything.
         return Err(ApiError::Unsupported("read this shardSelector"));
     }

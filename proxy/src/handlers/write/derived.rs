@@ -11,11 +11,11 @@ use kubeveil_filters::{Cause, Manifest, Payload, Plan, Status};
 use super::WriteRequest;
 use super::errors::invalid;
 use crate::auth::Attributes;
-use crate::base::request::Verb;
 use crate::cacher::{Cacher, Form, Namespaces};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::Result;
 use crate::render::Renderer;
+use crate::request::Verb;
 
 const FILTER: &str = "derived-labels";
 const MAX_WARNINGS: usize = 16;

@@ -15,11 +15,11 @@ use moka::future::Cache;
 use super::errors::conflict;
 use super::{WriteRequest, provision};
 use crate::auth::Attributes;
-use crate::base::request::Verb;
+use crate::request::Verb;
 
-use crate::client::{ClientError, Reply};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
+use crate::upstream::{Reply, UpstreamError};
 
 /// How long a write that is about to be refused waits to learn who serves its resource.
 pub(super) const MAX_WAIT: Duration = Duration::from_secs(5);
@@ -96,7 +96,7 @@ async fn admit_to_closed(write: &mut WriteRequest<'_>, phase: Phase) -> Result<b
         .discover(&info.resource)
         .await
         .map(|it| it.is_namespaced);
-    if matches!(discovered, Ok(false) | Err(ClientError::NotServed(_))) {
+    if matches!(discovered, Ok(false) | Err(UpstreamError::NotServed(_))) {
         return Ok(false);
     }
     if info.verb != Verb::Create {

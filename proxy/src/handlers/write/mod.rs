@@ -26,15 +26,15 @@ pub use lifecycle::RecentDeletes;
 
 use super::RequestContext;
 use super::error::{ApiError, Result};
-use crate::base::body::Body;
-use crate::base::high_water::Shown;
-use crate::base::metrics::Metrics;
-use crate::base::request::Verb;
-use crate::base::shutdown::Shutdown;
+use crate::body::Body;
 use crate::cacher::{Cacher, Namespaces};
-use crate::client::{ClientError, Reply};
 use crate::controllers::initializers::InitializerController;
 use crate::render::{Filter, Negotiated};
+use crate::request::Verb;
+use crate::tasks::shutdown::Shutdown;
+use crate::telemetry::metrics::Metrics;
+use crate::upstream::high_water::Shown;
+use crate::upstream::{Reply, UpstreamError};
 use request::WriteRequest;
 
 /// The apiserver's own limit.
@@ -191,7 +191,7 @@ impl WriteHandler {
                     return Err(explain(request, body, error).await);
                 }
                 // What the apiserver said to a dry run, it would have said to the write.
-                Err(ApiError::Client(ClientError::Response(reply))) => *reply,
+                Err(ApiError::Upstream(UpstreamError::Response(reply))) => *reply,
                 outcome => outcome?,
             };
             if reply.status.is_success() && !self.writers.contains(request) {
@@ -211,7 +211,7 @@ async fn explain(request: &RequestContext, body: Bytes, error: BadManifest) -> A
     let mut outgoing = request.to_upstream(&request.query.with("dryRun", "All"));
     outgoing.body = body;
     match request.fetch(outgoing).await {
-        Ok(reply) if reply.status.is_client_error() => ClientError::from(reply).into(),
+        Ok(reply) if reply.status.is_client_error() => UpstreamError::from(reply).into(),
         _ => error.into(),
     }
 }

@@ -10,10 +10,10 @@ use serde_json::{Value, json};
 
 use super::WriteRequest;
 use super::errors::conflict;
-use crate::base::request::Verb;
 use crate::controllers::profiles::{apply_to_new, stamp};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
+use crate::request::Verb;
 
 fn has_profiles(request: &RequestContext) -> bool {
     request.resource() == "namespaces"

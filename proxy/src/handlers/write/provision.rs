@@ -12,12 +12,12 @@ use serde_json::json;
 use super::request::{WriteRequest, is_dry_run};
 use super::{WriteHandler, initializers, profiles};
 use crate::auth::{Attributes, Caller};
-use crate::base::backoff::Backoff;
-use crate::base::memory::Charge;
-use crate::base::request::{Accept, Query, RequestInfo, Resource, Verb};
-use crate::client::{JSON, UpstreamRequest};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
+use crate::memory::Charge;
+use crate::request::{Accept, Query, RequestInfo, Resource, Verb};
+use crate::tasks::backoff::Backoff;
+use crate::upstream::{JSON, UpstreamRequest};
 
 /// Long enough for another replica to take over the Lease, and shorter than a client's own limit.
 const MAX_WAIT: Duration = Duration::from_secs(25);

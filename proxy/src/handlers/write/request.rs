@@ -13,12 +13,12 @@ use kubeveil_filters::{BadManifest, DuplicateKeys, Manifest, Payload};
 
 use super::WriteHandler;
 use super::admission::parsed_size;
-use crate::base::memory::Charge;
-use crate::base::request::{Query, Verb};
-use crate::client::{ClientError, JSON, Reply, UpstreamRequest};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
+use crate::memory::Charge;
 use crate::render::Negotiated;
+use crate::request::{Query, Verb};
+use crate::upstream::{JSON, Reply, UpstreamError, UpstreamRequest};
 
 /// The object as it is stored.
 pub struct Stored {
@@ -158,7 +158,7 @@ impl<'a> WriteRequest<'a> {
         let is_about_them =
             |text: &str| text.contains("duplicate field") || text.contains("already set in map");
         if !reply.status.is_success() && is_about_them(&reply.failure().message) {
-            return Err(ClientError::from(reply).into());
+            return Err(UpstreamError::from(reply).into());
         }
         let warnings = reply.headers.get_all(WARNING).into_iter();
         self.warnings.extend(

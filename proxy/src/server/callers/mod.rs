@@ -25,8 +25,8 @@ pub use report::{CallerLoad, CallerReads};
 use request::OpenRequest;
 
 use crate::auth::{Authorizer, Caller, Fingerprint};
-use crate::base::cache_status::{Bypass, Source};
-use crate::base::metrics::is_plain;
+use crate::telemetry::cache_status::{Bypass, Source};
+use crate::telemetry::metrics::is_plain;
 
 /// At this many, the cheaper half is forgotten.
 const MAX_ROWS: usize = 8192;

@@ -8,8 +8,8 @@ use http::request::Parts;
 
 use super::{Callers, Row};
 use crate::auth::Caller;
-use crate::base::cache_status::{Bypass, Source};
-use crate::base::request::RequestInfo;
+use crate::request::RequestInfo;
+use crate::telemetry::cache_status::{Bypass, Source};
 
 /// It counts even if it is dropped unanswered: the costliest requests are those whose clients give up.
 pub struct OpenRequest<'a> {

@@ -205,7 +205,7 @@ fn every_link_in_the_manual_leads_somewhere() {
 fn the_operations_page_has_every_reason_to_forward() {
     let (page, source) = (
         read("docs/operations.md"),
-        read("proxy/src/base/cache_status.rs"),
+        read("proxy/src/telemetry/cache_status.rs"),
     );
     let reasons = source
         .lines()

@@ -15,8 +15,8 @@ use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::Etcd;
-use crate::base::backoff::Backoff;
 use crate::cacher::freshness::EtcdArgs;
+use crate::tasks::backoff::Backoff;
 
 /// As long as the apiserver waits for its own cache. Giving all members up is costly: every store
 /// must then be shown to live in etcd again, just when the cluster may be busiest.
@@ -28,7 +28,7 @@ const HEDGE_AFTER: Duration = Duration::from_millis(10);
 
 pub(super) fn connect_options(args: &EtcdArgs) -> anyhow::Result<ConnectOptions> {
     let read = |flag: &str, path: &std::path::Path| {
-        crate::base::files::read(path).with_context(|| format!("{flag} {}", path.display()))
+        crate::config::files::read(path).with_context(|| format!("{flag} {}", path.display()))
     };
     let options = ConnectOptions::new()
         .with_connect_timeout(TIMEOUT)

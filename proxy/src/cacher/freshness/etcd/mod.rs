@@ -13,9 +13,9 @@ use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
 use super::EtcdArgs;
-use super::batch::Batch;
-use crate::base::tasks::Tasks;
 use crate::cacher::CachedResource;
+use crate::tasks::Tasks;
+use crate::tasks::batch::Batch;
 use members::TIMEOUT;
 use revisions::Revisions;
 pub(super) use trust::Trust;

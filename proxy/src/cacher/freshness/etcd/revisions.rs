@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use etcd_client::Client;
 
-use crate::base::request::Resource;
+use crate::request::Resource;
 
 /// Far more than there are resources; it bounds what foreign keys under the prefix can cost.
 const MAX_FOLDERS: usize = 20_000;

@@ -12,10 +12,10 @@ use tokio::time::timeout;
 use super::Etcd;
 use super::members::{self, TIMEOUT};
 use super::revisions::folder_of;
-use crate::base::request::{Query, Resource};
 use crate::cacher::freshness::api;
-use crate::cacher::freshness::batch::Batch;
 use crate::cacher::{CachedResource, Selection, StoreKey};
+use crate::request::{Query, Resource};
+use crate::tasks::batch::Batch;
 
 /// A check that came to no verdict is repeated after this long.
 const RECHECK: Duration = Duration::from_secs(2);

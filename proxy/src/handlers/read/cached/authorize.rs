@@ -5,11 +5,11 @@ use std::time::Instant;
 
 use super::choose::{Choice, Freshness};
 use super::parse::{Parsed, require};
-use crate::base::cache_status::{Bypass, Source};
 use crate::cacher::{CachedResource, Method, Proven};
-use crate::client::ClientError;
 use crate::handlers::ApiError;
 use crate::handlers::read::{Miss, Read};
+use crate::telemetry::cache_status::{Bypass, Source};
+use crate::upstream::UpstreamError;
 
 /// Whether the caller is allowed only namespace by namespace. A denial is left to the apiserver,
 /// which words and audits it.
@@ -29,7 +29,7 @@ pub(super) async fn authorize(
     match read.is_allowed_in("", name).await {
         Ok(true) => return Ok(false),
         Ok(false) => {}
-        Err(error @ ApiError::Client(ClientError::Unreachable(_))) => return Err(error.into()),
+        Err(error @ ApiError::Upstream(UpstreamError::Unreachable(_))) => return Err(error.into()),
         Err(_) => return Err(Bypass::Unauthorized.into()),
     }
     let chosen = read.chosen_namespaces().ok_or(Bypass::Unauthorized)?;

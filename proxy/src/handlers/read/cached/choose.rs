@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use super::parse::{Parsed, require};
-use crate::base::cache_status::{Bypass, Source};
-use crate::base::request::Verb;
 use crate::cacher::{
     CROWD_WORTH_REVIEWS, CachedResource, FreshRead, Health, Load, Method, Proven, StoreEntry,
 };
 use crate::handlers::read::Read;
 use crate::handlers::read::options::Version;
+use crate::request::Verb;
+use crate::telemetry::cache_status::{Bypass, Source};
 
 pub(super) struct Choice {
     /// `None` if the read is to wait for it.

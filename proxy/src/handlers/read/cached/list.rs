@@ -8,10 +8,10 @@ use kubeveil_cache::wire::ListMeta;
 use kubeveil_cache::{ContinueToken, Page};
 
 use super::{CachedRead, State};
-use crate::base::body::{self, Body};
-use crate::base::cache_status::Bypass;
-use crate::base::request::Verb;
+use crate::body::{self, Body};
 use crate::cacher::Proven;
+use crate::request::Verb;
+use crate::telemetry::cache_status::Bypass;
 
 use crate::handlers::read::Miss;
 use crate::render::{ListReply, SegmentedList, mark_gzipped};

@@ -18,12 +18,12 @@ use kubeveil_cache::Page;
 use kubeveil_filters::Status;
 
 use super::{Miss, Read};
-use crate::base::body::{self, Body};
-use crate::base::cache_status::{Bypass, Source};
-use crate::base::memory::{Charge, NoRoom};
-use crate::base::request::Verb;
+use crate::body::{self, Body};
 use crate::cacher::{CachedResource, Cells};
+use crate::memory::{Charge, NoRoom};
 use crate::render::{Encoder, Renderer, RowObject};
+use crate::request::Verb;
+use crate::telemetry::cache_status::{Bypass, Source};
 use choose::Freshness;
 pub(super) use parse::{Parsed, parse};
 use state::State;

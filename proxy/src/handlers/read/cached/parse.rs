@@ -8,12 +8,12 @@ use kubeveil_cache::selector::{NAME_FIELD, NAMESPACE_FIELD, Selector, Term};
 use kubeveil_cache::wire::Encoding;
 
 use super::Output;
-use crate::base::cache_status::Bypass;
-use crate::base::request::{Format, Verb, View};
 use crate::cacher::{CachedResource, Form, Selection, StoreKey};
 use crate::handlers::read::Read;
 use crate::handlers::read::options::{Options, Version, VersionAndPaging};
 use crate::render::RowObject;
+use crate::request::{Format, Verb, View};
+use crate::telemetry::cache_status::Bypass;
 
 /// A read in a form that a store could answer.
 pub struct Parsed<'a> {

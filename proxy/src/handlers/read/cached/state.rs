@@ -7,13 +7,13 @@ use kubeveil_cache::Snapshot;
 use super::CachedRead;
 use super::choose::{self, Freshness, Unbounded};
 use super::store::CROWD;
-use crate::base::cache_status::{Bypass, Source};
-use crate::base::high_water::Shown;
-use crate::base::request::Verb;
 use crate::cacher::{Method, NamespaceWatch, Namespaces, Proven, Seen, Selection};
-use crate::client::Credentials;
 use crate::handlers::read::Miss;
 use crate::handlers::read::options::Version;
+use crate::request::Verb;
+use crate::telemetry::cache_status::{Bypass, Source};
+use crate::upstream::Credentials;
+use crate::upstream::high_water::Shown;
 
 pub(super) struct State {
     /// Empty for a watch that resumes.

@@ -10,12 +10,12 @@ use tokio::time::{Instant, timeout_at};
 
 use super::choose::{load, needs_fill};
 use super::parse::Parsed;
-use crate::base::cache_status::Bypass;
 use crate::cacher::{CachedResource, Health};
 use crate::handlers::ApiError;
 use crate::handlers::read::costly::turn_of;
 use crate::handlers::read::options::Version;
 use crate::handlers::read::{Miss, Read};
+use crate::telemetry::cache_status::Bypass;
 
 /// Three quarters of the apiserver's time-out. The rest is left for forwarding the read.
 pub const FILL_TIMEOUT: Duration = Duration::from_secs(45);

@@ -10,10 +10,10 @@ use kubeveil_filters::initializers::UNINITIALIZED;
 
 use super::watch_stream::{Origin, Start, WatchStream};
 use super::{CachedRead, State};
-use crate::base::body::{self, Body};
-use crate::base::cache_status::Bypass;
-use crate::base::request::Verb;
+use crate::body::{self, Body};
 use crate::handlers::read::Miss;
+use crate::request::Verb;
+use crate::telemetry::cache_status::Bypass;
 
 use crate::handlers::read::options::Version;
 use crate::render::failed_watch;

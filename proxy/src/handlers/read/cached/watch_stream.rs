@@ -12,12 +12,12 @@ use kubeveil_filters::Status;
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 use tokio_util::sync::WaitForCancellationFutureOwned;
 
-use crate::base::body::{self, Body, CHUNK};
-use crate::base::memory::Charge;
-use crate::base::request::Shard;
+use crate::body::{self, Body, CHUNK};
 use crate::cacher::{CachedResource, NamespaceWatch, Namespaces, NamespacesError};
 use crate::handlers::ReadHandler;
 use crate::handlers::error::{ApiError, Result};
+use crate::memory::Charge;
+use crate::request::ShardSelector;
 
 use crate::handlers::read::options::Options;
 use crate::handlers::read::rules_changed;
@@ -62,7 +62,7 @@ pub(super) struct WatchStream {
     origin: Option<Box<Origin>>,
     namespace_watch: Option<Box<NamespaceWatch>>,
     encoder: Encoder,
-    shard: Option<Shard>,
+    shard: Option<ShardSelector>,
     initial: std::vec::IntoIter<Arc<Object>>,
     initial_charge: Option<Arc<Charge>>,
     closes_initial: bool,

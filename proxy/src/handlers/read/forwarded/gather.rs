@@ -4,10 +4,10 @@ use futures::{StreamExt, TryStreamExt};
 
 use kubeveil_filters::Plan;
 
-use crate::client::Reply;
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
 use crate::render::Negotiated;
+use crate::upstream::Reply;
 
 const AT_ONCE: usize = 8;
 /// The parameters that say which state a read is about, and how it is delivered.

@@ -10,13 +10,13 @@ use http::Response;
 use http::header::CONTENT_LENGTH;
 use kubeveil_cache::wire::{Encoding, List, proto};
 
-use crate::base::body::{self, Body, CHUNK};
-use crate::base::memory::Charge;
+use crate::body::{self, Body, CHUNK};
 use crate::cacher::Namespaces;
-use crate::client::Items;
 use crate::handlers::error::{ApiError, Result};
 use crate::handlers::read::Read;
+use crate::memory::Charge;
 use crate::render::Filter;
+use crate::upstream::Items;
 
 /// A list that keeps less than this is sent whole, with its members in the apiserver's order.
 const MAX_WHOLE: usize = 4 * CHUNK;

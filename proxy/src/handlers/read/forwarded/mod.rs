@@ -18,13 +18,13 @@ pub use too_large::TooLarge;
 
 use super::Read;
 use super::options::{Version, VersionAndPaging};
-use crate::base::body::{self, Body};
-use crate::base::request::{Format, Query, Shard, Verb};
+use crate::body::{self, Body};
 use crate::cacher::Namespaces;
-use crate::client::ClientError;
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
 use crate::render::Filter;
+use crate::request::{Format, Query, ShardSelector, Verb};
+use crate::upstream::UpstreamError;
 
 /// Lets the apiserver word the error. Should it accept what kubeveil could not read, the filters
 /// would be passed over, so then the request is refused after all.
@@ -64,8 +64,8 @@ async fn answer(read: &Read<'_>, body: Body) -> Result<Response<Body>> {
         ));
     }
     // Only some versions of the apiserver know these two, and the others ignore them.
-    let asks_for_less =
-        Shard::of(&request.info, &request.query).is_some() || request.accept.drops_managed_fields();
+    let asks_for_less = ShardSelector::of(&request.info, &request.query).is_some()
+        || request.accept.drops_managed_fields();
     if request.is_upgrade() || !(plan.derives() || shows_initializers || asks_for_less) {
         return untouched::serve(read, &query, body).await;
     }
@@ -77,7 +77,7 @@ async fn answer(read: &Read<'_>, body: Body) -> Result<Response<Body>> {
         _ => list(read, filter, query).await,
     };
     match filtered {
-        Err(ApiError::Client(ClientError::Response(reply))) => Ok(refusals.refusal(*reply)),
+        Err(ApiError::Upstream(UpstreamError::Response(reply))) => Ok(refusals.refusal(*reply)),
         filtered => Ok(read.compress(filtered?)),
     }
 }
@@ -143,7 +143,7 @@ async fn list(read: &Read<'_>, filter: Filter, query: Query) -> Result<Response<
     };
     match (attempt(filter).await, in_json) {
         // It might never fit, and JSON needs no room.
-        (Err(ApiError::Client(ClientError::NoRoom(_))), Some(in_json)) => {
+        (Err(ApiError::Upstream(UpstreamError::NoRoom(_))), Some(in_json)) => {
             attempt(Filter::new(&read.plan, in_json)).await
         }
         (listed, _) => listed,

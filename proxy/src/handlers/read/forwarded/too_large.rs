@@ -7,11 +7,11 @@ use std::time::Duration;
 use moka::future::Cache;
 
 use crate::auth::{Fingerprint, fingerprint};
-use crate::base::memory::NoRoom;
-use crate::client::ClientError;
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
+use crate::memory::NoRoom;
 use crate::render::Negotiated;
+use crate::upstream::UpstreamError;
 
 /// As long as client-go's retries of one request take.
 const KEEP: Duration = Duration::from_secs(10);
@@ -51,7 +51,7 @@ impl TooLarge {
             return Err(NoRoom.into());
         }
         let listed = list.await;
-        if let Err(ApiError::Client(ClientError::NoRoom(_))) = listed {
+        if let Err(ApiError::Upstream(UpstreamError::NoRoom(_))) = listed {
             self.0.insert(key, ()).await;
         }
         listed

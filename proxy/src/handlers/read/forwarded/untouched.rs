@@ -10,13 +10,13 @@ use kubeveil_cache::wire::{Encoding, Frames};
 use kubeveil_filters::Status;
 
 use super::watch::{interrupted, refuse_resume};
-use crate::base::body::{self, Body, BoxError};
-use crate::base::request::{Query, Verb};
-use crate::client::encoding_of;
+use crate::body::{self, Body, BoxError};
 use crate::handlers::error::Result;
 use crate::handlers::forward;
 use crate::handlers::read::Read;
 use crate::render::error_event;
+use crate::request::{Query, Verb};
+use crate::upstream::encoding_of;
 
 pub(super) async fn serve(read: &Read<'_>, query: &Query, body: Body) -> Result<Response<Body>> {
     let request = read.request;

@@ -14,15 +14,15 @@ use kubeveil_cache::wire::{Encoding, EventType, Frame, List, json};
 use kubeveil_filters::Status;
 
 use super::VERSION_AND_PAGING;
-use crate::base::body::{self, Body};
-use crate::base::memory::{self, Charge};
-use crate::base::request::{Query, name_selector};
+use crate::body::{self, Body};
 use crate::cacher::{Form, NamespaceWatch, Namespaces, NamespacesError, Seen, StoreKey};
-use crate::client::{ClientError, Events, Items, encoding_of};
 use crate::handlers::error::{ApiError, Result};
 use crate::handlers::read::options::Version;
 use crate::handlers::read::{Read, rules_changed};
+use crate::memory::{self, Charge};
 use crate::render::{Filter, Single, error_event, failed_watch};
+use crate::request::{Query, name_selector};
+use crate::upstream::{Events, Items, UpstreamError, encoding_of};
 
 /// An object that leaves the selector is sent as it last matched, while all such forms take less
 /// than this and memory is not short. Beyond it, it is sent as it is now.
@@ -111,7 +111,7 @@ pub(super) async fn serve(
         let mut stream = stream?;
         match stream.next().await {
             Ok(event) => Some((Ok(event?), Some(stream))),
-            Err(ApiError::Client(cut @ ClientError::Unreachable(_))) => Some((Err(cut), None)),
+            Err(ApiError::Upstream(cut @ UpstreamError::Unreachable(_))) => Some((Err(cut), None)),
             Err(error) => Some((Ok(error_event(encoding, &error.status())), None)),
         }
     };
@@ -140,7 +140,7 @@ struct Stream {
     reached: u64,
 }
 
-async fn next_frame(events: &mut Events) -> (Result<Option<Frame>, ClientError>, bool) {
+async fn next_frame(events: &mut Events) -> (Result<Option<Frame>, UpstreamError>, bool) {
     match events.next().now_or_never() {
         Some(frame) => (frame, false),
         None => (events.next().await, true),

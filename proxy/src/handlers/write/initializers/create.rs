@@ -8,13 +8,13 @@ use kubeveil_filters::initializers::{
 use tokio::time::Instant;
 
 use super::{FollowUp, WriteRequest, denied, is_dry_run, may_initialize, refuse, wait};
-use crate::base::request::{Verb, View};
+use crate::request::{Verb, View};
 
-use crate::client::Reply;
 use crate::controllers::initializers::CREATE_ONLY;
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
 use crate::handlers::new_object;
+use crate::upstream::Reply;
 
 pub struct Pending {
     started: Instant,

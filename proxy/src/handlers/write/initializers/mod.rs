@@ -12,12 +12,12 @@ use kubeveil_filters::{Cause, Manifest};
 use super::errors::{conflict, invalid};
 use super::request::{WriteRequest, is_dry_run};
 use crate::auth::Attributes;
-use crate::base::request::Verb;
-use crate::client::Reply;
 use crate::controllers::initializers::{ObjectRef, list_hidden};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
 use crate::handlers::new_object::{check_owner, needs_initialize};
+use crate::request::Verb;
+use crate::upstream::Reply;
 
 /// What is left to do once the apiserver has answered.
 pub(super) enum FollowUp {

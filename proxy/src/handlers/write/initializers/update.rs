@@ -10,9 +10,9 @@ use serde_json::Value;
 use super::{
     FollowUp, WriteRequest, denied, is_dry_run, may_initialize, object_ref, refuse, start_over,
 };
-use crate::client::{MERGE_PATCH, Reply};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
+use crate::upstream::{MERGE_PATCH, Reply};
 
 pub(super) async fn admit(write: &mut WriteRequest<'_>) -> Result<FollowUp> {
     let request = write.request;

@@ -14,12 +14,12 @@ use kubeveil_filters::{Manifest, Status};
 use tokio::time::Instant;
 
 use super::WriteRequest;
-use crate::base::backoff::Backoff;
-use crate::base::high_water::Shown;
-use crate::base::request::{Query, name_selector};
-use crate::client::{ClientError, Events, Reply, UpstreamRequest};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::Result;
+use crate::request::{Query, name_selector};
+use crate::tasks::backoff::Backoff;
+use crate::upstream::high_water::Shown;
+use crate::upstream::{Events, Reply, UpstreamError, UpstreamRequest};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// The apiserver's limit on any request.
@@ -105,7 +105,7 @@ pub(super) async fn until_released(
 
 impl Wait<'_> {
     /// Fails only if the proxy cannot watch this resource at all.
-    async fn run(&mut self) -> Result<End, ClientError> {
+    async fn run(&mut self) -> Result<End, UpstreamError> {
         let mut backoff = Backoff::up_to(Duration::from_secs(2));
         let mut step = self.watch().await;
         loop {
@@ -127,7 +127,7 @@ impl Wait<'_> {
     }
 
     /// `None` if the watch ends first.
-    async fn watch(&mut self) -> Result<Option<End>, ClientError> {
+    async fn watch(&mut self) -> Result<Option<End>, UpstreamError> {
         let (upstream, info) = (&self.request.upstream, &self.request.info);
         let query = (Query::default().with("watch", "true"))
             .with("resourceVersion", &self.version)
@@ -151,7 +151,7 @@ impl Wait<'_> {
     }
 
     /// The history may be gone by now, so the object says whether there is more to wait for.
-    async fn resume(&mut self) -> Result<Option<End>, ClientError> {
+    async fn resume(&mut self) -> Result<Option<End>, UpstreamError> {
         let (upstream, info) = (&self.request.upstream, &self.request.info);
         let outgoing = self.to_upstream(info.resource.path(&info.namespace, &self.name));
         let Some(reply) = upstream.fetch_own(outgoing).await?.found()? else {
@@ -164,7 +164,7 @@ impl Wait<'_> {
     }
 
     /// A refusal alone ends nothing: its creator may try again only once the name is free.
-    fn see(&mut self, encoding: Encoding, body: Bytes) -> Result<Option<End>, ClientError> {
+    fn see(&mut self, encoding: Encoding, body: Bytes) -> Result<Option<End>, UpstreamError> {
         let object = open(encoding, &body)?;
         if object.uid() != self.uid {
             return Ok(Some(End::Deleted));

@@ -1,0 +1,56 @@
+//! The events of a watch that the apiserver serves.
+
+use http::Response;
+use http::response::Parts;
+use http_body_util::BodyExt;
+use kubeveil_cache::wire::{Encoding, Frame, Frames};
+
+use super::{Reply, Result, UpstreamError, encoding_of, in_time};
+use crate::body::Body;
+
+pub struct Events {
+    pub head: Parts,
+    pub encoding: Encoding,
+    body: Body,
+    frames: Frames,
+}
+
+impl Events {
+    /// Fails with the apiserver's own reply unless that is a stream.
+    pub async fn of(response: Response<Body>) -> Result<Self> {
+        if !response.status().is_success() {
+            return Err(in_time(Reply::collect(response)).await?.into());
+        }
+        let (head, body) = response.into_parts();
+        let encoding = encoding_of(&head.headers)?;
+        Ok(Self {
+            head,
+            encoding,
+            body,
+            frames: Frames::new(encoding),
+        })
+    }
+
+    /// `None` at a clean end. Cancelling it loses nothing.
+    pub async fn next(&mut self) -> Result<Option<Frame>> {
+        loop {
+            if let Some(frame) = self.frames.pop()? {
+                return Ok(Some(frame));
+            }
+            let Some(chunk) = self.body.frame().await else {
+                return Ok(None);
+            };
+            if let Some(data) = chunk
+                .map_err(|error| UpstreamError::unreachable(&*error))?
+                .data_ref()
+            {
+                self.frames.push(data);
+            }
+        }
+    }
+
+    /// The events that have arrived already.
+    pub fn ready(&mut self) -> impl Iterator<Item = Result<Frame>> {
+        std::iter::from_fn(|| self.frames.pop().map_err(Into::into).transpose())
+    }
+}
