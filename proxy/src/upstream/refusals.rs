@@ -10,6 +10,7 @@ use moka::future::Cache;
 use parking_lot::Mutex;
 
 use super::send::Purpose;
+use super::servers::Readiness;
 use super::{Credentials, Reply, Result, Upstream, UpstreamRequest, in_time};
 use crate::body::Body;
 use crate::request::Query;
@@ -87,11 +88,7 @@ impl Upstream {
 
     /// An apiserver that is starting denies everyone until it has read RBAC.
     pub async fn is_ready(&self) -> bool {
-        let ask = async {
-            in_time(self.check(self.servers.choose(true), "/readyz"))
-                .await
-                .unwrap_or(false)
-        };
+        let ask = async { self.check(self.servers.choose(true)).await == Readiness::Ready };
         self.refusals.is_ready.get_with((), ask).await
     }
 }

@@ -11,7 +11,7 @@ use http::header::{CONTENT_LENGTH, UPGRADE};
 use http::{HeaderMap, Method, Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::Body as _;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::headers::{identify, remove_hop_headers};
@@ -163,16 +163,20 @@ impl Upstream {
         (timeout(FEED_TIMEOUT, opened).await).unwrap_or(Err(UpstreamError::TIMEOUT))
     }
 
-    /// Whether `server` says at `path` that it is ready. A gateway may not pass that path on.
-    pub(super) async fn check(&self, server: &Server, path: &str) -> Result<bool> {
+    pub(super) async fn check(&self, server: &Server) -> Readiness {
         let transport = self.renewal.transport.load_full();
-        let send = || server.fetch(&transport, Credentials::OWN, UpstreamRequest::get(path));
+        let send = || {
+            server.fetch(
+                &transport,
+                Credentials::OWN,
+                UpstreamRequest::get("/readyz"),
+            )
+        };
         let reply = match send().await {
             Err(failure) if !failure.is_unsent => send().await,
             reply => reply,
         };
-        let reply = reply.map_err(|it| UpstreamError::unreachable(&*it.cause))?;
-        Ok(matches!(reply.status.as_u16(), 200 | 404))
+        reply.map_or(Readiness::Down, |it| Readiness::of(&it))
     }
 
     async fn exchange(
@@ -249,7 +253,7 @@ impl Upstream {
                 return Err(UpstreamError::unreachable(&*failure.cause));
             }
             if failure.is_unsent {
-                self.servers.set_readiness(server, Readiness::Silent);
+                (self.servers).set_readiness(server, Readiness::Down, Instant::now());
             }
             // A kept connection may turn out dead, and so may a server.
             let is_safe = match failure.is_unsent {

@@ -8,14 +8,14 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::Upstream;
 use super::lending::Lending;
+use super::{Reply, Upstream};
 
 /// Together they bound how long a frozen server goes unnoticed.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const CHECK_TIMEOUT: Duration = Duration::from_millis(2500);
-/// A slow etcd slows all of them alike, and is no reason to move.
-const CHECK: &str = "/readyz?exclude=etcd&exclude=etcd-readiness";
+/// How `/readyz` reports a failed check of etcd.
+const LOST_ETCD: &[u8] = b"[-]etcd";
 
 /// The best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,25 +23,45 @@ pub enum Readiness {
     Ready,
     /// It is starting or stopping. What it has begun, it finishes.
     Unready,
-    Silent,
+    /// It is silent, or has lost etcd. Its watches may stay open all the same.
+    Down,
+}
+
+impl Readiness {
+    /// By the reply to `/readyz`, which a gateway may not pass on.
+    pub fn of(reply: &Reply) -> Self {
+        match reply.status.as_u16() {
+            200 | 404 => Self::Ready,
+            _ if memchr::memmem::find(&reply.body, LOST_ETCD).is_some() => Self::Down,
+            _ => Self::Unready,
+        }
+    }
+}
+
+struct Checks {
+    readiness: Readiness,
+    /// When the last one began.
+    last: Instant,
+    /// When the first one ended of those that found it up, with none in between that did not.
+    up_since: Instant,
+    given_up: CancellationToken,
 }
 
 pub struct Server {
     /// Its URL, with its path prefix and without a closing slash.
     pub base: String,
     pub(super) lending: Lending,
-    state: Mutex<(Readiness, CancellationToken)>,
-    answered_at: Mutex<Instant>,
+    checks: Mutex<Checks>,
 }
 
 impl Server {
     pub fn readiness(&self) -> Readiness {
-        self.state.lock().0
+        self.checks.lock().readiness
     }
 
-    /// Is cancelled when the server is silent while another answers.
+    /// Is cancelled when the server is down while another is up.
     pub fn given_up(&self) -> CancellationToken {
-        self.state.lock().1.clone()
+        self.checks.lock().given_up.clone()
     }
 }
 
@@ -57,8 +77,12 @@ impl Servers {
         let server = |base: &String| Server {
             base: base.clone(),
             lending: Lending::default(),
-            state: Mutex::new((Readiness::Ready, CancellationToken::new())),
-            answered_at: Mutex::new(Instant::now()),
+            checks: Mutex::new(Checks {
+                readiness: Readiness::Ready,
+                last: Instant::now(),
+                up_since: Instant::now(),
+                given_up: CancellationToken::new(),
+            }),
         };
         Self {
             all: bases.iter().map(server).collect(),
@@ -88,33 +112,32 @@ impl Servers {
         &self.all[chosen]
     }
 
-    pub fn set_readiness(&self, server: &Server, readiness: Readiness) {
+    /// Records what a check found that `began` then.
+    pub fn set_readiness(&self, server: &Server, readiness: Readiness, began: Instant) {
         if self.all.len() == 1 {
             return;
         }
-        let before = std::mem::replace(&mut server.state.lock().0, readiness);
-        if before != readiness {
-            tracing::warn!("the apiserver {} is {readiness:?}", server.base);
+        let mut all: Vec<_> = self.all.iter().map(|it| it.checks.lock()).collect();
+        for (_, checks) in (self.all.iter().zip(&mut all)).filter(|it| std::ptr::eq(it.0, server)) {
+            if checks.readiness != readiness {
+                tracing::warn!("the apiserver {} is {readiness:?}", server.base);
+            }
+            if checks.readiness == Readiness::Down {
+                checks.up_since = Instant::now();
+            }
+            (checks.readiness, checks.last) = (readiness, began);
         }
-        // With all of them overloaded, starting each read again would only add to that. They fall
-        // silent and come back one by one, so only a recent answer shows that another does better.
-        let does_better = |it: &Server| {
-            it.readiness() != Readiness::Silent
-                && it.answered_at.lock().elapsed() < 2 * CHECK_INTERVAL
-        };
-        if readiness != Readiness::Silent {
-            *server.answered_at.lock() = Instant::now();
-        } else if self.all.iter().any(does_better) {
-            server.given_up().cancel();
-        }
-        let has_other = self
-            .all
-            .iter()
-            .any(|it| it.readiness() != Readiness::Silent);
-        for server in &self.all {
-            let (readiness, given_up) = &mut *server.state.lock();
-            if given_up.is_cancelled() && (*readiness != Readiness::Silent || !has_other) {
-                *given_up = CancellationToken::new();
+        // When all are overloaded or etcd is slow, starting each read again would only add to that.
+        // They go down and come back one by one, so another must have been up all through a failed check.
+        let up = all.iter().filter(|it| it.readiness != Readiness::Down);
+        let up: Vec<_> = up.map(|it| it.up_since..=it.last).collect();
+        for checks in &mut all {
+            if checks.readiness != Readiness::Down || up.is_empty() {
+                if checks.given_up.is_cancelled() {
+                    checks.given_up = CancellationToken::new();
+                }
+            } else if up.iter().any(|it| it.contains(&checks.last)) {
+                checks.given_up.cancel();
             }
         }
     }
@@ -129,12 +152,10 @@ impl Upstream {
         let this = &*self;
         let follow = |server| async move {
             loop {
-                let readiness = match timeout(CHECK_TIMEOUT, this.check(server, CHECK)).await {
-                    Ok(Ok(true)) => Readiness::Ready,
-                    Ok(Ok(false)) => Readiness::Unready,
-                    _ => Readiness::Silent,
-                };
-                this.servers.set_readiness(server, readiness);
+                let began = Instant::now();
+                let checked = timeout(CHECK_TIMEOUT, this.check(server)).await;
+                let readiness = checked.unwrap_or(Readiness::Down);
+                this.servers.set_readiness(server, readiness, began);
                 sleep(CHECK_INTERVAL).await;
             }
         };
@@ -148,26 +169,27 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_server_is_given_up_if_it_stalls_alone_and_not_if_all_do() {
+    async fn a_server_is_given_up_if_it_fails_alone_and_not_if_all_do() {
+        use Readiness::{Down, Ready};
         let servers = Servers::new(&["a".to_owned(), "b".to_owned()]);
         let (a, b) = (&servers.all[0], &servers.all[1]);
         let tokens = [a.given_up(), b.given_up()];
-        let cancelled = || tokens.each_ref().map(CancellationToken::is_cancelled);
+        let check = async |results: &[(&Server, Readiness)]| {
+            for (server, readiness) in results {
+                let began = Instant::now();
+                sleep(CHECK_INTERVAL).await;
+                servers.set_readiness(server, *readiness, began);
+            }
+            tokens.each_ref().map(CancellationToken::is_cancelled)
+        };
 
-        sleep(CHECK_TIMEOUT).await;
-        for readiness in [Readiness::Silent, Readiness::Ready] {
-            servers.set_readiness(a, readiness);
-            servers.set_readiness(b, readiness);
-        }
-        assert_eq!(cancelled(), [false, false]);
-
-        sleep(CHECK_TIMEOUT).await;
-        servers.set_readiness(b, Readiness::Ready);
-        servers.set_readiness(a, Readiness::Silent);
-        assert_eq!(cancelled(), [true, false]);
+        let together = [(b, Ready), (a, Down), (b, Down), (a, Down), (b, Ready)];
+        assert_eq!(check(&together).await, [false, false]);
+        assert_eq!(check(&[(b, Ready), (a, Ready)]).await, [false, false]);
+        assert_eq!(check(&[(a, Down), (b, Ready)]).await, [true, false]);
 
         // With nowhere else to go, new requests may try it again.
-        servers.set_readiness(b, Readiness::Silent);
+        check(&[(b, Down)]).await;
         assert!(!a.given_up().is_cancelled());
     }
 }
