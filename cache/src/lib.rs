@@ -15,6 +15,7 @@ pub mod wire;
 pub use object::{Computed, ComputedValue, Derive, Edit, Ingest, Object, live_bytes};
 pub use pairs::Pairs;
 pub use store::{
-    Change, Ending, Event, Inconsistent, Notice, Page, Snapshot, Store, StoreStats, TooOld, Watcher,
+    Change, Digest, Ending, Event, Inconsistent, Notice, Page, Snapshot, Store, StoreStats, TooOld,
+    Watcher, Watermark,
 };
 pub use token::ContinueToken;

@@ -184,7 +184,7 @@ impl Object {
     }
 
     /// About how much memory it takes, with its entries in the indexes.
-    pub(crate) fn size(&self) -> usize {
+    pub fn size(&self) -> usize {
         const PER_INDEX_ENTRY: usize = 40;
         size_of::<Self>()
             + self.item.len()

@@ -336,7 +336,7 @@ fn after_a_relist_only_watchers_of_what_differs_or_from_in_between_are_ended() {
     ];
     let watchers = starts.map(|(namespace, version)| store.watch(of(namespace), version).unwrap());
     let after = list(20, &[("same/a", 1), ("changed/a", 12), ("new/a", 13)]);
-    store.relist(after.clone(), 10).unwrap();
+    store.relist(after.clone()).unwrap();
 
     let expected = [false, true, true, true, true];
     assert_eq!(watchers.each_ref().map(Watcher::has_ended), expected);
@@ -346,7 +346,7 @@ fn after_a_relist_only_watchers_of_what_differs_or_from_in_between_are_ended() {
     );
     assert_eq!(store.snapshot_at(10).unwrap().digest(), before.digest());
     assert_ne!(before.digest(), after.digest());
-    assert!(store.snapshot_at(15).is_none() && store.relist(before, u64::MAX).is_err());
+    assert!(store.snapshot_at(15).is_none() && store.relist(before).is_err());
 }
 
 #[test]

@@ -17,7 +17,15 @@ mod render;
 
 mod auth;
 
-mod cacher;
+mod namespaces;
+
+mod resource;
+
+mod freshness;
+
+mod table;
+
+mod gzip;
 
 mod upstream;
 

@@ -98,6 +98,22 @@ impl History {
         self.events.push_back((now, event));
     }
 
+    /// Puts the events of `earlier` that precede its own before them.
+    pub fn prepend(&mut self, earlier: &Self) {
+        let events = earlier.events.iter().rev();
+        for (at, event) in events.filter(|(_, it)| it.version <= self.floor) {
+            self.bytes += event.retained();
+            self.events.push_front((*at, event.clone()));
+        }
+        self.gaps.splice(..0, earlier.gaps.iter().cloned());
+        self.floor = self.floor.min(earlier.floor);
+    }
+
+    /// Whether nothing is known to have changed since its floor, and nothing is unknown.
+    pub fn is_empty(&self) -> bool {
+        self.events.is_empty() && self.gaps.is_empty()
+    }
+
     pub fn trim(&mut self, store_bytes: usize, now: Instant) {
         self.trim_to(MIN_BYTES.max(store_bytes / 4), now);
     }

@@ -17,11 +17,10 @@ use std::time::Instant;
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
-use tokio::sync::watch;
 
 pub use history::Event;
 pub use query::Page;
-pub use snapshot::Snapshot;
+pub use snapshot::{Digest, Snapshot, Watermark};
 pub use watcher::{Ending, Notice, Watcher};
 
 use crate::object::MAX_INDEXED;
@@ -44,6 +43,16 @@ pub enum Change {
     Delete(Object),
     /// Nothing else has changed up to this version.
     Progress(u64),
+}
+
+impl Change {
+    /// The position that it leads to.
+    pub fn version(&self) -> u64 {
+        match self {
+            Self::Put(object) | Self::Delete(object) => object.version(),
+            Self::Progress(version) => *version,
+        }
+    }
 }
 
 /// A change that does not follow from the store's state. The store must be rebuilt.
@@ -86,7 +95,6 @@ struct Writer {
 pub struct Store {
     writer: Mutex<Writer>,
     published: ArcSwap<Snapshot>,
-    position: watch::Sender<u64>,
     last_change: AtomicU64,
     replaced_bytes: AtomicUsize,
     held: Mutex<VecDeque<(Instant, Arc<Snapshot>)>>,
@@ -99,7 +107,6 @@ impl Store {
         let newest = listed.iter().map(|object| object.version()).max();
         Arc::new(Self {
             published: ArcSwap::from_pointee(listed.clone()),
-            position: watch::Sender::new(listed.version),
             last_change: AtomicU64::new(newest.unwrap_or(0)),
             replaced_bytes: AtomicUsize::new(0),
             held: Mutex::default(),
@@ -116,6 +123,15 @@ impl Store {
 
     /// Applies changes in order, and publishes one snapshot for all of them.
     pub fn apply(&self, changes: impl IntoIterator<Item = Change>) -> Result<(), Inconsistent> {
+        self.apply_each(changes, |_| ())
+    }
+
+    /// As [`apply`](Self::apply), and shows `passed` the state after each change of an object.
+    pub fn apply_each(
+        &self,
+        changes: impl IntoIterator<Item = Change>,
+        mut passed: impl FnMut(Watermark),
+    ) -> Result<(), Inconsistent> {
         let now = Instant::now();
         let mut writer = self.writer.lock();
         let result = changes.into_iter().try_for_each(|change| {
@@ -124,6 +140,7 @@ impl Store {
                 self.note_replaced(event.before.as_deref().map_or(0, Object::size));
                 writer.watchers.offer(&event);
                 writer.history.push(event, now);
+                passed(writer.state.watermark());
             }
             Ok(())
         });
@@ -136,10 +153,46 @@ impl Store {
         result
     }
 
-    /// Goes on from a later list, when the events up to it are lost. A watcher that began after
-    /// `known_through` is retired, since it may have seen an object that came and went in between.
-    /// Any other expires if an object that it selects differs, and else goes on.
-    pub fn relist(&self, listed: Snapshot, known_through: u64) -> Result<(), Inconsistent> {
+    /// Puts each of `objects` in place of another form of the same version. That is no change, so
+    /// no watcher is told.
+    pub fn replace(&self, objects: impl IntoIterator<Item = Object>) {
+        let mut writer = self.writer.lock();
+        for object in objects {
+            let held = writer.state.by_key(object.key());
+            if let Some(held) = held.filter(|it| it.version() == object.version()) {
+                self.note_replaced(held.size());
+                writer.state.insert(Arc::new(object));
+            }
+        }
+        self.publish(&writer);
+    }
+
+    /// Gives up every snapshot that is [held](Self::hold).
+    pub fn release_all(&self) {
+        self.held.lock().clear();
+    }
+
+    /// Puts the history of `past` before its own, and returns whether that leaves no gap. A store
+    /// that has seen no change goes back to the position of `past`, which has the same objects.
+    pub fn extend_history(&self, past: &Self) -> bool {
+        let (mut writer, past) = (self.writer.lock(), past.writer.lock());
+        if past.state.version < writer.history.floor {
+            if !writer.history.is_empty() || past.state.digest() != writer.state.digest() {
+                return false;
+            }
+            writer.state.version = past.state.version;
+            self.publish(&writer);
+        }
+        let bytes = writer.state.bytes();
+        writer.history.prepend(&past.history);
+        writer.history.trim(bytes, Instant::now());
+        true
+    }
+
+    /// Goes on from a later list, when the events up to it are lost. A watcher that began ahead of
+    /// the store is retired, since it may have seen an object that came and went in between. Any
+    /// other expires if an object that it selects differs, and else goes on.
+    pub fn relist(&self, listed: Snapshot) -> Result<(), Inconsistent> {
         let mut writer = self.writer.lock();
         let (old, version) = (&writer.state, listed.version);
         if version <= old.version && (version < old.version || old.digest() != listed.digest()) {
@@ -154,9 +207,9 @@ impl Store {
         });
         let gone = old.iter().filter(|it| listed.by_key(it.key()).is_none());
         let gone = gone.map(|it| Event::inferred(version, Some(it.clone()), None));
-        let (events, gap): (Vec<_>, _) = (changed.chain(gone).collect(), old.version + 1..version);
+        let (events, position): (Vec<_>, _) = (changed.chain(gone).collect(), old.version);
         for subscriber in writer.watchers.everyone.values() {
-            if subscriber.is_ahead_of(known_through) {
+            if subscriber.offered() > position && !subscriber.is_in_step() {
                 subscriber.end(Ending::Retired);
             } else if subscriber.would_miss(&events) {
                 subscriber.end(Ending::Expired);
@@ -167,7 +220,7 @@ impl Store {
             self.note_replaced(event.before.as_deref().map_or(0, Object::size));
             writer.history.push(event, now);
         }
-        writer.history.gaps.push(gap);
+        writer.history.gaps.push(position + 1..version);
         writer.history.trim(listed.bytes(), now);
         let newest = listed.iter().map(|object| object.version()).max();
         (self.last_change).store(newest.unwrap_or(0), Ordering::Release);
@@ -175,6 +228,13 @@ impl Store {
         writer.state = listed;
         self.publish(&writer);
         Ok(())
+    }
+
+    /// Ends the watches that began after `version`, which the cluster has not reached.
+    pub fn expire_ahead_of(&self, version: u64) {
+        let writer = self.writer.lock();
+        let ahead = (writer.watchers.everyone.values()).filter(|it| it.offered() > version);
+        ahead.for_each(|it| it.end(Ending::Expired));
     }
 
     fn note_replaced(&self, bytes: usize) {
@@ -215,7 +275,6 @@ impl Store {
 
     fn publish(&self, writer: &Writer) {
         self.published.store(Arc::new(writer.state.clone()));
-        self.position.send_replace(writer.state.version);
     }
 
     /// Records a proof that nothing else has changed up to `version`.
@@ -234,14 +293,6 @@ impl Store {
     /// The version of the newest change that the store knows.
     pub fn last_change(&self) -> u64 {
         self.last_change.load(Ordering::Acquire)
-    }
-
-    /// Waits until the position is at least `version`.
-    pub async fn reached(&self, version: u64) {
-        if self.position() < version {
-            // The sender lives as long as `self`, so this cannot fail.
-            let _ = self.position.subscribe().wait_for(|p| *p >= version).await;
-        }
     }
 
     /// The current state.

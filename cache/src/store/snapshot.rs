@@ -1,7 +1,7 @@
 //! All objects of a store at one resourceVersion.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::sync::Arc;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, LazyLock};
 
 use imbl::OrdMap;
 
@@ -32,6 +32,29 @@ impl ComputedIndex {
     }
 }
 
+/// Equal for two sets of a resource's objects that have the same names at the same versions,
+/// whatever their form. Its key is secret, so no writer can make two sets share one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Digest(u64);
+
+impl Digest {
+    /// Adds `object` to the set, or takes it out again.
+    pub fn toggle(&mut self, object: &Object) {
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        self.0 ^= HASHER.hash_one((object.key(), object.version()));
+    }
+}
+
+/// A state of a resource, without its objects.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Watermark {
+    /// Its resourceVersion.
+    pub version: u64,
+    /// Where it is known. A quiet store that is behind only in its version shows by this that it
+    /// has the same objects.
+    pub digest: Option<Digest>,
+}
+
 /// An immutable view. A clone shares all its structure, so it costs the same at any size.
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
@@ -43,7 +66,7 @@ pub struct Snapshot {
     pub(super) computed: Vec<ComputedIndex>,
     len: usize,
     bytes: usize,
-    digest: u64,
+    digest: Digest,
 }
 
 pub(super) fn shard_of(key: &str) -> &str {
@@ -73,18 +96,22 @@ impl Snapshot {
         self.len == 0
     }
 
-    /// How many objects it holds in `namespace` (empty for all).
-    pub fn count(&self, namespace: &str) -> usize {
-        match namespace {
-            "" => self.len,
-            _ => (self.shards.get(&*crate::object::key(namespace, ""))).map_or(0, Shard::len),
+    /// That of its objects.
+    pub fn digest(&self) -> Digest {
+        self.digest
+    }
+
+    /// Its version and its digest.
+    pub fn watermark(&self) -> Watermark {
+        Watermark {
+            version: self.version,
+            digest: Some(self.digest),
         }
     }
 
-    /// Equal for two snapshots of a resource that hold the same objects at the same versions,
-    /// whatever their encoding.
-    pub fn digest(&self) -> u64 {
-        self.digest
+    /// Whether it is that state or a later one.
+    pub fn has_reached(&self, watermark: Watermark) -> bool {
+        self.version >= watermark.version || watermark.digest == Some(self.digest)
     }
 
     /// About how much memory its objects and indexes take.
@@ -155,10 +182,7 @@ impl Snapshot {
         self.len = self.len + usize::from(new.is_some()) - usize::from(old.is_some());
         self.bytes = self.bytes + new.map_or(0, Object::size) - old.map_or(0, Object::size);
         let sides = [old, new];
-        // No two objects of a resource have the same version.
-        for object in sides.into_iter().flatten() {
-            self.digest ^= BuildHasherDefault::<DefaultHasher>::new().hash_one(object.version());
-        }
+        (sides.into_iter().flatten()).for_each(|object| self.digest.toggle(object));
         (self.labels).update(key, sides.map(|it| it.map(Object::labels)), Pairs::iter);
         (self.fields).update(key, sides.map(|it| it.map(Object::fields)), Fields::iter);
         for index in &mut self.computed {

@@ -54,6 +54,8 @@ struct Queue {
     bytes: usize,
     /// Events up to here were offered already, or precede the watch.
     offered: u64,
+    /// Its client has no object that the store has not had.
+    is_in_step: bool,
     hid_event: bool,
     ending: Option<Ending>,
     waker: Option<Waker>,
@@ -103,8 +105,12 @@ impl Subscriber {
         (inferred.flat_map(|event| event.sides())).any(|object| self.selector.matches(object))
     }
 
-    pub fn is_ahead_of(&self, version: u64) -> bool {
-        self.queue.lock().offered > version
+    pub fn offered(&self) -> u64 {
+        self.queue.lock().offered
+    }
+
+    pub fn is_in_step(&self) -> bool {
+        self.queue.lock().is_in_step
     }
 
     fn hides(&self, object: &Object) -> bool {
@@ -161,6 +167,11 @@ pub struct Watcher {
 }
 
 impl Watcher {
+    /// Says that the state which it begins after has the store's objects, even if at a later version.
+    pub fn mark_in_step(&self) {
+        self.subscriber.queue.lock().is_in_step = true;
+    }
+
     /// The next event, in order and without gaps, or why there are no more.
     pub fn poll_next(&self, cx: &Context<'_>) -> Poll<Result<Notice, Ending>> {
         let mut queue = self.subscriber.queue.lock();

@@ -163,20 +163,40 @@ impl<'a> Document<'a> {
         out: &mut Vec<u8>,
         labels: impl Iterator<Item = (&'l str, &'l str)>,
     ) -> Result<(), Malformed> {
+        self.write_with_string_map(out, ("labels", meta::LABELS), labels)
+    }
+
+    /// Writes the object without these annotations.
+    pub fn write_without_annotations(
+        &self,
+        out: &mut Vec<u8>,
+        keys: &[&str],
+    ) -> Result<(), Malformed> {
+        let annotations = self.annotations()?;
+        let kept = annotations.iter().filter(|(key, _)| !keys.contains(key));
+        self.write_with_string_map(out, ("annotations", meta::ANNOTATIONS), kept)
+    }
+
+    fn write_with_string_map<'l>(
+        &self,
+        out: &mut Vec<u8>,
+        (name, number): (&str, u32),
+        entries: impl Iterator<Item = (&'l str, &'l str)>,
+    ) -> Result<(), Malformed> {
         if self.encoding == Encoding::Protobuf {
-            return proto::splice_within(out, self.bytes, meta::FIELD, meta::LABELS, |out| {
-                proto::put_map(out, meta::LABELS, labels);
+            return proto::splice_within(out, self.bytes, meta::FIELD, number, |out| {
+                proto::put_map(out, number, entries);
             });
         }
         let mut map = Vec::with_capacity(512);
-        for (key, value) in labels {
+        for (key, value) in entries {
             map.push(if map.is_empty() { b'{' } else { b',' });
             json::put_string(&mut map, key);
             map.push(b':');
             json::put_string(&mut map, value);
         }
         map.push(b'}');
-        self.write_with_json_member(out, "labels", (map.len() > 1).then_some(&map))
+        self.write_with_json_member(out, name, (map.len() > 1).then_some(&map))
     }
 
     /// Writes a JSON object with one member of its metadata set or removed.

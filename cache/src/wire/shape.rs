@@ -106,7 +106,8 @@ impl Shape {
             }
     }
 
-    fn write_object(&self, out: &mut Vec<u8>, item: &[u8]) {
+    /// Writes an item as it is sent alone, with its kind.
+    pub fn write_object(&self, out: &mut Vec<u8>, item: &[u8]) {
         out.extend_from_slice(&self.head);
         match self.encoding {
             Encoding::Json => out.extend_from_slice(item.get(1..).unwrap_or_default()),

@@ -13,22 +13,27 @@ use crate::memory;
 use crate::telemetry::metrics::is_plain;
 
 type Labels = Vec<(&'static str, String)>;
-type Measure = fn(&StoreReport) -> f64;
+type Measure = fn(&StoreReport) -> Option<f64>;
 
-const OF_STORES: [(&str, &str, Measure); 4] = [
+const OF_STORES: [(&str, &str, Measure); 5] = [
     ("store_objects", "Objects in a store", |it| {
-        it.objects as f64
+        Some(it.objects as f64)
     }),
     ("store_bytes", "Estimated memory of a store", |it| {
-        it.bytes as f64
+        Some(it.bytes as f64)
     }),
     ("store_watchers", "Watches that a store serves", |it| {
-        it.watchers as f64
+        Some(it.watchers as f64)
     }),
     (
         "store_lag_seconds",
-        "How long a store has been known to be behind, or without its feed",
-        |it| it.lag_seconds,
+        "How long a store has been without its feed, or has failed to give a proof",
+        |it| Some(it.lag_seconds),
+    ),
+    (
+        "store_proof_age_seconds",
+        "How long ago the last proof began that a store has every finished write",
+        |it| it.proof_age_seconds,
     ),
 ];
 
@@ -68,7 +73,7 @@ pub(super) fn scrape(admin: &Admin) -> String {
         "Above this, memory is taken from whoever holds most",
         memory::limit() as f64,
     );
-    if let Some(is_up) = admin.cacher.is_etcd_connected() {
+    if let Some(is_up) = admin.registry.is_etcd_connected() {
         gauge(
             "etcd_connected",
             "Whether the watch of etcd is up",
@@ -76,7 +81,7 @@ pub(super) fn scrape(admin: &Admin) -> String {
         );
     }
 
-    let entries = admin.cacher.entries();
+    let entries = admin.registry.entries();
     // A client can ask for any name, so only a resource that is known to exist gets a series.
     let stores: Vec<_> = (entries.iter().map(|entry| StoreReport::of(entry)))
         .filter(|it| it.bytes > 0 || it.state == "live" || admin.metrics.reads.knows(&it.resource))
@@ -91,7 +96,7 @@ pub(super) fn scrape(admin: &Admin) -> String {
     for (name, help, measure) in OF_STORES {
         let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
         for store in &stores {
-            family.get_or_create(&labels(store)).set(measure(store));
+            measure(store).map(|it| family.get_or_create(&labels(store)).set(it));
         }
         registry.register(name, help, family);
     }

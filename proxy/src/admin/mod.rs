@@ -21,8 +21,8 @@ use tokio_util::task::AbortOnDropHandle;
 pub use report::{Freshness, Report, Top};
 
 use crate::body::{self, Body};
-use crate::cacher::Cacher;
 use crate::config::rules::CurrentRules;
+use crate::resource::Registry;
 use crate::server::{self, Callers};
 use crate::tasks::Tasks;
 use crate::tasks::shutdown::Shutdown;
@@ -38,7 +38,7 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 /// What the admin port reports on.
 pub struct Admin {
     pub upstream_url: String,
-    pub cacher: Arc<Cacher>,
+    pub registry: Arc<Registry>,
     pub callers: Arc<Callers>,
     pub rules: Arc<CurrentRules>,
     pub metrics: Arc<Metrics>,
@@ -96,7 +96,7 @@ fn unready(admin: &Admin) -> Option<String> {
             .is_cancelled()
             .then(|| "shutting down".to_owned())
     };
-    (dead_task(&admin.tasks).or_else(stopping)).or_else(|| admin.cacher.unready())
+    (dead_task(&admin.tasks).or_else(stopping)).or_else(|| admin.registry.unready())
 }
 
 fn dead_task(tasks: &Tasks) -> Option<String> {

@@ -1,13 +1,15 @@
 //! What `/status` says of a running proxy, and `kubeveil status` shows.
 
 use std::cmp::Reverse;
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
 use super::Admin;
-use crate::cacher::{Health, State, StoreEntry};
+use crate::resource::{Health, Serving, StoreEntry};
 use crate::server::{CallerLoad, CallerReads};
 use crate::telemetry::metrics::{Reason, Totals};
+use crate::upstream::Form;
 
 /// Rows of reasons, and of callers.
 const TOP: usize = 100;
@@ -26,7 +28,7 @@ pub struct Freshness {
 impl Freshness {
     fn of(admin: &Admin) -> Self {
         Self {
-            etcd_connected: admin.cacher.is_etcd_connected(),
+            etcd_connected: admin.registry.is_etcd_connected(),
             max_staleness_seconds: admin.rules.get().config().cache.max_staleness.as_secs_f64(),
         }
     }
@@ -85,12 +87,14 @@ pub struct StoreReport {
     pub namespace: String,
     /// `live`, `verifying`, or the reason why its reads are forwarded.
     pub state: String,
-    /// Why it could not be filled.
+    /// Why it could not be filled, or given a wider form.
     pub cause: Option<String>,
     pub objects: usize,
     pub bytes: usize,
     pub watchers: usize,
     pub lag_seconds: f64,
+    /// Since the start of the last proof that it has every finished write.
+    pub proof_age_seconds: Option<f64>,
 }
 
 impl Report {
@@ -101,7 +105,7 @@ impl Report {
         reasons.truncate(TOP);
         callers.sort_by_key(|row| Reverse(row.reads));
         callers.truncate(TOP);
-        let (entries, unready_cause) = (admin.cacher.entries(), super::unready(admin));
+        let (entries, unready_cause) = (admin.registry.entries(), super::unready(admin));
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             upstream: admin.upstream_url.clone(),
@@ -121,28 +125,32 @@ impl Report {
 
 impl StoreReport {
     pub(super) fn of(entry: &StoreEntry) -> Self {
-        let (state, cause, cached) = match entry.state() {
-            State::Filling => ("filling", None, None),
-            State::Unavailable(reason, cause) => (reason.name(), Some(cause.to_string()), None),
-            State::Serving(cached) => match cached.health() {
-                Health::Live => ("live", None, Some(cached)),
-                Health::Unverified(_) => ("verifying", None, Some(cached)),
-                Health::Broken(_) => ("feed-down", None, Some(cached)),
-            },
+        let (view, now) = (entry.view(), Instant::now());
+        let serving = view.serving.as_ref();
+        let refusal = view.refusal.as_ref();
+        let state = match (serving.map(|it| it.health), refusal) {
+            (Some(Health::Live), _) => "live",
+            (Some(Health::Verifying(_)), _) => "verifying",
+            (Some(Health::Down(_)), _) => "feed-down",
+            (None, Some(refusal)) => refusal.reason.name(),
+            (None, None) => "filling",
         };
-        let stats = cached.as_ref().map(|it| it.store.stats());
-        let stats = stats.unwrap_or_default();
+        let form = (serving.map(|it| it.description.form))
+            .or(refusal.map(|it| it.form))
+            .or(view.wanted);
+        let stats = serving.map(|it| it.store.stats()).unwrap_or_default();
         Self {
             resource: entry.key.resource.name().to_owned(),
             version: entry.key.resource.version().to_owned(),
-            representation: entry.key.representation().to_owned(),
+            representation: (entry.key.representation(form.unwrap_or(Form::Whole))).to_owned(),
             namespace: entry.key.namespace.clone(),
             state: state.to_owned(),
-            cause,
+            cause: refusal.map(|it| it.cause.to_string()),
             objects: stats.objects,
-            bytes: cached.as_ref().map_or(0, |it| it.bytes()),
+            bytes: serving.map_or(0, Serving::bytes),
             watchers: stats.watchers,
-            lag_seconds: cached.map_or(0.0, |it| it.lag().as_secs_f64()),
+            lag_seconds: serving.map_or(0.0, |it| it.lag(now).as_secs_f64()),
+            proof_age_seconds: serving.map(|it| (now - it.proof.began).as_secs_f64()),
         }
     }
 }

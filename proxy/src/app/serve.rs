@@ -19,17 +19,19 @@ use super::reload::{Reloader, read_config};
 use super::{cgroup, kubeconfig, names, welcome};
 use crate::admin::{self, Admin};
 use crate::auth::{Authenticator, AuthorizationArgs, Authorizer, Rbac};
-use crate::cacher::{Cacher, Etcd, EtcdArgs};
 use crate::config::files::FileWatch;
 use crate::config::rules::CurrentRules;
 use crate::controllers::initializers::InitializerController;
 use crate::controllers::{Bundles, LabelRules, profiles};
+use crate::freshness::{Etcd, EtcdArgs};
+use crate::gzip::GzipArgs;
 use crate::handlers::{
-    Audit, AuditArgs, CostlyWork, KnownWriters, ReadHandler, RecentDeletes, WebhookHandler,
-    WriteHandler,
+    Audit, AuditArgs, CostlyWork, DiscoveryCache, KnownWriters, ReadHandler, RecentDeletes,
+    WebhookHandler, WriteHandler,
 };
 use crate::memory::descriptors::DESCRIPTORS;
-use crate::render::GzipArgs;
+use crate::namespaces::Relabels;
+use crate::resource::Registry;
 use crate::server::{self, Callers, Limiter, Listeners, Router, Tls, TlsArgs};
 use crate::tasks::Tasks;
 use crate::tasks::shutdown::Shutdown;
@@ -156,14 +158,14 @@ impl Running {
         let write = |path| kubeconfig::write(path, &url, &tls, &upstream);
         let own_token = args.write_kubeconfig.as_deref().map(write).transpose()?;
 
-        let cacher = Cacher::new(
+        let registry = Registry::new(
             upstream.clone(),
             etcd,
             rules.clone(),
             metrics.clone(),
             tasks.clone(),
         );
-        let rbac = Rbac::new(cacher.clone(), upstream.clone());
+        let rbac = Rbac::new(registry.clone(), upstream.clone());
         let authorizer = Arc::new(Authorizer::new(
             &args.authorization,
             rbac.clone(),
@@ -189,7 +191,9 @@ impl Running {
             authenticator: Authenticator::new(upstream.clone(), own_token),
             limiter: Limiter::new(shutdown.clone()),
             reads: Arc::new(ReadHandler {
-                cacher: cacher.clone(),
+                registry: registry.clone(),
+                relabels: Arc::new(Relabels::new(registry.clone())),
+                documents: DiscoveryCache::new(registry.clone()),
                 audit: audit.clone(),
                 gzip: args.gzip,
                 costly: CostlyWork::default(),
@@ -201,14 +205,14 @@ impl Running {
             webhooks: WebhookHandler {
                 upstream: upstream.clone(),
                 authorizer: authorizer.clone(),
-                cacher: cacher.clone(),
+                registry: registry.clone(),
                 initializers: initializers.clone(),
                 bundles: bundles.clone(),
                 rules: rules.clone(),
                 metrics: metrics.clone(),
             },
             writes: WriteHandler {
-                cacher: cacher.clone(),
+                registry: registry.clone(),
                 initializers: initializers.clone(),
                 deleted_namespaces: RecentDeletes::default(),
                 writers: KnownWriters::default(),
@@ -226,7 +230,7 @@ impl Running {
         let admin = Arc::new(Admin {
             runtime: tokio::runtime::Handle::current(),
             upstream_url: upstream.server(),
-            cacher: cacher.clone(),
+            registry: registry.clone(),
             callers: router.callers.clone(),
             rules: rules.clone(),
             metrics: metrics.clone(),
@@ -251,14 +255,14 @@ impl Running {
         make_first_contact(&reloader, &label_rules).await?;
         admin::start(admin, admin_listener)?;
         tasks.keep_running("health", upstream.clone(), Upstream::check_servers);
-        tasks.keep_running("memory", cacher.clone(), Cacher::reclaim);
+        tasks.keep_running("memory", registry.clone(), Registry::reclaim);
         tasks.keep_running("version", reloader.clone(), Reloader::follow_version);
         tasks.keep_running("label-rules", label_rules.clone(), LabelRules::run);
         tasks.keep_running("names", (upstream.clone(), rules.clone()), |it| {
             names::report_unmatched(it.0, it.1)
         });
         tasks.keep_running("rbac", rbac, Rbac::watch);
-        tasks.keep_running("stores", cacher, Cacher::maintain);
+        tasks.keep_running("stores", registry, Registry::maintain);
         tasks.keep_running("initializers", initializers, InitializerController::run);
         tasks.keep_running("bundles", bundles, Bundles::run);
         tasks.keep_running("callers", router.callers.clone(), Callers::forget_idle);

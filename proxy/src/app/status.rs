@@ -96,12 +96,13 @@ fn tables(report: &Report) -> anyhow::Result<Vec<u8>> {
             .as_ref()
             .map(|cause| format!(": {}", printable(cause)));
         format!(
-            "{name}\t{}\t{}\t{}\t{}\t{:.1}s\t{}{}",
+            "{name}\t{}\t{}\t{}\t{}\t{:.1}s\t{}\t{}{}",
             it.representation,
             it.objects,
             mebibytes(it.bytes),
             it.watchers,
             it.lag_seconds,
+            (it.proof_age_seconds).map_or("-".into(), |it| format!("{it:.1}s ago")),
             it.state,
             cause.unwrap_or_default(),
         )
@@ -126,7 +127,7 @@ fn tables(report: &Report) -> anyhow::Result<Vec<u8>> {
     let heading = |text: &str| once(text.to_owned());
     let tables = [
         table(summary(report))?,
-        table(heading("STORE\tFORM\tOBJECTS\tMEMORY\tWATCHERS\tLAG\tSTATE").chain(stores))?,
+        table(heading("STORE\tFORM\tOBJECTS\tMEMORY\tWATCHERS\tLAG\tPROVEN\tSTATE").chain(stores))?,
         table(heading("FORWARDED\tRESOURCE\tREASON\tMEANING").chain(reasons))?,
         table(heading("FORWARDED\tRESOURCE\tREASON\tUSER\tAGENT\tFROM").chain(callers))?,
     ];

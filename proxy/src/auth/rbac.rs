@@ -15,9 +15,10 @@ use serde::Deserialize;
 
 use super::Attributes;
 use super::authorizer::KEEP;
-use crate::cacher::{Cacher, StoreKey};
 use crate::request::Resource;
+use crate::resource::Registry;
 use crate::upstream::{AUTHORIZER_LAG, Upstream};
+use crate::upstream::{Collection, Form};
 
 /// Beyond this many, one revocation of everything stands for them all.
 const MAX_REVOCATIONS: usize = 256;
@@ -225,20 +226,21 @@ impl Objects {
 }
 
 pub struct Rbac {
-    cacher: Arc<Cacher>,
+    registry: Arc<Registry>,
     upstream: Arc<Upstream>,
-    keys: [StoreKey; 4],
+    keys: [Collection; 4],
     objects: Mutex<Objects>,
     /// Oldest first.
     revocations: RwLock<VecDeque<Arc<Revocation>>>,
 }
 
 impl Rbac {
-    pub fn new(cacher: Arc<Cacher>, upstream: Arc<Upstream>) -> Arc<Self> {
-        let key = |plural| StoreKey::json(Resource::new("rbac.authorization.k8s.io", "v1", plural));
+    pub fn new(registry: Arc<Registry>, upstream: Arc<Upstream>) -> Arc<Self> {
+        let key =
+            |plural| Collection::json(Resource::new("rbac.authorization.k8s.io", "v1", plural));
         let (keys, (objects, revocations)) = (PLURALS.map(key), Default::default());
         Arc::new(Self {
-            cacher,
+            registry,
             upstream,
             keys,
             objects,
@@ -248,7 +250,9 @@ impl Rbac {
 
     /// Whether a change would be noticed now.
     pub(super) fn is_watched(&self) -> bool {
-        let is_live = |key| self.cacher.serving(key).is_some_and(|it| it.is_live());
+        let is_live = |key| {
+            (self.registry.entry(key)).is_some_and(|it| it.view().live(Form::Whole).is_some())
+        };
         self.keys.iter().all(is_live)
     }
 
@@ -279,9 +283,9 @@ impl Rbac {
     }
 
     async fn watch_kind(&self, kind: usize) {
-        let entry = self.cacher.pin(&self.keys[kind]);
+        let entry = self.registry.pin(&self.keys[kind], Form::Whole);
         loop {
-            let store = entry.filled().await.store.clone();
+            let store = entry.filled().await;
             let snapshot = store.snapshot();
             let watcher = store.watch(Selector::default(), snapshot.version());
             self.objects.lock().by_kind[kind] =

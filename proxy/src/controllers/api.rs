@@ -6,10 +6,10 @@ use kubeveil_filters::profiles::Live;
 use kubeveil_filters::{Manifest, Payload};
 use serde_json::Value;
 
-use crate::cacher::{Pages, Part, StoreKey};
 use crate::controllers::initializers::delete_unchanged;
 use crate::controllers::{ControllerError, Result};
 use crate::request::{Query, Resource};
+use crate::upstream::{Collection, Form, Pages, Part};
 use crate::upstream::{JSON, MERGE_PATCH, Upstream, UpstreamRequest};
 
 pub const FIELD_MANAGER: &str = "kubeveil";
@@ -38,38 +38,32 @@ impl Api<'_> {
     }
 
     /// Every object, each with its kind.
-    pub async fn list(self, key: &StoreKey, query: &Query) -> Result<Vec<Live>> {
+    pub async fn list(self, resource: Resource, form: Form, query: Query) -> Result<Vec<Live>> {
         let (mut all, mut items) = (Vec::new(), Vec::new());
-        let pages = Pages {
-            query: query.clone(),
-            ..Pages::of(self.0, key)
-        };
-        let listed = pages.read(|part| {
-            let page = match part {
-                Part::EndOfPage(_, page) => page,
-                Part::Item(item) => {
-                    let item = serde_json::from_slice::<serde_json::Map<_, _>>(item);
-                    items.push(item.map_err(ControllerError::invalid)?);
-                    return Ok(());
+        let mut pages = Pages::new(self.0, Collection::json(resource), form, query);
+        while let Some(part) = pages.next().await? {
+            let (list_kind, api_version) = match part {
+                Part::EndOfPage(_, type_meta) => type_meta,
+                Part::Items(more) => {
+                    items.extend(more);
+                    continue;
                 }
             };
-            for mut item in items.drain(..) {
-                let kind = page.kind.strip_suffix("List").unwrap_or(&page.kind);
+            for item in items.drain(..) {
+                let item = serde_json::from_slice::<serde_json::Map<_, _>>(&item);
+                let mut item = item.map_err(ControllerError::invalid)?;
+                let kind = list_kind.strip_suffix("List").unwrap_or(&list_kind);
                 item.entry("kind").or_insert(kind.into());
-                item.entry("apiVersion")
-                    .or_insert((*page.api_version).into());
+                item.entry("apiVersion").or_insert((*api_version).into());
                 all.push(Live(item.into()));
             }
-            Ok::<_, ControllerError>(())
-        });
-        listed.await?;
+        }
         Ok(all)
     }
 
     /// Every object of `resource`, in all namespaces.
     pub async fn all(self, resource: Resource) -> Result<Vec<Live>> {
-        self.list(&StoreKey::json(resource), &Query::default())
-            .await
+        self.list(resource, Form::Whole, Query::default()).await
     }
 
     async fn write(self, outgoing: UpstreamRequest) -> Result<Live> {

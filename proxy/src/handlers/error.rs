@@ -10,9 +10,9 @@ use kubeveil_filters::{BadManifest, BadTerm, Status};
 
 use crate::auth::AuthError;
 use crate::body::{self, Body};
-use crate::cacher::NamespacesError;
 use crate::controllers::ControllerError;
 use crate::memory::NoRoom;
+use crate::namespaces::NamespacesError;
 use crate::render::RenderError;
 use crate::request::Accept;
 use crate::upstream::UpstreamError;

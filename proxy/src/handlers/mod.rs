@@ -12,7 +12,7 @@ mod write;
 
 pub use audit::{Audit, AuditArgs};
 pub use context::RequestContext;
-pub use discovery::DiscoveryRequest;
+pub use discovery::{DiscoveryCache, DiscoveryRequest};
 pub use error::ApiError;
 pub use forward::{Tunnel, forward};
 pub use read::{CostlyWork, ReadHandler};

@@ -7,12 +7,13 @@ use kubeveil_filters::initializers::{NewObject, selects_namespaces};
 use kubeveil_filters::{Manifest, Rules, Status};
 
 use super::error::{ApiError, Result};
-use crate::cacher::Cacher;
 use crate::controllers::initializers::{BACK_OFF, InitializerController};
+use crate::namespaces;
+use crate::resource::Registry;
 
 /// The initializers that the rules make `object` wait for.
 pub async fn by_rules(
-    cacher: &Cacher,
+    registry: &Registry,
     rules: &Rules,
     resource: &str,
     namespace: &str,
@@ -20,7 +21,7 @@ pub async fn by_rules(
 ) -> Result<Vec<String>> {
     // Read afresh: a namespace is often labelled just before its first object is made.
     let found = match selects_namespaces(rules.config(), resource) && !namespace.is_empty() {
-        true => cacher.fetch_namespace(namespace).await?,
+        true => namespaces::fetch(registry, namespace).await?,
         false => None,
     };
     Ok(in_namespace(
@@ -34,15 +35,14 @@ pub async fn by_rules(
 /// The same by the store of Namespaces, if that shows that `object` waits for any. The apiserver
 /// too goes by a cache of them when it decides whether to call a webhook.
 pub fn by_cached_rules(
-    cacher: &Arc<Cacher>,
+    registry: &Arc<Registry>,
     rules: &Rules,
     resource: &str,
     namespace: &str,
     object: &Manifest,
 ) -> Option<Vec<String>> {
-    let cached = selects_namespaces(rules.config(), resource)
-        .then(|| cacher.namespaces().serving().ok())??;
-    let snapshot = cached.is_live().then(|| cached.store.snapshot())?;
+    let snapshot = selects_namespaces(rules.config(), resource)
+        .then(|| namespaces::if_live(&namespaces::entry(registry)))??;
     let found = snapshot.get("", namespace)?;
     Some(in_namespace(
         rules,

@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use kubeveil_cache::wire::{Encoding, EventType, Frame, ListMeta, Malformed, Shape, json};
 use kubeveil_cache::{Ingest, Object};
-use memchr::memmem;
 use serde_json::json;
 
 use super::{Renderer, Scratch};
-use crate::cacher::{AgeText, Cells, Namespaces, Table};
+use crate::namespaces::Namespaces;
+use crate::table::{AgeText, Cells, Table};
 
 pub struct Encoder {
     renderer: Renderer,
-    /// For a Table it only separates the rows.
+    /// For a Table, that of the objects in its rows.
     pub(super) shape: Arc<Shape>,
     rows: Option<Rows>,
 }
@@ -115,10 +115,8 @@ impl Encoder {
             .then(|| self.renderer.item(object, namespaces, scratch));
         match item.transpose()? {
             None => out.extend_from_slice(b"null"),
-            Some(item) if self.renderer.cuts_to_metadata => {
-                write_without(out, item, rows.table.added_by_conversion)?
-            }
-            Some(item) => out.extend_from_slice(item),
+            Some(item) if self.renderer.cuts_to_metadata => out.extend_from_slice(item),
+            Some(item) => self.shape.write_object(out, item),
         }
         out.push(b'}');
         Ok(())
@@ -251,26 +249,4 @@ impl Encoder {
         rows.has_sent_columns = true;
         encoder.write_event(out, EventType::Bookmark, &object, &Namespaces::default())
     }
-}
-
-/// Writes a JSON object without some of its annotations.
-fn write_without(out: &mut Vec<u8>, object: &[u8], keys: &[&str]) -> Result<(), Malformed> {
-    if !keys
-        .iter()
-        .any(|key| memmem::find(object, key.as_bytes()).is_some())
-    {
-        out.extend_from_slice(object);
-        return Ok(());
-    }
-    let metadata = json::member(object, "metadata")?.ok_or(Malformed("metadata"))?;
-    let mut annotations = json::member(metadata, "annotations")?
-        .unwrap_or(b"{}")
-        .to_vec();
-    for key in keys {
-        annotations = json::with_member(&annotations, key, None)?;
-    }
-    let annotations = Some(&*annotations).filter(|it| *it != b"{}");
-    let metadata = json::with_member(metadata, "annotations", annotations)?;
-    out.extend(json::with_member(object, "metadata", Some(&metadata))?);
-    Ok(())
 }

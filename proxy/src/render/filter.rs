@@ -13,7 +13,7 @@ use super::Renderer;
 use super::negotiate::{Negotiated, RowObject};
 use super::{RenderError, Result};
 use crate::body::{self, Body};
-use crate::cacher::Namespaces;
+use crate::namespaces::Namespaces;
 use crate::request::Format;
 use crate::upstream::Reply;
 
@@ -34,15 +34,20 @@ pub enum Single<'a> {
 }
 
 impl Filter {
-    pub fn new(plan: &Plan, negotiated: Negotiated) -> Self {
+    pub fn new(resource: &str, plan: &Plan, negotiated: Negotiated) -> Self {
         let ingest = |encoding| Ingest::new(encoding, Vec::new(), Some(plan.rules().clone()));
         let drops = negotiated.drops_managed_fields;
         Self {
             plan: plan.clone(),
             json: ingest(Encoding::Json),
             protobuf: ingest(Encoding::Protobuf),
-            renderer: Renderer::new(plan, negotiated.cuts_to_metadata, drops),
-            row_renderer: Renderer::new(plan, negotiated.row_object == RowObject::Metadata, drops),
+            renderer: Renderer::new(resource, plan, negotiated.cuts_to_metadata, drops),
+            row_renderer: Renderer::new(
+                resource,
+                plan,
+                negotiated.row_object == RowObject::Metadata,
+                drops,
+            ),
             negotiated,
         }
     }

@@ -4,8 +4,9 @@ use kubeveil_cache::Object;
 use kubeveil_cache::wire::{Document, Malformed};
 use kubeveil_filters::Plan;
 use kubeveil_filters::derived::Overlay;
+use memchr::memmem;
 
-use crate::cacher::Namespaces;
+use crate::namespaces::Namespaces;
 
 /// Its `Debug` form tells its outputs apart, for those that are kept compressed.
 #[derive(Debug)]
@@ -14,6 +15,22 @@ pub struct Renderer {
     /// Whether whole objects are cut down to their metadata.
     pub(super) cuts_to_metadata: bool,
     drops_managed_fields: bool,
+    added_by_conversion: &'static [&'static str],
+}
+
+/// The annotations that conversion adds to a whole object. The apiserver takes its metadata before that.
+fn added_by_conversion(resource: &str) -> &'static [&'static str] {
+    match resource {
+        "daemonsets.apps" => &["deprecated.daemonset.template.generation"],
+        "deployments.apps" => &["deprecated.deployment.rollback.to"],
+        "horizontalpodautoscalers.autoscaling" => &[
+            "autoscaling.alpha.kubernetes.io/behavior",
+            "autoscaling.alpha.kubernetes.io/conditions",
+            "autoscaling.alpha.kubernetes.io/current-metrics",
+            "autoscaling.alpha.kubernetes.io/metrics",
+        ],
+        _ => &[],
+    }
 }
 
 /// Room for items that are not served as they are kept.
@@ -21,16 +38,23 @@ pub struct Renderer {
 pub struct Scratch {
     labelled: Vec<u8>,
     cut: Vec<u8>,
+    unconverted: Vec<u8>,
     dropped: Vec<u8>,
 }
 
 impl Renderer {
-    pub fn new(plan: &Plan, cuts_to_metadata: bool, drops_managed_fields: bool) -> Self {
+    pub fn new(
+        resource: &str,
+        plan: &Plan,
+        cuts_to_metadata: bool,
+        drops_managed_fields: bool,
+    ) -> Self {
         let overlay = plan.overlay().clone();
         Self {
             overlay,
             cuts_to_metadata,
             drops_managed_fields,
+            added_by_conversion: added_by_conversion(resource),
         }
     }
 
@@ -40,6 +64,7 @@ impl Renderer {
             overlay: Overlay::default(),
             cuts_to_metadata,
             drops_managed_fields: false,
+            added_by_conversion: &[],
         }
     }
 
@@ -64,6 +89,12 @@ impl Renderer {
             scratch.cut.clear();
             item.write_metadata_only(&mut scratch.cut)?;
             item = Document::new(item.encoding, &scratch.cut);
+            let keys = self.added_by_conversion;
+            if (keys.iter()).any(|key| memmem::find(item.bytes, key.as_bytes()).is_some()) {
+                scratch.unconverted.clear();
+                item.write_without_annotations(&mut scratch.unconverted, keys)?;
+                item = Document::new(item.encoding, &scratch.unconverted);
+            }
         }
         if self.drops_managed_fields {
             scratch.dropped.clear();

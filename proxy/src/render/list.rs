@@ -12,7 +12,7 @@ use kubeveil_cache::wire::{Encoding, ListMeta, Malformed};
 
 use super::{Encoder, Scratch};
 use crate::body::{self, Body, CHUNK};
-use crate::cacher::Namespaces;
+use crate::namespaces::Namespaces;
 
 /// One page of a list, ready to be written.
 pub struct ListReply {

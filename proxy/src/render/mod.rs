@@ -3,7 +3,6 @@
 mod encoder;
 mod events;
 mod filter;
-mod gzip;
 mod item;
 mod list;
 mod negotiate;
@@ -15,7 +14,6 @@ use kubeveil_filters::BadTerm;
 pub use encoder::Encoder;
 pub use events::{error_event, failed_watch};
 pub use filter::{Filter, Single};
-pub use gzip::{GzipArgs, compress, is_large, mark_gzipped};
 pub use item::Renderer;
 use item::Scratch;
 pub use list::ListReply;

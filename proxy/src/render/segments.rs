@@ -15,11 +15,12 @@ use bytes::Bytes;
 use flate2::{Compress, Compression, Crc, FlushCompress};
 use kubeveil_cache::wire::{Encoding, Malformed};
 
-use super::gzip::MAX_PLAIN;
 use super::{ListReply, Scratch};
 use crate::body::{self, Body, BoxError, CHUNK};
-use crate::cacher::{CachedResource, Piece, Segment};
+use crate::gzip::MAX_PLAIN;
+use crate::gzip::{Piece, Segment};
 use crate::request::fnv1a;
+use crate::resource::Description;
 
 /// The mean length of a run. A longer one compresses better, and is outdated sooner.
 const OBJECTS_PER_RUN: u64 = 4;
@@ -30,7 +31,7 @@ const GZIP_HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
 
 pub struct SegmentedList {
     list: ListReply,
-    cached: Arc<CachedResource>,
+    description: Arc<Description>,
     form: u64,
     has_gaps: bool,
     inputs: Vec<u64>,
@@ -50,12 +51,12 @@ impl ListReply {
 }
 
 impl SegmentedList {
-    pub fn body(mut list: ListReply, cached: Arc<CachedResource>) -> Result<Body, Malformed> {
+    pub fn body(mut list: ListReply, description: Arc<Description>) -> Result<Body, Malformed> {
         let mut writer = Box::new(Self {
             has_gaps: list.encoder.leave_gaps_for_ages(),
-            form: cached.segments.hash(&list.encoder.form()),
+            form: description.segments.hash(&list.encoder.form()),
             list,
-            cached,
+            description,
             inputs: Vec::new(),
             compressor: None,
             plain: Vec::new(),
@@ -102,7 +103,7 @@ impl SegmentedList {
         while next < count {
             let (run, key) = self.run_at(next);
             next = run.end;
-            size += match self.cached.segments.get(key, &self.inputs) {
+            size += match self.description.segments.get(key, &self.inputs) {
                 Some(kept) => kept.pieces.iter().map(|it| it.crc.amount() as usize).sum(),
                 None => self.list.size(run)?,
             };
@@ -145,11 +146,11 @@ impl SegmentedList {
         while next < self.list.objects.len() && chunk.len() < CHUNK {
             let (run, key) = self.run_at(next);
             next = run.end;
-            let segment = match self.cached.segments.get(key, &self.inputs) {
+            let segment = match self.description.segments.get(key, &self.inputs) {
                 Some(kept) => kept,
                 None => {
                     let segment = self.compress(run.clone())?;
-                    self.cached.segments.insert(key, &segment);
+                    self.description.segments.insert(key, &segment);
                     compressed += self.plain.len();
                     segment
                 }

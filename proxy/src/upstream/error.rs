@@ -32,6 +32,7 @@ pub enum UpstreamError {
 
 impl UpstreamError {
     pub const TIMEOUT: Self = Self::Unreachable(Cow::Borrowed("no answer in time"));
+    pub const WATCH_ENDED: Self = Self::Unreachable(Cow::Borrowed("its watch has ended"));
 
     pub fn unreachable(error: &(dyn std::error::Error + 'static)) -> Self {
         Self::Unreachable(with_causes(error).into())

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
-use kubeveil_cache::Snapshot;
+use kubeveil_cache::{Snapshot, Watermark};
 use moka::sync::Cache;
 use parking_lot::Mutex;
 
@@ -25,14 +25,14 @@ pub enum Shown<'a> {
     /// An object at this version.
     Version(u64),
     /// All that a store holds.
-    State(&'a Snapshot),
+    State(Watermark),
     /// The object of this name is gone, or on its way.
     Gone(&'a str),
     /// Some state up to now.
     Unknown,
 }
 
-/// Why a snapshot is too old.
+/// Why a state is too old.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Shortfall {
     /// An event that is on its way may mend it.
@@ -40,82 +40,96 @@ pub enum Shortfall {
     NeedsProof,
 }
 
-pub struct HighWaterMark {
-    /// That of its stores; empty for all.
-    namespace: String,
-    level: Mutex<Level>,
-}
-
-struct Level {
-    version: u64,
-    /// Of the state at `version`, where that is known. A quiet store that is behind only in its
-    /// position shows by this that it has the same objects.
-    digest: Option<u64>,
+/// All that has been shown of a resource, up to some time.
+#[derive(Clone)]
+pub struct Level {
+    watermark: Watermark,
     raised_at: Instant,
-    /// Only a proof that begins after this time covers all that has been shown.
-    unknown_until: Option<Instant>,
-    /// Namespace, name and time. Each matters only to a snapshot that still has the object.
-    gone: VecDeque<(String, String, Instant)>,
+    /// Only a proof that began after this time covers all that has been shown.
+    unknown_until: Instant,
+    /// Namespace, name and time. Each matters only to a state that still has the object.
+    gone: Arc<VecDeque<(String, String, Instant)>>,
 }
 
 impl Level {
-    fn raise(&mut self, version: u64, digest: Option<u64>) {
-        if version > self.version || (version == self.version && digest.is_some()) {
-            (self.version, self.digest, self.raised_at) = (version, digest, Instant::now());
+    /// Nothing is known of what was shown before `now`.
+    pub fn new(now: Instant) -> Self {
+        Self {
+            watermark: Watermark::default(),
+            raised_at: now,
+            unknown_until: now,
+            gone: Arc::default(),
         }
     }
 
-    fn needs_proof_after(&mut self, time: Instant) {
-        self.unknown_until = self.unknown_until.max(Some(time));
+    pub fn record(&mut self, namespace: &str, shown: Shown<'_>, now: Instant) {
+        let watermark = match shown {
+            Shown::State(watermark) => watermark,
+            Shown::Version(version) => Watermark {
+                version,
+                digest: None,
+            },
+            Shown::Unknown => return self.unknown_until = now,
+            Shown::Gone(name) => {
+                let gone = Arc::make_mut(&mut self.gone);
+                gone.push_back((namespace.to_owned(), name.to_owned(), now));
+                let oldest = (gone.len() > MAX_GONE).then(|| gone.pop_front()).flatten();
+                self.unknown_until =
+                    oldest.map_or(self.unknown_until, |it| it.2.max(self.unknown_until));
+                return;
+            }
+        };
+        let rank = |it: Watermark| (it.version, it.digest.is_some());
+        if rank(watermark) > rank(self.watermark) {
+            (self.watermark, self.raised_at) = (watermark, now);
+        }
     }
+
+    /// Records that `proven` has every write that finished before `began`. If that is lower than
+    /// what was shown before, the cluster has been restored, and its writes have raised nothing.
+    pub fn note_proof(&mut self, proven: Watermark, began: Instant, now: Instant) {
+        if self.raised_at < began && proven.version < self.watermark.version {
+            *self = Self::new(now);
+        }
+    }
+
+    /// `state` at the version at which it may be shown. Its last proof began at `proven`.
+    pub fn admit(
+        &self,
+        state: &Arc<Snapshot>,
+        proven: Instant,
+    ) -> Result<Arc<Snapshot>, Shortfall> {
+        if self.unknown_until > proven {
+            return Err(Shortfall::NeedsProof);
+        }
+        let mut gone = self.gone.iter().rev().take_while(|it| it.2 > proven);
+        let is_behind = !state.has_reached(self.watermark)
+            || gone.any(|(namespace, name, _)| state.get(namespace, name).is_some());
+        match self.watermark.version {
+            _ if is_behind => Err(Shortfall::Behind),
+            version if version <= state.version() => Ok(state.clone()),
+            version => Ok(Arc::new(Snapshot::clone(state).at_version(version))),
+        }
+    }
+}
+
+pub struct HighWaterMark {
+    /// That of its stores; empty for all.
+    namespace: String,
+    pub level: Mutex<Level>,
 }
 
 impl HighWaterMark {
     fn record(&self, namespace: &str, shown: Shown<'_>) {
-        let (mut level, now) = (self.level.lock(), Instant::now());
         let (is_same_scope, is_wider) = (self.namespace == namespace, self.namespace.is_empty());
-        match shown {
-            _ if !(is_same_scope || is_wider || namespace.is_empty()) => {}
-            Shown::State(it) if is_same_scope => level.raise(it.version(), Some(it.digest())),
-            Shown::Version(version) if is_same_scope || is_wider => level.raise(version, None),
-            Shown::Gone(name) => {
-                (level.gone).push_back((namespace.to_owned(), name.to_owned(), now));
-                if level.gone.len() > MAX_GONE
-                    && let Some((.., at)) = level.gone.pop_front()
-                {
-                    level.needs_proof_after(at);
-                }
-            }
-            _ => level.needs_proof_after(now),
-        }
-    }
-
-    /// Records that `proven` has every write that finished before `began`.
-    pub fn confirm(&self, proven: &Snapshot, began: Instant) {
-        let mut level = self.level.lock();
-        // A restored cluster goes back to lower versions.
-        if level.raised_at < began {
-            level.version = 0;
-        }
-        level.raise(proven.version(), Some(proven.digest()));
-        level.unknown_until.take_if(|until| *until < began);
-        level.gone.retain(|(.., at)| *at >= began);
-    }
-
-    /// The version at which `snapshot` may be shown.
-    pub fn admit(&self, snapshot: &Snapshot) -> Result<u64, Shortfall> {
-        let level = self.level.lock();
-        if level.unknown_until.is_some() {
-            return Err(Shortfall::NeedsProof);
-        }
-        if snapshot.version() < level.version && level.digest != Some(snapshot.digest()) {
-            return Err(Shortfall::Behind);
-        }
-        let mut gone = level.gone.iter();
-        match gone.any(|(namespace, name, _)| snapshot.get(namespace, name).is_some()) {
-            true => Err(Shortfall::Behind),
-            false => Ok(snapshot.version().max(level.version)),
-        }
+        let shown = match shown {
+            _ if is_same_scope => shown,
+            _ if !is_wider && !namespace.is_empty() => return,
+            Shown::Version(_) if is_wider => shown,
+            Shown::Gone(_) => shown,
+            _ => Shown::Unknown,
+        };
+        self.level.lock().record(namespace, shown, Instant::now());
     }
 }
 
@@ -150,7 +164,7 @@ fn stored_as(resource: &str) -> &str {
 }
 
 impl HighWaterMarks {
-    /// The mark is kept for as long as it is held. A new one admits nothing until it is confirmed.
+    /// The mark is kept for as long as it is held. A new one admits nothing before a proof.
     pub fn track(&self, resource: &str, namespace: &str) -> Arc<HighWaterMark> {
         self.marks.retain(|_, marks| {
             marks.retain(|it| it.strong_count() > 0);
@@ -162,13 +176,7 @@ impl HighWaterMarks {
             .or_default();
         let known = (marks.iter().filter_map(Weak::upgrade)).find(|it| it.namespace == namespace);
         known.unwrap_or_else(|| {
-            let level = Mutex::new(Level {
-                version: 0,
-                digest: None,
-                raised_at: Instant::now(),
-                unknown_until: Some(Instant::now()),
-                gone: VecDeque::new(),
-            });
+            let level = Mutex::new(Level::new(Instant::now()));
             let namespace = namespace.to_owned();
             let mark = Arc::new(HighWaterMark { namespace, level });
             marks.push(Arc::downgrade(&mark));
@@ -211,7 +219,7 @@ mod tests {
     use super::*;
 
     /// Objects of the namespace `a`, each named as its version.
-    fn state(version: u64, objects: &[u64]) -> Snapshot {
+    fn state(version: u64, objects: &[u64]) -> Arc<Snapshot> {
         let mut snapshot = Snapshot::default();
         for it in objects {
             let metadata = format!(r#""name":"{it}","namespace":"a","resourceVersion":"{it}""#);
@@ -219,57 +227,72 @@ mod tests {
             let object = Ingest::new(Encoding::Json, Vec::new(), None).object(json.as_bytes());
             snapshot.insert(Arc::new(object.unwrap()));
         }
-        snapshot.at_version(version)
+        Arc::new(snapshot.at_version(version))
     }
 
-    fn soon() -> Instant {
-        Instant::now() + Duration::from_millis(1)
+    /// The seconds after some time.
+    fn clock() -> impl Fn(u64) -> Instant {
+        let start = Instant::now();
+        move |seconds| start + Duration::from_secs(seconds)
     }
 
-    fn confirmed(namespace: &str) -> (HighWaterMarks, Arc<HighWaterMark>) {
-        let marks = HighWaterMarks::default();
-        let mark = marks.track("pods", namespace);
-        assert_eq!(mark.admit(&state(10, &[5])), Err(NeedsProof));
-        mark.confirm(&state(10, &[5]), soon());
-        (marks, mark)
+    fn admit(level: &Level, state: &Arc<Snapshot>, proven: Instant) -> Result<u64, Shortfall> {
+        level.admit(state, proven).map(|it| it.version())
     }
 
     #[test]
     fn a_store_that_is_behind_only_in_its_position_answers_at_the_newest_version() {
-        let (marks, mark) = confirmed("");
-        assert_eq!(mark.admit(&state(7, &[5])), Ok(10));
-        assert_eq!(mark.admit(&state(4, &[])), Err(Behind));
-        marks.record("pods", "a", Shown::Version(12));
-        assert_eq!(mark.admit(&state(10, &[5])), Err(Behind));
-        assert_eq!(mark.admit(&state(12, &[5, 12])), Ok(12));
+        let at = clock();
+        let mut level = Level::new(at(0));
+        level.record("", Shown::State(state(10, &[5]).watermark()), at(2));
+        assert_eq!(admit(&level, &state(7, &[5]), at(1)), Ok(10));
+        assert_eq!(admit(&level, &state(4, &[]), at(1)), Err(Behind));
+        level.record("a", Shown::Version(12), at(3));
+        assert_eq!(admit(&level, &state(10, &[5]), at(1)), Err(Behind));
+        assert_eq!(admit(&level, &state(12, &[5, 12]), at(1)), Ok(12));
     }
 
     #[test]
-    fn a_deleted_object_keeps_back_only_the_snapshots_that_have_it() {
-        let (marks, mark) = confirmed("");
-        marks.record("pods", "a", Shown::Gone("5"));
-        assert_eq!(mark.admit(&state(10, &[5])), Err(Behind));
-        assert_eq!(mark.admit(&state(11, &[])), Ok(11));
-        (0..MAX_GONE).for_each(|_| marks.record("pods", "a", Shown::Gone("other")));
-        assert_eq!(mark.admit(&state(11, &[])), Err(NeedsProof));
+    fn a_deleted_object_keeps_back_only_the_states_that_have_it_and_only_until_a_proof() {
+        let at = clock();
+        let mut level = Level::new(at(0));
+        level.record("a", Shown::Gone("5"), at(2));
+        assert_eq!(admit(&level, &state(10, &[5]), at(1)), Err(Behind));
+        assert_eq!(admit(&level, &state(10, &[5]), at(3)), Ok(10));
+        assert_eq!(admit(&level, &state(11, &[]), at(1)), Ok(11));
+        (0..MAX_GONE).for_each(|_| level.record("a", Shown::Gone("other"), at(2)));
+        assert_eq!(admit(&level, &state(11, &[]), at(1)), Err(NeedsProof));
     }
 
     #[test]
     fn only_a_later_proof_covers_an_unknown_state() {
-        let ((marks, mark), earlier, state) = (confirmed(""), Instant::now(), state(10, &[5]));
-        marks.record("bindings", "a", Shown::Unknown);
-        mark.confirm(&state, earlier);
-        assert_eq!(mark.admit(&state), Err(NeedsProof));
-        mark.confirm(&state, soon());
-        assert_eq!(mark.admit(&state), Ok(10));
+        let (at, state) = (clock(), state(10, &[5]));
+        let mut level = Level::new(at(0));
+        level.record("a", Shown::Unknown, at(2));
+        assert_eq!(admit(&level, &state, at(1)), Err(NeedsProof));
+        assert_eq!(admit(&level, &state, at(3)), Ok(10));
+    }
+
+    #[test]
+    fn a_write_during_the_first_proof_after_a_restore_is_not_forgotten() {
+        let (at, restored) = (clock(), state(10, &[5]));
+        let mut level = Level::new(at(0));
+        level.record("a", Shown::Version(90), at(1));
+        level.record("a", Shown::Version(11), at(3));
+        level.note_proof(restored.watermark(), at(2), at(4));
+        assert_eq!(admit(&level, &restored, at(2)), Err(NeedsProof));
+        assert_eq!(admit(&level, &state(11, &[5, 11]), at(5)), Ok(11));
     }
 
     #[test]
     fn the_mark_of_a_namespace_minds_that_namespace_and_the_whole_cluster() {
-        let ((marks, mark), state) = (confirmed("a"), state(10, &[5]));
+        let (marks, state) = (HighWaterMarks::default(), state(10, &[5]));
+        let mark = marks.track("pods", "a");
+        let proven = Instant::now() - Duration::from_secs(1);
+        *mark.level.lock() = Level::new(proven);
         marks.record("pods", "b", Shown::Version(20));
-        assert_eq!(mark.admit(&state), Ok(10));
-        marks.record("pods", "", Shown::Unknown);
-        assert_eq!(mark.admit(&state), Err(NeedsProof));
+        assert_eq!(admit(&mark.level.lock(), &state, proven), Ok(10));
+        marks.record("bindings", "", Shown::Unknown);
+        assert_eq!(admit(&mark.level.lock(), &state, proven), Err(NeedsProof));
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use kube_client::api::{Api, ApiResource, DynamicObject, GroupVersionKind};
 use kube_runtime::watcher::Error::{self, InitialListFailed, WatchError, WatchStartFailed};
 
-use super::{JSON, Pings, Upstream, UpstreamRequest};
+use super::{FeedConnection, JSON, Upstream, UpstreamRequest};
 use crate::request::{Format, Offer, Query, Resource, View};
 
 pub fn api_resource(resource: &Resource) -> ApiResource {
@@ -28,8 +28,8 @@ impl Upstream {
             let outgoing = outgoing.accept(&format!("{},{JSON}", offer.header()));
             let upstream = upstream.clone();
             async move {
-                let pings = Pings::default();
-                let open_feed = |outgoing| upstream.open_feed(outgoing, &pings);
+                let connection = FeedConnection::default();
+                let open_feed = |outgoing| upstream.open_feed(outgoing, &connection);
                 match is_watch {
                     true => upstream.unless_refused(outgoing, open_feed).await,
                     false => upstream.open_own(outgoing).await,

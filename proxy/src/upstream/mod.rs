@@ -1,5 +1,6 @@
 //! The apiserver. Every request to it leaves through here, with exactly one identity.
 
+mod collection;
 mod dial;
 mod discovery;
 mod error;
@@ -14,6 +15,7 @@ mod kubeconfig_file;
 mod lending;
 mod multiplexed;
 mod oidc;
+mod pages;
 mod refusals;
 mod renewal;
 mod reply;
@@ -36,6 +38,7 @@ use http::Method;
 
 use percent_encoding::percent_decode_str;
 
+pub use collection::{Collection, Form};
 pub use discovery::Discovered;
 pub use error::{Result, UpstreamError, with_causes};
 pub use events::Events;
@@ -44,13 +47,13 @@ pub use kube::{api_resource, refusal_code};
 pub use kubeconfig::KubeconfigArgs;
 pub use kubeconfig_file::read_kubeconfig;
 pub use lending::Unauthenticated;
+pub use pages::{EndOfPage, Pages, Part};
 pub use refusals::AUTHORIZER_LAG;
 pub use reply::{Reply, encoding_of};
 pub use request::{Credentials, JSON, MERGE_PATCH, UpstreamRequest, is_impersonation};
 pub use send::{ACCESS_REVIEWS, USER_REVIEWS};
 pub use shown::version_of;
-pub use socket::LastHeard;
-pub use transport::Pings;
+pub use transport::FeedConnection;
 
 use crate::memory::Charge;
 use crate::upstream::high_water::HighWaterMarks;

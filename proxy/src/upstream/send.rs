@@ -19,8 +19,8 @@ use super::renewal::Cause;
 use super::servers::{Readiness, Server};
 use super::transport::{NoDescriptor, Transport};
 use super::{
-    Credentials, Pings, REQUEST_TIMEOUT, Reply, Result, Unauthenticated, Upstream, UpstreamError,
-    UpstreamRequest, in_time,
+    Credentials, FeedConnection, REQUEST_TIMEOUT, Reply, Result, Unauthenticated, Upstream,
+    UpstreamError, UpstreamRequest, in_time,
 };
 use crate::body::{self, Body, BoxError};
 use crate::memory::Share;
@@ -37,7 +37,7 @@ const GIVEN_UP: &str = "it has stopped answering";
 pub(super) enum Purpose<'a> {
     Client,
     Own,
-    Feed(&'a Pings),
+    Feed(&'a FeedConnection),
 }
 
 enum Content {
@@ -153,13 +153,13 @@ impl Upstream {
         }
     }
 
-    /// Opens a watch of the proxy's own, on a connection that notices a silent peer.
+    /// Opens a watch of the proxy's own.
     pub async fn open_feed(
         &self,
         outgoing: UpstreamRequest,
-        pings: &Pings,
+        connection: &FeedConnection,
     ) -> Result<Response<Body>> {
-        let opened = self.open_for(Purpose::Feed(pings), Credentials::OWN, outgoing);
+        let opened = self.open_for(Purpose::Feed(connection), Credentials::OWN, outgoing);
         (timeout(FEED_TIMEOUT, opened).await).unwrap_or(Err(UpstreamError::TIMEOUT))
     }
 
@@ -300,7 +300,7 @@ impl Server {
 }
 
 async fn attempt(
-    transport: &Transport,
+    transport: &Arc<Transport>,
     (credentials, purpose, is_shared): (&Credentials, Purpose<'_>, bool),
     head: &Request<()>,
     body: Body,
@@ -320,7 +320,7 @@ async fn attempt(
     let response = match purpose {
         Purpose::Client => pools.requests.request(request),
         Purpose::Own => transport.reserved.request(request),
-        Purpose::Feed(pings) => transport.request_alone(request, pings),
+        Purpose::Feed(connection) => connection.request(transport, request),
     };
     Ok(response.await?.map(body::boxed))
 }

@@ -1,22 +1,15 @@
-//! A connection to the apiserver, with what hyper does not tell about one.
+//! A connection to the apiserver, which counts against the limit on open files.
 
 use std::io;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Instant;
 
 use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_util::client::legacy::connect::{Connected, Connection};
-use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
-
-pub type LastHeard = Arc<Mutex<Instant>>;
 
 pub struct Socket<T> {
     pub io: T,
-    /// Set by every read, and so by the answer to a ping.
-    pub last_heard: Option<LastHeard>,
     /// Its share of the limit on open files, until it is closed.
     pub _descriptor: Option<OwnedSemaphorePermit>,
 }
@@ -27,16 +20,7 @@ impl<T: Read + Unpin> Read for Socket<T> {
         cx: &mut Context<'_>,
         buffer: ReadBufCursor<'_>,
     ) -> Poll<io::Result<()>> {
-        let read = Pin::new(&mut self.io).poll_read(cx, buffer);
-        // An orderly end comes after all that the peer has sent, even without TLS's own notice.
-        let is_heard = match &read {
-            Poll::Ready(Err(error)) => error.kind() == io::ErrorKind::UnexpectedEof,
-            read => read.is_ready(),
-        };
-        if is_heard && let Some(last_heard) = &self.last_heard {
-            *last_heard.lock() = Instant::now();
-        }
-        read
+        Pin::new(&mut self.io).poll_read(cx, buffer)
     }
 }
 

@@ -3,9 +3,8 @@
 //! Watches share HTTP/2 connections. Other requests use HTTP/1.1, one connection each while they
 //! last, so that no GOAWAY can strand a write. A feed has an HTTP/2 connection to itself.
 
-use std::sync::Arc;
-use std::sync::LazyLock;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, LazyLock, Weak};
+use std::time::Duration;
 
 use anyhow::Context;
 use arc_swap::ArcSwap;
@@ -17,6 +16,7 @@ use hyper_rustls::{
 use hyper_util::client::legacy::ResponseFuture;
 
 use hyper_util::rt::{TokioExecutor, TokioTimer};
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tower::ServiceExt;
@@ -26,7 +26,7 @@ use super::dial::{self, CONNECT_TIMEOUT, Dialer, dialer};
 use super::headers;
 use super::kubeconfig::Loaded;
 use super::multiplexed::{MAX_HEADER_LIST, Multiplexed};
-use super::socket::{LastHeard, Socket};
+use super::socket::Socket;
 use super::tls::ServerTrust;
 use crate::body::{Body, BoxError};
 use crate::memory::descriptors::DESCRIPTORS;
@@ -72,21 +72,10 @@ pub struct Pools {
     pub watches: Multiplexed,
 }
 
-/// How the connection of a feed shows that it is alive.
-pub struct Pings {
-    /// After so long in silence, or sooner, the peer is pinged.
-    pub interval: Duration,
-    pub last_heard: LastHeard,
-}
-
-impl Default for Pings {
-    fn default() -> Self {
-        Self {
-            interval: PING_INTERVAL,
-            last_heard: LastHeard::new(Instant::now().into()),
-        }
-    }
-}
+/// The connection of one feed, which its watches use one after another. Pings end it if its peer
+/// is silent. It is made anew when the proxy's credentials change.
+#[derive(Default)]
+pub struct FeedConnection(Mutex<Option<(Weak<Transport>, Client)>>);
 
 /// Kept HTTP/1.1 connections.
 pub struct Pool {
@@ -126,13 +115,9 @@ fn pool() -> hyper_util::client::legacy::Builder {
 #[error("the limit on open files is reached")]
 pub struct NoDescriptor;
 
-fn connector(
-    https: HttpsConnector<Dialer>,
-    is_for_clients: bool,
-    last_heard: Option<LastHeard>,
-) -> Connector {
+fn connector(https: HttpsConnector<Dialer>, is_for_clients: bool) -> Connector {
     Connector::new(tower::service_fn(move |uri| {
-        let (https, last_heard) = (https.clone(), last_heard.clone());
+        let https = https.clone();
         let connect = async move {
             let mut _descriptor = None;
             if is_for_clients {
@@ -140,11 +125,7 @@ fn connector(
                 _descriptor = Some(free.map_err(|_| NoDescriptor)??);
             }
             let io = timeout(2 * CONNECT_TIMEOUT, https.oneshot(uri).boxed()).await??;
-            Ok(Socket {
-                io,
-                last_heard,
-                _descriptor,
-            })
+            Ok(Socket { io, _descriptor })
         };
         connect.boxed()
     }))
@@ -179,8 +160,8 @@ impl Transport {
             }
         };
         let pools = |tls: &rustls::ClientConfig| Pools {
-            requests: Pool::new(connector(https(tls, false), true, None)),
-            watches: Multiplexed::new(connector(https(tls, true), true, None)),
+            requests: Pool::new(connector(https(tls, false), true)),
+            watches: Multiplexed::new(connector(https(tls, true), true)),
         };
         let base = |server: &Uri| server.to_string().trim_end_matches('/').to_owned();
         Ok(Self {
@@ -190,7 +171,7 @@ impl Transport {
             bare: pools(&trust.config(None)?),
             expires,
             own: pools(&own),
-            reserved: Pool::new(connector(https(&own, false), false, None)),
+            reserved: Pool::new(connector(https(&own, false), false)),
             for_feeds: https(&own, true),
             own_headers: headers::of_user(&loaded.user)?,
         })
@@ -204,17 +185,26 @@ impl Transport {
             pools.watches.forget_connections();
         }
     }
+}
 
-    /// Sends `request` with the proxy's own certificate, on a connection of its own.
-    pub fn request_alone(&self, request: Request<Body>, pings: &Pings) -> ResponseFuture {
-        let heard = Some(pings.last_heard.clone());
-        pool()
-            .pool_max_idle_per_host(0)
-            .http2_keep_alive_interval(pings.interval.min(PING_INTERVAL))
-            .http2_keep_alive_timeout(PING_TIMEOUT)
-            // hyper counts a connection as idle once its client is dropped, open stream or not.
-            .http2_keep_alive_while_idle(true)
-            .build(connector(self.for_feeds.clone(), false, heard))
-            .request(request)
+impl FeedConnection {
+    /// Sends `request` with the proxy's own certificate.
+    pub(super) fn request(
+        &self,
+        transport: &Arc<Transport>,
+        request: Request<Body>,
+    ) -> ResponseFuture {
+        let mut kept = self.0.lock();
+        kept.take_if(|(made_by, _)| made_by.as_ptr() != Arc::as_ptr(transport));
+        let connect = || {
+            let client = pool()
+                .pool_idle_timeout(None)
+                .http2_keep_alive_interval(PING_INTERVAL)
+                .http2_keep_alive_timeout(PING_TIMEOUT)
+                .http2_keep_alive_while_idle(true)
+                .build(connector(transport.for_feeds.clone(), false));
+            (Arc::downgrade(transport), client)
+        };
+        kept.get_or_insert_with(connect).1.request(request)
     }
 }

@@ -7,12 +7,12 @@ use kubeveil_filters::profiles::{
 use serde_json::{Value, json};
 
 use super::Controller;
-use crate::cacher::StoreKey;
 use crate::controllers::api::{FIELD_MANAGER, digest};
 use crate::controllers::initializers::CREATE_ONLY;
 use crate::controllers::{ControllerError, Result};
 use crate::request::{Query, Resource, name_selector};
 use crate::upstream::Discovered;
+use crate::upstream::Form;
 
 /// Whoever changes or removes a field takes it from kubeveil's entry in `managedFields`. So this
 /// shows drift without comparing values, which the apiserver defaults and rewrites.
@@ -163,8 +163,10 @@ impl Controller<'_> {
         if managed.namespace == namespace {
             query = query.with_field_term(&name_selector(namespace));
         }
-        let key = StoreKey::metadata(Resource::namespaces());
-        let all = self.api.list(&key, &query).await?;
+        let all = self
+            .api
+            .list(Resource::namespaces(), Form::Metadata, query)
+            .await?;
         for other in all.iter().filter(|it| !it.is_deleting()) {
             for (name, entry) in other.metadata().statuses().unwrap_or_default() {
                 if (&*name, other.name()) != (profile, namespace)

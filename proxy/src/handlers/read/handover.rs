@@ -2,7 +2,6 @@
 //!
 //! The apiserver authorizes a watch once, as it starts, so the move needs no review.
 
-use std::future::pending;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -19,15 +18,20 @@ use super::cached::{self, Parsed};
 use super::options::Version;
 use super::{Read, ReadHandler};
 use crate::body::{self, Body, BoxError};
-use crate::cacher::{CachedResource, Form, StoreKey};
 use crate::handlers::RequestContext;
 use crate::request::Verb;
+use crate::resource::InFlight;
 use crate::telemetry::cache_status::Bypass;
 use crate::upstream::high_water::Shown;
+use crate::upstream::{Collection, Form};
 use crate::upstream::{encoding_of, version_of};
+use tokio::time::{sleep, sleep_until};
 
-/// How often a store that is down is looked at again.
+/// How often a watch with no events looks at the store again.
 const RETRY: Duration = Duration::from_secs(1);
+/// The reply to a watch begins before the apiserver has sent its initial state or its past, so it
+/// counts as in flight for this long.
+const IN_FLIGHT: Duration = Duration::from_secs(1);
 
 /// A watch that a store could take over.
 pub(super) struct Handover {
@@ -37,7 +41,9 @@ pub(super) struct Handover {
     /// With bookmarks, which alone move the position of a quiet watch.
     upstream_request: Option<Box<RequestContext>>,
     plan: Plan,
-    key: StoreKey,
+    key: Collection,
+    form: Form,
+    in_flight: Option<InFlight>,
     arrived: Instant,
     wants_bookmarks: bool,
     /// The client has every change up to here. `None` during its initial state, which has no order.
@@ -60,7 +66,7 @@ impl Handover {
         let mut upstream_request = Box::new(read.request.clone());
         upstream_request.head.headers.remove(ACCEPT_ENCODING);
         // The first event of a Table has its columns, and so must not be one that is left out.
-        if parsed.key.form != Form::Table {
+        if parsed.form != Form::Table {
             upstream_request.query = read.request.query.with("allowWatchBookmarks", "true");
         }
         Some(Self {
@@ -69,6 +75,8 @@ impl Handover {
             upstream_request: Some(upstream_request),
             plan: read.plan.clone(),
             key: parsed.key.clone(),
+            form: parsed.form,
+            in_flight: None,
             arrived: read.arrived,
             wants_bookmarks: parsed.options.wants_bookmarks,
             position: match parsed.paging.version {
@@ -86,13 +94,14 @@ impl Handover {
     }
 
     /// `response` is the answer to [`upstream_read`](Self::upstream_read).
-    pub fn wrap(mut self, response: Response<Body>) -> Response<Body> {
+    pub fn wrap(mut self, response: Response<Body>, in_flight: Option<InFlight>) -> Response<Body> {
         let headers = response.headers();
         let encoding = encoding_of(headers).ok();
         let Some(encoding) = encoding.filter(|_| !headers.contains_key(CONTENT_ENCODING)) else {
             return response;
         };
         (self.upstream_request, self.may_move) = (None, encoding == self.key.encoding);
+        self.in_flight = in_flight;
         response.map(|body| {
             let upstream = Forwarded {
                 chunks: body.into_data_stream(),
@@ -117,8 +126,12 @@ impl Handover {
         while out.is_empty() {
             let chunk = tokio::select! {
                 biased;
-                cached = self.store(self.position), if self.may_move && self.position.is_some() => {
-                    match self.take_over(cached).await {
+                () = sleep_until((self.arrived + IN_FLIGHT).into()), if self.in_flight.is_some() => {
+                    self.in_flight = None;
+                    continue;
+                }
+                () = self.until_remembered(self.position.unwrap_or(0)), if self.may_move && self.position.is_some() => {
+                    match self.take_over().await {
                         Some(rest) => return Ok(Some(Step::Rest(rest))),
                         None => self.may_move = false,
                     }
@@ -132,9 +145,7 @@ impl Handover {
             upstream.frames.push(&chunk);
             while let Some(frame) = upstream.frames.pop()? {
                 if self.failed_to_start(&frame, upstream.encoding)
-                    && let Ok(cached) =
-                        tokio::time::timeout(cached::FILL_TIMEOUT, self.store(None)).await
-                    && let Some(rest) = self.take_over(cached).await
+                    && let Some(rest) = self.take_over().await
                 {
                     return Ok(Some(Step::Rest(rest)));
                 }
@@ -172,43 +183,31 @@ impl Handover {
         is_sent
     }
 
-    /// Waits for a live store that can go on after `position`. `None` if there will be none.
-    fn store(&self, position: Option<u64>) -> impl Future<Output = Option<Arc<CachedResource>>> {
-        let (cacher, key, namespace) = (
-            &self.handler.cacher,
-            &self.key,
-            &self.request.info.namespace,
-        );
-        async move {
-            loop {
-                match cacher.serving_within(key, namespace, RETRY).await {
-                    Ok(cached) if cached.is_live() => {
-                        let Some(position) = position else {
-                            return Some(cached);
-                        };
-                        let caught_up = cached.catch_up(position, false);
-                        match cached.unless_feed_breaks(caught_up).await {
-                            Some(Some(_)) => return Some(cached),
-                            // The next event or bookmark brings a later position.
-                            Some(None) => return pending().await,
-                            None => {}
-                        }
-                    }
-                    Err(Bypass::Filling) => {}
-                    Ok(_) | Err(Bypass::FeedDown) => tokio::time::sleep(RETRY).await,
-                    Err(_) => return None,
-                }
+    /// Waits for a live store whose history has all that follows `position`.
+    async fn until_remembered(&self, position: u64) {
+        let (registry, namespace) = (&self.handler.registry, &self.request.info.namespace);
+        loop {
+            let view = registry
+                .find(&mut self.key.clone(), namespace)
+                .map(|it| it.view());
+            if (view.iter().filter_map(|it| it.live(self.form))).any(|it| {
+                position >= it.history.complete_since[self.form as usize]
+                    && it.store.remembers(position)
+            }) {
+                return;
             }
+            drop(view);
+            sleep(RETRY).await;
         }
     }
 
-    async fn take_over(&self, cached: Option<Arc<CachedResource>>) -> Option<Body> {
+    async fn take_over(&self) -> Option<Body> {
         let mut read = Read::new(&self.handler, &self.request, self.plan.clone());
         read.arrived = self.arrived;
         if let (Some(paging), Some(position)) = (&mut read.paging, self.position) {
             paging.version = Version::Exactly(position);
         }
-        let response = Box::pin(cached::take_over(&read, cached?, self.has_sent)).await;
+        let response = Box::pin(cached::take_over(&read, self.has_sent)).await;
         response.ok().map(Response::into_body)
     }
 }

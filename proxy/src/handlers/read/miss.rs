@@ -7,26 +7,27 @@ use std::time::Instant;
 
 use http::{Response, StatusCode};
 
-use super::cached::{self, Parsed};
+use super::cached::Parsed;
 use super::handover::Handover;
 use super::{Read, forwarded};
 use crate::body::Body;
 use crate::handlers::RequestContext;
 use crate::handlers::error::Result;
 use crate::request::Verb;
+use crate::resource::Lookup;
 use crate::telemetry::cache_status::{Bypass, Source};
 use crate::upstream::high_water::Shown;
 use crate::upstream::{Reply, encoding_of, version_of};
 
 pub(super) async fn forward(
     read: &Read<'_>,
+    cacheable: Option<(Parsed<'_>, Lookup<'_>)>,
     body: Body,
     reason: Bypass,
     source: &mut Source,
 ) -> Result<Response<Body>> {
     *source = Source::Forwarded(reason);
-    let is_anonymous = read.request.caller.is_anonymous();
-    let Some(mut parsed) = cached::parse(read).ok().filter(|_| !is_anonymous) else {
+    let Some((parsed, mut lookup)) = cacheable else {
         return record_shown(read.request, forwarded::serve(read, body).await?).await;
     };
     let (handover, sent) = (Handover::of(read, &parsed, reason), Instant::now());
@@ -42,11 +43,10 @@ pub(super) async fn forward(
     };
     let reason = match code {
         200 => {
-            let opened = open_store(read, &mut parsed);
-            if opened == Ok(true) {
+            if lookup.count_forwarded() {
                 record_decision(read, &parsed, Some(sent)).await;
             }
-            opened.err().unwrap_or(reason)
+            reason
         }
         401 | 403 => {
             record_decision(read, &parsed, None).await;
@@ -54,7 +54,8 @@ pub(super) async fn forward(
         }
         // NotFound comes after authorization, but is kept as no decision: a gateway can say it too.
         404 if read.request.info.verb == Verb::Get => {
-            open_store(read, &mut parsed).err().unwrap_or(reason)
+            lookup.count_forwarded();
+            reason
         }
         404 if reason == Bypass::Filling => Bypass::Uncacheable,
         _ => reason,
@@ -66,21 +67,9 @@ pub(super) async fn forward(
             if reason == Bypass::Unproven {
                 *source = Source::Forwarded(Bypass::InitialState);
             }
-            Ok(handover.wrap(response))
+            Ok(handover.wrap(response, lookup.take_in_flight()))
         }
         _ => Ok(response),
-    }
-}
-
-/// Starts the fill, if that can serve such reads. Returns whether there is a store, and fails if
-/// there is no room for one.
-fn open_store(read: &Read<'_>, parsed: &mut Parsed<'_>) -> Result<bool, Bypass> {
-    let entry = read
-        .cacher()
-        .find(&mut parsed.key, &read.request.info.namespace);
-    match parsed.can_hit_alone(read) {
-        true => read.cacher().open(&parsed.key).map(|_| true),
-        false => Ok(entry.is_some()),
     }
 }
 

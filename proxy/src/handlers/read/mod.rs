@@ -8,10 +8,11 @@ mod miss;
 mod options;
 
 use std::borrow::Cow;
-use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use http::Response;
+use http::header::CACHE_CONTROL;
 use kubeveil_cache::Snapshot;
 use kubeveil_cache::selector::{BadSelector, Selector, parse_labels};
 use kubeveil_filters::{CONTROLLER_MANAGER, Plan, Status};
@@ -24,16 +25,19 @@ use super::error::{ApiError, Result};
 use super::{Audit, RequestContext};
 use crate::auth::{Attributes, fingerprint};
 use crate::body::Body;
-use crate::cacher::{Cacher, Client, InFlight, NamespaceWatch, Namespaces, Seen};
 use crate::config::rules::CurrentRules;
-use crate::render::{GzipArgs, compress};
+use crate::gzip::{GzipArgs, compress};
+use crate::namespaces::{Client, NamespaceWatch, Namespaces, Relabels, Seen};
 use crate::request::Verb;
+use crate::resource::{Need, Registry};
 use crate::tasks::shutdown::Shutdown;
 use crate::telemetry::cache_status::{Bypass, Source};
 use crate::telemetry::metrics::Metrics;
 
 pub struct ReadHandler {
-    pub cacher: Arc<Cacher>,
+    pub registry: Arc<Registry>,
+    pub relabels: Arc<Relabels>,
+    pub documents: Arc<super::DiscoveryCache>,
     pub audit: Option<Arc<Audit>>,
     pub rules: Arc<CurrentRules>,
     pub metrics: Arc<Metrics>,
@@ -69,8 +73,6 @@ struct Read<'a> {
     /// `None` if the apiserver would refuse it.
     paging: Option<VersionAndPaging>,
     arrived: Instant,
-    /// Set once it has found no answer at hand. It counts until its reply begins, from wherever.
-    in_flight: OnceLock<Box<InFlight>>,
 }
 
 impl ReadHandler {
@@ -101,11 +103,19 @@ impl ReadHandler {
             self.metrics.count_filter("derived-labels", "selected");
         }
         let read = Read::new(self, request, plan);
-        match cached::serve(&read, source).await {
+        let mut cacheable = cached::parse(&read).map(|parsed| {
+            let lookup = parsed.lookup(&read);
+            (parsed, lookup)
+        });
+        let served = match &mut cacheable {
+            Ok(cacheable) => cached::serve(&read, cacheable, source).await,
+            Err(reason) => Err((*reason).into()),
+        };
+        match served {
             Ok(response) => Ok(response),
             Err(Miss::Refuse(error)) => Err(error),
             Err(Miss::Forward(reason)) => {
-                Box::pin(miss::forward(&read, body, reason, source)).await
+                Box::pin(miss::forward(&read, cacheable.ok(), body, reason, source)).await
             }
         }
     }
@@ -146,7 +156,6 @@ impl<'a> Read<'a> {
             plan,
             paging: VersionAndPaging::parse(&request.info, &request.query),
             arrived: Instant::now(),
-            in_flight: OnceLock::new(),
         }
     }
 
@@ -180,20 +189,59 @@ impl<'a> Read<'a> {
         self.paging.as_ref().map(|it| it.version)
     }
 
-    fn cacher(&self) -> &Arc<Cacher> {
-        &self.handler.cacher
+    fn registry(&self) -> &Arc<Registry> {
+        &self.handler.registry
     }
 
-    /// The namespaces with every change up to `version` of the resource or, for `None`, up to now.
-    async fn namespaces(&self, mut version: Option<u64>) -> Result<Namespaces> {
-        let info = &self.request.info;
-        if version.is_some()
-            && self.plan.overlay().reads_namespaces()
-            && !self.cacher().shares_versions(&info.resource).await
+    /// How old a proof of `resource` may be for it. Zero if it must be linearizable.
+    fn max_staleness(&self, resource: &str) -> Duration {
+        let request = self.request;
+        let allowed = *request.rules.config().cache.max_staleness;
+        let wants_proof = || {
+            let values = request.head.headers.get_all(CACHE_CONTROL).iter();
+            let mut directives = values.flat_map(|it| it.to_str().unwrap_or("").split(','));
+            directives.any(|it| it.trim().eq_ignore_ascii_case("no-cache"))
+        };
+        // Two holders of one Lease must never both believe it.
+        match allowed.is_zero()
+            || resource == "leases.coordination.k8s.io"
+            || wants_proof()
+            || (request.upstream.marks).is_in_doubt(&request.caller.credentials, resource)
         {
-            version = None;
+            true => Duration::ZERO,
+            false => allowed,
         }
-        Ok(Namespaces::reaching(self.cacher(), &self.plan, &info.namespace, version).await?)
+    }
+
+    fn fresh_namespaces(&self) -> Need<'static> {
+        Need::Fresh {
+            max_staleness: self.max_staleness("namespaces"),
+            object: None,
+        }
+    }
+
+    /// For the reply to a get of an object in `namespace`.
+    async fn namespace(&self, namespace: &str) -> Result<Namespaces> {
+        let need = match self.version() {
+            Some(Version::AtLeast(0)) => Need::AtLeast(0),
+            _ => self.fresh_namespaces(),
+        };
+        Ok(Namespaces::one(self.registry(), &self.plan, namespace, need).await?)
+    }
+
+    /// The namespaces with every change up to `version` of the resource or, for `None`, fresh ones.
+    async fn namespaces(&self, version: Option<u64>) -> Result<Namespaces> {
+        let (info, relabels) = (&self.request.info, &self.handler.relabels);
+        if !self.plan.overlay().reads_namespaces() {
+            return Ok(Namespaces::default());
+        }
+        let need = match version {
+            Some(version) if relabels.shares_versions(&info.resource).await => {
+                Need::AtLeast(version)
+            }
+            _ => self.fresh_namespaces(),
+        };
+        Ok(Namespaces::reaching(self.registry(), &self.plan, &info.namespace, need).await?)
     }
 
     /// `None` unless labels derive from the namespaces.
@@ -207,7 +255,7 @@ impl<'a> Read<'a> {
         }
         let reader = (self.client(), &self.request.info.resource);
         Ok(Some(
-            NamespaceWatch::start(self.cacher(), &self.plan, reader, scope, seen).await?,
+            NamespaceWatch::start(&self.handler.relabels, &self.plan, reader, scope, seen).await?,
         ))
     }
 
@@ -250,7 +298,7 @@ impl<'a> Read<'a> {
                     handler.rules.date(rules, resource, version);
                 }
                 if let Some(client) = client {
-                    handler.cacher.note_told(*client, version, known);
+                    handler.relabels.note_told(*client, version, known);
                 }
             }
         }

@@ -78,10 +78,10 @@ impl WebhookHandler {
         // A review gives a Namespace as its own namespace.
         let namespace = if is_namespace { "" } else { &request.namespace };
         let mut by_rules =
-            match new_object::by_cached_rules(&self.cacher, rules, resource, namespace, object) {
+            match new_object::by_cached_rules(&self.registry, rules, resource, namespace, object) {
                 Some(list) => list,
                 None => {
-                    new_object::by_rules(&self.cacher, rules, resource, namespace, object).await?
+                    new_object::by_rules(&self.registry, rules, resource, namespace, object).await?
                 }
             };
         let is_noted = take_opt_out(object)?;

@@ -25,12 +25,12 @@ use super::error::{ApiError, Result};
 use super::write::parsed_size;
 use crate::auth::Authorizer;
 use crate::body::{self, Body};
-use crate::cacher::Cacher;
 use crate::config::rules::CurrentRules;
 use crate::controllers::Bundles;
 use crate::controllers::initializers::InitializerController;
 use crate::memory::Charge;
 use crate::request::Resource;
+use crate::resource::Registry;
 use crate::telemetry::metrics::{Metrics, is_plain};
 use crate::upstream::{JSON, Upstream};
 
@@ -159,7 +159,7 @@ impl Verdict {
 pub struct WebhookHandler {
     pub upstream: Arc<Upstream>,
     pub authorizer: Arc<Authorizer>,
-    pub cacher: Arc<Cacher>,
+    pub registry: Arc<Registry>,
     pub initializers: Arc<InitializerController>,
     pub bundles: Arc<Bundles>,
     pub rules: Arc<CurrentRules>,

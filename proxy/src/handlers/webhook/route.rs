@@ -45,7 +45,7 @@ impl WebhookHandler {
 
     async fn is_labelled(&self, namespace: &str) -> Result<bool> {
         let _permit = LOOK_UPS.acquire().await;
-        let found = self.cacher.fetch_namespace(namespace).await?;
+        let found = crate::namespaces::fetch(&self.registry, namespace).await?;
         Ok(found.is_some_and(|it| it.stored_label(LABEL) == Some("true")))
     }
 }

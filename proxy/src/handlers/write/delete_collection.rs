@@ -12,12 +12,13 @@ use kubeveil_cache::selector::BadSelector;
 use kubeveil_cache::wire::{Encoding, ListMeta};
 
 use crate::body::Body;
-use crate::cacher::{Cacher, Namespaces};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
 use crate::handlers::read::{self, VERSION_AND_PAGING};
+use crate::namespaces::Namespaces;
 use crate::render::Filter;
 use crate::request::{Query, ShardSelector, name_selector};
+use crate::resource::{Need, Registry};
 use crate::upstream::{Reply, UpstreamRequest};
 
 /// No object can have it: a name may not hold a percent sign.
@@ -33,7 +34,7 @@ const OF_LIST: [&str; 5] = [
 
 /// `None` if the apiserver can do it alone.
 pub(super) async fn one_by_one(
-    cacher: &Arc<Cacher>,
+    registry: &Arc<Registry>,
     request: &RequestContext,
     body: &Bytes,
 ) -> Result<Option<Response<Body>>> {
@@ -53,7 +54,7 @@ pub(super) async fn one_by_one(
         plan => plan?,
     };
     request.authorize().await?;
-    let filter = Filter::new(&plan, request.negotiate(&plan)?);
+    let filter = Filter::new(request.resource(), &plan, request.negotiate(&plan)?);
     let stored = plan.stored_selector();
 
     let given = OF_LIST
@@ -69,7 +70,8 @@ pub(super) async fn one_by_one(
     );
     let listed = request.look_up(outgoing).await?.success()?;
     let list = listed.list()?;
-    let namespaces = Namespaces::reaching(cacher, &plan, &request.info.namespace, None).await?;
+    let namespaces =
+        Namespaces::reaching(registry, &plan, &request.info.namespace, Need::LINEARIZABLE).await?;
     let mut names = Vec::new();
     for item in &list.items {
         let object = filter.ingest(Encoding::Json, item)?;

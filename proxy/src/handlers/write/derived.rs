@@ -11,11 +11,13 @@ use kubeveil_filters::{Cause, Manifest, Payload, Plan, Status};
 use super::WriteRequest;
 use super::errors::invalid;
 use crate::auth::Attributes;
-use crate::cacher::{Cacher, Form, Namespaces};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::Result;
+use crate::namespaces::Namespaces;
 use crate::render::Renderer;
 use crate::request::Verb;
+use crate::resource::{Need, Registry};
+use crate::upstream::{Collection, Form};
 
 const FILTER: &str = "derived-labels";
 const MAX_WARNINGS: usize = 16;
@@ -42,7 +44,7 @@ pub(super) async fn admit(write: &mut WriteRequest<'_>) -> Result<()> {
 }
 
 async fn strip(write: &mut WriteRequest<'_>, keys: DerivedKeys<'_>) -> Result<()> {
-    let (request, cacher) = (write.request, &write.handler.cacher);
+    let (request, registry) = (write.request, &write.handler.registry);
     let payload = write.payload()?;
     if !keys.are_touched_by(payload) {
         return Ok(());
@@ -52,7 +54,7 @@ async fn strip(write: &mut WriteRequest<'_>, keys: DerivedKeys<'_>) -> Result<()
         .map(|it| keys.set_by(it))
         .unwrap_or_default();
     let is_whole = matches!(payload, Payload::Object(_) | Payload::Apply(_));
-    let current = match cached_version(cacher, request, payload) {
+    let current = match cached_version(registry, request, payload) {
         _ if request.info.verb == Verb::Create => None,
         // Built-in keys may need more of the object than a store has.
         Some(cached) if set.keys().all(|key| keys.is_configured(key)) => Some(cached),
@@ -66,7 +68,7 @@ async fn strip(write: &mut WriteRequest<'_>, keys: DerivedKeys<'_>) -> Result<()
         };
     };
     let built_in = comparable_built_ins(request, &set, &current).await?;
-    let (shown, shown_labels) = show(cacher, request, &current, &built_in).await?;
+    let (shown, shown_labels) = show(registry, request, &current, &built_in).await?;
     if let Payload::Operations(patch) = write.payload()?.clone() {
         let stored = write.stored().await?;
         let Some(Manifest::Json(stored)) = stored.as_ref().map(|it| &it.manifest) else {
@@ -127,7 +129,7 @@ fn warn_of_changes(write: &mut WriteRequest<'_>, set: &Labels, shown: Option<&La
 
 /// The object at the very version that a PUT replaces, if a store has it. That spares a read.
 fn cached_version(
-    cacher: &Cacher,
+    registry: &Registry,
     request: &RequestContext,
     payload: &Payload,
 ) -> Option<Arc<Object>> {
@@ -137,16 +139,22 @@ fn cached_version(
     let version: u64 = manifest.resource_version().parse().ok()?;
     let (info, rules) = (&request.info, request.resource_rules());
     let plan = Plan::unselective(rules);
-    cacher.representations(&info.resource).find_map(|cached| {
-        let derives_all = plan.works_in(cached.key.encoding)
-            && !(cached.key.form == Form::Metadata && plan.needs_whole_object());
-        let object = cached
-            .store
-            .snapshot()
-            .get(&info.namespace, &info.name)?
-            .clone();
-        (derives_all && cached.rules == *rules && object.version() == version).then_some(object)
-    })
+    [Encoding::Protobuf, Encoding::Json]
+        .into_iter()
+        .find_map(|encoding| {
+            let key = Collection {
+                encoding,
+                ..Collection::json(info.resource.clone())
+            };
+            let view = registry
+                .entry(&key)
+                .filter(|_| plan.works_in(encoding))?
+                .view();
+            let serving = view.serving(Form::of(!plan.needs_whole_object()))?;
+            let object = serving.state.get(&info.namespace, &info.name)?;
+            (serving.description.rules == *rules && object.version() == version)
+                .then(|| object.clone())
+        })
 }
 
 fn ingest(request: &RequestContext, json: &[u8]) -> Result<Arc<Object>> {
@@ -160,7 +168,7 @@ fn ingest(request: &RequestContext, json: &[u8]) -> Result<Arc<Object>> {
 
 /// `object` as a read that names the keys of `named` would show it, and its labels there.
 async fn show(
-    cacher: &Arc<Cacher>,
+    registry: &Arc<Registry>,
     request: &RequestContext,
     object: &Object,
     named: &Labels,
@@ -180,8 +188,10 @@ async fn show(
             true => Plan::unselective(request.resource_rules()),
             false => plan,
         };
-    let namespaces = Namespaces::one(cacher, &plan, &request.info.namespace, true).await?;
-    let shown = Renderer::new(&plan, false, false).to_vec(object, &namespaces)?;
+    let namespaces =
+        Namespaces::one(registry, &plan, &request.info.namespace, Need::LINEARIZABLE).await?;
+    let shown =
+        Renderer::new(request.resource(), &plan, false, false).to_vec(object, &namespaces)?;
     let labels = Document::new(object.document().encoding, &shown).labels()?;
     let labels = labels
         .iter()
@@ -209,7 +219,7 @@ async fn strip_create(
     // Values derive from the object as it would be stored, defaults and webhooks included.
     let admitted = write.dry_run().await?.success()?;
     let (_, derived) = show(
-        &write.handler.cacher,
+        &write.handler.registry,
         write.request,
         &*ingest(write.request, &admitted.body)?,
         &set,

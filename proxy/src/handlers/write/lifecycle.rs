@@ -15,6 +15,7 @@ use moka::future::Cache;
 use super::errors::conflict;
 use super::{WriteRequest, provision};
 use crate::auth::Attributes;
+use crate::namespaces;
 use crate::request::Verb;
 
 use crate::handlers::context::RequestContext;
@@ -186,7 +187,7 @@ async fn may_be_aggregated(write: &WriteRequest<'_>, time_limit: Duration) -> bo
     !resource.is_built_in()
         && !write
             .handler
-            .cacher
+            .registry
             .is_local_within(resource, time_limit)
             .await
 }
@@ -200,19 +201,19 @@ async fn namespace(
     write: &WriteRequest<'_>,
     minds_deletion: bool,
 ) -> Result<(Phase, Option<Arc<Object>>)> {
-    let (cacher, name) = (&write.handler.cacher, &write.request.info.namespace);
-    if let Ok(cached) = cacher.namespaces().serving()
-        && cached.is_live()
+    let (registry, name) = (&write.handler.registry, &write.request.info.namespace);
+    let entry = namespaces::entry(registry);
+    if let Some(current) = namespaces::if_live(&entry)
         && !write.handler.deleted_namespaces.0.contains_key(name)
     {
         let proven = match minds_deletion {
-            true => cacher.prove_by_etcd(&cached).await,
-            false => Some(cached.store.snapshot()),
+            true => registry.prove_by_etcd(&entry).await,
+            false => Some(current.clone()),
         };
         let known = match proven {
             // Nothing behind the proxy would catch a delete that went through another replica.
             None if may_be_aggregated(write, Duration::ZERO).await => None,
-            None => Some(cached.store.snapshot()),
+            None => Some(current),
             proven => proven,
         };
         if let Some(namespace) = known.as_ref().and_then(|it| it.get("", name))
@@ -221,7 +222,7 @@ async fn namespace(
             return Ok((Phase::Active, Some(namespace.clone())));
         }
     }
-    match cacher.fetch_namespace(name).await {
+    match namespaces::fetch(registry, name).await {
         Ok(Some(namespace)) => Ok((Phase::of(namespace.document())?, Some(namespace))),
         Ok(None) => Ok((Phase::Missing, None)),
         // A proxy that may not read namespaces leaves this to the apiserver's own admission.

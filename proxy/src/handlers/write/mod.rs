@@ -27,10 +27,11 @@ pub use lifecycle::RecentDeletes;
 use super::RequestContext;
 use super::error::{ApiError, Result};
 use crate::body::Body;
-use crate::cacher::{Cacher, Namespaces};
 use crate::controllers::initializers::InitializerController;
+use crate::namespaces::Namespaces;
 use crate::render::{Filter, Negotiated};
 use crate::request::Verb;
+use crate::resource::{Need, Registry};
 use crate::tasks::shutdown::Shutdown;
 use crate::telemetry::metrics::Metrics;
 use crate::upstream::high_water::Shown;
@@ -43,7 +44,7 @@ pub const MAX_BODY: usize = 3 << 20;
 const MAX_ATTEMPTS: usize = 64;
 
 pub struct WriteHandler {
-    pub cacher: Arc<Cacher>,
+    pub registry: Arc<Registry>,
     pub initializers: Arc<InitializerController>,
     pub deleted_namespaces: RecentDeletes,
     pub writers: KnownWriters,
@@ -95,7 +96,7 @@ impl WriteHandler {
         let (body, _charge) = self.writers.read_body(request, body).await?;
         if request.info.verb == Verb::DeleteCollection
             && let Some(response) =
-                delete_collection::one_by_one(&self.cacher, request, &body).await?
+                delete_collection::one_by_one(&self.registry, request, &body).await?
         {
             return Ok(response);
         }
@@ -105,13 +106,20 @@ impl WriteHandler {
             request.info.carries_object() && (has_rules || request.accept.drops_managed_fields());
         // Before the write: once that has happened, nothing may keep its reply from the client.
         let negotiated = is_filtered.then(|| request.negotiate(&plan)).transpose()?;
-        let read_namespace = || Namespaces::one(&self.cacher, &plan, &request.info.namespace, true);
+        let read_namespace = || {
+            Namespaces::one(
+                &self.registry,
+                &plan,
+                &request.info.namespace,
+                Need::LINEARIZABLE,
+            )
+        };
         let mut namespaces = read_namespace().await?;
 
         let reply = self
             .retry_on_conflict(request, body, negotiated.as_ref())
             .await?;
-        let Some(filter) = negotiated.map(|it| Filter::new(&plan, it)) else {
+        let Some(filter) = negotiated.map(|it| Filter::new(request.resource(), &plan, it)) else {
             return Ok(reply.into_response());
         };
         // Auto-provision may have made the namespace since.
@@ -134,7 +142,7 @@ impl WriteHandler {
             && !rules.has_initializers()
             && rules.derived_keys().next().is_none()
             && !self
-                .cacher
+                .registry
                 .is_local_within(resource, lifecycle::MAX_WAIT)
                 .await
     }

@@ -104,7 +104,7 @@ async fn what_was_compacted_gets_the_apiservers_410(proxy: &Pair, page: &Value) 
 
 async fn assert_untrusted(proxy: &Veil<'_>, get: &str, why: &str) {
     let plural = get.rsplit('/').nth(1).unwrap();
-    let verdict = format!("not trusting etcd for {plural}/v1 (json): {why}");
+    let verdict = format!("not trusting etcd for {plural}/v1: {why}");
     eventually(&verdict, async || {
         proxy.send(get).await;
         same(proxy.server.log().contains(&verdict), true)

@@ -7,17 +7,17 @@ use kubeveil_cache::selector::{NAME_FIELD, NAMESPACE_FIELD, Selector};
 use kubeveil_cache::wire::ListMeta;
 use kubeveil_cache::{ContinueToken, Page};
 
-use super::{CachedRead, State};
+use super::{CachedRead, ReplyState};
 use crate::body::{self, Body};
-use crate::cacher::Proven;
+use crate::gzip::mark_gzipped;
 use crate::request::Verb;
 use crate::telemetry::cache_status::Bypass;
 
 use crate::handlers::read::Miss;
-use crate::render::{ListReply, SegmentedList, mark_gzipped};
+use crate::render::{ListReply, SegmentedList};
 
 impl CachedRead<'_> {
-    pub(super) fn list(&self, state: State, page: Page) -> Result<Response<Body>, Miss> {
+    pub(super) fn list(&self, state: ReplyState, page: Page) -> Result<Response<Body>, Miss> {
         let meta = self.list_meta(&state, &page);
         // The apiserver narrows the first page of such a list to that namespace, and its token with
         // it, but not the later pages. Only it can give the same pages.
@@ -37,15 +37,15 @@ impl CachedRead<'_> {
             meta,
             shard: self.parsed.options.shard.as_ref().map(ToString::to_string),
         };
-        let media_type = self.cached.key.encoding.media_type();
+        let media_type = self.parsed.key.encoding.media_type();
         if !(self.read.accepts_gzip() && list.is_large()?) {
             return Ok(self.read.compress(body::ok(media_type, list.into_body()?)));
         }
-        let body = SegmentedList::body(list, self.cached.clone())?;
+        let body = SegmentedList::body(list, self.served.description.clone())?;
         Ok(mark_gzipped(body::ok(media_type, body)))
     }
 
-    pub(super) async fn select(&self, state: &State) -> Page {
+    pub(super) async fn select(&self, state: &ReplyState) -> Page {
         let (plan, info) = (&self.read.plan, &self.read.request.info);
         let snapshot = &state.snapshot;
         if info.verb == Verb::Get {
@@ -76,11 +76,11 @@ impl CachedRead<'_> {
     /// The selector with the namespaces that meet the terms on their labels.
     fn admitted(
         &self,
-        State {
+        ReplyState {
             snapshot,
             namespaces,
             ..
-        }: &State,
+        }: &ReplyState,
     ) -> Selector {
         let plan = &self.read.plan;
         let mut selector = self.parsed.selector.clone();
@@ -102,8 +102,8 @@ impl CachedRead<'_> {
         selector
     }
 
-    fn list_meta(&self, state: &State, page: &Page) -> ListMeta {
-        let (snapshot, is_whole) = (&state.snapshot, state.is_whole);
+    fn list_meta(&self, state: &ReplyState, page: &Page) -> ListMeta {
+        let snapshot = &state.snapshot;
         let (selector, namespace) = (&self.parsed.selector, &self.read.request.info.namespace);
         let mut meta = ListMeta {
             version: snapshot.version(),
@@ -124,13 +124,11 @@ impl CachedRead<'_> {
         };
         let is_named = selector.required_field(NAME_FIELD).is_some();
         if page.more || (!is_derived && !is_named && any_follows()) {
-            let (scope, snapshot) = (self.parsed.selection(self.read).scope, snapshot.clone());
-            let proven = Proven { snapshot, is_whole };
-            self.cached.hold(&scope, &proven);
+            self.served.store.hold(snapshot);
             let (version, after) = (meta.version, last.to_string());
             meta.next = ContinueToken { version, after }.encode(namespace);
             if !is_derived && selector.labels.is_empty() && selector.fields.is_empty() {
-                meta.remaining = Some(proven.snapshot.count_after(namespace, last) as u64);
+                meta.remaining = Some(snapshot.count_after(namespace, last) as u64);
             }
         }
         meta

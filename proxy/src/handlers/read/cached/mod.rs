@@ -1,11 +1,9 @@
 //! A read that a store answers. [`serve`] shows its steps in order.
 
-mod authorize;
-mod choose;
+mod index;
 mod list;
 mod parse;
 mod state;
-mod store;
 mod watch;
 mod watch_stream;
 
@@ -14,38 +12,26 @@ use std::sync::Arc;
 use http::Response;
 use http::header::WARNING;
 use kubeveil_cache::Page;
-
 use kubeveil_filters::Status;
 
 use super::{Miss, Read};
 use crate::body::{self, Body};
-use crate::cacher::{CachedResource, Cells};
+use crate::handlers::ApiError;
 use crate::memory::{Charge, NoRoom};
 use crate::render::{Encoder, Renderer, RowObject};
 use crate::request::Verb;
+use crate::resource::{Lookup, MAX_WAIT, Served};
+use crate::table::Cells;
 use crate::telemetry::cache_status::{Bypass, Source};
-use choose::Freshness;
+use crate::upstream::{Form, UpstreamError};
 pub(super) use parse::{Parsed, parse};
-use state::State;
-pub(super) use store::FILL_TIMEOUT;
+use state::ReplyState;
 
-/// How the objects of a store become the reply.
-#[derive(Clone, Copy)]
-struct Output {
-    /// Whether whole objects are cut down to their metadata.
-    cuts_to_metadata: bool,
-    drops_managed_fields: bool,
-    /// What the rows carry, if it is a Table.
-    row_object: RowObject,
-}
-
-/// An authorized read, and the store that will answer it.
+/// An authorized read, and the store that answers it.
 struct CachedRead<'a> {
     read: &'a Read<'a>,
-    parsed: Parsed<'a>,
-    cached: Arc<CachedResource>,
-    /// It has waited for the store to be filled.
-    has_waited: bool,
+    parsed: &'a Parsed<'a>,
+    served: Served,
     /// The caller may read the namespaces that the selector lists, but not the whole cluster.
     is_per_namespace: bool,
     /// It goes on where a forwarded watch left off, which has sent an event.
@@ -53,16 +39,26 @@ struct CachedRead<'a> {
 }
 
 /// The server has authenticated the caller. Any step may find that the read must be forwarded.
-pub(super) async fn serve(read: &Read<'_>, source: &mut Source) -> Result<Response<Body>, Miss> {
-    let mut parsed = parse(read)?;
-    let mut choice = choose::choose(read, &mut parsed).await?;
+pub(super) async fn serve(
+    read: &Read<'_>,
+    (parsed, lookup): &mut (Parsed<'_>, Lookup<'_>),
+    source: &mut Source,
+) -> Result<Response<Body>, Miss> {
+    plan(read, parsed, lookup)?;
     // Before any store is opened, so that an unauthorized caller cannot make the proxy fill one.
-    let is_per_namespace = authorize::authorize(read, &parsed, &mut choice).await?;
-    let cached_read = CachedRead {
+    let is_per_namespace = authorize(read, parsed).await?;
+    let time_limit = (parsed.options.timeout).map_or(MAX_WAIT, |it| MAX_WAIT.min(it.mul_f64(0.75)));
+    let served = match lookup.answer(time_limit).await {
+        Err(Bypass::History) if is_per_namespace && read.request.info.verb == Verb::Watch => {
+            return Ok(watch::expired(parsed));
+        }
+        served => served?,
+    };
+    parsed.check_fit(read, &served.description)?;
+    let mut cached_read = CachedRead {
         read,
-        has_waited: choice.store.is_none(),
-        cached: store::store(read, &parsed, choice.store).await?,
         parsed,
+        served,
         is_per_namespace,
         has_sent: false,
     };
@@ -71,8 +67,11 @@ pub(super) async fn serve(read: &Read<'_>, source: &mut Source) -> Result<Respon
         Some(audit) => Some((Box::pin(audit.begin(read.request)).await).ok_or(Bypass::Audit)?),
         None => None,
     };
-    *source = Source::Hit;
-    let mut answer = cached_read.answer(choice.freshness, source).await;
+    *source = match cached_read.served.is_bounded {
+        true => Source::Bounded,
+        false => Source::Hit,
+    };
+    let mut answer = cached_read.answer().await;
     match (record, &mut answer) {
         (Some(record), Ok(response)) => record.served(response),
         (Some(record), Err(Miss::Refuse(error))) => record.refused(error),
@@ -81,34 +80,62 @@ pub(super) async fn serve(read: &Read<'_>, source: &mut Source) -> Result<Respon
     answer
 }
 
+/// Fails with the reason to forward it, before the read has cost the apiserver anything.
+fn plan(read: &Read<'_>, parsed: &Parsed<'_>, lookup: &mut Lookup<'_>) -> Result<(), Bypass> {
+    let planned = lookup.plan();
+    let Some(description) = lookup.description() else {
+        return planned;
+    };
+    parsed.check_fit(read, description)?;
+    // Such an apiserver cannot give a watch its initial state, but a store can.
+    let is_watch = read.request.info.verb == Verb::Watch;
+    if planned == Err(Bypass::Unproven) && is_watch && description.fails_watch_list {
+        lookup.insist();
+        return lookup.plan();
+    }
+    planned
+}
+
+/// Whether the caller is allowed only namespace by namespace. A denial is left to the apiserver,
+/// which words and audits it.
+async fn authorize(read: &Read<'_>, parsed: &Parsed<'_>) -> Result<bool, Miss> {
+    let name = parsed.authorized_name(read)?;
+    match read.is_allowed_in("", name).await {
+        Ok(true) => return Ok(false),
+        Ok(false) => {}
+        Err(error @ ApiError::Upstream(UpstreamError::Unreachable(_))) => return Err(error.into()),
+        Err(_) => return Err(Bypass::Unauthorized.into()),
+    }
+    let chosen = read.chosen_namespaces().ok_or(Bypass::Unauthorized)?;
+    Box::pin(read.require_in_each(chosen, name)).await?;
+    Ok(true)
+}
+
 /// The rest of a watch that the apiserver has authorized and begun.
-pub(super) async fn take_over(
-    read: &Read<'_>,
-    cached: Arc<CachedResource>,
-    has_sent: bool,
-) -> Result<Response<Body>, Miss> {
+pub(super) async fn take_over(read: &Read<'_>, has_sent: bool) -> Result<Response<Body>, Miss> {
     let mut parsed = parse(read)?;
-    parsed.check_fit(read, &cached)?;
     let timeout = &mut parsed.options.timeout;
     *timeout = timeout.map(|it| it.saturating_sub(read.arrived.elapsed()));
-    let cached_read = CachedRead {
+    let mut lookup = parsed.lookup(read);
+    lookup.insist();
+    let served = lookup.answer(MAX_WAIT).await?;
+    parsed.check_fit(read, &served.description)?;
+    let mut cached_read = CachedRead {
         read,
-        has_waited: false,
-        cached: store::store(read, &parsed, Some(cached)).await?,
-        parsed,
+        parsed: &parsed,
+        served,
         is_per_namespace: false,
         has_sent,
     };
-    (cached_read.answer(Freshness::Undecided, &mut Source::Hit)).await
+    cached_read.answer().await
 }
 
 impl CachedRead<'_> {
-    async fn answer(
-        &self,
-        freshness: Freshness,
-        source: &mut Source,
-    ) -> Result<Response<Body>, Miss> {
-        match self.prove_fresh(freshness, source).await {
+    async fn answer(&mut self) -> Result<Response<Body>, Miss> {
+        if !self.parsed.selector.computed.is_empty() {
+            Box::pin(self.index()).await?;
+        }
+        match self.state().await {
             Ok(state) => {
                 let page = self.select(&state).await;
                 let charge = self.charge_for(&state, &page).await?;
@@ -124,7 +151,7 @@ impl CachedRead<'_> {
 
     /// Reserves room for sending a page that takes more than a few chunks, and says what its
     /// objects keep alive while the client reads.
-    async fn charge_for(&self, state: &State, page: &Page) -> Result<Option<Charge>, NoRoom> {
+    async fn charge_for(&self, state: &ReplyState, page: &Page) -> Result<Option<Charge>, NoRoom> {
         let (request, count) = (self.read.request, page.objects.len());
         let mean = state.snapshot.bytes() / state.snapshot.len().max(1);
         if count * mean <= 4 * body::CHUNK {
@@ -134,14 +161,14 @@ impl CachedRead<'_> {
         charge
             .grow(page.objects.capacity() * size_of::<usize>())
             .await?;
-        request.keeps_objects(self.cached.store.replaced_since_now(count * mean));
+        request.keeps_objects(self.served.store.replaced_since_now(count * mean));
         // A watch gives the page up once it has sent it.
         Ok((request.info.verb != Verb::Watch).then_some(charge))
     }
 
-    fn render(&self, state: State, page: Page) -> Result<Response<Body>, Miss> {
+    fn render(&self, state: ReplyState, page: Page) -> Result<Response<Body>, Miss> {
         let is_reproducible = |object: &Arc<_>| Cells::of(object).are_reproducible();
-        if self.cached.table.is_some() && !page.objects.iter().all(is_reproducible) {
+        if self.parsed.form == Form::Table && !page.objects.iter().all(is_reproducible) {
             return Err(Bypass::Table.into());
         }
         let mut response = match self.read.request.info.verb {
@@ -149,30 +176,34 @@ impl CachedRead<'_> {
             Verb::Watch => (self.watch(state, page)).or_else(|miss| self.refuse_watch(miss))?,
             _ => self.list(state, page)?,
         };
-        for warning in &self.cached.warnings {
+        for warning in &self.served.description.warnings {
             response.headers_mut().append(WARNING, warning.clone());
         }
         Ok(response)
     }
 
-    fn get(&self, state: &State, page: &Page) -> Result<Response<Body>, Miss> {
+    fn get(&self, state: &ReplyState, page: &Page) -> Result<Response<Body>, Miss> {
         let request = self.read.request;
         let object = page.objects.first();
         let object =
             object.ok_or_else(|| Status::not_found(request.resource(), &request.info.name))?;
         let body = body::full(self.encoder().object(object, &state.namespaces)?);
-        Ok(body::ok(self.cached.key.encoding.media_type(), body))
+        Ok(body::ok(self.parsed.key.encoding.media_type(), body))
     }
 
     fn encoder(&self) -> Encoder {
-        let Output {
-            cuts_to_metadata,
-            drops_managed_fields,
-            row_object,
-        } = self.parsed.output;
-        let renderer = Renderer::new(&self.read.plan, cuts_to_metadata, drops_managed_fields);
-        let shape = &self.cached.shape;
-        match &self.cached.table {
+        let (request, description) = (self.read.request, &self.served.description);
+        let (form, row_object) = (self.parsed.form, self.parsed.row_object);
+        // A store's objects can get a wider form while a watch lasts.
+        let may_be_wider = self.served.widest > Form::Metadata || request.info.verb == Verb::Watch;
+        let renderer = Renderer::new(
+            request.resource(),
+            &self.read.plan,
+            self.parsed.shows_metadata && may_be_wider,
+            self.parsed.drops_managed_fields,
+        );
+        let shape = &description.shape;
+        match description.table.as_ref().filter(|_| form == Form::Table) {
             Some(table) => Encoder::rows(renderer, shape, table, row_object != RowObject::None),
             None => Encoder::objects(renderer, shape),
         }

@@ -1,30 +1,33 @@
 //! Reading a request as one that a store could answer, and checking that a store is sure to answer
 //! it as the apiserver would.
 
-use std::time::Duration;
-
-use http::header::CACHE_CONTROL;
 use kubeveil_cache::selector::{NAME_FIELD, NAMESPACE_FIELD, Selector, Term};
 use kubeveil_cache::wire::Encoding;
 
-use super::Output;
-use crate::cacher::{CachedResource, Form, Selection, StoreKey};
 use crate::handlers::read::Read;
 use crate::handlers::read::options::{Options, Version, VersionAndPaging};
 use crate::render::RowObject;
-use crate::request::{Format, Verb, View};
+use crate::request::{Format, Offer, Verb, View};
+use crate::resource::{Description, Forwarded, Lookup, Need, PAGE};
 use crate::telemetry::cache_status::Bypass;
+use crate::upstream::{Collection, Form};
 
 /// A read in a form that a store could answer.
 pub struct Parsed<'a> {
     pub selector: Selector,
     pub paging: &'a VersionAndPaging,
     pub options: Options,
-    pub key: StoreKey,
-    pub(super) output: Output,
+    pub key: Collection,
+    /// The least that the store must have of each object.
+    pub form: Form,
+    /// Whether the reply has only the metadata of its objects.
+    pub(super) shows_metadata: bool,
+    pub(super) drops_managed_fields: bool,
+    /// What the rows carry, if it is a Table.
+    pub(super) row_object: RowObject,
 }
 
-pub(super) fn require(holds: bool, otherwise: Bypass) -> Result<(), Bypass> {
+fn require(holds: bool, otherwise: Bypass) -> Result<(), Bypass> {
     holds.then_some(()).ok_or(otherwise)
 }
 
@@ -36,54 +39,48 @@ pub(in crate::handlers::read) fn parse<'a>(read: &'a Read<'_>) -> Result<Parsed<
     require(request.rules.may_cache(request.resource()), Bypass::Never)?;
     let mut options = Options::parse(info, &request.query)?;
     let paging = read.paging.as_ref().ok_or(Bypass::Parameter)?;
-    let (key, output) = store_for(read, &options.fields)?;
-    let selector = (read.plan).selector(&info.namespace, std::mem::take(&mut options.fields));
+    let (offer, form) = negotiate(read, &options.fields)?;
+    let row_object = match form {
+        Form::Table => RowObject::of(&request.query).ok_or(Bypass::Parameter)?,
+        _ => RowObject::Metadata,
+    };
+    require(!request.caller.is_anonymous(), Bypass::Unauthorized)?;
     Ok(Parsed {
-        selector,
+        selector: (read.plan).selector(&info.namespace, std::mem::take(&mut options.fields)),
         paging,
         options,
-        key,
-        output,
+        key: Collection {
+            encoding: offer.format.encoding(),
+            ..Collection::json(info.resource.clone())
+        },
+        form,
+        shows_metadata: offer.view != View::Whole && row_object != RowObject::Whole,
+        drops_managed_fields: offer.drops_managed_fields,
+        row_object,
     })
 }
 
-/// The store for the first media type that the apiserver could serve too.
-fn store_for(read: &Read<'_>, fields: &[Term]) -> Result<(StoreKey, Output), Bypass> {
+/// The first media type that the apiserver could serve too, and the form that it takes.
+fn negotiate(read: &Read<'_>, fields: &[Term]) -> Result<(Offer, Form), Bypass> {
     let (info, plan) = (&read.request.info, &read.plan);
     let is_identity = |term: &Term| term.key == NAME_FIELD || term.key == NAMESPACE_FIELD;
     let needs_whole = plan.needs_whole_object() || !fields.iter().all(is_identity);
     let metadata_view = View::of(true, info.verb == Verb::List);
     for offer in read.request.accept.certain() {
-        let row_object = RowObject::of(&read.request.query);
-        let (form, cuts_to_metadata) = match offer.view {
+        let form = match offer.view {
             _ if offer.format == Format::Yaml || offer.is_pretty => break,
             View::Table if offer.format != Format::Json => break,
             View::Table if offer.is_beta => return Err(Bypass::Table),
-            View::Table => (
-                Form::Table,
-                row_object.ok_or(Bypass::Parameter)? != RowObject::Whole,
-            ),
-            View::Whole => (Form::Whole, false),
+            View::Table => Form::Table,
+            View::Whole => Form::Whole,
             view if view != metadata_view || offer.is_beta => break,
-            _ => (Form::of(!needs_whole), needs_whole),
+            _ => Form::of(!needs_whole),
         };
         let encoding = offer.format.encoding();
         let exists =
             encoding == Encoding::Json || form == Form::Metadata || info.resource.is_built_in();
         if exists && plan.works_in(encoding) {
-            let output = Output {
-                cuts_to_metadata,
-                drops_managed_fields: offer.drops_managed_fields,
-                row_object: row_object.unwrap_or(RowObject::Metadata),
-            };
-            return Ok((
-                StoreKey {
-                    encoding,
-                    form,
-                    ..StoreKey::json(info.resource.clone())
-                },
-                output,
-            ));
+            return Ok((offer, form));
         }
     }
     Err(Bypass::MediaType)
@@ -107,50 +104,52 @@ impl Parsed<'_> {
         Ok(name)
     }
 
-    /// What the apiserver would have to select for it.
-    pub(super) fn selection(&self, read: &Read<'_>) -> Selection {
-        let info = &read.request.info;
-        if read.plan.has_derived_terms() || !info.name.is_empty() {
-            return Selection::of(&info.namespace, &info.name);
-        }
-        let (mut selection, (labels, fields)) =
-            (Selection::of(&info.namespace, ""), read.selectors());
-        (selection.scope.labels, selection.scope.fields) = (labels, fields.into_owned());
-        selection.selector = self.selector.clone();
-        selection
-    }
-
-    /// Zero if it must be linearizable.
-    pub(super) fn max_staleness(&self, read: &Read<'_>) -> Duration {
-        let request = read.request;
-        let allowed = *request.rules.config().cache.max_staleness;
-        let wants_proof = || {
-            let values = request.head.headers.get_all(CACHE_CONTROL).iter();
-            let mut directives = values.flat_map(|it| it.to_str().unwrap_or("").split(','));
-            directives.any(|it| it.trim().eq_ignore_ascii_case("no-cache"))
+    pub(in crate::handlers::read) fn lookup<'a>(&self, read: &'a Read<'_>) -> Lookup<'a> {
+        let (request, info) = (read.request, &read.request.info);
+        let need = match self.paging.version {
+            Version::Exactly(version) if info.verb == Verb::Watch => Need::ChangesAfter(version),
+            Version::Exactly(version) => Need::Exactly(version),
+            Version::AtLeast(version) => Need::AtLeast(version),
+            Version::Fresh => Need::Fresh {
+                max_staleness: read.max_staleness(request.resource()),
+                object: (info.verb == Verb::Get).then_some((&info.namespace, &info.name)),
+            },
         };
-        match allowed.is_zero()
-            || !self.key.may_be_bounded()
-            || self.paging.version != Version::Fresh
-            || wants_proof()
-            || (request.upstream.marks).is_in_doubt(&request.caller.credentials, request.resource())
-        {
-            true => Duration::ZERO,
-            false => allowed,
+        let (store, forwarded) = ((self.key.clone(), self.form), self.forwarded(read));
+        Lookup::new(read.registry(), store, &info.namespace, need, forwarded)
+            .by(request.caller.identity)
+    }
+
+    fn forwarded(&self, read: &Read<'_>) -> Forwarded {
+        let (info, plan, paging) = (&read.request.info, &read.plan, self.paging);
+        let is_watch = info.verb == Verb::Watch;
+        // A client that asks for pages this large is taken to read them all.
+        let reads_all = info.namespace.is_empty()
+            && ["labelSelector", "fieldSelector"]
+                .iter()
+                .all(|it| read.request.query.text(it).is_empty())
+            && paging.limit.is_none_or(|it| it >= PAGE)
+            && !matches!(paging.version, Version::Exactly(_));
+        match info.verb {
+            Verb::Get => Forwarded::Object,
+            // A forwarded watch cannot tell which relabels concern it.
+            _ if is_watch && plan.overlay().reads_namespaces() => Forwarded::Unfiltered,
+            _ if plan.has_derived_terms() => match is_watch || info.namespace.is_empty() {
+                true => Forwarded::Unfiltered,
+                false => Forwarded::UnfilteredNamespace,
+            },
+            _ if reads_all && info.name.is_empty() => Forwarded::Everything,
+            _ => Forwarded::Selection,
         }
     }
 
-    /// False for a get whose every proof costs as much as forwarding it. That starts no fill.
-    pub(in crate::handlers::read) fn can_hit_alone(&self, read: &Read<'_>) -> bool {
-        let is_fresh_get =
-            read.request.info.verb == Verb::Get && self.paging.version == Version::Fresh;
-        !is_fresh_get || read.cacher().has_etcd() || !self.max_staleness(read).is_zero()
-    }
-
-    pub(super) fn check_fit(&self, read: &Read<'_>, cached: &CachedResource) -> Result<(), Bypass> {
-        let (info, description) = (&read.request.info, &cached.description);
-        require(cached.rules == *read.plan.rules(), Bypass::Filling)?;
-        require(!cached.is_stale(), Bypass::FeedDown)?;
+    pub(super) fn check_fit(
+        &self,
+        read: &Read<'_>,
+        description: &Description,
+    ) -> Result<(), Bypass> {
+        let info = &read.request.info;
+        require(description.rules == *read.plan.rules(), Bypass::Filling)?;
         let fits_scope = match description.is_namespaced {
             true => !info.namespace.is_empty() || info.name.is_empty(),
             false => info.namespace.is_empty(),
@@ -165,7 +164,8 @@ impl Parsed<'_> {
         let is_supported = !self.options.is_watch_list || description.has_watch_list;
         require(is_supported, Bypass::Parameter)?;
         // A bookmark is a row too, which only the apiserver can show.
-        let lacks_bookmark = (cached.table.as_ref()).is_some_and(|it| it.bookmark.is_none());
+        let lacks_bookmark =
+            self.form == Form::Table && (description.table.iter()).any(|it| it.bookmark.is_none());
         require(
             !(lacks_bookmark && self.options.wants_bookmarks),
             Bypass::Table,

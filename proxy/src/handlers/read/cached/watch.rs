@@ -9,7 +9,7 @@ use kubeveil_filters::Status;
 use kubeveil_filters::initializers::UNINITIALIZED;
 
 use super::watch_stream::{Origin, Start, WatchStream};
-use super::{CachedRead, State};
+use super::{CachedRead, Parsed, ReplyState};
 use crate::body::{self, Body};
 use crate::handlers::read::Miss;
 use crate::request::Verb;
@@ -18,6 +18,13 @@ use crate::telemetry::cache_status::Bypass;
 use crate::handlers::read::options::Version;
 use crate::render::failed_watch;
 
+/// For a watch of several namespaces from before the history. The apiserver may remember more, but
+/// has no one watch for them.
+pub(super) fn expired(parsed: &Parsed<'_>) -> Response<Body> {
+    let status = Status::expired("too old resource version");
+    failed_watch(parsed.key.encoding, &status)
+}
+
 impl CachedRead<'_> {
     /// The apiserver tells a watch that its version is too old by an event, not by an HTTP status.
     pub(super) fn refuse_watch(&self, miss: Miss) -> Result<Response<Body>, Miss> {
@@ -25,7 +32,7 @@ impl CachedRead<'_> {
             Miss::Refuse(error)
                 if self.read.request.info.verb == Verb::Watch && error.status().code == 410 =>
             {
-                Ok(failed_watch(self.cached.key.encoding, &error.status()))
+                Ok(failed_watch(self.parsed.key.encoding, &error.status()))
             }
             miss => Err(miss),
         }
@@ -41,9 +48,9 @@ impl CachedRead<'_> {
         }
     }
 
-    pub(super) fn watch(&self, state: State, page: Page) -> Result<Response<Body>, Miss> {
+    pub(super) fn watch(&self, state: ReplyState, page: Page) -> Result<Response<Body>, Miss> {
         let version = state.snapshot.version();
-        let store = (self.cached.store_from(version)).unwrap_or_else(|| self.cached.store.clone());
+        let store = &self.served.store;
         if !store.has_room_for(&self.parsed.selector) {
             return Err(Bypass::Selector.into());
         }
@@ -51,14 +58,9 @@ impl CachedRead<'_> {
             .then_some(UNINITIALIZED);
         let watcher = store.watch_hiding(self.parsed.selector.clone(), version, hiding);
         let watcher = watcher.map_err(|it| self.too_old(version, it.oldest))?;
-        // Its client may have seen an object that comes and goes before the feed is back.
-        if version > self.cached.store.position()
-            && !self.cached.is_live()
-            && !self.is_per_namespace
-        {
-            return Err(Bypass::FeedDown.into());
+        if version <= store.position() || version == self.served.state.version() {
+            watcher.mark_in_step();
         }
-        self.cached.note_watch(version);
         let (initial, mean) = (
             page.objects.len(),
             state.snapshot.bytes() / state.snapshot.len().max(1),
@@ -80,12 +82,10 @@ impl CachedRead<'_> {
         self.read
             .request
             .keeps_objects(move || backlog() + of_initial());
-        let past = (!Arc::ptr_eq(&store, &self.cached.store)).then_some(store);
-        let origin = (past.is_some() || state.namespace_watch.is_some()).then(|| Origin {
-            cached: self.cached.clone(),
+        let origin = state.namespace_watch.is_some().then(|| Origin {
+            key: self.served.entry.key.clone(),
+            store: store.clone(),
             selector: self.parsed.selector.clone(),
-            hiding,
-            past,
         });
         let mut encoder = self.encoder();
         if self.has_sent {
@@ -93,7 +93,7 @@ impl CachedRead<'_> {
         }
 
         // An apiserver that has WatchList closes the initial state of a plain watch too.
-        let closes = self.parsed.options.wants_bookmarks && self.cached.description.has_watch_list;
+        let closes = self.parsed.options.wants_bookmarks && self.served.description.has_watch_list;
         let start = Start {
             resource: self.read.request.resource().into(),
             version,
@@ -102,7 +102,7 @@ impl CachedRead<'_> {
             initial: page.objects,
             origin: origin.map(Box::new),
         };
-        let (handler, encoding) = (self.read.handler, self.cached.key.encoding);
+        let (handler, encoding) = (self.read.handler, self.parsed.key.encoding);
         let stream = WatchStream::new(
             handler,
             &self.parsed.options,

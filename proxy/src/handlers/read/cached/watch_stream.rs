@@ -13,11 +13,12 @@ use tokio::time::{Instant, Sleep, sleep, sleep_until};
 use tokio_util::sync::WaitForCancellationFutureOwned;
 
 use crate::body::{self, Body, CHUNK};
-use crate::cacher::{CachedResource, NamespaceWatch, Namespaces, NamespacesError};
 use crate::handlers::ReadHandler;
 use crate::handlers::error::{ApiError, Result};
 use crate::memory::Charge;
+use crate::namespaces::{NamespaceWatch, Namespaces, NamespacesError};
 use crate::request::ShardSelector;
+use crate::upstream::Collection;
 
 use crate::handlers::read::options::Options;
 use crate::handlers::read::rules_changed;
@@ -48,11 +49,9 @@ pub(super) struct Start {
 
 /// What a watch selects from where.
 pub(super) struct Origin {
-    pub cached: Arc<CachedResource>,
+    pub key: Collection,
+    pub store: Arc<Store>,
     pub selector: Selector,
-    pub hiding: Option<&'static str>,
-    /// The store that it catches up on, if it began before the history of `cached`.
-    pub past: Option<Arc<Store>>,
 }
 
 pub(super) struct WatchStream {
@@ -181,11 +180,7 @@ impl WatchStream {
                     self.handler.metrics.slow_watchers.inc();
                     return Ok(false);
                 }
-                Wake::Event(Err(Ending::Retired)) => {
-                    if !self.leave_past() {
-                        return Ok(false);
-                    }
-                }
+                Wake::Event(Err(Ending::Retired)) => return Ok(false),
                 Wake::Event(Err(Ending::Expired)) => {
                     let shutdown = &self.handler.shutdown;
                     let delay = shutdown.spread(Duration::from_millis(5), MAX_EXPIRY_SPREAD);
@@ -229,26 +224,16 @@ impl WatchStream {
         Ok(true)
     }
 
-    /// Moves from the store that it has caught up on to the current one, if it was on such a one.
-    fn leave_past(&mut self) -> bool {
-        let moved = self.origin.as_mut().and_then(|origin| {
-            // Otherwise its version lies between two lists, and only the apiserver can go on from it.
-            let past = origin.past.take().filter(|it| it.remembers(self.sent))?;
-            let version = past.position().max(self.sent);
-            let store = &origin.cached.store;
-            store
-                .watch_hiding(origin.selector.clone(), version, origin.hiding)
-                .ok()
-        });
-        moved.map(|watcher| self.watcher = watcher).is_some()
-    }
-
     /// Fails if a relabel concerns an object that the client has at `version`.
     async fn check_relabels(&mut self, version: u64) -> Result<()> {
         if let (Some(watch), Some(origin)) = (&mut self.namespace_watch, &self.origin)
             && watch.has_relabels()
         {
-            let state = self.handler.cacher.state_at(&origin.cached, version).await;
+            let state = self
+                .handler
+                .registry
+                .state_at((&origin.key, &origin.store), version)
+                .await;
             watch.check(state.as_deref().map(|it| (it, &origin.selector)))?;
         }
         Ok(())

@@ -11,10 +11,10 @@ use http::header::CONTENT_LENGTH;
 use kubeveil_cache::wire::{Encoding, List, proto};
 
 use crate::body::{self, Body, CHUNK};
-use crate::cacher::Namespaces;
 use crate::handlers::error::{ApiError, Result};
 use crate::handlers::read::Read;
 use crate::memory::Charge;
+use crate::namespaces::Namespaces;
 use crate::render::Filter;
 use crate::upstream::Items;
 

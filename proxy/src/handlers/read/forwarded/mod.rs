@@ -19,7 +19,6 @@ pub use too_large::TooLarge;
 use super::Read;
 use super::options::{Version, VersionAndPaging};
 use crate::body::{self, Body};
-use crate::cacher::Namespaces;
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
 use crate::render::Filter;
@@ -69,8 +68,8 @@ async fn answer(read: &Read<'_>, body: Body) -> Result<Response<Body>> {
     if request.is_upgrade() || !(plan.derives() || shows_initializers || asks_for_less) {
         return untouched::serve(read, &query, body).await;
     }
-    let filter = Filter::new(plan, request.negotiate(plan)?);
-    let refusals = Filter::new(plan, filter.negotiated().clone());
+    let filter = Filter::new(request.resource(), plan, request.negotiate(plan)?);
+    let refusals = Filter::new(request.resource(), plan, filter.negotiated().clone());
     let filtered = match request.info.verb {
         Verb::Watch => return watch::serve(read, filter, &query).await,
         Verb::Get => get(read, &filter).await,
@@ -93,8 +92,7 @@ async fn get(read: &Read<'_>, filter: &Filter) -> Result<Response<Body>> {
         .fetch(request.negotiated(filter.negotiated(), &request.query))
         .await?
         .success()?;
-    let is_fresh = read.version() != Some(Version::AtLeast(0));
-    let namespaces = Namespaces::one(read.cacher(), &read.plan, &request.info.namespace, is_fresh);
+    let namespaces = read.namespace(&request.info.namespace);
     Ok(filter.object(&reply, &namespaces.await?)?)
 }
 
@@ -144,7 +142,7 @@ async fn list(read: &Read<'_>, filter: Filter, query: Query) -> Result<Response<
     match (attempt(filter).await, in_json) {
         // It might never fit, and JSON needs no room.
         (Err(ApiError::Upstream(UpstreamError::NoRoom(_))), Some(in_json)) => {
-            attempt(Filter::new(&read.plan, in_json)).await
+            attempt(Filter::new(read.request.resource(), &read.plan, in_json)).await
         }
         (listed, _) => listed,
     }

@@ -15,13 +15,14 @@ use kubeveil_filters::Status;
 
 use super::VERSION_AND_PAGING;
 use crate::body::{self, Body};
-use crate::cacher::{Form, NamespaceWatch, Namespaces, NamespacesError, Seen, StoreKey};
 use crate::handlers::error::{ApiError, Result};
 use crate::handlers::read::options::Version;
 use crate::handlers::read::{Read, rules_changed};
 use crate::memory::{self, Charge};
+use crate::namespaces::{NamespaceWatch, Namespaces, NamespacesError, Seen};
 use crate::render::{Filter, Single, error_event, failed_watch};
 use crate::request::{Query, name_selector};
+use crate::upstream::{Collection, Form};
 use crate::upstream::{Events, Items, UpstreamError, encoding_of};
 
 /// An object that leaves the selector is sent as it last matched, while all such forms take less
@@ -196,16 +197,19 @@ impl Stream {
         let namespaces = self.namespaces();
         let (request, plan, encoding) = (read.request, &read.plan, self.events.encoding);
         let (resource, namespace) = (&request.info.resource, &request.info.namespace);
-        let key = StoreKey {
+        let form = Form::of(self.filter.negotiated().is_metadata_only);
+        let mut key = Collection {
             encoding,
-            form: Form::of(self.filter.negotiated().is_metadata_only),
-            ..StoreKey::json(resource.clone())
+            ..Collection::json(resource.clone())
         };
-        let cached = read
-            .cacher()
-            .serving(&key)
-            .filter(|it| it.rules == *plan.rules());
-        let from_store = cached.and_then(|cached| cached.store.snapshot_at(version));
+        let view = read.registry().entry(&key).map(|it| it.view());
+        // The objects are kept to be sent, so they must have the very form that the client watches.
+        let serving = view.as_ref().and_then(|it| it.serving(form)).filter(|it| {
+            it.description.rules == *plan.rules()
+                && version >= it.history.complete_since[form as usize]
+                && it.history.widest.min(Form::Whole) == form
+        });
+        let from_store = serving.and_then(|it| it.store.snapshot_at(version));
         if let Some(snapshot) = from_store {
             let selected = snapshot.select(&plan.selector(namespace, Vec::new()), None, None);
             return (selected.objects.into_iter())
@@ -218,7 +222,8 @@ impl Stream {
         if !request.info.name.is_empty() {
             query = query.with_field_term(&name_selector(&request.info.name));
         }
-        let outgoing = key.request(namespace, &query);
+        key.namespace.clone_from(namespace);
+        let outgoing = key.request(form, &query);
         let mut response = request.open(outgoing.clone()).await?;
         // The apiserver has just allowed the watch, which shows as much as this list does.
         if response.status() == StatusCode::FORBIDDEN {

@@ -41,7 +41,7 @@ pub(super) async fn admit(write: &mut WriteRequest<'_>) -> Result<FollowUp> {
         Some(list) => list,
         None => {
             new_object::by_rules(
-                &handler.cacher,
+                &handler.registry,
                 &request.rules,
                 resource,
                 &request.info.namespace,

@@ -1,0 +1,217 @@
+//! Discovery, OpenAPI and `/version`, from the cache.
+//!
+//! A request costs the apiserver at most one of its own. Where the caller is not yet known to be
+//! allowed, a conditional request as the caller both authorizes them and confirms the copy.
+
+mod cache;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use http::header::{ACCEPT, CONTENT_TYPE, ETAG, IF_NONE_MATCH, USER_AGENT};
+use http::request::Parts;
+use http::{HeaderMap, Method, Response, StatusCode};
+
+use super::audit::AUDIT_ID;
+use super::error::{ApiError, Result};
+use super::{ReadHandler, forward};
+use crate::auth::{Attributes, Authorizer, Caller};
+use crate::body::{self, Body};
+use crate::gzip::{is_large, mark_gzipped};
+use crate::request::{Query, Resource};
+use crate::telemetry::cache_status::{Bypass, Source};
+use crate::upstream::Upstream;
+pub use cache::DiscoveryCache;
+use cache::{DiscoveryDocument, DiscoveryKey, Fetched};
+
+/// Conditions and ranges that are left to the apiserver.
+const UNUSUAL: [&str; 4] = ["if-match", "if-unmodified-since", "range", "upgrade"];
+
+/// A request for one of these documents.
+pub struct DiscoveryRequest<'a> {
+    head: &'a Parts,
+    query: &'a Query,
+    /// The group and version that it is about, if it is about one.
+    about: Option<Resource>,
+    /// Whether a CRD must show in it as soon as that is established. OpenAPI lags anyway.
+    needs_proof: bool,
+}
+
+impl<'a> DiscoveryRequest<'a> {
+    pub fn parse(head: &'a Parts, query: &'a Query) -> Option<Self> {
+        let path = head.uri.path().strip_prefix('/')?;
+        let segments: Vec<_> = path.strip_suffix('/').unwrap_or(path).split('/').collect();
+        let is_plain = |it: &&str| !it.contains('%') && !matches!(*it, "" | "." | "..");
+        let about = |group, version| Some(Resource::new(group, version, ""));
+        let (about, needs_proof) = match segments[..] {
+            _ if head.method != Method::GET || !segments.iter().all(is_plain) => return None,
+            ["version" | "api"] | ["openapi", "v2" | "v3"] => (None, false),
+            ["api", version] | ["openapi", "v3", "api", version] => (about("", version), false),
+            ["apis"] | ["apis", _] => (None, true),
+            ["apis", group, version] => {
+                (about(group, version), !about(group, version)?.is_built_in())
+            }
+            ["openapi", "v3", "apis", group, version] => (about(group, version), false),
+            _ => return None,
+        };
+        Some(Self {
+            head,
+            query,
+            about,
+            needs_proof,
+        })
+    }
+
+    fn key(&self, handler: &ReadHandler, caller: &Caller) -> Result<DiscoveryKey, Bypass> {
+        let require = |holds: bool, otherwise| holds.then_some(()).ok_or(otherwise);
+        let (headers, path) = (&self.head.headers, self.head.uri.path());
+        require(handler.rules.get().may_cache("*"), Bypass::Never)?;
+        require(!caller.is_anonymous(), Bypass::Unauthorized)?;
+        let tags = headers
+            .get_all(IF_NONE_MATCH)
+            .iter()
+            .map(|it| it.as_bytes());
+        let is_one_tag = |(position, tag): (usize, &[u8])| {
+            position == 0 && tag.starts_with(b"\"") && !tag.contains(&b',')
+        };
+        let is_usual = tags.enumerate().all(is_one_tag)
+            && !UNUSUAL.iter().any(|it| headers.contains_key(*it))
+            && self.query.has_only(&["timeout", "hash"])
+            && (self.query.get("timeout").is_none() || self.query.timeout().is_some());
+        require(is_usual, Bypass::Parameter)?;
+        let is_local = (self.about.as_ref()).is_none_or(|it| handler.registry.is_local(it));
+        require(is_local, Bypass::Uncacheable)?;
+        let accept = headers.get(ACCEPT).cloned();
+        let is_aggregated = (accept.as_ref()).is_some_and(|it| {
+            it.to_str()
+                .is_ok_and(|it| it.contains("as=APIGroupDiscoveryList"))
+        });
+        let names_address = path.trim_end_matches('/') == "/api" && !is_aggregated;
+        Ok(DiscoveryKey {
+            target: self.query.without(&["timeout"]).on(path),
+            accept,
+            forwarded_for: headers
+                .get("x-forwarded-for")
+                .filter(|_| names_address)
+                .cloned(),
+        })
+    }
+
+    /// Answers it, and says in `source` where from, also when it fails.
+    pub async fn serve(
+        &self,
+        (handler, authorizer, upstream): (&ReadHandler, &Authorizer, &Upstream),
+        caller: &Caller,
+        gzips: bool,
+        source: &mut Source,
+    ) -> Result<Response<Body>> {
+        let (documents, key) = (&handler.documents, self.key(handler, caller));
+        let kept = match &key {
+            Ok(key) => documents.document(key).await,
+            Err(_) => None,
+        };
+        let is_too_large = kept.as_ref().is_some_and(|it| it.is_too_large);
+        let key = match key {
+            Ok(key) if !is_too_large => key,
+            unusable => {
+                *source = Source::Forwarded(unusable.err().unwrap_or(Bypass::MaxMemory));
+                return forward(upstream, caller, self.head, None, body::full("")).await;
+            }
+        };
+        *source = Source::Forwarded(if kept.is_some() {
+            Bypass::Unproven
+        } else {
+            Bypass::Filling
+        });
+        let path = self.head.uri.path();
+        let attributes = Attributes {
+            verb: "get",
+            path,
+            ..Attributes::default()
+        };
+        // The audit log here has no such events, so with one the apiserver must see each request.
+        let answer = match kept.as_ref().filter(|_| handler.audit.is_none()) {
+            Some(kept) => {
+                self.reuse((documents, authorizer), (caller, &attributes), &key, kept)
+                    .await?
+            }
+            None => None,
+        };
+        let fetched = match answer {
+            Some(answer) => answer,
+            None => {
+                let sent = Instant::now();
+                let fetched = documents
+                    .fetch_document(&key, kept, &caller.credentials, self.audited_headers())
+                    .await?;
+                authorizer.record_allowed(caller, &attributes, sent).await;
+                fetched
+            }
+        };
+        if fetched.is_unchanged {
+            *source = Source::Hit;
+        }
+        let mut response = self.respond(fetched.document, gzips).await;
+        response.headers_mut().extend(fetched.own_headers);
+        Ok(response)
+    }
+
+    /// The copy that is `kept`, or its successor. `None` if the caller must ask the apiserver.
+    async fn reuse(
+        &self,
+        (documents, authorizer): (&Arc<DiscoveryCache>, &Authorizer),
+        (caller, attributes): (&Caller, &Attributes<'_>),
+        key: &DiscoveryKey,
+        kept: &Arc<DiscoveryDocument>,
+    ) -> Result<Option<Fetched>> {
+        let is_allowed = authorizer.has_allowed(caller, attributes).await;
+        // Without an ETag, a review costs the apiserver less than sending it again.
+        let tries_cache = is_allowed || !kept.headers.contains_key(ETAG);
+        if tries_cache && documents.is_current(kept, self.needs_proof).await {
+            let is_allowed =
+                is_allowed || matches!(authorizer.allows_read(caller, attributes).await, Ok(true));
+            return Ok(is_allowed.then(|| Fetched {
+                document: kept.clone(),
+                is_unchanged: true,
+                own_headers: HeaderMap::new(),
+            }));
+        }
+        if !is_allowed {
+            return Ok(None);
+        }
+        match documents.revalidate(key, kept).await {
+            // An apiserver in trouble must not be asked twice. Its reply was the proxy's.
+            Some(Err(error)) if error.code().is_none_or(|it| it == 429 || it >= 500) => {
+                Err(ApiError::from(error).status().into())
+            }
+            fetched => Ok(fetched.and_then(Result::ok)),
+        }
+    }
+
+    /// The request's headers that the apiserver's audit log records.
+    fn audited_headers(&self) -> HeaderMap {
+        let audited = [USER_AGENT.as_str(), AUDIT_ID, "x-forwarded-for"];
+        (self.head.headers.iter())
+            .filter(|(name, _)| audited.contains(&name.as_str()))
+            .map(|(name, value)| (name.clone(), value.clone()))
+            .collect()
+    }
+
+    async fn respond(&self, document: Arc<DiscoveryDocument>, gzips: bool) -> Response<Body> {
+        let mut response = Response::new(body::full(document.body.clone()));
+        *response.headers_mut() = document.headers.clone();
+        let tag = document.headers.get(ETAG);
+        if tag.is_some() && tag == self.head.headers.get(IF_NONE_MATCH) {
+            response.headers_mut().remove(CONTENT_TYPE);
+            *response.status_mut() = StatusCode::NOT_MODIFIED;
+            return response.map(|_| body::full(""));
+        }
+        if gzips
+            && is_large(document.body.len())
+            && let Ok(gzipped) = tokio::task::spawn_blocking(move || document.gzipped()).await
+        {
+            return mark_gzipped(response.map(|_| body::full(gzipped)));
+        }
+        response
+    }
+}

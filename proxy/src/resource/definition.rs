@@ -1,0 +1,134 @@
+//! Noticing that what defines a store's objects has changed: the rules, its CRD, its APIService or
+//! the apiserver's version.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kubeveil_cache::Object;
+use kubeveil_cache::selector::{NAME_FIELD, Selector, Term};
+use kubeveil_cache::wire::{FieldPath, Found};
+use tokio::time::{sleep, timeout};
+
+use super::describe::{api_service_name, api_services, definitions, names_service};
+use super::machine::Loss;
+use super::{Description, Registry, StoreEntry, View};
+use crate::request::Resource;
+use crate::upstream::{Collection, Form};
+
+/// The feed of a deleted CRD has this long to deliver the rest, unless the apiserver ends it.
+const LAST_EVENTS: Duration = Duration::from_secs(2);
+
+fn by_name(name: &str) -> Selector {
+    Selector {
+        fields: vec![Term::equals(NAME_FIELD, name)],
+        ..Selector::default()
+    }
+}
+
+impl Registry {
+    pub fn definitions(self: &Arc<Self>) -> Arc<StoreEntry> {
+        self.pin(&Collection::json(definitions()), Form::Metadata)
+    }
+
+    pub fn api_services(self: &Arc<Self>) -> Arc<StoreEntry> {
+        self.pin(&Collection::json(api_services()), Form::Whole)
+    }
+
+    /// As [`is_local`](Self::is_local), but waits up to `time_limit` for the APIServices.
+    pub async fn is_local_within(
+        self: &Arc<Self>,
+        resource: &Resource,
+        time_limit: Duration,
+    ) -> bool {
+        let is_settled = |it: &View| it.serving(Form::Whole).is_some() || it.refusal.is_some();
+        drop(timeout(time_limit, self.api_services().until(is_settled)).await);
+        self.is_local(resource)
+    }
+
+    /// Whether the apiserver itself serves the group and version of `resource`. An aggregated API
+    /// may show each caller something else.
+    pub fn is_local(self: &Arc<Self>, resource: &Resource) -> bool {
+        let view = self.api_services().view();
+        let Some(services) = view.live(Form::Whole) else {
+            return resource.is_built_in();
+        };
+        let service = services.state.get("", &api_service_name(resource));
+        let path = FieldPath::of(["spec", "service"]);
+        service.is_some_and(|it| it.document().read(&path) == Ok(Found::Absent))
+    }
+}
+
+pub(super) async fn until_redefined(registry: &Arc<Registry>, description: &Description) -> Loss {
+    let name = description.key.resource.name();
+    let rules_changed = (registry.rules).when(|rules| *rules.of(name) != description.rules);
+    tokio::select! {
+        rules = rules_changed => match rules.of(name).derives_as(&description.rules) {
+            true => Loss::RulesChanged,
+            false => Loss::LabelsChanged,
+        },
+        () = definition_changed(registry, description) => Loss::DefinitionChanged,
+        () = until_aggregated(registry, description) => Loss::DefinitionChanged,
+        // Another version may give the same stored objects other defaults.
+        () = registry.upstream.version_changed() => Loss::Expired,
+    }
+}
+
+/// Returns when an aggregated API takes over the store's group and version.
+async fn until_aggregated(registry: &Arc<Registry>, description: &Description) {
+    let resource = &description.key.resource;
+    if resource.is_built_in() {
+        return std::future::pending().await;
+    }
+    let (entry, name) = (registry.api_services(), api_service_name(resource));
+    loop {
+        let store = entry.filled().await;
+        let snapshot = store.snapshot();
+        if snapshot
+            .get("", &name)
+            .is_some_and(|it| names_service(it.document().bytes))
+        {
+            return;
+        }
+        if let Ok(watcher) = store.watch(by_name(&name), snapshot.version()) {
+            drop(watcher.next().await);
+        }
+        tokio::task::yield_now().await;
+    }
+}
+
+/// Returns when the store's CRD is changed or deleted; never, if it has none that can be watched.
+async fn definition_changed(registry: &Arc<Registry>, description: &Description) {
+    let Some((uid, generation)) = &description.definition else {
+        return std::future::pending().await;
+    };
+    let name = description.key.resource.name();
+    let paths = ["uid", "generation"].map(|key| FieldPath::of(["metadata", key]));
+    let is_same = |definition: &Object| {
+        let found = definition.document().read_all(&[&paths[0], &paths[1]]);
+        let found = found.unwrap_or_default();
+        found
+            .iter()
+            .filter_map(|it| it.scalar())
+            .eq([uid, generation])
+    };
+    let entry = registry.definitions();
+
+    loop {
+        let store = entry.filled().await;
+        let snapshot = store.snapshot();
+        if snapshot.get("", name).is_some_and(|it| !is_same(it)) {
+            return;
+        }
+        if let Ok(watcher) = store.watch(by_name(name), snapshot.version()) {
+            while let Ok(notice) = watcher.next().await {
+                match &notice.event.after {
+                    Some(definition) if is_same(definition) => {}
+                    Some(_) => return,
+                    // The deletions of its objects came first, but travel on another connection.
+                    None => return sleep(LAST_EVENTS).await,
+                }
+            }
+        }
+        tokio::task::yield_now().await;
+    }
+}

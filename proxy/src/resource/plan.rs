@@ -1,0 +1,291 @@
+//! What a read gets: one pure function of the read, the view of its store and the time.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kubeveil_cache::Snapshot;
+
+use super::machine::{QUIET, Want};
+use super::view::{Health, Method, Serving, View};
+use crate::freshness::COMPARISON_PAGE;
+use crate::telemetry::cache_status::Bypass;
+use crate::upstream::Form;
+use crate::upstream::high_water::{Level, Shortfall};
+
+/// For this long, a store that is not live still answers those who name a version.
+const MAX_TIME_UNWELL: Duration = Duration::from_secs(15);
+/// The event of a write comes a moment after its reply. A read waits this long for it.
+const EVENT_DELAY: Duration = Duration::from_millis(50);
+/// The page that kubectl and informers ask for. A store with no more objects is small.
+pub const PAGE: usize = 500;
+/// A hit may need a review, so a proof that fewer reads share is a request too many.
+const CROWD_FOR_PROOF: usize = 8;
+/// A list that serves all who come later is worth waiting for sooner.
+const CROWD_FOR_LIST: usize = 3;
+/// A probe, a short watch for its bookmark, and the long watch after that.
+const REQUESTS_FOR_BOOKMARK: usize = 3;
+
+/// Which state a read is about.
+#[derive(Clone, Copy, Debug)]
+pub enum Need<'a> {
+    /// `AtLeast(0)` is any state.
+    AtLeast(u64),
+    Exactly(u64),
+    /// That of a watch which resumes.
+    ChangesAfter(u64),
+    /// With every write that finished before the read arrived, less `max_staleness`.
+    Fresh {
+        max_staleness: Duration,
+        /// The namespace and the name of a get.
+        object: Option<(&'a str, &'a str)>,
+    },
+}
+
+/// What the apiserver would have to send if the read were forwarded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Forwarded {
+    Object,
+    Selection,
+    Everything,
+    /// All of a namespace, for a selector that only the proxy can evaluate.
+    UnfilteredNamespace,
+    /// All of the cluster for such a selector, or nothing of use.
+    Unfiltered,
+}
+
+/// The other reads of a store.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Load {
+    /// Those that wait for it or have been forwarded, this one included.
+    pub in_flight: usize,
+    /// Those since its last proof that each came within `max_staleness` of the one before, and this one.
+    pub since_proof: usize,
+    /// Whether there have been enough to open it.
+    pub pays_for_fill: bool,
+    /// Whether other callers have found it missing already, so that a crowd may be coming.
+    pub follows_others: bool,
+}
+
+#[derive(Clone)]
+pub struct Read<'a> {
+    pub form: Form,
+    pub need: Need<'a>,
+    pub forwarded: Forwarded,
+    pub arrived: Instant,
+    /// One that has begun to wait has been reviewed, and goes on waiting when the others are served.
+    pub has_waited: bool,
+    pub has_etcd: bool,
+    pub load: Load,
+    /// What this replica has shown of the resource. Without it, no read is bounded.
+    pub shown: Option<Level>,
+}
+
+pub enum Plan {
+    Serve(Answer),
+    Await(Wait),
+    Forward(Bypass),
+}
+
+pub struct Answer {
+    pub state: Arc<Snapshot>,
+    /// Its proof began before the read did.
+    pub is_bounded: bool,
+    /// A proof to begin now, so that later reads find one.
+    pub renewal: Option<Want>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    Fill,
+    Verification,
+    History(u64),
+    Proof(Want),
+    /// The event of a write, until then.
+    Event(Instant),
+}
+
+impl Wait {
+    /// Why the read is forwarded if it cannot wait so long.
+    pub fn reason(self) -> Bypass {
+        match self {
+            Self::Fill => Bypass::Filling,
+            Self::Verification => Bypass::FeedDown,
+            Self::History(_) => Bypass::History,
+            Self::Proof(_) | Self::Event(_) => Bypass::Unproven,
+        }
+    }
+}
+
+pub fn plan(read: &Read<'_>, view: &View, now: Instant) -> Plan {
+    let Some(serving) = view.serving(read.form) else {
+        return match view.refusal(read.form) {
+            Some(refusal) => Plan::Forward(refusal.reason),
+            None => wait_if(read.waits_for_list(), Wait::Fill),
+        };
+    };
+    let (state, history) = (&serving.state, &serving.history);
+    let is_unwell = (serving.health.unwell_since()).is_some_and(|it| now - it > MAX_TIME_UNWELL);
+    match read.need {
+        Need::Fresh { .. } => fresh(read, serving, now),
+        _ if is_unwell => Plan::Forward(Bypass::FeedDown),
+        Need::Exactly(version) | Need::ChangesAfter(version)
+            if version < history.complete_since[read.form as usize] =>
+        {
+            Plan::Forward(Bypass::History)
+        }
+        Need::ChangesAfter(version) => resume(read, serving, version),
+        Need::AtLeast(version) | Need::Exactly(version) if version <= state.version() => {
+            serve(state)
+        }
+        // Only etcd is sure to move the position of a quiet store there.
+        Need::Exactly(_) if !read.has_etcd => Plan::Forward(Bypass::Unproven),
+        _ if serving.proven_since() >= Some(read.arrived) => Plan::Forward(Bypass::History),
+        _ => fresh(read, serving, now),
+    }
+}
+
+fn serve(state: &Arc<Snapshot>) -> Plan {
+    Plan::Serve(Answer {
+        state: state.clone(),
+        is_bounded: false,
+        renewal: None,
+    })
+}
+
+fn wait_if(is_worth_it: bool, wait: Wait) -> Plan {
+    match is_worth_it {
+        true => Plan::Await(wait),
+        false => Plan::Forward(wait.reason()),
+    }
+}
+
+fn resume(read: &Read<'_>, serving: &Serving, version: u64) -> Plan {
+    if version < serving.history.oldest {
+        let is_wanted = read.must_wait() || read.load.in_flight >= CROWD_FOR_LIST;
+        let is_possible = version > serving.history.lost_through && serving.health == Health::Live;
+        return wait_if(is_wanted && is_possible, Wait::History(version));
+    }
+    // Its client may have seen an object that comes and goes before the feed is back.
+    let is_ahead = version > serving.state.version() && serving.health != Health::Live;
+    match is_ahead && !read.must_wait() {
+        true => Plan::Forward(Bypass::FeedDown),
+        false => serve(&serving.state),
+    }
+}
+
+/// Linearizable and bounded reads differ only in how long before them the proof may have begun.
+fn fresh(read: &Read<'_>, serving: &Serving, now: Instant) -> Plan {
+    match serving.health {
+        Health::Down(_) => return Plan::Forward(Bypass::FeedDown),
+        Health::Verifying(_) => {
+            let waits = read.waits_for_list() && !serving.has_failed_proof;
+            return wait_if(waits, Wait::Verification);
+        }
+        Health::Live => {}
+    }
+    let (state, proven) = (&serving.state, serving.proven_since());
+    if proven >= Some(read.arrived) {
+        return serve(state);
+    }
+    let bound = read.max_staleness(state);
+    let before = |time| read.arrived.checked_sub(time).unwrap_or(read.arrived);
+    let pages = state.len().div_ceil(PAGE).max(1);
+    let is_crowd = read.load.in_flight >= CROWD_FOR_PROOF.max(pages);
+    let want = |since| Want {
+        since,
+        method: match pages {
+            _ if read.has_etcd => Method::Etcd,
+            1 => Method::Comparison,
+            _ => Method::Probe,
+        },
+        // Either would cost the apiserver more than a comparison if it were forwarded.
+        may_compare: is_crowd
+            || (read.forwarded == Forwarded::Unfiltered && state.len() <= COMPARISON_PAGE),
+    };
+    // A proof that later reads will share is sought once as many have come as it takes requests.
+    let requests = match pages {
+        _ if read.has_etcd => 0,
+        _ if pages == 1 || now - serving.changed_at < QUIET => 1,
+        _ if serving.has_bookmarks => REQUESTS_FOR_BOOKMARK,
+        _ => pages,
+    };
+
+    let mut since = before(bound);
+    if let (Some(proven), Some(shown)) = (proven.filter(|it| *it >= since), &read.shown) {
+        match shown.admit(state, proven) {
+            Ok(state) => {
+                let half = before(bound / 2);
+                let is_due = proven < half && read.load.since_proof > requests;
+                return Plan::Serve(Answer {
+                    state,
+                    is_bounded: true,
+                    renewal: is_due.then(|| want(half)),
+                });
+            }
+            Err(Shortfall::Behind) if now < read.arrived + EVENT_DELAY => {
+                return Plan::Await(Wait::Event(read.arrived + EVENT_DELAY));
+            }
+            Err(_) => since = read.arrived,
+        }
+    }
+    let is_worth_it = read.has_etcd
+        || read.has_waited
+        || is_crowd
+        || (!bound.is_zero() && read.load.since_proof >= requests)
+        || read.forwarded == Forwarded::Unfiltered
+        || (read.forwarded == Forwarded::UnfilteredNamespace && pages == 1);
+    wait_if(
+        is_worth_it && !serving.has_failed_proof,
+        Wait::Proof(want(since)),
+    )
+}
+
+impl Read<'_> {
+    fn max_staleness(&self, state: &Snapshot) -> Duration {
+        match self.need {
+            _ if self.shown.is_none() => Duration::ZERO,
+            // Controllers take NotFound as leave to delete, as the garbage collector does for an owner.
+            Need::Fresh {
+                object: Some((namespace, name)),
+                ..
+            } if state.get(namespace, name).is_none() => Duration::ZERO,
+            need => need.max_staleness(),
+        }
+    }
+
+    fn must_wait(&self) -> bool {
+        self.has_waited || self.forwarded >= Forwarded::UnfilteredNamespace
+    }
+
+    /// False for a get whose every proof costs as much as forwarding it. That starts no fill.
+    pub fn can_hit_alone(&self) -> bool {
+        let is_linearizable =
+            matches!(self.need, Need::Fresh { .. }) && self.need.max_staleness().is_zero();
+        self.has_etcd || !is_linearizable || self.forwarded != Forwarded::Object
+    }
+
+    /// A crowd waits for one list, and so does a read that would cost the apiserver as much.
+    fn waits_for_list(&self) -> bool {
+        let load = self.load;
+        self.must_wait()
+            || match self.can_hit_alone() {
+                false => load.in_flight >= CROWD_FOR_PROOF,
+                true if self.forwarded == Forwarded::Everything && load.pays_for_fill => true,
+                true => load.in_flight >= CROWD_FOR_LIST || load.follows_others,
+            }
+    }
+}
+
+impl Need<'_> {
+    pub const LINEARIZABLE: Self = Self::Fresh {
+        max_staleness: Duration::ZERO,
+        object: None,
+    };
+
+    pub fn max_staleness(self) -> Duration {
+        match self {
+            Self::Fresh { max_staleness, .. } => max_staleness,
+            _ => Duration::ZERO,
+        }
+    }
+}
