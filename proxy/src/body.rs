@@ -2,11 +2,11 @@
 
 use std::io::Write;
 
+use async_stream::try_stream;
 use bytes::Bytes;
 use flate2::Compression;
 use flate2::write::GzEncoder;
-
-use futures::{Stream, StreamExt, TryStreamExt};
+use futures::{Stream, TryStreamExt};
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderValue, Response};
 use http_body_util::combinators::UnsyncBoxBody;
@@ -59,20 +59,15 @@ pub fn ok(content_type: &'static str, body: Body) -> Response<Body> {
 
 /// Compresses chunk by chunk, at the apiserver's level.
 pub fn gzip(body: Body) -> Body {
-    let encoder = GzEncoder::new(Vec::new(), Compression::fast());
-    let state = Some((body.into_data_stream(), encoder));
-    stream::<BoxError>(futures::stream::try_unfold(state, |state| async {
-        let Some((mut chunks, mut encoder)) = state else {
-            return Ok(None);
-        };
-        let Some(chunk) = chunks.next().await else {
-            return Ok(Some((encoder.finish()?.into(), None)));
-        };
-        for part in chunk?.chunks(CHUNK) {
-            encoder.write_all(part)?;
-            tokio::task::yield_now().await;
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    stream::<BoxError>(try_stream! {
+        for await chunk in body.into_data_stream() {
+            for part in chunk?.chunks(CHUNK) {
+                encoder.write_all(part)?;
+                tokio::task::yield_now().await;
+            }
+            yield std::mem::take(encoder.get_mut()).into();
         }
-        let compressed = std::mem::take(encoder.get_mut()).into();
-        Ok(Some((compressed, Some((chunks, encoder)))))
-    }))
+        yield encoder.finish()?.into();
+    })
 }

@@ -27,6 +27,8 @@ mod table;
 
 mod gzip;
 
+mod services;
+
 mod upstream;
 
 mod tasks;

@@ -48,43 +48,31 @@ pub(super) fn scrape(admin: &Admin) -> String {
     let tasks = ConstGauge::new(admin.runtime.metrics().num_alive_tasks() as u64);
     registry.register("tasks", "Asynchronous tasks that are alive", tasks);
 
-    let mut gauge = |name, help, value: f64| registry.register(name, help, ConstGauge::new(value));
+    let services = &admin.services;
+    let watches = services.shutdown.open_watches.load(Ordering::Relaxed);
+    let max_memory = *services.rules.get().config().cache.max_memory;
+    let mut gauge = |name, help, it| registry.register(name, help, ConstGauge::new(it as f64));
     let is_ready = super::unready(admin).is_none();
-    gauge("ready", "Whether /readyz succeeds", is_ready.into());
-    let watches = admin.shutdown.open_watches.load(Ordering::Relaxed);
-    gauge(
-        "open_watches",
-        "Watches and other long-running requests, cached or not",
-        watches.into(),
-    );
-    let max_memory = *admin.rules.get().config().cache.max_memory;
-    gauge(
-        "cache_limit_bytes",
-        "The value of cache.maxMemory",
-        max_memory as f64,
-    );
-    gauge(
-        "memory_used_bytes",
-        "Objects and buffers, whoever holds them",
-        memory::used() as f64,
-    );
-    gauge(
-        "memory_limit_bytes",
-        "Above this, memory is taken from whoever holds most",
-        memory::limit() as f64,
-    );
+    gauge("ready", "Whether /readyz succeeds", usize::from(is_ready));
+    let help = "Watches and other long-running requests, cached or not";
+    gauge("open_watches", help, watches as usize);
+    let help = "The value of cache.maxMemory";
+    gauge("cache_limit_bytes", help, max_memory);
+    let help = "Objects and buffers, whoever holds them";
+    gauge("memory_used_bytes", help, memory::used());
+    let help = "Above this, memory is taken from whoever holds most";
+    gauge("memory_limit_bytes", help, memory::limit());
     if let Some(is_up) = admin.registry.is_etcd_connected() {
-        gauge(
-            "etcd_connected",
-            "Whether the watch of etcd is up",
-            is_up.into(),
-        );
+        let help = "Whether the watch of etcd is up";
+        gauge("etcd_connected", help, is_up.into());
     }
 
     let entries = admin.registry.entries();
     // A client can ask for any name, so only a resource that is known to exist gets a series.
     let stores: Vec<_> = (entries.iter().map(|entry| StoreReport::of(entry)))
-        .filter(|it| it.bytes > 0 || it.state == "live" || admin.metrics.reads.knows(&it.resource))
+        .filter(|it| {
+            it.bytes > 0 || it.state == "live" || admin.services.metrics.reads.knows(&it.resource)
+        })
         .filter(|it| is_plain(&it.resource) && is_plain(&it.version) && is_plain(&it.namespace))
         .collect();
     let states = Family::<Labels, Gauge>::default();
@@ -100,7 +88,7 @@ pub(super) fn scrape(admin: &Admin) -> String {
         }
         registry.register(name, help, family);
     }
-    let mut out = admin.metrics.encode();
+    let mut out = admin.services.metrics.encode();
     // Writing to a String cannot fail.
     let _ = text::encode(&mut out, &registry);
     out

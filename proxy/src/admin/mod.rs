@@ -1,7 +1,7 @@
 //! The plain HTTP port for probes, metrics and the status report.
 
+mod freshness;
 mod gauges;
-
 mod report;
 
 use std::collections::VecDeque;
@@ -18,15 +18,14 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
-pub use report::{Freshness, Report, Top};
+pub use freshness::Freshness;
+pub use report::{Report, Top};
 
 use crate::body::{self, Body};
-use crate::config::rules::CurrentRules;
 use crate::resource::Registry;
 use crate::server::{self, Callers};
+use crate::services::Services;
 use crate::tasks::Tasks;
-use crate::tasks::shutdown::Shutdown;
-use crate::telemetry::metrics::Metrics;
 use crate::upstream::JSON;
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:8444";
@@ -37,13 +36,9 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 
 /// What the admin port reports on.
 pub struct Admin {
-    pub upstream_url: String,
+    pub services: Arc<Services>,
     pub registry: Arc<Registry>,
     pub callers: Arc<Callers>,
-    pub rules: Arc<CurrentRules>,
-    pub metrics: Arc<Metrics>,
-    pub shutdown: Arc<Shutdown>,
-    pub tasks: Tasks,
     /// That which serves requests.
     pub runtime: tokio::runtime::Handle,
 }
@@ -55,7 +50,7 @@ pub fn start(admin: Arc<Admin>, listener: TcpListener) -> std::io::Result<()> {
         .build()?;
     let entered = runtime.enter();
     let listener = Arc::new(TcpListener::from_std(listener.into_std()?)?);
-    (admin.tasks).keep_running("admin", (admin.clone(), listener), |it| serve(it.0, it.1));
+    (admin.services.tasks).keep_running("admin", (admin.clone(), listener), |it| serve(it.0, it.1));
     drop(entered);
     let thread = std::thread::Builder::new().name("admin".to_owned());
     thread
@@ -89,14 +84,9 @@ async fn serve(admin: Arc<Admin>, listener: Arc<TcpListener>) {
 }
 
 fn unready(admin: &Admin) -> Option<String> {
-    let stopping = || {
-        admin
-            .shutdown
-            .stopping
-            .is_cancelled()
-            .then(|| "shutting down".to_owned())
-    };
-    (dead_task(&admin.tasks).or_else(stopping)).or_else(|| admin.registry.unready())
+    let is_stopping = admin.services.shutdown.stopping.is_cancelled();
+    let stopping = || is_stopping.then(|| "shutting down".to_owned());
+    (dead_task(&admin.services.tasks).or_else(stopping)).or_else(|| admin.registry.unready())
 }
 
 fn dead_task(tasks: &Tasks) -> Option<String> {
@@ -112,7 +102,7 @@ fn probe(failure: Option<String>) -> Response<Body> {
 
 async fn answer(admin: &Admin, path: &str, ends: [IpAddr; 2]) -> Response<Body> {
     match path {
-        "/livez" => probe(dead_task(&admin.tasks)),
+        "/livez" => probe(dead_task(&admin.services.tasks)),
         "/readyz" => probe(unready(admin)),
         "/metrics" => body::ok(OPEN_METRICS, body::full(gauges::scrape(admin))),
         "/status" | "/top" => {
@@ -159,7 +149,7 @@ mod tests {
 
     #[tokio::test]
     async fn the_death_of_a_vital_task_fails_the_probe() {
-        let tasks = Tasks::new(Metrics::new());
+        let tasks = Tasks::new(crate::telemetry::metrics::Metrics::new());
         tasks.run_vital("done", async { true }).await.unwrap();
         assert_eq!(probe(dead_task(&tasks)).status(), 200);
         let panics = async { panic!("on purpose") };

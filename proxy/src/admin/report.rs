@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::Admin;
+use super::{Admin, Freshness};
 use crate::resource::{Health, Serving, StoreEntry};
 use crate::server::{CallerLoad, CallerReads};
 use crate::telemetry::metrics::{Reason, Totals};
@@ -16,22 +16,11 @@ const TOP: usize = 100;
 /// More than are shown, so that the sum over replicas is right.
 const LOAD_ROWS: usize = 1000;
 
-/// What a proxy has for answering fresh reads.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Freshness {
-    /// `None` without `--etcd-servers`.
-    pub etcd_connected: Option<bool>,
-    pub max_staleness_seconds: f64,
-}
-
-impl Freshness {
-    fn of(admin: &Admin) -> Self {
-        Self {
-            etcd_connected: admin.registry.is_etcd_connected(),
-            max_staleness_seconds: admin.rules.get().config().cache.max_staleness.as_secs_f64(),
-        }
-    }
+fn freshness(admin: &Admin) -> Freshness {
+    Freshness::new(
+        admin.registry.is_etcd_connected(),
+        &admin.services.rules.get(),
+    )
 }
 
 /// What `/top` says.
@@ -47,7 +36,7 @@ impl Top {
         let mut callers = admin.callers.load();
         callers.truncate(LOAD_ROWS);
         Self {
-            freshness: Freshness::of(admin),
+            freshness: freshness(admin),
             callers,
         }
     }
@@ -99,7 +88,7 @@ pub struct StoreReport {
 
 impl Report {
     pub(super) fn of(admin: &Admin) -> Self {
-        let (reads, mut reasons) = admin.metrics.reads.summary();
+        let (reads, mut reasons) = admin.services.metrics.reads.summary();
         let mut callers = admin.callers.forwarded_reads();
         reasons.sort_by_key(|row| Reverse(row.reads));
         reasons.truncate(TOP);
@@ -108,13 +97,13 @@ impl Report {
         let (entries, unready_cause) = (admin.registry.entries(), super::unready(admin));
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            upstream: admin.upstream_url.clone(),
+            upstream: admin.services.upstream.server(),
             ready: unready_cause.is_none(),
             unready_cause,
-            config_error: admin.rules.rejection.lock().clone(),
-            unmatched_rules: admin.rules.unmatched.lock().clone(),
-            freshness: Freshness::of(admin),
-            max_memory_bytes: *admin.rules.get().config().cache.max_memory,
+            config_error: admin.services.rules.rejection.lock().clone(),
+            unmatched_rules: admin.services.rules.unmatched.lock().clone(),
+            freshness: freshness(admin),
+            max_memory_bytes: *admin.services.rules.get().config().cache.max_memory,
             reads,
             stores: entries.iter().map(|entry| StoreReport::of(entry)).collect(),
             reasons,

@@ -4,7 +4,6 @@ mod cgroup;
 mod initializers;
 mod kubeconfig;
 mod logging;
-mod mode;
 mod names;
 mod release;
 mod reload;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::bail;
 use futures::future::join_all;
 
-use crate::config::rules::CurrentRules;
+use crate::services::Services;
 use crate::upstream::{Upstream, UpstreamError};
 
 /// How long a start or a reload waits for the apiserver's word on its names.
@@ -67,7 +67,8 @@ pub async fn check_spelling<'a>(
 }
 
 /// Keeps the list of rules that apply to nothing current. Runs for ever.
-pub async fn report_unmatched(upstream: Arc<Upstream>, current: Arc<CurrentRules>) {
+pub async fn report_unmatched(services: Arc<Services>) {
+    let (upstream, current) = (&services.upstream, &services.rules);
     loop {
         let rules = current.get();
         let (mut unmatched, mut is_settled) = (BTreeSet::new(), true);
@@ -75,7 +76,7 @@ pub async fn report_unmatched(upstream: Arc<Upstream>, current: Arc<CurrentRules
             if key == "cache.preload" && !rules.may_cache(name) {
                 unmatched.insert(format!("{key} names {name}, which is never cached"));
             }
-            match look_up(&upstream, (key, name)).await {
+            match look_up(upstream, (key, name)).await {
                 Finding::Served => continue,
                 Finding::Misspelled(why) | Finding::Absent(why) => drop(unmatched.insert(why)),
                 Finding::Unknown => {}

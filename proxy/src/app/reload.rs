@@ -10,9 +10,7 @@ use kubeveil_filters::config::Config;
 
 use super::{cgroup, names};
 use crate::config::files::{self, FileWatch, describe_broken};
-use crate::config::rules::CurrentRules;
-use crate::telemetry::metrics::Metrics;
-use crate::upstream::Upstream;
+use crate::services::Services;
 
 const VERSION_POLL: Duration = Duration::from_secs(60);
 const VERSION_RETRY: Duration = Duration::from_secs(1);
@@ -32,68 +30,58 @@ fn read_changed_config(path: &Path) -> anyhow::Result<Config> {
     read_config(path)
 }
 
-#[derive(Clone)]
-pub struct Reloader {
-    pub upstream: Arc<Upstream>,
-    pub rules: Arc<CurrentRules>,
-    pub metrics: Arc<Metrics>,
+/// Applies each change of the file. Runs for ever.
+pub async fn follow_config((services, path, mut watch): (Arc<Services>, PathBuf, FileWatch)) {
+    loop {
+        watch.changed().await;
+        let rejection = reload(&services, &path)
+            .await
+            .err()
+            .map(|it| format!("{it:#}"));
+        match &rejection {
+            None => tracing::info!("applied the changed configuration"),
+            Some(cause) => tracing::error!("keeping the old rules: {cause}"),
+        }
+        let result = rejection.as_ref().map_or("applied", |_| "rejected");
+        *services.rules.rejection.lock() = rejection;
+        services.metrics.count_reload(result);
+    }
 }
 
-impl Reloader {
-    /// Applies each change of the file. Runs for ever.
-    pub async fn follow_config(self, path: PathBuf, mut watch: FileWatch) {
-        loop {
-            watch.changed().await;
-            match self.reload(&path).await {
-                Ok(()) => {
-                    *self.rules.rejection.lock() = None;
-                    self.metrics.count_reload("applied");
-                    tracing::info!("applied the changed configuration");
-                }
-                Err(error) => {
-                    *self.rules.rejection.lock() = Some(format!("{error:#}"));
-                    tracing::error!("keeping the old rules: {error:#}");
-                    self.metrics.count_reload("rejected");
-                }
-            }
-        }
-    }
+async fn reload(services: &Services, path: &Path) -> anyhow::Result<()> {
+    let (config, old) = (
+        cgroup::fit(read_changed_config(path)?),
+        services.rules.get(),
+    );
+    let (named, known) = (config.named_resources(), old.config().named_resources());
+    names::check_spelling(&services.upstream, named.difference(&known)).await?;
+    (services.rules).replace(|_| Rules::new(Arc::new(config), lacks_namespace_names(services)));
+    Ok(())
+}
 
-    async fn reload(&self, path: &Path) -> anyhow::Result<()> {
-        let (config, old) = (cgroup::fit(read_changed_config(path)?), self.rules.get());
-        let (named, known) = (config.named_resources(), old.config().named_resources());
-        names::check_spelling(&self.upstream, named.difference(&known)).await?;
-        (self.rules).replace(|_| Rules::new(Arc::new(config), self.lacks_namespace_names()));
-        Ok(())
-    }
+fn lacks_namespace_names(services: &Services) -> bool {
+    (1..21).contains(&services.upstream.minor_version())
+}
 
-    fn lacks_namespace_names(&self) -> bool {
-        (1..21).contains(&self.upstream.minor_version())
+pub async fn refresh_version(services: &Services) -> anyhow::Result<()> {
+    let lacked_names = lacks_namespace_names(services);
+    services.upstream.refresh_version().await?;
+    if lacked_names != lacks_namespace_names(services) {
+        (services.rules).replace(|old| Rules::new(old.config().clone(), !lacked_names));
     }
+    Ok(())
+}
 
-    pub async fn refresh_version(self) -> anyhow::Result<()> {
-        let lacked_names = self.lacks_namespace_names();
-        self.upstream.refresh_version().await?;
-        if lacked_names != self.lacks_namespace_names() {
-            (self.rules)
-                .replace(|old| Rules::new(old.config().clone(), self.lacks_namespace_names()));
-        }
-        Ok(())
-    }
-
-    /// Follows upgrades of the apiserver. Runs for ever.
-    pub async fn follow_version(self) {
-        loop {
-            let is_known = self.upstream.minor_version() != 0;
-            tokio::time::sleep(if is_known {
-                VERSION_POLL
-            } else {
-                VERSION_RETRY
-            })
-            .await;
-            if let Err(error) = self.clone().refresh_version().await {
-                tracing::debug!("cannot get the apiserver's version: {error:#}");
-            }
+/// Follows upgrades of the apiserver. Runs for ever.
+pub async fn follow_version(services: Arc<Services>) {
+    loop {
+        let pause = match services.upstream.minor_version() {
+            0 => VERSION_RETRY,
+            _ => VERSION_POLL,
+        };
+        tokio::time::sleep(pause).await;
+        if let Err(error) = refresh_version(&services).await {
+            tracing::debug!("cannot get the apiserver's version: {error:#}");
         }
     }
 }

@@ -8,11 +8,10 @@ use http::uri::Authority;
 use http_body_util::{BodyExt, Empty};
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
+use kubeveil_filters::config::Cache;
 use serde::de::DeserializeOwned;
 
-use kubeveil_filters::config::Cache;
-
-use super::mode::Mode;
+use crate::admin::Freshness;
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -55,7 +54,7 @@ pub fn printable(text: &str) -> String {
 }
 
 /// What would turn the reads of `resource` that were forwarded for `reason` into hits.
-pub fn remedy(reason: &str, resource: &str, mode: &Mode) -> Option<String> {
+pub fn remedy(reason: &str, resource: &str, mode: &Freshness) -> Option<String> {
     Some(match reason {
         _ if matches!(resource, "discovery" | "other") => return None,
         "proxy-forbidden" => format!("let the proxy's identity list and watch {resource}"),
@@ -65,7 +64,7 @@ pub fn remedy(reason: &str, resource: &str, mode: &Mode) -> Option<String> {
             true => format!("add {resource} to cache.allow"),
             false => format!("take {resource} out of cache.never"),
         },
-        "filling" => "wait for its store to fill, or see cache.preload".to_owned(),
+        "filling" => "read it again, which fills its store, or see cache.preload".to_owned(),
         "unproven" | "initial-state" => mode.remedy()?.to_owned(),
         "unauthorized" => "check the caller's rights, and that access reviews work".to_owned(),
         "media-type" => "have the client ask for JSON or protobuf".to_owned(),

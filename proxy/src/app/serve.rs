@@ -8,16 +8,14 @@ use std::time::Duration;
 use anyhow::ensure;
 use futures::FutureExt;
 use kubeveil_filters::Rules;
-
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use super::logging::LogArgs;
-use super::mode::Mode;
-use super::reload::{Reloader, read_config};
+use super::reload::{self, read_config};
 use super::{cgroup, kubeconfig, names, welcome};
-use crate::admin::{self, Admin};
+use crate::admin::{self, Admin, Freshness};
 use crate::auth::{Authenticator, AuthorizationArgs, Authorizer, Rbac};
 use crate::config::files::FileWatch;
 use crate::config::rules::CurrentRules;
@@ -33,6 +31,7 @@ use crate::memory::descriptors::DESCRIPTORS;
 use crate::namespaces::Relabels;
 use crate::resource::Registry;
 use crate::server::{self, Callers, Limiter, Listeners, Router, Tls, TlsArgs};
+use crate::services::Services;
 use crate::tasks::Tasks;
 use crate::tasks::shutdown::Shutdown;
 use crate::telemetry::metrics::Metrics;
@@ -114,7 +113,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
 /// What has work to finish when the proxy stops.
 struct Running {
-    shutdown: Arc<Shutdown>,
+    services: Arc<Services>,
     audit: Option<Arc<Audit>>,
     label_rules: Arc<LabelRules>,
     server: JoinHandle<()>,
@@ -127,19 +126,9 @@ impl Running {
         let tls_watch = FileWatch::new(args.tls.files());
 
         let config = args.config.as_deref().map(read_config).transpose()?;
-        let rules = CurrentRules::new(Rules::new(
-            Arc::new(cgroup::fit(config.unwrap_or_default())),
-            false,
-        ));
-        let (metrics, grace) = (Metrics::new(), args.shutdown_grace_period);
-        let shutdown = Arc::new(Shutdown {
-            grace,
-            ..Shutdown::default()
-        });
-        let (tasks, has_etcd) = (
-            Tasks::new(metrics.clone()),
-            !args.etcd.etcd_servers.is_empty(),
-        );
+        let config = Arc::new(cgroup::fit(config.unwrap_or_default()));
+        let (metrics, has_etcd) = (Metrics::new(), !args.etcd.etcd_servers.is_empty());
+        let tasks = Tasks::new(metrics.clone());
         let etcd = has_etcd
             .then(|| Etcd::start(args.etcd, &tasks))
             .transpose()?;
@@ -158,39 +147,33 @@ impl Running {
         let write = |path| kubeconfig::write(path, &url, &tls, &upstream);
         let own_token = args.write_kubeconfig.as_deref().map(write).transpose()?;
 
-        let registry = Registry::new(
-            upstream.clone(),
-            etcd,
-            rules.clone(),
-            metrics.clone(),
-            tasks.clone(),
-        );
-        let rbac = Rbac::new(registry.clone(), upstream.clone());
-        let authorizer = Arc::new(Authorizer::new(
-            &args.authorization,
-            rbac.clone(),
-            upstream.clone(),
-            metrics.clone(),
-            tasks.clone(),
-        ));
-        let initializers = Arc::new(InitializerController {
+        let services = Arc::new(Services {
             upstream: upstream.clone(),
-            rules: rules.clone(),
-            metrics: metrics.clone(),
+            rules: CurrentRules::new(Rules::new(config, false)),
+            metrics,
             tasks: tasks.clone(),
+            shutdown: Shutdown {
+                grace: args.shutdown_grace_period,
+                ..Shutdown::default()
+            },
+        });
+        let registry = Registry::new(services.clone(), etcd);
+        let rbac = Rbac::new(registry.clone());
+        let authorizer = Authorizer::new(&args.authorization, rbac.clone(), services.clone());
+        let authorizer = Arc::new(authorizer);
+        let initializers = Arc::new(InitializerController {
+            services: services.clone(),
             watched: Default::default(),
             births: Default::default(),
             owners: Default::default(),
         });
-        let bundles = Arc::new(Bundles::new(
-            upstream.clone(),
-            rules.clone(),
-            metrics.clone(),
-        ));
+        let bundles = Arc::new(Bundles::new(services.clone()));
         let router = Router {
+            services: services.clone(),
             authenticator: Authenticator::new(upstream.clone(), own_token),
-            limiter: Limiter::new(shutdown.clone()),
+            limiter: Limiter::new(services.clone()),
             reads: Arc::new(ReadHandler {
+                services: services.clone(),
                 registry: registry.clone(),
                 relabels: Arc::new(Relabels::new(registry.clone())),
                 documents: DiscoveryCache::new(registry.clone()),
@@ -198,103 +181,73 @@ impl Running {
                 gzip: args.gzip,
                 costly: CostlyWork::default(),
                 too_large: Default::default(),
-                rules: rules.clone(),
-                metrics: metrics.clone(),
-                shutdown: shutdown.clone(),
             }),
             webhooks: WebhookHandler {
-                upstream: upstream.clone(),
+                services: services.clone(),
                 authorizer: authorizer.clone(),
                 registry: registry.clone(),
                 initializers: initializers.clone(),
                 bundles: bundles.clone(),
-                rules: rules.clone(),
-                metrics: metrics.clone(),
             },
             writes: WriteHandler {
+                services: services.clone(),
                 registry: registry.clone(),
                 initializers: initializers.clone(),
                 deleted_namespaces: RecentDeletes::default(),
                 writers: KnownWriters::default(),
                 serves_webhooks: webhooks.is_some(),
-                metrics: metrics.clone(),
-                shutdown: shutdown.clone(),
             },
-            upstream: upstream.clone(),
             authorizer: authorizer.clone(),
-            rules: rules.clone(),
-            metrics: metrics.clone(),
             callers: Arc::new(Callers::new(authorizer.clone())),
-            tasks: tasks.clone(),
         };
         let admin = Arc::new(Admin {
+            services: services.clone(),
             runtime: tokio::runtime::Handle::current(),
-            upstream_url: upstream.server(),
             registry: registry.clone(),
             callers: router.callers.clone(),
-            rules: rules.clone(),
-            metrics: metrics.clone(),
-            shutdown: shutdown.clone(),
-            tasks: tasks.clone(),
         });
-        let reloader = Reloader {
-            upstream: upstream.clone(),
-            rules: rules.clone(),
-            metrics: metrics.clone(),
-        };
-        let label_rules = Arc::new(LabelRules::new(
-            upstream.clone(),
-            rules.clone(),
-            args.listen.port(),
-        ));
+        let label_rules = Arc::new(LabelRules::new(services.clone(), args.listen.port()));
 
         tasks.keep_running("tls", (tls.clone(), tls_watch), |(tls, watch)| {
             tls.follow_rotation(watch)
         });
         tasks.keep_running("credentials", upstream.clone(), Upstream::follow_rotation);
-        make_first_contact(&reloader, &label_rules).await?;
+        make_first_contact(&services, &label_rules).await?;
         admin::start(admin, admin_listener)?;
         tasks.keep_running("health", upstream.clone(), Upstream::check_servers);
         tasks.keep_running("memory", registry.clone(), Registry::reclaim);
-        tasks.keep_running("version", reloader.clone(), Reloader::follow_version);
+        tasks.keep_running("version", services.clone(), reload::follow_version);
         tasks.keep_running("label-rules", label_rules.clone(), LabelRules::run);
-        tasks.keep_running("names", (upstream.clone(), rules.clone()), |it| {
-            names::report_unmatched(it.0, it.1)
-        });
+        tasks.keep_running("names", services.clone(), names::report_unmatched);
         tasks.keep_running("rbac", rbac, Rbac::watch);
         tasks.keep_running("stores", registry, Registry::maintain);
         tasks.keep_running("initializers", initializers, InitializerController::run);
         tasks.keep_running("bundles", bundles, Bundles::run);
         tasks.keep_running("callers", router.callers.clone(), Callers::forget_idle);
         if let Some(path) = args.config {
-            let parts = (reloader, path, config_watch);
-            tasks.keep_running("config", parts, |it| it.0.follow_config(it.1, it.2));
+            let parts = (services.clone(), path, config_watch);
+            tasks.keep_running("config", parts, reload::follow_config);
         }
         tracing::info!("serving {url} in front of {}", upstream.server());
-        let mode = Mode {
-            is_etcd_connected: has_etcd.then_some(true),
-            max_staleness: *rules.get().config().cache.max_staleness,
-        };
-        tracing::info!("freshness: {}", mode.freshness());
+        let rules = services.rules.get();
+        let mode = Freshness::new(has_etcd.then_some(true), &rules);
+        tracing::info!("freshness: {}", mode.describe());
         if let Some(advice) = mode.advice() {
             tracing::info!("for more hits: {advice}");
         }
         if let Some(path) = args.write_kubeconfig.filter(|_| !args.logs.is_json()) {
-            let welcome = welcome::print(rules.get(), authorizer, mode, path, admin_address);
+            let welcome = welcome::print(rules, authorizer, mode, path, admin_address);
             tokio::spawn(tasks.guard("welcome", welcome));
         }
-        let parts = (upstream, rules, metrics, shutdown.clone());
-        let controller = tasks.run_to_end("profiles", parts, |it| {
-            profiles::run(it.0, it.1, it.2, it.3)
-        });
+        let controller = tasks.run_to_end("profiles", services.clone(), profiles::run);
         let listeners = Listeners {
             api: listener,
             webhooks,
         };
-        let server = server::serve(Arc::new(router), shutdown.clone(), tls, listeners);
+        let server = server::serve(Arc::new(router), tls, listeners);
         let server = tasks.run_vital("server", server.map(|()| true));
         Ok(Self {
-            shutdown,
+            services,
             audit,
             label_rules,
             server,
@@ -305,10 +258,10 @@ impl Running {
     /// Serves on for `delay`, and then drains.
     async fn stop(self, delay: Duration) -> anyhow::Result<()> {
         tracing::info!("shutting down");
-        self.shutdown.stopping.cancel();
+        self.services.shutdown.stopping.cancel();
         tokio::time::sleep(delay).await;
         drop(timeout(LAST_CONTACT, self.label_rules.note_superseded()).await);
-        self.shutdown.draining.cancel();
+        self.services.shutdown.draining.cancel();
         let served = self.server.await;
         if let Some(audit) = &self.audit {
             audit.flush().await;
@@ -318,18 +271,18 @@ impl Running {
 }
 
 /// Waits a little for what the rules depend on. Whatever has not come by then is asked for again.
-async fn make_first_contact(reloader: &Reloader, label_rules: &LabelRules) -> anyhow::Result<()> {
-    let cause = match timeout(FIRST_CONTACT, reloader.clone().refresh_version()).await {
+async fn make_first_contact(services: &Services, label_rules: &LabelRules) -> anyhow::Result<()> {
+    let cause = match timeout(FIRST_CONTACT, reload::refresh_version(services)).await {
         Ok(Ok(())) => {
-            let rules = reloader.rules.get();
-            names::check_spelling(&reloader.upstream, &rules.config().named_resources()).await?;
+            let rules = services.rules.get();
+            names::check_spelling(&services.upstream, &rules.config().named_resources()).await?;
             drop(timeout(FIRST_CONTACT, label_rules.record()).await);
             return Ok(());
         }
         Ok(Err(error)) => format!("{error:#}"),
         Err(_) => "no answer yet".to_owned(),
     };
-    let server = reloader.upstream.server();
+    let server = services.upstream.server();
     tracing::warn!("cannot get the version of {server}, and will keep trying: {cause}");
     Ok(())
 }

@@ -2,7 +2,6 @@
 
 use std::iter::once;
 
-use super::mode::Mode;
 use super::report::{Output, fetch, mebibytes, printable, remedy};
 use super::{print, table};
 use crate::admin::{self, Report};
@@ -31,57 +30,38 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn summary(report: &Report) -> impl Iterator<Item = String> {
-    let (reads, used) = (&report.reads, report.stores.iter().map(|it| it.bytes).sum());
-    let rate = reads
-        .hit_rate
-        .map_or("-".to_owned(), |rate| format!("{:.1}%", rate * 100.0));
-    let mode = Mode::from(report.freshness);
-    let remedies: Vec<_> = (report.reasons.iter())
+fn summary(report: &Report) -> Vec<String> {
+    let Report {
+        version,
+        upstream,
+        reads,
+        freshness,
+        ..
+    } = report;
+    let ready = (report.unready_cause.as_ref()).map(|why| format!("no, {}", printable(why)));
+    let used = mebibytes(report.stores.iter().map(|it| it.bytes).sum());
+    let rate = (reads.hit_rate).map_or("-".to_owned(), |it| format!("{:.1}%", it * 100.0));
+    let (hits, forwarded) = (reads.hits, reads.forwarded);
+    let mut lines = vec![
+        format!("Proxy:\tkubeveil {version} in front of {upstream}"),
+        format!("Ready:\t{}", ready.as_deref().unwrap_or("yes")),
+        format!("Freshness:\t{}", freshness.describe()),
+        format!("Memory:\t{used} of {}", mebibytes(report.max_memory_bytes)),
+        format!("Hit rate:\t{rate} ({hits} hits, {forwarded} forwarded)"),
+    ];
+    if let Some(error) = &report.config_error {
+        let cause = Vec::from_iter(error.lines().map(printable)).join("\n\t");
+        let verdict = "rejected, and the older rules apply";
+        lines.push(format!("Configuration:\t{verdict}: {cause}"));
+    }
+    let unmatched = report.unmatched_rules.iter();
+    lines.extend(unmatched.map(|it| format!("Unmatched rule:\t{}", printable(it))));
+    let remedies = (report.reasons.iter())
         .filter(|it| matches!(&*it.reason, "proxy-forbidden" | "max-memory" | "max-stores"))
-        .filter_map(|it| remedy(&it.reason, &it.resource, &mode))
-        .collect();
-    let rejection = (report
-        .config_error
-        .iter()
-        .flat_map(|it| it.lines())
-        .enumerate())
-    .map(|(number, line)| match number {
-        0 => format!(
-            "Configuration:\trejected, and the older rules apply: {}",
-            printable(line)
-        ),
-        _ => format!("\t{}", printable(line)),
-    });
-    let advice = mode.advice().into_iter().chain(remedies);
-    let freshness = mode.freshness();
-    [
-        format!(
-            "Proxy:\tkubeveil {} in front of {}",
-            report.version, report.upstream
-        ),
-        format!(
-            "Ready:\t{}",
-            report
-                .unready_cause
-                .as_ref()
-                .map_or("yes".into(), |why| format!("no, {}", printable(why)))
-        ),
-        format!("Freshness:\t{freshness}"),
-        format!(
-            "Memory:\t{} of {}",
-            mebibytes(used),
-            mebibytes(report.max_memory_bytes)
-        ),
-        format!(
-            "Hit rate:\t{rate} ({} hits, {} forwarded)",
-            reads.hits, reads.forwarded
-        ),
-    ]
-    .into_iter()
-    .chain(rejection)
-    .chain((report.unmatched_rules.iter()).map(|it| format!("Unmatched rule:\t{}", printable(it))))
-    .chain(advice.map(|it| format!("For more hits:\t{it}")))
+        .filter_map(|it| remedy(&it.reason, &it.resource, freshness));
+    let advice = freshness.advice().into_iter().chain(remedies);
+    lines.extend(advice.map(|it| format!("For more hits:\t{it}")));
+    lines
 }
 
 fn tables(report: &Report) -> anyhow::Result<Vec<u8>> {
@@ -91,10 +71,7 @@ fn tables(report: &Report) -> anyhow::Result<Vec<u8>> {
             "{}/{}{scope}{}",
             it.resource, it.version, it.namespace
         ));
-        let cause = it
-            .cause
-            .as_ref()
-            .map(|cause| format!(": {}", printable(cause)));
+        let cause = (it.cause.as_ref()).map(|cause| format!(": {}", printable(cause)));
         format!(
             "{name}\t{}\t{}\t{}\t{}\t{:.1}s\t{}\t{}{}",
             it.representation,

@@ -210,7 +210,7 @@ fn advice(row: &CallerLoad, freshness: Freshness) -> Option<String> {
         Some((reason, _)) if row.resource == "discovery" && reason == "filling" => {
             "nothing; this fetched the document for the cache".to_owned()
         }
-        Some((reason, _)) => remedy(reason, &row.resource, &freshness.into())
+        Some((reason, _)) => remedy(reason, &row.resource, &freshness)
             .unwrap_or_else(|| format!("nothing; the reason is {reason}")),
         None if matches!(&*row.verb, "get" | "list" | "watch") => return None,
         None => "nothing; only reads are cached".to_owned(),

@@ -7,8 +7,7 @@ use std::sync::Arc;
 use futures::future::try_join_all;
 use kubeveil_filters::Rules;
 
-use super::mode::Mode;
-use crate::admin;
+use crate::admin::{self, Freshness};
 use crate::auth::{Attributes, Authorizer, Caller};
 use crate::upstream::Result;
 
@@ -25,7 +24,7 @@ const COMMON: [&str; 6] = [
 pub async fn print(
     rules: Arc<Rules>,
     authorizer: Arc<Authorizer>,
-    mode: Mode,
+    mode: Freshness,
     kubeconfig: PathBuf,
     admin: SocketAddr,
 ) {
@@ -49,7 +48,7 @@ pub async fn print(
         lines.push(format!("Never cached:\t{}", never.join(", ")));
     }
     lines.push("Forwarded:\twrites, subresources and aggregated APIs".into());
-    lines.push(format!("Freshness:\t{}", mode.freshness()));
+    lines.push(format!("Freshness:\t{}", mode.describe()));
     lines.extend(mode.advice().map(|it| format!("For more hits:\t{it}")));
     lines.push(match admin.to_string() {
         address if address == admin::DEFAULT_ADDRESS => "See why:\tkubeveil status".into(),
@@ -64,7 +63,7 @@ pub async fn print(
 async fn rights(rules: &Rules, authorizer: &Authorizer) -> Result<Vec<String>> {
     if may_fill(authorizer, "*.*").await? {
         return Ok(vec![
-            "Cached:\tgets, lists and watches of any resource, from its first use".into(),
+            "Cached:\tgets, lists and watches of any resource, from its second use".into(),
         ]);
     }
     let preload = rules.config().cache.preload.iter().map(|it| it.as_str());

@@ -10,9 +10,9 @@ use super::rbac::{Rbac, User};
 use super::reviews::{OnFailure, Reviews};
 use super::widening::{AuthorizationArgs, Widening};
 use super::{Attributes, AuthError, Caller, Fingerprint, impersonation};
-use crate::tasks::Tasks;
-use crate::telemetry::metrics::Metrics;
-use crate::upstream::{Result, Upstream, UpstreamError};
+use crate::memory::expiring;
+use crate::services::Services;
+use crate::upstream::{Result, UpstreamError};
 
 /// Counted from when the question was sent, so any revocation takes hold within 10 s.
 pub(super) const KEEP: Duration = Duration::from_secs(9);
@@ -57,21 +57,13 @@ pub struct Authorizer {
 }
 
 impl Authorizer {
-    pub fn new(
-        args: &AuthorizationArgs,
-        rbac: Arc<Rbac>,
-        upstream: Arc<Upstream>,
-        metrics: Arc<Metrics>,
-        tasks: Tasks,
-    ) -> Self {
-        let decisions = Cache::builder().max_capacity(MAX_KEPT);
-        let users = Cache::builder().max_capacity(MAX_KEPT / 5);
+    pub fn new(args: &AuthorizationArgs, rbac: Arc<Rbac>, services: Arc<Services>) -> Self {
         Self {
-            reviews: Reviews::new(upstream, metrics, tasks),
+            reviews: Reviews::new(services),
             widening: Widening::new(args),
             rbac,
-            decisions: decisions.time_to_live(KEEP_WIDE_DENIAL).build(),
-            users: users.time_to_live(KEEP_USER).build(),
+            decisions: expiring(MAX_KEPT, KEEP_WIDE_DENIAL),
+            users: expiring(MAX_KEPT / 5, KEEP_USER),
         }
     }
 
@@ -154,10 +146,8 @@ impl Authorizer {
     /// Records that the apiserver refused this read, so that the next one costs it no review.
     pub async fn record_denied(&self, caller: &Caller, read: &Attributes<'_>) {
         let decision = self.decision(false, Instant::now(), Breadth::Denied);
-        (self
-            .decisions
-            .insert(read.key(caller, Breadth::Denied), decision))
-        .await;
+        let key = read.key(caller, Breadth::Denied);
+        self.decisions.insert(key, decision).await;
     }
 
     pub(super) async fn kept(

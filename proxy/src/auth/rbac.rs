@@ -17,8 +17,7 @@ use super::Attributes;
 use super::authorizer::KEEP;
 use crate::request::Resource;
 use crate::resource::Registry;
-use crate::upstream::{AUTHORIZER_LAG, Upstream};
-use crate::upstream::{Collection, Form};
+use crate::upstream::{AUTHORIZER_LAG, Collection, Form};
 
 /// Beyond this many, one revocation of everything stands for them all.
 const MAX_REVOCATIONS: usize = 256;
@@ -227,7 +226,6 @@ impl Objects {
 
 pub struct Rbac {
     registry: Arc<Registry>,
-    upstream: Arc<Upstream>,
     keys: [Collection; 4],
     objects: Mutex<Objects>,
     /// Oldest first.
@@ -235,13 +233,12 @@ pub struct Rbac {
 }
 
 impl Rbac {
-    pub fn new(registry: Arc<Registry>, upstream: Arc<Upstream>) -> Arc<Self> {
+    pub fn new(registry: Arc<Registry>) -> Arc<Self> {
         let key =
             |plural| Collection::json(Resource::new("rbac.authorization.k8s.io", "v1", plural));
         let (keys, (objects, revocations)) = (PLURALS.map(key), Default::default());
         Arc::new(Self {
             registry,
-            upstream,
             keys,
             objects,
             revocations,
@@ -283,6 +280,7 @@ impl Rbac {
     }
 
     async fn watch_kind(&self, kind: usize) {
+        let upstream = &self.registry.services.upstream;
         let entry = self.registry.pin(&self.keys[kind], Form::Whole);
         loop {
             let store = entry.filled().await;
@@ -293,11 +291,11 @@ impl Rbac {
             drop(snapshot);
             // Anything may have changed while there was no watch.
             self.revoke(Revocation::of_everything());
-            self.upstream.note_rbac_change();
+            upstream.note_rbac_change();
             while let Ok(watcher) = &watcher
                 && let Ok(notice) = watcher.next().await
             {
-                self.upstream.note_rbac_change();
+                upstream.note_rbac_change();
                 let revocation = self.objects.lock().apply(kind, &notice.event);
                 revocation.into_iter().for_each(|it| self.revoke(it));
             }

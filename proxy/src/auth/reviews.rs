@@ -14,10 +14,10 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
 use super::{Attributes, Caller, Fingerprint};
-use crate::tasks::Tasks;
-use crate::telemetry::metrics::Metrics;
+use crate::memory::expiring;
+use crate::services::Services;
 use crate::upstream::{
-    ACCESS_REVIEWS, JSON, Reply, Result, USER_REVIEWS, Upstream, UpstreamError, UpstreamRequest,
+    ACCESS_REVIEWS, JSON, Reply, Result, USER_REVIEWS, UpstreamError, UpstreamRequest,
 };
 
 /// A burst of new callers reaches the apiserver this many at a time, which leaves it room to write.
@@ -40,9 +40,7 @@ pub enum OnFailure {
 
 #[derive(Clone)]
 pub(super) struct Reviews {
-    upstream: Arc<Upstream>,
-    metrics: Arc<Metrics>,
-    tasks: Tasks,
+    services: Arc<Services>,
     permits: Arc<Semaphore>,
     /// Whether the proxy's own reviews fail although its reads work.
     are_failing: watch::Sender<bool>,
@@ -56,16 +54,13 @@ fn unavailable() -> UpstreamError {
 }
 
 impl Reviews {
-    pub fn new(upstream: Arc<Upstream>, metrics: Arc<Metrics>, tasks: Tasks) -> Self {
-        let paused = Cache::builder().max_capacity(10_000).time_to_live(PAUSE);
+    pub fn new(services: Arc<Services>) -> Self {
         Self {
-            upstream,
-            metrics,
-            tasks,
+            services,
             permits: Arc::new(Semaphore::new(AT_ONCE)),
             are_failing: watch::Sender::new(false),
             probing: Arc::new(Semaphore::new(1)),
-            paused: paused.build(),
+            paused: expiring(10_000, PAUSE),
         }
     }
 
@@ -128,13 +123,10 @@ impl Reviews {
             _ = are_failing.wait_for(|it| *it), if goes_on => None,
             answer = timeout(TIMEOUT, exchange) => answer.ok(),
         };
-        let (sent, reply) = answer.ok_or_else(|| {
-            if goes_on {
-                unavailable()
-            } else {
-                UpstreamError::TIMEOUT
-            }
-        })??;
+        let (sent, reply) = match answer {
+            None if goes_on => Err(unavailable()),
+            answer => answer.unwrap_or(Err(UpstreamError::TIMEOUT)),
+        }?;
         if reply.status.is_server_error() {
             self.probe();
         }
@@ -145,9 +137,12 @@ impl Reviews {
     }
 
     async fn post(&self, caller: &Caller, path: &str, review: &Value) -> Result<Reply> {
-        self.metrics.reviews.inc();
+        self.services.metrics.reviews.inc();
         let outgoing = UpstreamRequest::new(Method::POST, path).body(JSON, review.to_string());
-        self.upstream.fetch(&caller.credentials, outgoing).await
+        self.services
+            .upstream
+            .fetch(&caller.credentials, outgoing)
+            .await
     }
 
     /// Finds out, with the proxy's own identity, whether reviews fail for all and for how long.
@@ -157,7 +152,7 @@ impl Reviews {
             return;
         };
         let reviews = self.clone();
-        tokio::spawn(self.tasks.guard("review-probe", async move {
+        tokio::spawn(self.services.tasks.guard("review-probe", async move {
             let _permit = permit;
             loop {
                 let are_failing = reviews.fail_while_reads_work().await;
@@ -178,7 +173,10 @@ impl Reviews {
     /// to it would be the worst thing to do.
     async fn fail_while_reads_work(&self) -> bool {
         let reads_work = async || {
-            let version = self.upstream.fetch_own(UpstreamRequest::get("/version"));
+            let version = self
+                .services
+                .upstream
+                .fetch_own(UpstreamRequest::get("/version"));
             matches!(timeout(SLOW / 2, version).await, Ok(Ok(reply)) if reply.status.is_success())
         };
         let (own, review) = (Caller::own(), Attributes::LIST_NAMESPACES.review());

@@ -17,6 +17,7 @@ use super::authorizer::Breadth::{self, AnyName, Denied, Exact, Unnamed};
 use super::authorizer::KEEP;
 use super::reviews::OnFailure::GoOn;
 use super::{Attributes, Authorizer, Caller, Fingerprint};
+use crate::memory::expiring;
 use crate::upstream::Result;
 
 /// A scope is reviewed for the request that is different from this many before it. A caller with
@@ -53,13 +54,10 @@ pub(super) struct Widening {
 
 impl Widening {
     pub fn new(args: &AuthorizationArgs) -> Self {
-        let (modes, requests) = (
-            &args.authorization_mode,
-            Cache::builder().max_capacity(50_000),
-        );
+        let modes = &args.authorization_mode;
         Self {
             may_deny_names: modes.is_empty() || modes.contains(&Mode::Webhook),
-            requests: requests.time_to_live(KEEP).build(),
+            requests: expiring(50_000, KEEP),
         }
     }
 
@@ -109,32 +107,20 @@ impl Authorizer {
         if !self.can_be_reviewed(caller, GoOn).await? {
             return Ok(false);
         }
-        if self.has_allowed_read(caller, read).await {
+        if self.has_allowed(caller, read).await {
             return Ok(true);
+        }
+        for scope in scopes(read) {
+            if self.kept(caller, &scope, breadth_of_scopes(read)).await == Some(true) {
+                return Ok(true);
+            }
         }
         Box::pin(self.review_read(caller, read)).await
     }
 
-    /// Whether a decision that is at hand allows a read.
-    pub async fn has_allowed_read(&self, caller: &Caller, read: &Attributes<'_>) -> bool {
-        if self.has_allowed(caller, read).await {
-            return true;
-        }
-        for scope in scopes(read) {
-            if self.kept(caller, &scope, breadth_of_scopes(read)).await == Some(true) {
-                return true;
-            }
-        }
-        false
-    }
-
-    /// Whether the apiserver lately refused this very read.
-    pub async fn has_denied(&self, caller: &Caller, read: &Attributes<'_>) -> bool {
-        self.kept(caller, read, Denied).await.is_some()
-    }
-
     async fn review_read(&self, caller: &Caller, read: &Attributes<'_>) -> Result<bool> {
-        if self.has_denied(caller, read).await {
+        // The apiserver has lately refused this very read.
+        if self.kept(caller, read, Denied).await.is_some() {
             return Ok(false);
         }
         let (request, mut worthwhile) = (read.key(caller, Exact), Vec::new());
@@ -166,14 +152,11 @@ impl Authorizer {
         if !(may_read && self.widening.may_deny_names) {
             return Ok((sent, may_read));
         }
-        let all = Attributes {
-            verb: if scope.verb == "get" {
-                "list"
-            } else {
-                scope.verb
-            },
-            ..*scope
+        let verb = match scope.verb {
+            "get" => "list",
+            verb => verb,
         };
+        let all = Attributes { verb, ..*scope };
         Ok((sent, self.reviews.access(caller, &all, GoOn).await?.1))
     }
 }

@@ -24,17 +24,17 @@ pub struct CurrentRules {
 }
 
 impl CurrentRules {
-    pub fn new(rules: Rules) -> Arc<Self> {
+    pub fn new(rules: Rules) -> Self {
         let undated = rules
             .labelled_resources()
             .map(|it| (it.to_owned(), UNDATED));
-        Arc::new(Self {
+        Self {
             labelled_since: undated.collect(),
             rules: watch::Sender::new(Arc::new(rules)),
             superseded: DashSet::new(),
             rejection: Mutex::default(),
             unmatched: Mutex::default(),
-        })
+        }
     }
 
     /// A request takes the rules once, and keeps to them.

@@ -1,6 +1,7 @@
 //! Live reads and writes, with the proxy's own identity.
 
 use aws_lc_rs::digest::SHA256;
+use futures::TryStreamExt;
 use http::Method;
 use kubeveil_filters::profiles::Live;
 use kubeveil_filters::{Manifest, Payload};
@@ -9,8 +10,7 @@ use serde_json::Value;
 use crate::controllers::initializers::delete_unchanged;
 use crate::controllers::{ControllerError, Result};
 use crate::request::{Query, Resource};
-use crate::upstream::{Collection, Form, Pages, Part};
-use crate::upstream::{JSON, MERGE_PATCH, Upstream, UpstreamRequest};
+use crate::upstream::{Collection, Form, JSON, MERGE_PATCH, Part, Upstream, UpstreamRequest};
 
 pub const FIELD_MANAGER: &str = "kubeveil";
 
@@ -25,12 +25,8 @@ pub struct Api<'a>(pub &'a Upstream);
 
 impl Api<'_> {
     pub async fn get(self, path: &str) -> Result<Option<Live>> {
-        let reply = self
-            .0
-            .fetch_own(UpstreamRequest::get(path))
-            .await?
-            .found()?;
-        Ok(reply.map(|reply| reply.json()).transpose()?)
+        let reply = self.0.fetch_own(UpstreamRequest::get(path)).await?;
+        Ok(reply.found()?.map(|reply| reply.json()).transpose()?)
     }
 
     pub async fn namespace(self, name: &str) -> Result<Option<Live>> {
@@ -40,8 +36,8 @@ impl Api<'_> {
     /// Every object, each with its kind.
     pub async fn list(self, resource: Resource, form: Form, query: Query) -> Result<Vec<Live>> {
         let (mut all, mut items) = (Vec::new(), Vec::new());
-        let mut pages = Pages::new(self.0, Collection::json(resource), form, query);
-        while let Some(part) = pages.next().await? {
+        let mut pages = (self.0).pages((Collection::json(resource), form), query, None);
+        while let Some(part) = pages.try_next().await? {
             let (list_kind, api_version) = match part {
                 Part::EndOfPage(_, type_meta) => type_meta,
                 Part::Items(more) => {

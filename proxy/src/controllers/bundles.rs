@@ -21,12 +21,10 @@ use serde_json::json;
 use tokio::sync::watch;
 
 use super::api::Api;
-use crate::config::rules::CurrentRules;
 use crate::request::{Resource, name_selector};
+use crate::services::Services;
 use crate::tasks::backoff::Backoff;
-use crate::telemetry::metrics::Metrics;
 use crate::tls::{certificates, to_pem};
-use crate::upstream::Upstream;
 
 /// Longer than kubelets take to update a mounted Secret.
 const KEEP_OTHER_CAS: Duration = Duration::from_secs(300);
@@ -49,11 +47,8 @@ struct Publications {
 
 impl Publications {
     fn is_published(&self, namespace: &str) -> bool {
-        !self.own.is_empty()
-            && self
-                .published
-                .get(namespace)
-                .is_some_and(|it| it.0.is_superset(&self.own))
+        let published = self.published.get(namespace);
+        !self.own.is_empty() && published.is_some_and(|it| it.0.is_superset(&self.own))
     }
 
     /// What the bundle of `namespace` should hold, if it does not.
@@ -81,32 +76,18 @@ impl Publications {
     }
 
     fn see_bundle(&mut self, event: Event<DynamicObject>) {
+        let home = |it: &DynamicObject| it.metadata.namespace.clone().unwrap_or_default();
         match event {
             Event::Init => (self.published, self.has_listed_bundles) = Default::default(),
             Event::InitDone => self.has_listed_bundles = true,
-            Event::Delete(it) => drop(
-                self.published
-                    .remove(&it.metadata.namespace.unwrap_or_default()),
-            ),
+            Event::Delete(it) => drop(self.published.remove(&home(&it))),
             Event::Apply(it) | Event::InitApply(it) => {
-                let bundle = authorities(
-                    it.data["data"][BUNDLE_KEY]
-                        .as_str()
-                        .unwrap_or("")
-                        .as_bytes(),
-                )
-                .unwrap_or_default();
-                let same = self
-                    .published
-                    .values()
-                    .map(|it| &it.0)
-                    .take(8)
-                    .find(|it| ***it == bundle);
+                let pem = it.data["data"][BUNDLE_KEY].as_str().unwrap_or("");
+                let bundle = authorities(pem.as_bytes()).unwrap_or_default();
+                let mut others = self.published.values().map(|it| &it.0).take(8);
+                let same = others.find(|it| ***it == bundle);
                 let bundle = same.cloned().unwrap_or_else(|| bundle.into());
-                self.published.insert(
-                    it.metadata.namespace.unwrap_or_default(),
-                    (bundle, Instant::now()),
-                );
+                self.published.insert(home(&it), (bundle, Instant::now()));
             }
         }
     }
@@ -121,20 +102,16 @@ fn config_maps() -> Resource {
 }
 
 pub struct Bundles {
-    upstream: Arc<Upstream>,
-    rules: Arc<CurrentRules>,
-    metrics: Arc<Metrics>,
+    services: Arc<Services>,
     state: watch::Sender<Publications>,
     /// The namespaces in which a write has just failed.
     refused: Cache<String, ()>,
 }
 
 impl Bundles {
-    pub fn new(upstream: Arc<Upstream>, rules: Arc<CurrentRules>, metrics: Arc<Metrics>) -> Self {
+    pub fn new(services: Arc<Services>) -> Self {
         Self {
-            upstream,
-            rules,
-            metrics,
+            services,
             state: watch::Sender::default(),
             refused: Cache::builder().time_to_live(RETRY).build(),
         }
@@ -147,18 +124,18 @@ impl Bundles {
     }
 
     pub async fn until_published(&self, namespace: &str) {
-        drop(
-            self.state
-                .subscribe()
-                .wait_for(|it| it.is_published(namespace))
-                .await,
-        );
+        let mut state = self.state.subscribe();
+        drop(state.wait_for(|it| it.is_published(namespace)).await);
     }
 
     /// Works while the configuration has a `route`. Runs for ever.
     pub async fn run(self: Arc<Self>) {
         loop {
-            let rules = self.rules.when(|it| it.config().route.is_some()).await;
+            let rules = self
+                .services
+                .rules
+                .when(|it| it.config().route.is_some())
+                .await;
             let Some(route) = &rules.config().route else {
                 continue;
             };
@@ -168,7 +145,7 @@ impl Bundles {
                 () = self.follow(Resource::namespaces(), labelled, Publications::see_namespace) => {}
                 () = self.follow(config_maps(), named, Publications::see_bundle) => {}
                 () = self.publish(route) => {}
-                _ = self.rules.when(|now| now.config().route.as_ref() != Some(route)) => {}
+                _ = self.services.rules.when(|now| now.config().route.as_ref() != Some(route)) => {}
             }
             self.state.send_replace(Publications::default());
         }
@@ -180,9 +157,8 @@ impl Bundles {
         config: watcher::Config,
         see: fn(&mut Publications, Event<DynamicObject>),
     ) {
-        let api = self
-            .upstream
-            .kube_api(&resource, resource == Resource::namespaces());
+        let is_metadata_only = resource == Resource::namespaces();
+        let api = self.services.upstream.kube_api(&resource, is_metadata_only);
         let mut events = pin!(watcher::watcher(api, config).backoff(Backoff::up_to(MAX_PAUSE)));
         while let Some(event) = events.next().await {
             match event {
@@ -213,10 +189,8 @@ impl Bundles {
         let read = || authorities(&crate::config::files::read(&route.ca_file)?);
         let mut own =
             read().with_context(|| format!("route.caFile {}", route.ca_file.display()))?;
-        let of_cluster = self
-            .upstream
-            .authority()
-            .context("the kubeconfig has no certificate-authority")?;
+        let of_cluster = self.services.upstream.authority();
+        let of_cluster = of_cluster.context("the kubeconfig has no certificate-authority")?;
         own.extend(authorities(&of_cluster)?);
         self.state
             .send_if_modified(|state| std::mem::replace(&mut state.own, own) != state.own);
@@ -247,17 +221,15 @@ impl Bundles {
             "apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": BUNDLE},
             "data": {BUNDLE_KEY: bundle.into_iter().collect::<String>()},
         });
-        if let Err(error) = Api(&self.upstream)
-            .apply(&config_maps().path(namespace, BUNDLE), object)
-            .await
-        {
+        let path = config_maps().path(namespace, BUNDLE);
+        if let Err(error) = Api(&self.services.upstream).apply(&path, object).await {
             self.refused.insert(namespace.to_owned(), ()).await;
             self.report(&format!("in {namespace}: {error}"));
         }
     }
 
     fn report(&self, failure: &str) {
-        self.metrics.count_filter("route", "bundle-failed");
+        self.services.metrics.count_filter("route", "bundle-failed");
         tracing::warn!("cannot keep the CA bundle of routed pods: {failure}");
     }
 }

@@ -16,11 +16,10 @@ use tokio::sync::Mutex;
 use super::api::Api;
 use super::initializers::CREATE_ONLY;
 use super::{ControllerError, Result};
-use crate::config::rules::CurrentRules;
 use crate::freshness::probe;
 use crate::request::Resource;
+use crate::services::Services;
 use crate::tasks::backoff::Backoff;
-use crate::upstream::Upstream;
 
 const CONFIG_MAP: &str = "kubeveil-derived-labels";
 
@@ -54,18 +53,16 @@ fn unless_refused<T>(outcome: Result<T>) -> Result<Option<T>> {
 }
 
 pub struct LabelRules {
-    upstream: Arc<Upstream>,
-    rules: Arc<CurrentRules>,
+    services: Arc<Services>,
     port: u16,
     /// The rules that were recorded last.
     recorded: Mutex<Option<Arc<Rules>>>,
 }
 
 impl LabelRules {
-    pub fn new(upstream: Arc<Upstream>, rules: Arc<CurrentRules>, port: u16) -> Self {
+    pub fn new(services: Arc<Services>, port: u16) -> Self {
         Self {
-            upstream,
-            rules,
+            services,
             port,
             recorded: Mutex::default(),
         }
@@ -78,7 +75,7 @@ impl LabelRules {
             match self.record().await {
                 Ok(rules) => {
                     backoff.reset();
-                    self.rules.replaced(&rules).await;
+                    self.services.rules.replaced(&rules).await;
                 }
                 Err(error) => {
                     tracing::debug!("cannot record the rules for derived labels: {error}");
@@ -91,7 +88,7 @@ impl LabelRules {
     /// Finds since when each resource has had its labels, and returns the rules that this was for.
     pub async fn record(&self) -> Result<Arc<Rules>> {
         let mut recorded = self.recorded.lock().await;
-        let (rules, undated) = (self.rules.get(), self.rules.undated());
+        let (rules, undated) = (self.services.rules.get(), self.services.rules.undated());
         let mut changed = BTreeSet::from_iter(undated.iter().map(String::as_str));
         match &*recorded {
             Some(earlier) => changed.extend(rules.relabelled_since(earlier)),
@@ -152,7 +149,8 @@ impl LabelRules {
             new["data"][name] = json!(entry).to_string().into();
         }
         // A record that this proxy cannot write may have missed its earlier changes.
-        let is_kept = unless_refused(Api(&self.upstream).apply(&self.path(), new).await)?.is_some();
+        let is_kept =
+            unless_refused(Api(&self.services.upstream).apply(&self.path(), new).await)?.is_some();
         if !is_kept {
             tracing::info!(
                 "cannot keep {}, so watchers of derived labels list again after a restart",
@@ -163,7 +161,7 @@ impl LabelRules {
         for (name, _, now, since) in concerned {
             if let (Some(now), Some(since), true) = (now, since, is_kept) {
                 // The record may come from a backup of a cluster with higher versions.
-                self.rules.date(rules, name, since.min(now));
+                self.services.rules.date(rules, name, since.min(now));
             }
         }
         Ok(())
@@ -180,34 +178,41 @@ impl LabelRules {
             None if is_labelled => return Ok(None),
             None => 0,
         };
-        self.rules.date(rules, name, since);
+        self.services.rules.date(rules, name, since);
         Ok(now)
     }
 
     /// For a replica that stops: its watchers must not carry its labels to one that has new rules.
     pub async fn note_superseded(&self) -> Result<()> {
-        let (record, rules) = (self.read().await?, self.rules.get());
+        let (record, rules) = (self.read().await?, self.services.rules.get());
         for (name, entry) in entries(record.as_ref()) {
             if entry.port == self.port && entry.digest != rules.of(name).digest() {
-                self.rules.superseded.insert(name.to_owned());
+                self.services.rules.superseded.insert(name.to_owned());
             }
         }
         Ok(())
     }
 
     fn path(&self) -> String {
-        Resource::new("", "v1", "configmaps").path(&self.upstream.default_namespace, CONFIG_MAP)
+        Resource::new("", "v1", "configmaps")
+            .path(&self.services.upstream.default_namespace, CONFIG_MAP)
     }
 
     async fn read(&self) -> Result<Option<Live>> {
-        Ok(unless_refused(Api(&self.upstream).get(&self.path()).await)?.flatten())
+        Ok(unless_refused(Api(&self.services.upstream).get(&self.path()).await)?.flatten())
     }
 
     /// The version of the resource now; 0 if it does not exist. `None` if the proxy may not list it.
     async fn version_of(&self, name: &str) -> Result<Option<u64>> {
         let version = async {
-            let found = self.upstream.discover_name(name).await?;
-            probe(&self.upstream, &found.resource, found.is_namespaced, "").await
+            let found = self.services.upstream.discover_name(name).await?;
+            probe(
+                &self.services.upstream,
+                &found.resource,
+                found.is_namespaced,
+                "",
+            )
+            .await
         };
         match version.await {
             Err(error) if error.code() == Some(404) => Ok(Some(0)),

@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
+use futures::TryStreamExt;
 use kubeveil_cache::wire::{Encoding, Malformed};
 use kubeveil_cache::{Digest, Ingest, Watermark};
 use tokio::time::timeout;
 
 use crate::request::{Query, Resource, name_selector};
-use crate::upstream::{
-    Collection, Form, Pages, Part, Result, Upstream, UpstreamError, UpstreamRequest,
-};
+use crate::upstream::{Collection, Form, Part, Result, Upstream, UpstreamError, UpstreamRequest};
 
 /// A name, and a namespace, that reach one key of etcd at most.
 pub const PROBE_NAME: &str = "kubeveil-probe";
@@ -41,17 +40,13 @@ pub async fn probe(
 }
 
 /// The version and the digest of a consistent list of metadata. No object is kept.
-pub async fn list_digest(upstream: &Upstream, collection: Collection) -> Result<Watermark> {
+pub async fn list_digest(upstream: &Upstream, collection: &Collection) -> Result<Watermark> {
     let encoding = Encoding::Protobuf;
-    let collection = Collection {
-        encoding,
-        ..collection
-    };
-    let pages = Pages::new(upstream, collection, Form::Metadata, Query::default());
-    let mut pages = pages.beginning_with(COMPARISON_PAGE);
+    let metadata = (collection.encoded(encoding), Form::Metadata);
+    let mut pages = upstream.pages(metadata, Query::default(), Some(COMPARISON_PAGE));
     let (ingest, mut digest) = (Ingest::new(encoding, Vec::new(), None), Digest::default());
     loop {
-        match in_time(pages.next()).await?.ok_or(Malformed("list"))? {
+        match in_time(pages.try_next()).await?.ok_or(Malformed("list"))? {
             Part::Items(items) => {
                 for item in items {
                     digest.toggle(&ingest.object(&item)?);

@@ -77,12 +77,7 @@ impl RequestContext {
     }
 
     pub fn negotiate(&self, plan: &Plan) -> Result<Negotiated> {
-        Ok(Negotiated::new(
-            &self.info,
-            &self.query,
-            &self.accept,
-            plan,
-        )?)
+        Negotiated::new(&self.info, &self.query, &self.accept, plan).map_err(Into::into)
     }
 
     /// Passes the request on as it came, and its reply back.
@@ -108,18 +103,14 @@ impl RequestContext {
 
     /// Sends `outgoing` as the caller.
     pub async fn open(&self, outgoing: UpstreamRequest) -> Result<Response<Body>> {
-        Ok(self
-            .upstream
-            .open(&self.caller.credentials, outgoing)
-            .await?)
+        let credentials = &self.caller.credentials;
+        Ok(self.upstream.open(credentials, outgoing).await?)
     }
 
     /// Sends `outgoing` as the caller, and reads the whole reply.
     pub async fn fetch(&self, outgoing: UpstreamRequest) -> Result<Reply> {
-        Ok(self
-            .upstream
-            .fetch(&self.caller.credentials, outgoing)
-            .await?)
+        let credentials = &self.caller.credentials;
+        Ok(self.upstream.fetch(credentials, outgoing).await?)
     }
 
     /// Reads what a filter must know to carry out this request, which its caller is not shown.

@@ -75,7 +75,7 @@ pub async fn check_owner(
     (resource, namespace): (&str, &str),
     object: &Manifest,
 ) -> Result<()> {
-    let (owners, upstream) = (&initializers.owners, &initializers.upstream);
+    let (owners, upstream) = (&initializers.owners, &initializers.services.upstream);
     let is_pending = (owners.is_pending(upstream, rules, (resource, namespace), object)).await?;
     let Some(owner) = object.controller().filter(|_| is_pending) else {
         return Ok(());

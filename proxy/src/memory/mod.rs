@@ -4,6 +4,7 @@
 //! then the account that holds most: its new requests are refused, and its largest replies are cut.
 
 pub mod descriptors;
+mod expiring;
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -13,6 +14,7 @@ use std::sync::{Arc, LazyLock, Weak};
 use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
+pub use expiring::expiring;
 use futures::future::AbortHandle;
 use parking_lot::Mutex;
 use tokio::sync::Notify;

@@ -39,11 +39,8 @@ pub enum NamespacesError {
 /// The store of Namespaces that the filters read.
 pub fn entry(registry: &Arc<Registry>) -> Arc<StoreEntry> {
     let resource = Resource::namespaces();
-    let needs_whole = registry
-        .rules
-        .get()
-        .of(resource.name())
-        .needs_whole_object();
+    let rules = registry.services.rules.get();
+    let needs_whole = rules.of(resource.name()).needs_whole_object();
     registry.pin(&Collection::json(resource), Form::of(!needs_whole))
 }
 
@@ -54,12 +51,12 @@ pub fn if_live(entry: &StoreEntry) -> Option<Arc<Snapshot>> {
 
 /// The namespace as the apiserver has it now, in JSON with its derived labels.
 pub async fn fetch(registry: &Registry, name: &str) -> Result<Option<Arc<Object>>, UpstreamError> {
-    let (resource, upstream) = (Resource::namespaces(), &registry.upstream);
+    let (resource, upstream) = (Resource::namespaces(), &registry.services.upstream);
     let outgoing = UpstreamRequest::get(resource.path("", name));
     let Some(reply) = upstream.fetch_own(outgoing).await?.found()? else {
         return Ok(None);
     };
-    let rules = registry.rules.get().of(resource.name()).clone();
+    let rules = registry.services.rules.get().of(resource.name()).clone();
     let namespace = Ingest::new(Encoding::Json, Vec::new(), Some(rules)).object(&reply.body)?;
     (upstream.marks).record(resource.name(), "", Shown::Version(namespace.version()));
     Ok(Some(Arc::new(namespace)))
@@ -131,10 +128,7 @@ impl Namespaces {
 
     pub fn named(&self, name: &str) -> Option<&Object> {
         let deleted = || self.deleted.iter().rfind(|it| it.name() == name);
-        self.state
-            .get("", name)
-            .or_else(deleted)
-            .map(|namespace| &**namespace)
+        Some(self.state.get("", name).or_else(deleted)?)
     }
 
     /// For a reply about one `namespace` that no watch follows. Empty if `plan` needs none.
@@ -156,33 +150,19 @@ impl Namespaces {
             }
         })
     }
-
-    /// A state of the store, for a reply about `namespace` (empty for all). Empty if `plan` needs none.
-    pub async fn reaching(
-        registry: &Arc<Registry>,
-        plan: &Plan,
-        namespace: &str,
-        need: Need<'_>,
-    ) -> Result<Self> {
-        if !plan.overlay().reads_namespaces() {
-            return Ok(Self::default());
-        }
-        Box::pin(reach(registry, namespace, need))
-            .await
-            .map(Self::from)
-    }
 }
 
-async fn reach(
+/// A state of the store, for a reply about `namespace` (empty for all).
+pub async fn reach(
     registry: &Arc<Registry>,
     namespace: &str,
     mut need: Need<'_>,
-) -> Result<Arc<Snapshot>> {
+) -> Result<Namespaces> {
     if !namespace.is_empty() {
         match read_one(registry, namespace, need).await? {
-            Found::InStore(state) => return Ok(state),
+            Found::InStore(state) => return Ok(state.into()),
             Found::Fetched(found) => need = Need::AtLeast(found.map_or(0, |it| it.version())),
         }
     }
-    Ok(read(registry, need).await?.state)
+    Ok(read(registry, need).await?.state.into())
 }

@@ -10,6 +10,7 @@ use kubeveil_cache::{Object, Store};
 use moka::future::Cache;
 
 use crate::freshness::probe;
+use crate::memory::expiring;
 use crate::request::{Query, Resource, name_selector};
 use crate::resource::{Description, Registry};
 use crate::upstream::{Result, UpstreamError};
@@ -39,14 +40,8 @@ impl Relabels {
         Self {
             registry,
             told: told.max_capacity(MAX_KEPT).time_to_live(KEEP).build(),
-            shares_versions: Cache::builder()
-                .max_capacity(1024)
-                .time_to_live(KEEP)
-                .build(),
-            previous: Cache::builder()
-                .max_capacity(4096)
-                .time_to_live(KEEP)
-                .build(),
+            shares_versions: expiring(1024, KEEP),
+            previous: expiring(4096, KEEP),
         }
     }
 
@@ -77,13 +72,13 @@ impl Relabels {
     /// lies in another etcd, which shows in that its version is not between two of theirs.
     pub async fn shares_versions(&self, resource: &Resource) -> bool {
         let compare = async {
-            let namespaces = Resource::namespaces();
-            let before = probe(&self.registry.upstream, &namespaces, false, "").await?;
-            let version = match probe(&self.registry.upstream, resource, true, "").await {
+            let (upstream, namespaces) = (&self.registry.services.upstream, Resource::namespaces());
+            let before = probe(upstream, &namespaces, false, "").await?;
+            let version = match probe(upstream, resource, true, "").await {
                 Err(error) if matches!(error.code(), Some(403..=405)) => return Ok(false),
                 version => version?,
             };
-            let after = probe(&self.registry.upstream, &namespaces, false, "").await?;
+            let after = probe(upstream, &namespaces, false, "").await?;
             Ok::<_, UpstreamError>((before..=after).contains(&version))
         };
         let known = self.shares_versions.try_get_with_by_ref(resource, compare);
@@ -100,11 +95,8 @@ impl Relabels {
             .with_field_term(&name_selector(namespace.name()))
             .at_exactly(namespace.version().saturating_sub(1));
         let read = async {
-            let reply = (self
-                .registry
-                .upstream
-                .fetch_own(namespaces.key.request(namespaces.form, &query)))
-            .await?;
+            let outgoing = namespaces.key.request(namespaces.form, &query);
+            let reply = self.registry.services.upstream.fetch_own(outgoing).await?;
             let reply = match reply.success() {
                 Err(gone) if gone.code() == Some(410) => return Ok(Err(gone)),
                 reply => reply?,

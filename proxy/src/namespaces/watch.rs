@@ -71,7 +71,7 @@ impl NamespaceWatch {
         relabels: &Arc<Relabels>,
         plan: &Plan,
         (client, resource): (Client, &Resource),
-        scope: Option<&[String]>,
+        scope: Option<Vec<String>>,
         seen: Seen,
     ) -> Result<Box<Self>> {
         let served = read(&relabels.registry, Need::AtLeast(0)).await?;
@@ -79,7 +79,7 @@ impl NamespaceWatch {
         let selector = Selector {
             fields: Vec::from_iter(scope.map(|names| Term {
                 key: NAME_FIELD.to_owned(),
-                operator: Operator::In(names.to_vec()),
+                operator: Operator::In(names),
             })),
             ..Selector::default()
         };
@@ -98,11 +98,9 @@ impl NamespaceWatch {
             Seen::State(version) | Seen::Resumed(version) if shares_versions => Some(version),
             _ => None,
         };
-        let earliest = [known.max(store.oldest())].into_iter().chain(at);
-        let then = earliest
-            .filter_map(|it| store.snapshot_at(it))
-            .next()
-            .unwrap_or(current);
+        let mut earliest = [known.max(store.oldest())].into_iter().chain(at);
+        let then = earliest.find_map(|it| store.snapshot_at(it));
+        let then = then.unwrap_or(current);
         let watcher = store.watch(selector.clone(), then.version());
         let mut watch = Box::new(Self {
             relabels: relabels.clone(),
@@ -119,15 +117,11 @@ impl NamespaceWatch {
             relabelled: Vec::new(),
         });
         if watch.namespaces.version() > known {
-            Box::pin(watch.compare_with_past(
-                (&served.description, &selector),
-                known,
-                at.unwrap_or(u64::MAX),
-            ))
-            .await;
+            let (scope, at) = ((&*served.description, &selector), at.unwrap_or(u64::MAX));
+            Box::pin(watch.compare_with_past(scope, known, at)).await;
         }
         if let Seen::State(version) | Seen::Resumed(version) = seen {
-            watch.advance(version, false).await?;
+            watch.advance(version, None, false).await?;
         } else {
             watch.drain()?;
         }
@@ -179,10 +173,9 @@ impl NamespaceWatch {
 
     /// A version of the watched resource as one that the namespaces must reach.
     fn comparable(&self, version: u64) -> u64 {
-        if self.shares_versions {
-            version
-        } else {
-            u64::MAX
+        match self.shares_versions {
+            true => version,
+            false => u64::MAX,
         }
     }
 
@@ -232,8 +225,27 @@ impl NamespaceWatch {
     }
 
     /// Must succeed, and then [`check`](Self::check) too, before the client is sent anything at
-    /// `version`. An event `is_new` if the watch was waiting for it.
-    pub async fn advance(&mut self, version: u64, is_new: bool) -> Result<()> {
+    /// `version`, such as `object`. An event `is_new` if the watch was waiting for it.
+    pub async fn advance(
+        &mut self,
+        version: u64,
+        object: Option<&Object>,
+        is_new: bool,
+    ) -> Result<()> {
+        self.catch_up(version, is_new).await?;
+        // The namespace of an object can be newer than the store of them.
+        if let Some(object) = object
+            && !object.namespace().is_empty()
+            && self.namespaces.of(object).is_none()
+        {
+            let need = Need::AtLeast(self.comparable(object.version()));
+            reach(&self.relabels.registry, object.namespace(), need).await?;
+            self.drain()?;
+        }
+        Ok(())
+    }
+
+    async fn catch_up(&mut self, version: u64, is_new: bool) -> Result<()> {
         let version = self.comparable(version);
         let has_version = |view: &View| view.serving.iter().any(|it| it.state.version() >= version);
         let (registry, view) = (&self.relabels.registry, self.entry.view());
@@ -241,10 +253,8 @@ impl NamespaceWatch {
             return self.drain();
         }
         if view.live(Form::Metadata).is_none() {
-            if !Arc::ptr_eq(
-                &read(registry, Need::LINEARIZABLE).await?.store,
-                &self.store,
-            ) {
+            let served = read(registry, Need::LINEARIZABLE).await?;
+            if !Arc::ptr_eq(&served.store, &self.store) {
                 return Err(Relabelled);
             }
         } else if registry.prove_by_etcd(&self.entry).await.is_none() && is_new {
@@ -276,17 +286,6 @@ impl NamespaceWatch {
             true => Ok(()),
             false => Err(Relabelled),
         }
-    }
-
-    /// Waits for the namespace of `object`, which can be newer than the store of them.
-    pub async fn await_namespace(&mut self, object: &Object) -> Result<()> {
-        let name = object.namespace();
-        if !name.is_empty() && self.namespaces.named(name).is_none() {
-            let version = self.comparable(object.version());
-            reach(&self.relabels.registry, name, Need::AtLeast(version)).await?;
-            self.drain()?;
-        }
-        Ok(())
     }
 
     /// Whether the watch shows `object`, as far as its namespace decides.

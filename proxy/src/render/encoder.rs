@@ -7,7 +7,7 @@ use kubeveil_cache::wire::{Encoding, EventType, Frame, ListMeta, Malformed, Shap
 use kubeveil_cache::{Ingest, Object};
 use serde_json::json;
 
-use super::{Renderer, Scratch};
+use super::{Renderer, RowObject, Scratch};
 use crate::namespaces::Namespaces;
 use crate::table::{AgeText, Cells, Table};
 
@@ -29,35 +29,26 @@ struct Rows {
 }
 
 impl Encoder {
-    pub fn objects(renderer: Renderer, stored: &Arc<Shape>) -> Self {
-        let shape = match renderer.cuts_to_metadata {
-            true => Arc::new(Shape::metadata_only(stored.encoding())),
-            false => stored.clone(),
-        };
-        Self {
-            renderer,
-            shape,
-            rows: None,
-        }
-    }
-
-    pub fn rows(
+    /// With a `table`, it writes rows that carry `row_object`.
+    pub fn new(
         renderer: Renderer,
         stored: &Arc<Shape>,
-        table: &Arc<Table>,
-        has_objects: bool,
+        table: Option<&Arc<Table>>,
+        row_object: RowObject,
     ) -> Self {
-        let rows = Rows {
-            table: table.clone(),
-            has_objects,
-            now: table.now(),
-            has_sent_columns: false,
-            leaves_gaps: false,
-        };
         Self {
+            shape: match renderer.cuts_to_metadata && table.is_none() {
+                true => Arc::new(Shape::metadata_only(stored.encoding())),
+                false => stored.clone(),
+            },
             renderer,
-            shape: stored.clone(),
-            rows: Some(rows),
+            rows: table.map(|table| Rows {
+                table: table.clone(),
+                has_objects: row_object != RowObject::None,
+                now: table.now(),
+                has_sent_columns: false,
+                leaves_gaps: false,
+            }),
         }
     }
 
@@ -130,12 +121,7 @@ impl Encoder {
         shard: Option<&str>,
         items_size: usize,
     ) -> (Vec<u8>, Vec<u8>) {
-        let Some(Rows {
-            table,
-            has_sent_columns,
-            ..
-        }) = &self.rows
-        else {
+        let Some(rows @ Rows { table, .. }) = &self.rows else {
             return self.shape.shard_ends(meta, shard, items_size);
         };
         let mut metadata = json!({"resourceVersion": meta.version.to_string()});
@@ -148,28 +134,24 @@ impl Encoder {
         let head = format!(
             r#"{{"kind":"Table","apiVersion":"meta.k8s.io/v1","metadata":{metadata},"columnDefinitions":"#
         );
-        let columns: &[u8] = if *has_sent_columns {
-            b"null"
-        } else {
-            &table.columns
+        let columns: &[u8] = match rows.has_sent_columns {
+            true => b"null",
+            false => &table.columns,
         };
         let (open, tail): (&[u8], &[u8]) = match items_size {
             0 => (&table.no_rows, b"}\n"),
             _ => (b"[", b"]}\n"),
         };
-        (
-            [head.as_bytes(), columns, br#","rows":"#, open].concat(),
-            tail.to_vec(),
-        )
+        let head = [head.as_bytes(), columns, br#","rows":"#, open].concat();
+        (head, tail.to_vec())
     }
 
     /// The body of a get.
     pub fn object(&self, object: &Object, namespaces: &Namespaces) -> Result<Vec<u8>, Malformed> {
         let mut scratch = Scratch::default();
         if self.rows.is_none() {
-            return Ok(self
-                .shape
-                .object(self.renderer.item(object, namespaces, &mut scratch)?));
+            let item = self.renderer.item(object, namespaces, &mut scratch)?;
+            return Ok(self.shape.object(item));
         }
         let meta = ListMeta {
             version: object.version(),
@@ -197,11 +179,8 @@ impl Encoder {
         rows.now = rows.table.now();
         let mut table = self.object(object, namespaces)?;
         table.pop_if(|byte| *byte == b'\n');
-        Frame {
-            kind,
-            object: table.into(),
-        }
-        .write(out, Encoding::Json);
+        let object = table.into();
+        Frame { kind, object }.write(out, Encoding::Json);
         self.omit_columns();
         Ok(())
     }
@@ -228,12 +207,8 @@ impl Encoder {
         if ends_initial {
             metadata["annotations"] = json!({"k8s.io/initial-events-end": "true"});
         }
-        let metadata = metadata.to_string();
-        let item = json::with_member(
-            blank.document().bytes,
-            "metadata",
-            Some(metadata.as_bytes()),
-        )?;
+        let metadata = metadata.to_string().into_bytes();
+        let item = json::with_member(blank.document().bytes, "metadata", Some(&metadata))?;
         let object = Ingest::new(Encoding::Json, Vec::new(), None).object(&item)?;
         // The annotation must reach even a client that asked for no objects.
         let mut encoder = Self {

@@ -9,9 +9,8 @@ use kubeveil_cache::{Ingest, Object};
 use kubeveil_filters::Plan;
 use serde_json::Value;
 
-use super::Renderer;
 use super::negotiate::{Negotiated, RowObject};
-use super::{RenderError, Result};
+use super::{RenderError, Renderer, Result};
 use crate::body::{self, Body};
 use crate::namespaces::Namespaces;
 use crate::request::Format;
@@ -36,18 +35,13 @@ pub enum Single<'a> {
 impl Filter {
     pub fn new(resource: &str, plan: &Plan, negotiated: Negotiated) -> Self {
         let ingest = |encoding| Ingest::new(encoding, Vec::new(), Some(plan.rules().clone()));
-        let drops = negotiated.drops_managed_fields;
+        let renderer = |cuts| Renderer::new(resource, plan, cuts, negotiated.drops_managed_fields);
         Self {
             plan: plan.clone(),
             json: ingest(Encoding::Json),
             protobuf: ingest(Encoding::Protobuf),
-            renderer: Renderer::new(resource, plan, negotiated.cuts_to_metadata, drops),
-            row_renderer: Renderer::new(
-                resource,
-                plan,
-                negotiated.row_object == RowObject::Metadata,
-                drops,
-            ),
+            renderer: renderer(negotiated.cuts_to_metadata),
+            row_renderer: renderer(negotiated.row_object == RowObject::Metadata),
             negotiated,
         }
     }
@@ -149,21 +143,6 @@ impl Filter {
         Ok(json::with_member(row, "object", Some(&shown))?)
     }
 
-    /// Appends to `kept` the items of `list` that the plan keeps and that are wanted.
-    fn items(
-        &self,
-        list: &List<'_>,
-        encoding: Encoding,
-        namespaces: &Namespaces,
-        is_wanted: &impl Fn(&Object) -> bool,
-        kept: &mut Vec<Vec<u8>>,
-    ) -> Result<()> {
-        for item in &list.items {
-            kept.extend(self.item((encoding, list.is_table()), item, namespaces, is_wanted)?);
-        }
-        Ok(())
-    }
-
     /// An item or a row as the client gets it, unless it is left out.
     pub fn item(
         &self,
@@ -213,9 +192,17 @@ impl Filter {
             return Ok(self.respond(first, encoding, first.body.to_vec()));
         }
         let mut kept = Vec::new();
-        self.items(&envelope, encoding, namespaces, &is_wanted, &mut kept)?;
-        for reply in &replies[1..] {
-            self.items(&reply.list()?, encoding, namespaces, &is_wanted, &mut kept)?;
+        let others = replies[1..].iter().map(Reply::list);
+        for list in std::iter::once(Ok(envelope)).chain(others) {
+            let list = list?;
+            for item in &list.items {
+                kept.extend(self.item(
+                    (encoding, list.is_table()),
+                    item,
+                    namespaces,
+                    &is_wanted,
+                )?);
+            }
         }
         self.list_of(first, meta, &kept)
     }

@@ -9,7 +9,7 @@ use memchr::memmem;
 use crate::namespaces::Namespaces;
 
 /// Its `Debug` form tells its outputs apart, for those that are kept compressed.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Renderer {
     pub(super) overlay: Overlay,
     /// Whether whole objects are cut down to their metadata.
@@ -49,9 +49,8 @@ impl Renderer {
         cuts_to_metadata: bool,
         drops_managed_fields: bool,
     ) -> Self {
-        let overlay = plan.overlay().clone();
         Self {
-            overlay,
+            overlay: plan.overlay().clone(),
             cuts_to_metadata,
             drops_managed_fields,
             added_by_conversion: added_by_conversion(resource),
@@ -61,10 +60,8 @@ impl Renderer {
     /// One that adds no labels.
     pub(super) fn bare(cuts_to_metadata: bool) -> Self {
         Self {
-            overlay: Overlay::default(),
             cuts_to_metadata,
-            drops_managed_fields: false,
-            added_by_conversion: &[],
+            ..Self::default()
         }
     }
 

@@ -11,14 +11,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use flate2::{Compress, Compression, Crc, FlushCompress};
 use kubeveil_cache::wire::{Encoding, Malformed};
 
 use super::{ListReply, Scratch};
 use crate::body::{self, Body, BoxError, CHUNK};
-use crate::gzip::MAX_PLAIN;
-use crate::gzip::{Piece, Segment};
+use crate::gzip::{MAX_PLAIN, Piece, Segment};
 use crate::request::fnv1a;
 use crate::resource::Description;
 
@@ -67,29 +65,16 @@ impl SegmentedList {
         let (head, tail) = writer.list.ends(items_size);
         let mut chunk = GZIP_HEADER.to_vec();
         writer.write_stored(&mut chunk, &head, false);
-        let state = Some((writer, chunk, 0, tail));
-        Ok(body::stream::<BoxError>(futures::stream::try_unfold(
-            state,
-            |state| async {
-                let Some((mut writer, mut chunk, next, tail)) = state else {
-                    return Ok(None);
-                };
-                let next = writer.fill(&mut chunk, next).await?;
-                if next < writer.list.objects.len() {
-                    return Ok(Some((
-                        Bytes::from(chunk),
-                        Some((writer, Vec::new(), next, tail)),
-                    )));
-                }
-                writer.write_stored(&mut chunk, &tail, true);
-                chunk.extend(
-                    [writer.crc.sum(), writer.crc.amount()]
-                        .map(u32::to_le_bytes)
-                        .concat(),
-                );
-                Ok(Some((chunk.into(), None)))
-            },
-        )))
+        Ok(body::stream::<BoxError>(async_stream::try_stream! {
+            let mut next = writer.fill(&mut chunk, 0).await?;
+            while next < writer.list.objects.len() {
+                yield std::mem::take(&mut chunk).into();
+                next = writer.fill(&mut chunk, next).await?;
+            }
+            writer.write_stored(&mut chunk, &tail, true);
+            chunk.extend([writer.crc.sum(), writer.crc.amount()].map(u32::to_le_bytes).concat());
+            yield chunk.into();
+        }))
     }
 
     /// For protobuf, the bytes that the items take. JSON needs only their count.

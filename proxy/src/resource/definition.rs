@@ -18,13 +18,6 @@ use crate::upstream::{Collection, Form};
 /// The feed of a deleted CRD has this long to deliver the rest, unless the apiserver ends it.
 const LAST_EVENTS: Duration = Duration::from_secs(2);
 
-fn by_name(name: &str) -> Selector {
-    Selector {
-        fields: vec![Term::equals(NAME_FIELD, name)],
-        ..Selector::default()
-    }
-}
-
 impl Registry {
     pub fn definitions(self: &Arc<Self>) -> Arc<StoreEntry> {
         self.pin(&Collection::json(definitions()), Form::Metadata)
@@ -59,41 +52,58 @@ impl Registry {
 }
 
 pub(super) async fn until_redefined(registry: &Arc<Registry>, description: &Description) -> Loss {
-    let name = description.key.resource.name();
-    let rules_changed = (registry.rules).when(|rules| *rules.of(name) != description.rules);
+    let (resource, name) = (&description.key.resource, description.key.resource.name());
+    let rules_changed =
+        (registry.services.rules).when(|rules| *rules.of(name) != description.rules);
     tokio::select! {
         rules = rules_changed => match rules.of(name).derives_as(&description.rules) {
             true => Loss::RulesChanged,
             false => Loss::LabelsChanged,
         },
         () = definition_changed(registry, description) => Loss::DefinitionChanged,
-        () = until_aggregated(registry, description) => Loss::DefinitionChanged,
+        () = until_aggregated(registry, resource), if !resource.is_built_in() => Loss::DefinitionChanged,
         // Another version may give the same stored objects other defaults.
-        () = registry.upstream.version_changed() => Loss::Expired,
+        () = registry.services.upstream.version_changed() => Loss::Expired,
+    }
+}
+
+/// Returns when `entry` has an object `name` that `is_changed`, or when that object is deleted.
+async fn until_changed(entry: &StoreEntry, name: &str, is_changed: impl Fn(&Object) -> bool) {
+    let selector = Selector {
+        fields: vec![Term::equals(NAME_FIELD, name)],
+        ..Selector::default()
+    };
+    loop {
+        let store = entry.filled().await;
+        let snapshot = store.snapshot();
+        if snapshot.get("", name).is_some_and(|it| is_changed(it)) {
+            return;
+        }
+        let watcher = store.watch(selector.clone(), snapshot.version());
+        drop(snapshot);
+        while let Ok(watcher) = &watcher
+            && let Ok(notice) = watcher.next().await
+        {
+            match &notice.event.after {
+                Some(object) if is_changed(object) => return,
+                Some(_) => {}
+                // The deletions of a CRD's objects came first, but travel on another connection.
+                None => return sleep(LAST_EVENTS).await,
+            }
+        }
+        tokio::task::yield_now().await;
     }
 }
 
 /// Returns when an aggregated API takes over the store's group and version.
-async fn until_aggregated(registry: &Arc<Registry>, description: &Description) {
-    let resource = &description.key.resource;
-    if resource.is_built_in() {
-        return std::future::pending().await;
-    }
-    let (entry, name) = (registry.api_services(), api_service_name(resource));
-    loop {
-        let store = entry.filled().await;
-        let snapshot = store.snapshot();
-        if snapshot
-            .get("", &name)
-            .is_some_and(|it| names_service(it.document().bytes))
-        {
-            return;
-        }
-        if let Ok(watcher) = store.watch(by_name(&name), snapshot.version()) {
-            drop(watcher.next().await);
-        }
-        tokio::task::yield_now().await;
-    }
+async fn until_aggregated(registry: &Arc<Registry>, resource: &Resource) {
+    let is_aggregated = |it: &Object| names_service(it.document().bytes);
+    until_changed(
+        &registry.api_services(),
+        &api_service_name(resource),
+        is_aggregated,
+    )
+    .await;
 }
 
 /// Returns when the store's CRD is changed or deleted; never, if it has none that can be watched.
@@ -101,34 +111,12 @@ async fn definition_changed(registry: &Arc<Registry>, description: &Description)
     let Some((uid, generation)) = &description.definition else {
         return std::future::pending().await;
     };
-    let name = description.key.resource.name();
     let paths = ["uid", "generation"].map(|key| FieldPath::of(["metadata", key]));
-    let is_same = |definition: &Object| {
+    let is_changed = |definition: &Object| {
         let found = definition.document().read_all(&[&paths[0], &paths[1]]);
-        let found = found.unwrap_or_default();
-        found
-            .iter()
-            .filter_map(|it| it.scalar())
-            .eq([uid, generation])
+        let found = found.iter().flatten().filter_map(|it| it.scalar());
+        found.ne([uid, generation])
     };
-    let entry = registry.definitions();
-
-    loop {
-        let store = entry.filled().await;
-        let snapshot = store.snapshot();
-        if snapshot.get("", name).is_some_and(|it| !is_same(it)) {
-            return;
-        }
-        if let Ok(watcher) = store.watch(by_name(name), snapshot.version()) {
-            while let Ok(notice) = watcher.next().await {
-                match &notice.event.after {
-                    Some(definition) if is_same(definition) => {}
-                    Some(_) => return,
-                    // The deletions of its objects came first, but travel on another connection.
-                    None => return sleep(LAST_EVENTS).await,
-                }
-            }
-        }
-        tokio::task::yield_now().await;
-    }
+    let name = description.key.resource.name();
+    until_changed(&registry.definitions(), name, is_changed).await;
 }

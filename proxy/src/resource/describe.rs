@@ -185,21 +185,15 @@ pub(super) fn names_service(api_service: &[u8]) -> bool {
 /// beside a CRD of the same name, and in the same form.
 async fn check_api_service(upstream: &Upstream, resource: &Resource) -> Result<(), FillError> {
     let query = Query::default().with_field_term(&name_selector(&api_service_name(resource)));
-    let reply = upstream
-        .fetch_own(UpstreamRequest::get(query.on(&api_services().path("", ""))))
-        .await?;
+    let outgoing = UpstreamRequest::get(query.on(&api_services().path("", "")));
+    let reply = upstream.fetch_own(outgoing).await?;
     if reply.status == StatusCode::FORBIDDEN {
         return Err(FillError::Uncacheable(
             "the proxy may not list APIServices, so it cannot tell who serves it",
         ));
     }
-    match reply
-        .success()?
-        .list()?
-        .items
-        .into_iter()
-        .any(names_service)
-    {
+    let reply = reply.success()?;
+    match reply.list()?.items.into_iter().any(names_service) {
         true => Err(FillError::AGGREGATED),
         false => Ok(()),
     }
@@ -314,11 +308,8 @@ async fn try_watch_list(
 ) -> Result<(Option<Frame>, bool)> {
     let query = "watch=1&allowWatchBookmarks=1&sendInitialEvents=1&resourceVersion=0\
                  &resourceVersionMatch=NotOlderThan&timeoutSeconds=5";
-    let outgoing = key.request(
-        form,
-        &Query::new(query).with_field_term(&name_selector(PROBE_NAME)),
-    );
-    let mut events = match Events::of(upstream.open_own(outgoing).await?).await {
+    let query = Query::new(query).with_field_term(&name_selector(PROBE_NAME));
+    let mut events = match Events::of(upstream.open_own(key.request(form, &query)).await?).await {
         Err(error) if matches!(error.code(), Some(400 | 422)) => return Ok((None, false)),
         opened => opened?,
     };

@@ -30,23 +30,13 @@ pub(super) struct Published {
     pub mark: OnceLock<Arc<HighWaterMark>>,
 }
 
-impl Published {
-    pub fn key(&self, encoding: Encoding) -> Collection {
-        let key = self.key.clone();
-        Collection { encoding, ..key }
-    }
-}
-
 /// Starts the owner of `key`'s resource. It ends when the last sender is dropped.
 pub(super) fn spawn(
     registry: &Arc<Registry>,
     key: &Collection,
 ) -> (Arc<Published>, mpsc::UnboundedSender<Input>) {
     let published = Arc::new(Published {
-        key: Collection {
-            encoding: Encoding::Json,
-            ..key.clone()
-        },
+        key: key.encoded(Encoding::Json),
         views: Default::default(),
         location: Location::default(),
         mark: OnceLock::new(),
@@ -55,10 +45,14 @@ pub(super) fn spawn(
     let (sender, inbox) = mpsc::unbounded_channel();
     let inbox = Arc::new(tokio::sync::Mutex::new(inbox));
     let parts = (registry.clone(), published.clone(), inbox);
-    (registry.tasks).run_to_end("feed", parts, |(registry, published, inbox)| async move {
-        let mut inbox = inbox.lock().await;
-        Driver::new(registry, published).run(&mut inbox).await;
-    });
+    (registry.services.tasks).run_to_end(
+        "feed",
+        parts,
+        |(registry, published, inbox)| async move {
+            let mut inbox = inbox.lock().await;
+            Driver::new(registry, published).run(&mut inbox).await;
+        },
+    );
     (published, sender)
 }
 
@@ -112,7 +106,10 @@ impl Driver {
 
     /// Returns when the machine wants to be woken.
     fn step(&mut self, inputs: impl Iterator<Item = Input>) -> Option<Instant> {
-        let (rules, total) = (self.registry.rules.get(), &self.registry.object_bytes);
+        let (rules, total) = (
+            self.registry.services.rules.get(),
+            &self.registry.object_bytes,
+        );
         let cache = &rules.config().cache;
         let of_others = total.load(Relaxed).saturating_sub(self.bytes);
         let room = cache.max_memory.saturating_sub(of_others);
@@ -125,9 +122,9 @@ impl Driver {
         let before = std::mem::replace(&mut self.bytes, bytes);
         total.fetch_add(bytes.wrapping_sub(before), Relaxed);
         memory::check();
-        ENCODINGS
-            .into_iter()
-            .for_each(|it| self.publish(it, cx.now));
+        for encoding in ENCODINGS {
+            self.publish(encoding, cx.now);
+        }
         cx.effects.into_iter().for_each(|it| self.perform(it));
         cx.wake_at
     }
@@ -139,7 +136,7 @@ impl Driver {
                 .iter()
                 .rfind(|it| !matches!(it, Change::Progress(_)))
         {
-            let (key, marks) = (&self.published.key, &self.registry.upstream.marks);
+            let (key, marks) = (&self.published.key, &self.registry.services.upstream.marks);
             let shown = Shown::Version(last.version());
             marks.record(key.resource.name(), &key.namespace, shown);
         }
@@ -152,7 +149,7 @@ impl Driver {
             return;
         }
         let before = sender.send_replace(view.clone());
-        let key = || self.published.key(encoding);
+        let key = || self.published.key.encoded(encoding);
         if let Some(serving) = &view.serving {
             let (before, proof) = (before.serving.as_ref(), serving.proof);
             if before.is_none() {
@@ -172,7 +169,7 @@ impl Driver {
     }
 
     fn perform(&mut self, effect: Effect) {
-        let metrics = &self.registry.metrics;
+        let metrics = &self.registry.services.metrics;
         let replaced = match effect {
             Effect::Send(slot, request) => {
                 let (answers, handle) = futures::stream::abortable(self.requests.send(request));
@@ -186,7 +183,7 @@ impl Driver {
                 None
             }
             Effect::Lost(encoding, loss) => {
-                let key = self.published.key(encoding);
+                let key = self.published.key.encoded(encoding);
                 tracing::info!("giving up the store of {key}: {}", loss.name());
                 return metrics.count_store_loss(loss.name());
             }

@@ -218,7 +218,10 @@ impl<'a> Lookup<'a> {
         if let Some(since) = proving_since {
             let serving = self.view.serving.as_ref().filter(|_| outcome.is_ok());
             let proof = serving.map_or("none", |it| it.proof.method.name());
-            self.registry.metrics.count_proof(proof, since.elapsed());
+            self.registry
+                .services
+                .metrics
+                .count_proof(proof, since.elapsed());
         }
         outcome
     }
@@ -256,10 +259,7 @@ impl Registry {
         let is_live = entry.view().live(entry.pinned()?).is_some();
         (is_live && self.has_etcd(&entry.key, Some(entry))).then_some(())?;
         let mut lookup = Lookup::own(self, entry, Need::LINEARIZABLE, Forwarded::Object);
-        Box::pin(lookup.answer(MAX_WAIT))
-            .await
-            .ok()
-            .map(|it| it.state)
+        Some(Box::pin(lookup.answer(MAX_WAIT)).await.ok()?.state)
     }
 
     /// The state of `store` at `version`, or a later one if its position has not got there.
@@ -280,6 +280,6 @@ impl Registry {
     /// Raises the resource's high-water mark by the state that a client is about to be shown.
     pub fn record_shown(&self, served: &Served) {
         let (key, shown) = (&served.entry.key, Shown::State(served.state.watermark()));
-        (self.upstream.marks).record(key.resource.name(), &key.namespace, shown);
+        (self.services.upstream.marks).record(key.resource.name(), &key.namespace, shown);
     }
 }

@@ -20,12 +20,10 @@ use crate::upstream::{Collection, Form};
 pub(super) type Preloaded = HashMap<String, Result<Resource, String>>;
 
 fn preload_keys(rules: &Rules, resource: &Resource) -> Vec<Collection> {
-    let key = |encoding: &PreloadEncoding| Collection {
-        encoding: match encoding {
-            PreloadEncoding::Protobuf if resource.is_built_in() => Encoding::Protobuf,
-            _ => Encoding::Json,
-        },
-        ..Collection::json(resource.clone())
+    let json = Collection::json(resource.clone());
+    let key = |encoding: &PreloadEncoding| match encoding {
+        PreloadEncoding::Protobuf if resource.is_built_in() => json.encoded(Encoding::Protobuf),
+        _ => json.clone(),
     };
     let encodings = rules.config().cache.preload_encodings();
     encodings.iter().map(key).collect()
@@ -42,7 +40,7 @@ impl Registry {
         if self.was_ready.get().is_some() {
             return None;
         }
-        let rules = self.rules.get();
+        let rules = self.services.rules.get();
         for name in preloaded(&rules) {
             let resource = match self.preloaded.lock().get(name).cloned() {
                 Some(Ok(resource)) => resource,
@@ -72,7 +70,7 @@ impl Registry {
     /// Frees memory whenever it is short. Runs for ever.
     pub async fn reclaim(self: Arc<Self>) {
         let on_cut = || {
-            self.metrics.memory_cuts.inc();
+            self.services.metrics.memory_cuts.inc();
         };
         memory::reclaim(|| self.shrink_caches(), on_cut).await;
     }
@@ -80,25 +78,18 @@ impl Registry {
     /// Gives up something that only saves work, and returns whether there was any. The next page of
     /// a list whose state is gone comes from history or from the apiserver.
     fn shrink_caches(&self) -> bool {
-        self.fit(*self.rules.get().config().cache.max_memory);
+        self.fit(*self.services.rules.get().config().cache.max_memory);
         let stores = self.serving();
-        if stores
-            .iter()
-            .filter(|it| it.1.store.release_oldest())
-            .count()
-            > 0
-        {
-            return true;
-        }
+        let released = stores.iter().filter(|it| it.1.store.release_oldest());
         let segments = stores.iter().map(|it| &it.1.description.segments);
         let compressed = segments.filter(|it| it.bytes() > 0);
-        compressed.map(|it| it.trim(None)).count() > 0
+        released.count() > 0 || compressed.map(|it| it.trim(None)).count() > 0
     }
 
     /// Runs for ever.
     pub async fn maintain(self: Arc<Self>) {
         loop {
-            let rules = self.rules.get();
+            let rules = self.services.rules.get();
             self.evict_idle(&rules);
             self.fit(*rules.config().cache.max_memory);
             self.preload(&rules).await;
@@ -114,7 +105,7 @@ impl Registry {
             let known = self.preloaded.lock().get(name).cloned();
             let resource = match known {
                 Some(Ok(resource)) => Ok(resource),
-                _ => (self.upstream.preferred(name).await).map_err(|it| it.to_string()),
+                _ => (self.services.upstream.preferred(name).await).map_err(|it| it.to_string()),
             };
             for key in resource.iter().flat_map(|it| preload_keys(rules, it)) {
                 // Opening it counts as a use, so it never goes idle. Refusals show in `unready`.
@@ -149,9 +140,7 @@ impl Registry {
             let _changing = self.changing.lock();
             let is_idle = entry.last_used().elapsed() >= *rules.config().cache.idle_timeout;
             let is_unwanted = is_idle || !rules.may_cache(entry.key.resource.name());
-            let is_current = self
-                .entry(&entry.key)
-                .is_some_and(|it| Arc::ptr_eq(&it, &entry));
+            let is_current = (self.entry(&entry.key)).is_some_and(|it| Arc::ptr_eq(&it, &entry));
             if is_unwanted && is_current && entry.pinned().is_none() {
                 self.remove(&entry);
             }

@@ -33,13 +33,11 @@ pub use lookup::{Lookup, MAX_WAIT, Served};
 pub use plan::{Forwarded, Need, PAGE};
 pub use view::{Health, Serving, View};
 
-use crate::config::rules::CurrentRules;
 use crate::freshness::Etcd;
-use crate::tasks::Tasks;
+use crate::services::Services;
 use crate::telemetry::cache_status::Bypass;
-use crate::telemetry::metrics::Metrics;
 use crate::upstream::high_water::HighWaterMark;
-use crate::upstream::{Collection, Form, Upstream};
+use crate::upstream::{Collection, Form};
 use demand::Demand;
 use driver::Published;
 use machine::{ENCODINGS, FeedInput, Input, Loss, index};
@@ -84,11 +82,8 @@ impl StoreEntry {
     pub async fn filled(&self) -> Arc<Store> {
         loop {
             let form = self.pinned().unwrap_or(Form::Metadata);
-            if let Some(it) = self
-                .until(|it| it.serving(form).is_some())
-                .await
-                .serving(form)
-            {
+            let view = self.until(|it| it.serving(form).is_some()).await;
+            if let Some(it) = view.serving(form) {
                 return it.store.clone();
             }
         }
@@ -118,11 +113,8 @@ impl StoreEntry {
 }
 
 pub struct Registry {
-    pub upstream: Arc<Upstream>,
+    pub services: Arc<Services>,
     etcd: Option<Arc<Etcd>>,
-    pub rules: Arc<CurrentRules>,
-    metrics: Arc<Metrics>,
-    pub tasks: Tasks,
     entries: DashMap<Collection, Arc<StoreEntry>>,
     /// Held while an entry is added or removed, so that a resource has one owner.
     changing: Mutex<()>,
@@ -136,21 +128,12 @@ pub struct Registry {
 }
 
 impl Registry {
-    pub fn new(
-        upstream: Arc<Upstream>,
-        etcd: Option<Arc<Etcd>>,
-        rules: Arc<CurrentRules>,
-        metrics: Arc<Metrics>,
-        tasks: Tasks,
-    ) -> Arc<Self> {
+    pub fn new(services: Arc<Services>, etcd: Option<Arc<Etcd>>) -> Arc<Self> {
         let demands = moka::sync::Cache::builder().eviction_policy(EvictionPolicy::lru());
         let demands = demands.time_to_idle(KEEP_DEMAND);
         Arc::new(Self {
-            upstream,
+            services,
             etcd,
-            rules,
-            metrics,
-            tasks,
             entries: DashMap::new(),
             changing: Mutex::default(),
             demands: demands.max_capacity(MAX_DEMANDS).build(),
@@ -215,10 +198,8 @@ impl Registry {
     /// Counts a read that found no store in `form`, and opens one if there have been enough.
     fn count_miss(self: &Arc<Self>, key: &Collection, form: Form, demand: &Demand) {
         let view = self.entry(key).map(|it| it.view());
-        let (needed, mut reads) = (
-            self.reads_to_open(key, view.as_deref(), form),
-            demand.reads.lock(),
-        );
+        let needed = self.reads_to_open(key, view.as_deref(), form);
+        let mut reads = demand.reads.lock();
         reads.count_miss(Instant::now());
         let is_enough = reads.misses.0 >= needed;
         drop(reads);
@@ -236,7 +217,7 @@ impl Registry {
     }
 
     fn is_full(&self) -> bool {
-        let limit = self.rules.get().config().cache.max_stores.get();
+        let limit = self.services.rules.get().config().cache.max_stores.get();
         let unpinned = self.entries.iter().filter(|it| it.pinned().is_none());
         self.entries.len() >= limit && unpinned.count() >= limit
     }
@@ -297,10 +278,7 @@ impl Registry {
     }
 
     fn insert(self: &Arc<Self>, key: &Collection) -> Arc<StoreEntry> {
-        let sibling = ENCODINGS.into_iter().find_map(|encoding| {
-            let key = key.clone();
-            self.entry(&Collection { encoding, ..key })
-        });
+        let sibling = (ENCODINGS.into_iter()).find_map(|it| self.entry(&key.encoded(it)));
         let (published, owner) = match sibling {
             Some(it) => (it.published.clone(), it.owner.clone()),
             None => driver::spawn(self, key),
@@ -313,7 +291,10 @@ impl Registry {
             pinned: Mutex::default(),
         });
         // Before the fill, so that the fill is a proof that covers all that has been shown.
-        self.mark(&entry, *self.rules.get().config().cache.max_staleness);
+        self.mark(
+            &entry,
+            *self.services.rules.get().config().cache.max_staleness,
+        );
         self.entries.insert(key.clone(), entry.clone());
         entry
     }
@@ -329,7 +310,7 @@ impl Registry {
         entry: &'a StoreEntry,
         max_staleness: Duration,
     ) -> Option<&'a HighWaterMark> {
-        let (name, marks) = (entry.key.resource.name(), &self.upstream.marks);
+        let (name, marks) = (entry.key.resource.name(), &self.services.upstream.marks);
         let track = || marks.track(name, &entry.key.namespace);
         (!max_staleness.is_zero()).then(|| &**entry.published.mark.get_or_init(track))
     }
@@ -343,7 +324,7 @@ impl Registry {
 
     /// What the objects of all stores leave of `cache.maxMemory`.
     fn room(&self) -> usize {
-        let max_memory = *self.rules.get().config().cache.max_memory;
+        let max_memory = *self.services.rules.get().config().cache.max_memory;
         max_memory.saturating_sub(self.object_bytes.load(Relaxed))
     }
 }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::stream::{self, BoxStream};
-use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
+use async_stream::{stream, try_stream};
+use futures::stream::{BoxStream, once};
+use futures::{FutureExt, Stream, StreamExt};
 use http::header::RETRY_AFTER;
 use kubeveil_cache::wire::Encoding;
 use kubeveil_cache::{Snapshot, Watermark};
-use tokio::time::{Instant, timeout_at};
 
 use super::definition::until_redefined;
 use super::describe::{FillError, describe};
@@ -18,10 +18,7 @@ use super::view::Method;
 use super::{Description, Registry};
 use crate::freshness::{list_digest, probe};
 use crate::request::Query;
-use crate::upstream::{Events, FeedConnection, Pages, Part, Result, Upstream, UpstreamError};
-
-/// A watch that lasts this much longer than it was asked to is broken.
-const OVERDUE: Duration = Duration::from_secs(30);
+use crate::upstream::{Events, FeedConnection, Part, Result, Upstream, UpstreamError};
 
 pub(super) struct Requests {
     registry: Arc<Registry>,
@@ -31,7 +28,7 @@ pub(super) struct Requests {
 
 fn of_feed(
     encoding: Encoding,
-    inputs: impl futures::Stream<Item = FeedInput> + Send + 'static,
+    inputs: impl Stream<Item = FeedInput> + Send + 'static,
 ) -> BoxStream<'static, Input> {
     inputs.map(move |it| Input::Feed(encoding, it)).boxed()
 }
@@ -47,11 +44,16 @@ impl Requests {
 
     pub fn send(&mut self, request: Request) -> BoxStream<'static, Input> {
         let (registry, published) = (self.registry.clone(), self.published.clone());
-        let upstream = registry.upstream.clone();
+        let upstream = registry.services.upstream.clone();
         match request {
             Request::Describe(encoding, form) => {
-                let key = published.key(encoding);
-                let rules = registry.rules.get().of(key.resource.name()).clone();
+                let key = published.key.encoded(encoding);
+                let rules = registry
+                    .services
+                    .rules
+                    .get()
+                    .of(key.resource.name())
+                    .clone();
                 let room = registry.room();
                 let described = async move {
                     let described = describe(&upstream, (key, form), rules, room).await;
@@ -60,10 +62,10 @@ impl Requests {
                 };
                 of_feed(encoding, described.into_stream())
             }
-            Request::List(description, version) => of_feed(
-                description.key.encoding,
-                list(upstream, description, version),
-            ),
+            Request::List(description, version) => {
+                let encoding = description.key.encoding;
+                of_feed(encoding, list(upstream, description, version))
+            }
             Request::Watch {
                 description,
                 after,
@@ -87,18 +89,18 @@ impl Requests {
                 let lost = async move { until_redefined(&registry, &description).await };
                 of_feed(encoding, lost.map(FeedInput::Lose).into_stream())
             }
-            Request::Probe(description) => Box::pin(stream::once(async move {
+            Request::Probe(description) => Box::pin(once(async move {
                 let (key, is_namespaced) = (&description.key, description.is_namespaced);
                 let version = probe(&upstream, &key.resource, is_namespaced, &key.namespace).await;
                 let digest = None;
                 let listed = version.map(|version| Watermark { version, digest });
                 Input::Listed(Method::Probe, listed.ok())
             })),
-            Request::Compare => Box::pin(stream::once(async move {
-                let listed = list_digest(&upstream, published.key.clone()).await;
+            Request::Compare => Box::pin(once(async move {
+                let listed = list_digest(&upstream, &published.key).await;
                 Input::Listed(Method::Comparison, listed.ok())
             })),
-            Request::Etcd => Box::pin(stream::once(async move {
+            Request::Etcd => Box::pin(once(async move {
                 let (resource, location) = (&published.key.resource, &published.location);
                 Input::Revision(match &registry.etcd {
                     Some(etcd) => etcd.revision(&upstream, resource, location).await,
@@ -113,21 +115,20 @@ fn list(
     upstream: Arc<Upstream>,
     description: Arc<Description>,
     version: Option<u64>,
-) -> impl futures::Stream<Item = FeedInput> {
+) -> impl Stream<Item = FeedInput> {
     let query = version.map_or_else(Query::default, |it| Query::default().at_exactly(it));
-    let pages = Pages::new(upstream, description.key.clone(), description.form, query);
-    let parts = stream::try_unfold((pages, description), async |(mut pages, description)| {
-        let input = match pages.next().await? {
-            None => return Ok::<_, FillError>(None),
-            Some(Part::EndOfPage(page, _)) => FeedInput::EndOfPage(page),
-            Some(Part::Items(items)) => {
-                let objects = items.iter().map(|it| description.object(it));
-                FeedInput::Items(objects.collect::<Result<_, _>>()?)
-            }
-        };
-        Ok(Some((input, (pages, description))))
-    });
-    parts.map(|part| part.unwrap_or_else(FeedInput::ListFailed))
+    let inputs = try_stream! {
+        for await part in upstream.pages((description.key.clone(), description.form), query, None) {
+            yield match part? {
+                Part::EndOfPage(page, _) => FeedInput::EndOfPage(page),
+                Part::Items(items) => {
+                    let objects = items.iter().map(|it| description.object(it));
+                    FeedInput::Items(objects.collect::<Result<_, _>>()?)
+                }
+            };
+        }
+    };
+    inputs.map(|input: Result<_, FillError>| input.unwrap_or_else(FeedInput::ListFailed))
 }
 
 /// A check that fails finds nothing. The comparison beside it fails too if the apiserver is unwell.
@@ -152,57 +153,44 @@ fn watch(
     description: Arc<Description>,
     after: u64,
     length: Duration,
-) -> impl futures::Stream<Item = FeedInput> {
+) -> impl Stream<Item = FeedInput> {
     let seconds = length.as_secs();
     let query =
         format!("watch=1&allowWatchBookmarks=1&resourceVersion={after}&timeoutSeconds={seconds}");
     let outgoing = (description.key).request(description.form, &Query::new(query));
-    let (opener, overdue) = (upstream.clone(), Instant::now() + length + OVERDUE);
-    let open = async move { Events::of(opener.open_feed(outgoing, &connection).await?).await };
-    let inputs = open.map_ok(move |events| {
-        let batches =
-            stream::try_unfold(Some((events, description, None)), move |state| async move {
-                let Some((mut events, description, failure)) = state else {
-                    return Ok(None);
-                };
-                failure.map_or(Ok(()), Err)?;
-                let next = timeout_at(overdue, events.next()).await;
-                let Some(first) = next.map_err(|_| UpstreamError::TIMEOUT)?? else {
-                    return Ok(Some((FeedInput::Ended(End::Clean), None)));
-                };
-                // All that has arrived is published as one state. What precedes an ERROR event counts.
-                let (mut changes, mut failure) = (Vec::new(), None);
-                for frame in std::iter::once(Ok(first)).chain(events.ready()) {
-                    match frame.and_then(|it| description.change(&it)) {
-                        Ok(change) => changes.push(change),
-                        Err(error) => {
-                            failure = Some(error);
-                            break;
-                        }
-                    }
-                }
-                let input = FeedInput::Events(changes);
-                Ok(Some((input, Some((events, description, failure)))))
-            });
-        stream::iter([Ok(FeedInput::Opened)]).chain(batches)
-    });
-    let ended = move |error| end_of(upstream.clone(), error).map(|end| Ok(FeedInput::Ended(end)));
-    let inputs = inputs.try_flatten_stream().or_else(ended);
-    inputs.map(|Ok(input): Result<_, std::convert::Infallible>| input)
+    let opener = upstream.clone();
+    let inputs = try_stream! {
+        let mut events = Events::of(opener.open_feed(outgoing, &connection).await?).await?;
+        yield FeedInput::Opened;
+        while let Some(first) = events.next().await? {
+            // All that has arrived is published as one state. What precedes an ERROR event counts.
+            let mut changes = Vec::new();
+            let read = (std::iter::once(Ok(first)).chain(events.ready()))
+                .try_for_each(|frame| description.change(&frame?).map(|it| changes.push(it)));
+            yield FeedInput::Events(changes);
+            read?;
+        }
+        yield FeedInput::Ended(End::Clean);
+    };
+    stream! {
+        for await input in inputs {
+            yield match input {
+                Ok(input) => input,
+                Err(error) => FeedInput::Ended(end_of(&upstream, error).await),
+            };
+        }
+    }
 }
 
-async fn end_of(upstream: Arc<Upstream>, error: UpstreamError) -> End {
+async fn end_of(upstream: &Upstream, error: UpstreamError) -> End {
     tracing::debug!("a feed broke: {error}");
     match (error.code(), &error) {
         (Some(410), _) => End::Expired(oldest_in(&error.to_string())),
         (Some(404), _) => End::NotFound,
         (Some(403), _) if upstream.is_ready().await => End::Forbidden,
         (_, UpstreamError::Response(reply)) => {
-            let seconds = reply
-                .headers
-                .get(RETRY_AFTER)
-                .and_then(|it| it.to_str().ok());
-            let seconds = seconds.and_then(|it| it.parse().ok());
+            let asked = reply.headers.get(RETRY_AFTER);
+            let seconds = asked.and_then(|it| it.to_str().ok()?.parse().ok());
             End::Failed(Duration::from_secs(seconds.unwrap_or(0)))
         }
         (_, error) => {

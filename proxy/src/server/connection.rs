@@ -14,7 +14,6 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use tokio::net::TcpStream;
-use tokio_util::sync::CancellationToken;
 
 use super::buffered::BufferedSocket;
 use super::driver::{Driver, Executor};
@@ -53,16 +52,16 @@ fn http(executor: Executor) -> auto::Builder<Executor> {
 
 pub(super) async fn serve(
     router: Arc<Router>,
-    draining: CancellationToken,
     tls: Arc<Tls>,
     (stream, from, port): (TcpStream, SocketAddr, Port),
     admission: Admission,
 ) {
+    let draining = router.services.shutdown.draining.clone();
     let over_limit = match &admission {
         Admission::Seated { .. } => None,
         Admission::Refused { status, .. } => Some(status),
     };
-    let time_limit = *router.rules.get().config().limits.client_timeout;
+    let time_limit = *router.services.rules.get().config().limits.client_timeout;
     // Without it, small events would wait for the acknowledgement of earlier ones.
     let _ = stream.set_nodelay(true);
     let handshake = Box::pin(tokio::time::timeout(
@@ -108,7 +107,7 @@ pub(super) async fn serve(
         }
     };
     let count_stall = || {
-        router.metrics.dropped_clients.inc();
+        router.services.metrics.dropped_clients.inc();
     };
     let stalled = peer.stalled(time_limit, count_stall).map(|()| End::Stalled);
     let cut = peer.cut.cancelled().map(|()| End::Cut);

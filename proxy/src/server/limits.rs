@@ -8,7 +8,7 @@ use kubeveil_filters::config::Limits;
 
 use crate::auth::{Fingerprint, Permits};
 use crate::handlers::ApiError;
-use crate::tasks::shutdown::Shutdown;
+use crate::services::Services;
 
 /// What a seat is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,8 +39,8 @@ struct Usage {
 
 /// The accounts of credentials and addresses. One exists only while it holds a seat.
 pub struct Limiter {
+    services: Arc<Services>,
     usage: DashMap<Fingerprint, Usage>,
-    shutdown: Arc<Shutdown>,
 }
 
 /// One connection's or request's share of an account's limits, until it is dropped.
@@ -53,9 +53,9 @@ pub struct Seat {
 }
 
 impl Limiter {
-    pub fn new(shutdown: Arc<Shutdown>) -> Arc<Self> {
+    pub fn new(services: Arc<Services>) -> Arc<Self> {
         let usage = DashMap::new();
-        Arc::new(Self { usage, shutdown })
+        Arc::new(Self { services, usage })
     }
 
     /// `bytes` is the size of the request, which the proxy may have to hold.
@@ -82,7 +82,8 @@ impl Limiter {
         }
         usage.seats[kind as usize] += 1;
         usage.bytes += bytes;
-        (self.shutdown.open_watches).fetch_add((kind == Kind::Watch).into(), Ordering::Relaxed);
+        (self.services.shutdown.open_watches)
+            .fetch_add((kind == Kind::Watch).into(), Ordering::Relaxed);
         Ok(Seat {
             limiter: self.clone(),
             permits: usage.permits.clone(),
@@ -96,7 +97,7 @@ impl Limiter {
 impl Drop for Seat {
     fn drop(&mut self) {
         let limiter = &self.limiter;
-        (limiter.shutdown.open_watches)
+        (limiter.services.shutdown.open_watches)
             .fetch_sub((self.kind == Kind::Watch).into(), Ordering::Relaxed);
         limiter.usage.remove_if_mut(&self.account, |_, usage| {
             usage.seats[self.kind as usize] -= 1;

@@ -30,7 +30,6 @@ pub use tls::{Tls, TlsArgs};
 
 use crate::handlers::ApiError;
 use crate::memory::descriptors::DESCRIPTORS;
-use crate::tasks::shutdown::Shutdown;
 use limits::{Kind, Seat};
 use peer::Peer;
 use reply::TrackedBody;
@@ -86,21 +85,13 @@ impl Listeners {
 }
 
 /// Serves until the proxy drains and its requests have ended, or their grace period has.
-pub async fn serve(
-    router: Arc<Router>,
-    shutdown: Arc<Shutdown>,
-    tls: Arc<Tls>,
-    listeners: Listeners,
-) {
-    let connections = TaskTracker::new();
+pub async fn serve(router: Arc<Router>, tls: Arc<Tls>, listeners: Listeners) {
+    let (connections, shutdown) = (TaskTracker::new(), &router.services.shutdown);
     let errors = Arc::new(Semaphore::new(
         REFUSED_CONNECTIONS.min(DESCRIPTORS.clients / 8),
     ));
-    while let Some((port, (stream, from))) = shutdown
-        .draining
-        .run_until_cancelled(listeners.accept())
-        .await
-    {
+    let accept = || shutdown.draining.run_until_cancelled(listeners.accept());
+    while let Some((port, (stream, from))) = accept().await {
         let admission = match admit(&router, from, connections.len()) {
             Ok(seat) => Admission::Seated { _seat: seat },
             Err(error) => match errors.clone().try_acquire_owned() {
@@ -111,14 +102,9 @@ pub async fn serve(
                 Err(_) => continue,
             },
         };
-        let served = connection::serve(
-            router.clone(),
-            shutdown.draining.clone(),
-            tls.clone(),
-            (stream, from, port),
-            admission,
-        );
-        connections.spawn(router.tasks.guard("connection", served));
+        let served =
+            connection::serve(router.clone(), tls.clone(), (stream, from, port), admission);
+        connections.spawn(router.services.tasks.guard("connection", served));
     }
     drop(listeners);
     connections.close();
@@ -142,7 +128,7 @@ enum Admission {
 }
 
 fn admit(router: &Router, from: SocketAddr, open: usize) -> Result<Seat, ApiError> {
-    let rules = router.rules.get();
+    let rules = router.services.rules.get();
     let limits = &rules.config().limits;
     if open >= limits.connections.get() {
         return Err(ApiError::Limit("connections", limits.connections.get()));

@@ -16,34 +16,28 @@ use super::peer::Activity;
 use super::{Callers, Peer, TrackedBody};
 use crate::auth::{Authenticator, Authorizer, Caller};
 use crate::body::Body;
-use crate::config::rules::CurrentRules;
 use crate::handlers::{
     ApiError, DiscoveryRequest, MAX_BODY, ReadHandler, RequestContext, Tunnel, WebhookHandler,
     WriteHandler, forward,
 };
 use crate::memory::{Charge, SMALL, Share};
 use crate::request::{Accept, Query, RequestInfo};
-use crate::tasks::Tasks;
+use crate::services::Services;
 use crate::telemetry::cache_status::{Bypass, Source};
-use crate::telemetry::metrics::Metrics;
-use crate::upstream::Upstream;
 
 /// What the apiserver allows for the request line and the headers together.
 pub const MAX_HEAD_BYTES: usize = (1 << 20) + 4096;
 pub const MAX_HEADERS: usize = 512;
 
 pub struct Router {
+    pub services: Arc<Services>,
     pub authenticator: Authenticator,
     pub limiter: Arc<Limiter>,
     pub reads: Arc<ReadHandler>,
     pub writes: WriteHandler,
     pub webhooks: WebhookHandler,
-    pub upstream: Arc<Upstream>,
     pub authorizer: Arc<Authorizer>,
-    pub rules: Arc<CurrentRules>,
-    pub metrics: Arc<Metrics>,
     pub callers: Arc<Callers>,
-    pub tasks: Tasks,
 }
 
 impl Router {
@@ -59,7 +53,7 @@ impl Router {
         tidy_headers(&mut head, &peer);
         let query = Query::new(head.uri.query().unwrap_or(""));
         let info = RequestInfo::parse(&head.method, head.uri.path(), &query);
-        let (accept, rules) = (Accept::of(&head.headers), self.rules.get());
+        let (accept, rules) = (Accept::of(&head.headers), self.services.rules.get());
 
         let mut seats = Seats::default();
         let is_read = info.as_ref().is_some_and(|it| it.verb.is_read());
@@ -74,7 +68,7 @@ impl Router {
         let (result, accept, info) = match (caller, info) {
             (Ok(caller), Some(info)) => {
                 request = RequestContext {
-                    upstream: self.upstream.clone(),
+                    upstream: self.services.upstream.clone(),
                     authorizer: self.authorizer.clone(),
                     client_ip: address,
                     rules,
@@ -99,10 +93,12 @@ impl Router {
                 let result = match DiscoveryRequest::parse(head, &query) {
                     Some(discovery) => {
                         let gzips = self.reads.gzip.apply_to(address, &head.headers);
-                        let parts = (&*self.reads, &*self.authorizer, &*self.upstream);
+                        let parts = (&*self.reads, &*self.authorizer);
                         Box::pin(discovery.serve(parts, caller, gzips, open.begin_read())).await
                     }
-                    None => Box::pin(forward(&self.upstream, caller, head, None, body)).await,
+                    None => {
+                        Box::pin(forward(&self.services.upstream, caller, head, None, body)).await
+                    }
                 };
                 (result, &accept, None)
             }
@@ -121,7 +117,7 @@ impl Router {
         if let Some(source) = source {
             (response.headers_mut()).append("cache-status", source.header());
         }
-        (self.metrics).count_request(info, source, status, started.elapsed());
+        (self.services.metrics).count_request(info, source, status, started.elapsed());
         if let (Some(open), Some(Source::Forwarded(reason))) = (&open, source) {
             let (path, code) = (open.head.uri.path(), status.as_u16());
             tracing::debug!(path, code, reason = reason.name(), from = %peer.address, "forwarded a read");
@@ -136,7 +132,7 @@ impl Router {
         let mut seat = seats.own;
         if let Some(tunnel) = response.extensions_mut().remove::<Tunnel>() {
             let (seat, row) = (seat.take(), row.clone());
-            tokio::spawn(self.tasks.guard("tunnel", async {
+            tokio::spawn(self.services.tasks.guard("tunnel", async {
                 tunnel
                     .run(move |sent| row.iter().for_each(|it| it.add_bytes(sent.len())))
                     .await;
@@ -153,14 +149,11 @@ impl Router {
         abort: Option<AbortHandle>,
         request: Request<Body>,
     ) -> Response<TrackedBody> {
-        let (activity, rules) = (peer.begin_request(abort), self.rules.get());
+        let (activity, rules) = (peer.begin_request(abort), self.services.rules.get());
         let (share, mut seat) = (Share::new(peer.account, activity.stream()), None);
         let answer = async {
-            seat =
-                Some(
-                    self.limiter
-                        .take(&rules.config().limits, peer.account, Kind::Request, 0)?,
-                );
+            let limits = &rules.config().limits;
+            seat = Some(self.limiter.take(limits, peer.account, Kind::Request, 0)?);
             self.webhooks.serve(request, Charge::of(Some(&share))).await
         };
         let response = answer
@@ -200,13 +193,12 @@ impl Router {
         (caller.permits, caller.credentials.share) =
             (Some(charged.1.permits.clone()), Some(share.clone()));
         // With no room, this is where the account that holds most is refused.
-        let large_head = if claim.head_bytes > SMALL {
-            2 * claim.head_bytes
-        } else {
-            0
+        let large_head = match claim.head_bytes {
+            ..=SMALL => 0,
+            bytes => 2 * bytes,
         };
         seats._head = Some(seats.share.insert(share).reserve(large_head).await?);
-        if self.upstream.could_leave_prefix(head.uri.path()) {
+        if self.services.upstream.could_leave_prefix(head.uri.path()) {
             return Err(ApiError::Unsupported("pass on a path with . or .. in it"));
         }
         Ok(caller.impersonate(&self.authorizer, &head.headers).await?)

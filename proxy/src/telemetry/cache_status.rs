@@ -36,7 +36,7 @@ macro_rules! reasons {
 reasons! {
     /// The resource is in `cache.never`, or is Secrets or Events and not in `cache.allow`.
     Never = "never",
-    /// Its store is being filled.
+    /// Its store is being filled, or is not opened for one read.
     Filling = "filling",
     /// The read must be fresh, and a proof of that would cost more or did not come in time.
     Unproven = "unproven",
@@ -81,7 +81,7 @@ reasons! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Source {
     Hit,
-    /// A hit with no proof, by `cache.maxStaleness`.
+    /// A hit with a proof from before the read, by `cache.maxStaleness`.
     Bounded,
     Forwarded(Bypass),
 }

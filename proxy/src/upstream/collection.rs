@@ -24,10 +24,9 @@ pub enum Form {
 
 impl Form {
     pub fn of(is_metadata_only: bool) -> Self {
-        if is_metadata_only {
-            Self::Metadata
-        } else {
-            Self::Whole
+        match is_metadata_only {
+            true => Self::Metadata,
+            false => Self::Whole,
         }
     }
 }
@@ -39,6 +38,11 @@ impl Collection {
             namespace: String::new(),
             encoding: Encoding::Json,
         }
+    }
+
+    pub fn encoded(&self, encoding: Encoding) -> Self {
+        let same = self.clone();
+        Self { encoding, ..same }
     }
 
     /// A list, or a watch if `query` says so.

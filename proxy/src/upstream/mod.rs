@@ -32,11 +32,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
-use tokio::sync::watch;
 
 use http::Method;
-
 use percent_encoding::percent_decode_str;
+use tokio::sync::watch;
 
 pub use collection::{Collection, Form};
 pub use discovery::Discovered;
@@ -47,7 +46,7 @@ pub use kube::{api_resource, refusal_code};
 pub use kubeconfig::KubeconfigArgs;
 pub use kubeconfig_file::read_kubeconfig;
 pub use lending::Unauthenticated;
-pub use pages::{EndOfPage, Pages, Part};
+pub use pages::{EndOfPage, Part};
 pub use refusals::AUTHORIZER_LAG;
 pub use reply::{Reply, encoding_of};
 pub use request::{Credentials, JSON, MERGE_PATCH, UpstreamRequest, is_impersonation};
@@ -157,14 +156,10 @@ impl Upstream {
         credentials: &Credentials,
         outgoing: UpstreamRequest,
     ) -> Result<Reply> {
-        let (write, is_read) = (
-            PendingWrite::of(&self.marks, credentials, &outgoing),
-            outgoing.method == Method::GET,
-        );
-        let (response, charge) = (
-            self.open(credentials, outgoing).await?,
-            Charge::of(credentials.share.as_ref()),
-        );
+        let write = PendingWrite::of(&self.marks, credentials, &outgoing);
+        let is_read = outgoing.method == Method::GET;
+        let response = self.open(credentials, outgoing).await?;
+        let charge = Charge::of(credentials.share.as_ref());
         let reply = Reply::collect_for(response, charge, is_read).await?;
         write.answered(&reply);
         Ok(reply)

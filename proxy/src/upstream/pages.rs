@@ -1,9 +1,9 @@
 //! Reading a list page by page.
 
-use std::ops::Deref;
-
+use async_stream::try_stream;
 use bytes::Bytes;
-use kubeveil_cache::wire::Malformed;
+use futures::stream::BoxStream;
+use kubeveil_cache::wire::{List, Malformed};
 
 use super::{Collection, Form, Items, Result, Upstream};
 use crate::memory;
@@ -38,79 +38,47 @@ pub struct EndOfPage {
     pub is_last: bool,
 }
 
-/// A list with the proxy's own rights.
-pub struct Pages<U> {
-    upstream: U,
-    collection: Collection,
-    form: Form,
-    /// That of the next page, if there is one.
-    query: Option<Query>,
-    size: usize,
-    /// The page that is being read, with the number and the bytes of its items so far.
-    page: Option<(Items, usize, usize)>,
-    read: usize,
-}
-
-impl<U: Deref<Target = Upstream>> Pages<U> {
-    pub fn new(upstream: U, collection: Collection, form: Form, query: Query) -> Self {
-        Self {
-            upstream,
-            collection,
-            form,
-            query: Some(query),
-            size: MIN_PAGE,
-            page: None,
-            read: 0,
-        }
-    }
-
-    pub fn beginning_with(self, size: usize) -> Self {
-        Self { size, ..self }
-    }
-
-    /// `None` after the last page.
-    pub async fn next(&mut self) -> Result<Option<Part>> {
-        let Some(query) = &self.query else {
-            return Ok(None);
-        };
-        let (items, count, bytes) = match &mut self.page {
-            Some(page) => page,
-            None => {
-                let query = query.with("limit", &self.size.to_string());
-                let outgoing = self.collection.request(self.form, &query);
-                let items = Items::of(self.upstream.open_own(outgoing).await?).await?;
-                if items.encoding != self.collection.encoding {
-                    return Err(Malformed("list").into());
+impl Upstream {
+    /// A list with the proxy's own rights. Its first page has `size` objects, or else a few.
+    pub fn pages(
+        &self,
+        (collection, form): (Collection, Form),
+        mut query: Query,
+        size: Option<usize>,
+    ) -> BoxStream<'_, Result<Part>> {
+        let (mut size, mut read) = (size.unwrap_or(MIN_PAGE), 0);
+        Box::pin(try_stream! {
+            loop {
+                let outgoing = collection.request(form, &query.with("limit", &size.to_string()));
+                let mut items = Items::of(self.open_own(outgoing).await?).await?;
+                (items.encoding == collection.encoding).then_some(()).ok_or(Malformed("list"))?;
+                let (mut count, mut bytes) = (0, 0);
+                while let Some(first) = items.next().await? {
+                    let mut arrived = vec![first];
+                    while let Some(item) = items.reader.pop()? {
+                        arrived.push(item);
+                    }
+                    memory::check();
+                    count += arrived.len();
+                    bytes += arrived.iter().map(Bytes::len).sum::<usize>();
+                    yield Part::Items(arrived);
                 }
-                self.page.insert((items, 0, 0))
+                let reply = items.rest();
+                let list = reply.list().ok().filter(|it| it.meta.version != 0);
+                let List { kind, api_version, meta, .. } = list.ok_or(Malformed("list"))?;
+                let (remaining, is_last) = (meta.remaining.unwrap_or(0) as usize, meta.next.is_empty());
+                let end = EndOfPage { version: meta.version, remaining, is_last };
+                yield Part::EndOfPage(end, (kind.into_owned(), api_version.into_owned()));
+                if is_last {
+                    break;
+                }
+                read += count;
+                size = next_page_size(count, bytes, remaining.saturating_add(read));
+                // The token holds the version.
+                query = query.without(&["resourceVersion", "resourceVersionMatch"]);
+                query = query.with("continue", &meta.next);
             }
-        };
-        let mut arrived = Vec::from_iter(items.next().await?);
-        while let Some(item) = items.reader.pop()? {
-            arrived.push(item);
-        }
-        memory::check();
-        if !arrived.is_empty() {
-            *count += arrived.len();
-            *bytes += arrived.iter().map(Bytes::len).sum::<usize>();
-            return Ok(Some(Part::Items(arrived)));
-        }
-        let reply = items.rest();
-        let list = reply.list().ok().filter(|it| it.meta.version != 0);
-        let list = list.ok_or(Malformed("list"))?;
-        let end = EndOfPage {
-            version: list.meta.version,
-            remaining: list.meta.remaining.unwrap_or(0) as usize,
-            is_last: list.meta.next.is_empty(),
-        };
-        self.read += *count;
-        self.size = next_page_size(*count, *bytes, self.read.saturating_add(end.remaining));
-        // The token holds the version.
-        let next = query.without(&["resourceVersion", "resourceVersionMatch"]);
-        self.query = (!end.is_last).then(|| next.with("continue", &list.meta.next));
-        self.page = None;
-        let type_meta = (list.kind.into_owned(), list.api_version.into_owned());
-        Ok(Some(Part::EndOfPage(end, type_meta)))
+        })
     }
 }
 

@@ -13,6 +13,7 @@ use super::send::Purpose;
 use super::servers::Readiness;
 use super::{Credentials, Reply, Result, Upstream, UpstreamRequest, in_time};
 use crate::body::Body;
+use crate::memory::expiring;
 use crate::request::Query;
 
 /// How long the apiserver's authorizer may take to act on a change that the proxy has seen.
@@ -29,11 +30,10 @@ pub(super) struct Refusals {
 
 impl Default for Refusals {
     fn default() -> Self {
-        let (kept, is_ready) = (Cache::builder().max_capacity(MAX_KEPT), Cache::builder());
         Self {
-            kept: kept.time_to_live(KEEP).build(),
+            kept: expiring(MAX_KEPT, KEEP),
             rbac_changed_at: Mutex::default(),
-            is_ready: is_ready.time_to_live(Duration::from_secs(1)).build(),
+            is_ready: expiring(1, Duration::from_secs(1)),
         }
     }
 }

@@ -102,17 +102,12 @@ fn address(server: &Server, path: &str, request: &mut Request<()>) -> Result<()>
 
 /// A body that fails when its server is given up, so that its reader goes on with another.
 fn until_given_up(body: Body, given_up: CancellationToken) -> Body {
-    let state = (body.into_data_stream(), given_up);
-    body::stream::<BoxError>(futures::stream::try_unfold(
-        state,
-        async |(mut chunks, given_up)| {
-            let chunk = given_up
-                .run_until_cancelled(chunks.next())
-                .await
-                .ok_or(GIVEN_UP)?;
-            Ok(chunk.transpose()?.map(|chunk| (chunk, (chunks, given_up))))
-        },
-    ))
+    let mut chunks = body.into_data_stream();
+    body::stream::<BoxError>(async_stream::try_stream! {
+        while let Some(chunk) = given_up.run_until_cancelled(chunks.next()).await.ok_or(GIVEN_UP)? {
+            yield chunk?;
+        }
+    })
 }
 
 impl Upstream {
@@ -165,13 +160,8 @@ impl Upstream {
 
     pub(super) async fn check(&self, server: &Server) -> Readiness {
         let transport = self.renewal.transport.load_full();
-        let send = || {
-            server.fetch(
-                &transport,
-                Credentials::OWN,
-                UpstreamRequest::get("/readyz"),
-            )
-        };
+        let outgoing = UpstreamRequest::get("/readyz");
+        let send = || server.fetch(&transport, Credentials::OWN, outgoing.clone());
         let reply = match send().await {
             Err(failure) if !failure.is_unsent => send().await,
             reply => reply,
@@ -211,13 +201,8 @@ impl Upstream {
             let body = content.take();
             let sent = async {
                 server.ensure_authenticates(&transport, credentials).await?;
-                attempt(
-                    &transport,
-                    (credentials, purpose, is_shared),
-                    &request,
-                    body,
-                )
-                .await
+                let way = (credentials, purpose, is_shared);
+                attempt(&transport, way, &request, body).await
             };
             let wait = credentials.share.as_deref().map(Share::wait_for_upstream);
             let outcome = match servers > 1 && (is_get || is_review) {

@@ -22,14 +22,12 @@ use serde_json::{Value, json};
 use super::birth::{Birth, Births};
 use super::owners::Owners;
 use super::{MAX_ROUNDS, ObjectRef, contended};
-use crate::config::rules::CurrentRules;
 use crate::controllers::Result;
 use crate::controllers::api::Api;
 use crate::request::Resource;
-use crate::tasks::Tasks;
+use crate::services::Services;
 use crate::tasks::backoff::Backoff;
-use crate::telemetry::metrics::Metrics;
-use crate::upstream::{Upstream, api_resource, refusal_code};
+use crate::upstream::{api_resource, refusal_code};
 
 /// How often to look for resources that were not served before.
 const DISCOVERY: Duration = Duration::from_secs(30);
@@ -40,10 +38,7 @@ const CHECK_BIRTH_AT: SignedDuration = SignedDuration::from_secs(30);
 const WORKERS: u16 = 16;
 
 pub struct InitializerController {
-    pub upstream: Arc<Upstream>,
-    pub rules: Arc<CurrentRules>,
-    pub metrics: Arc<Metrics>,
-    pub tasks: Tasks,
+    pub services: Arc<Services>,
     /// The names of the resources that are being watched.
     pub watched: DashSet<String>,
     pub births: Births,
@@ -55,12 +50,12 @@ impl InitializerController {
     pub async fn run(self: Arc<Self>) {
         let mut backoff = Backoff::up_to(DISCOVERY);
         loop {
-            let rules = self.rules.get();
+            let rules = self.services.rules.get();
             let is_complete = self.watch_all(&rules).await;
             tokio::select! {
                 () = backoff.pause(), if !is_complete => {}
                 () = tokio::time::sleep(DISCOVERY) => {}
-                () = self.rules.replaced(&rules) => backoff.reset(),
+                () = self.services.rules.replaced(&rules) => backoff.reset(),
             }
         }
     }
@@ -70,10 +65,15 @@ impl InitializerController {
         let mut is_complete = true;
         for name in rules.initialized_resources() {
             let found = match name {
-                "*" => (self.upstream.watchable(|_| true).await)
+                "*" => (self.services.upstream.watchable(|_| true).await)
                     .map(|(found, _)| found.into_iter().map(|it| it.resource).collect()),
                 _ if self.watched.contains(name) => continue,
-                _ => self.upstream.preferred(name).await.map(|it| vec![it]),
+                _ => self
+                    .services
+                    .upstream
+                    .preferred(name)
+                    .await
+                    .map(|it| vec![it]),
             };
             match found {
                 Ok(found) => (found.iter())
@@ -92,18 +92,17 @@ impl InitializerController {
     pub fn watch(self: &Arc<Self>, resource: &Resource) {
         if self.watched.insert(resource.name().to_owned()) {
             let parts = (self.clone(), resource.clone());
-            (self.tasks).run_to_end("pending-objects", parts, |it| it.0.control(it.1));
+            (self.services.tasks).run_to_end("pending-objects", parts, |it| it.0.control(it.1));
         }
     }
 
     async fn control(self: Arc<Self>, resource: Resource) {
         let name = resource.name();
-        let rule_changes = futures::stream::unfold(self.rules.clone(), async |rules| {
-            let old = rules.get();
-            rules.replaced(&old).await;
-            Some(((), rules))
+        let rule_changes = futures::stream::unfold(self.services.clone(), async |services| {
+            services.rules.replaced(&services.rules.get()).await;
+            Some(((), services))
         });
-        let api = self.upstream.kube_api(&resource, true);
+        let api = self.services.upstream.kube_api(&resource, true);
         let config = watcher::Config::default().labels(UNINITIALIZED);
         let context = Arc::new((self.clone(), resource.clone()));
         // Each event is looked at: a refused object may be gone before its turn to be reconciled.
@@ -122,9 +121,10 @@ impl InitializerController {
         let mut outcomes =
             (controller.run(reconcile, |_, error, _| match *error {}, context)).boxed();
         // When a rule is removed, the objects that still wait are seen through to their end.
-        while !hidden.is_empty() || self.rules.get().of(name).has_initializers() {
+        while !hidden.is_empty() || self.services.rules.get().of(name).has_initializers() {
             let outcome = tokio::time::timeout(GAUGE_INTERVAL, outcomes.next()).await;
-            self.metrics
+            self.services
+                .metrics
                 .initializers
                 .set_pending(name, Some(hidden.len()));
             match outcome {
@@ -138,12 +138,14 @@ impl InitializerController {
                 _ => {}
             }
         }
-        self.metrics.initializers.set_pending(name, None);
+        self.services.metrics.initializers.set_pending(name, None);
         self.watched.remove(name);
     }
 
     fn report(&self, failure: String) {
-        self.metrics.count_filter("initializers", "upkeep-failed");
+        self.services
+            .metrics
+            .count_filter("initializers", "upkeep-failed");
         tracing::warn!("{failure}");
     }
 
@@ -159,7 +161,8 @@ impl InitializerController {
             "{outcome}; kubeveil does not delete it, since its history no longer shows that it was created pending"
         );
         let object = Live(object.clone());
-        (Api(&self.upstream).record_event(&object, "InitializerFailed", &message, "")).await;
+        (Api(&self.services.upstream).record_event(&object, "InitializerFailed", &message, ""))
+            .await;
     }
 
     async fn is_birth_check_due(&self, object: &Value) -> bool {
@@ -175,12 +178,12 @@ impl InitializerController {
     }
 
     async fn act_until_done(&self, object_ref: ObjectRef<'_>) -> Result<()> {
-        let (upstream, resource) = (&*self.upstream, object_ref.resource.name());
+        let (upstream, resource) = (&*self.services.upstream, object_ref.resource.name());
         for _ in 0..MAX_ROUNDS {
             let Some((mut object, pending)) = object_ref.read(upstream).await? else {
                 return Ok(());
             };
-            let rules = self.rules.get();
+            let rules = self.services.rules.get();
             let mut action = pending.next_action(rules.config(), resource, Timestamp::now());
             let birth = match &action {
                 Some(ReconcileAction::Unhide) => None,
@@ -218,7 +221,9 @@ impl InitializerController {
                         .mark(upstream, &object, &Marks::default())
                         .await?
                     {
-                        self.metrics.count_filter("initializers", "unhidden");
+                        self.services
+                            .metrics
+                            .count_filter("initializers", "unhidden");
                     }
                 }
                 Some(ReconcileAction::Delete) => {
@@ -226,7 +231,9 @@ impl InitializerController {
                     let refused = Manifest::Json(object.clone());
                     self.owners.observe(resource, &refused).await;
                     if object_ref.delete(upstream, &object).await? {
-                        self.metrics.count_filter("initializers", "deleted");
+                        self.services
+                            .metrics
+                            .count_filter("initializers", "deleted");
                         Owners::report_refusal(upstream, &object).await;
                     }
                 }
@@ -234,7 +241,7 @@ impl InitializerController {
                     if object_ref.mark(upstream, &object, &marks).await? {
                         tracing::warn!("the initializer {name} timed out on {}", object_ref.path());
                         let is_fatal = marks.failure.is_some();
-                        (self.metrics.initializers).count_timeout(&rules, &name, is_fatal);
+                        (self.services.metrics.initializers).count_timeout(&rules, &name, is_fatal);
                     }
                 }
             }
@@ -264,7 +271,11 @@ async fn reconcile(
     let Some(pending) = PendingObject::of(&object) else {
         return Ok(Action::await_change());
     };
-    let (rules, name, now) = (controller.rules.get(), resource.name(), Timestamp::now());
+    let (rules, name, now) = (
+        controller.services.rules.get(),
+        resource.name(),
+        Timestamp::now(),
+    );
     if pending.next_action(rules.config(), name, now).is_some()
         || controller.is_birth_check_due(&object).await
     {

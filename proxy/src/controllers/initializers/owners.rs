@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use crate::controllers::Result;
 use crate::controllers::api::Api;
+use crate::memory::expiring;
 use crate::request::View;
 use crate::telemetry::metrics::is_plain;
 use crate::upstream::{Discovered, Upstream, UpstreamError, UpstreamRequest};
@@ -39,23 +40,12 @@ pub struct Owners {
 
 impl Default for Owners {
     fn default() -> Self {
-        let uids = || {
-            Cache::builder()
-                .max_capacity(MAX_KEPT)
-                .time_to_idle(KEEP_UIDS)
-                .build()
-        };
+        let uids = || Cache::builder().max_capacity(MAX_KEPT);
         Self {
-            refusals: Cache::builder()
-                .max_capacity(MAX_KEPT)
-                .time_to_live(BACK_OFF)
-                .build(),
-            seen_pending: uids(),
-            released: uids(),
-            kinds: Cache::builder()
-                .max_capacity(1024)
-                .time_to_live(KEEP_KINDS)
-                .build(),
+            refusals: expiring(MAX_KEPT, BACK_OFF),
+            seen_pending: uids().time_to_idle(KEEP_UIDS).build(),
+            released: uids().time_to_idle(KEEP_UIDS).build(),
+            kinds: expiring(1024, KEEP_KINDS),
         }
     }
 }

@@ -24,11 +24,8 @@ use kubeveil_filters::config::Namespaces;
 pub use finalizer::release_all;
 pub use stamp::{apply_to_new, stamp};
 
-use crate::config::rules::CurrentRules;
 use crate::controllers::api::Api;
-use crate::tasks::shutdown::Shutdown;
-use crate::telemetry::metrics::Metrics;
-use crate::upstream::Upstream;
+use crate::services::Services;
 use lease::Lease;
 use queue::Queue;
 
@@ -38,8 +35,7 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The controller under one configuration.
 struct Controller<'a> {
-    upstream: &'a Arc<Upstream>,
-    metrics: &'a Metrics,
+    services: &'a Services,
     api: Api<'a>,
     config: &'a Namespaces,
     queue: Queue,
@@ -51,25 +47,21 @@ struct Controller<'a> {
 
 /// Competes for the Lease whenever a profile is configured, and works while it holds it. Returns
 /// when the proxy stops taking requests.
-pub async fn run(
-    upstream: Arc<Upstream>,
-    current: Arc<CurrentRules>,
-    metrics: Arc<Metrics>,
-    shutdown: Arc<Shutdown>,
-) {
+pub async fn run(services: Arc<Services>) {
+    let (current, shutdown) = (&services.rules, &services.shutdown);
     while !shutdown.draining.is_cancelled() {
         let rules = tokio::select! {
             rules = current.when(|it| !it.config().namespaces.profiles.is_empty()) => rules,
             () = shutdown.draining.cancelled() => return,
         };
         let settings = &rules.config().namespaces.controller;
-        let mut lease = Lease::new(&upstream, settings);
+        let mut lease = Lease::new(&services.upstream, settings);
         let term = async {
             lease.acquire().await;
             tracing::info!("this replica now carries out the namespace profiles");
             tokio::select! {
                 () = lease.keep() => tracing::warn!("lost the Lease of the namespace profiles"),
-                () = lead(&upstream, &current, &metrics) => {}
+                () = lead(&services) => {}
             }
         };
         let outdated = current.when(|it| {
@@ -87,13 +79,12 @@ pub async fn run(
 }
 
 /// Starts over with each new configuration. Runs for ever.
-async fn lead(upstream: &Arc<Upstream>, current: &CurrentRules, metrics: &Metrics) {
+async fn lead(services: &Services) {
     loop {
-        let rules = current.get();
+        let rules = services.rules.get();
         let controller = Controller {
-            upstream,
-            metrics,
-            api: Api(upstream),
+            services,
+            api: Api(&services.upstream),
             config: &rules.config().namespaces,
             queue: Queue::new(),
             namespaces_by_requester: parking_lot::Mutex::default(),
@@ -103,7 +94,7 @@ async fn lead(upstream: &Arc<Upstream>, current: &CurrentRules, metrics: &Metric
         tokio::select! {
             _ = workers => {}
             () = controller.watch() => {}
-            _ = current.when(|now| !Arc::ptr_eq(now.config(), rules.config())) => {}
+            _ = services.rules.when(|now| !Arc::ptr_eq(now.config(), rules.config())) => {}
         }
     }
 }
@@ -118,7 +109,7 @@ impl Controller<'_> {
                 Err(error) => {
                     if !error.is_conflict() {
                         tracing::warn!("namespace {name}: {error}");
-                        self.metrics.count_filter("profiles", "failed");
+                        self.services.metrics.count_filter("profiles", "failed");
                     }
                     self.queue.failed(&name);
                 }

@@ -11,7 +11,6 @@ use crate::controllers::api::{FIELD_MANAGER, digest};
 use crate::controllers::initializers::CREATE_ONLY;
 use crate::controllers::{ControllerError, Result};
 use crate::request::{Query, Resource, name_selector};
-use crate::upstream::Discovered;
 use crate::upstream::Form;
 
 /// Whoever changes or removes a field takes it from kubeveil's entry in `managedFields`. So this
@@ -46,15 +45,9 @@ impl Controller<'_> {
     ) -> Result<(ManagedObject, Live)> {
         let object = bindings.object(template, profile, entry, namespace);
         let mut object = object.map_err(ControllerError::invalid)?;
-        let Discovered {
-            resource,
-            is_namespaced,
-            ..
-        } = (self
-            .api
-            .0
-            .discover_kind(&template.api_version, &template.kind))
-        .await?;
+        let found = (self.api.0).discover_kind(&template.api_version, &template.kind);
+        let found = found.await?;
+        let (resource, is_namespaced) = (found.resource, found.is_namespaced);
         let home = match object.meta("namespace") {
             _ if !is_namespaced => "",
             "" => namespace,
@@ -119,7 +112,7 @@ impl Controller<'_> {
             .map_or(CREATE_ONLY, |it| it.meta("resourceVersion"));
         object["metadata"]["resourceVersion"] = version.into();
         managed.applied = fingerprint(wanted, &self.api.apply(&path, object).await?);
-        self.metrics.count_filter("profiles", "applied");
+        self.services.metrics.count_filter("profiles", "applied");
         Ok(true)
     }
 
@@ -145,7 +138,7 @@ impl Controller<'_> {
             }
             None => {
                 self.api.delete(&path, &live).await?;
-                self.metrics.count_filter("profiles", "removed");
+                self.services.metrics.count_filter("profiles", "removed");
             }
         }
         Ok(())

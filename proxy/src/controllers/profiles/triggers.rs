@@ -88,7 +88,7 @@ impl Controller<'_> {
         before_list: &mut Vec<Trigger>,
         backoff: &mut Backoff,
     ) -> Result<()> {
-        let (upstream, all) = (self.upstream, watcher::Config::default());
+        let (upstream, all) = (&self.services.upstream, watcher::Config::default());
         let (found, config) = match watched {
             Watched::Namespaces => (upstream.discover_name("namespaces").await?, all),
             Watched::Requesters(it) | Watched::Keepers(it) => {

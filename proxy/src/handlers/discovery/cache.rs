@@ -150,7 +150,12 @@ impl DiscoveryCache {
         let named = (named.into_iter()).filter_map(|(name, value)| Some((name, value?.clone())));
         outgoing.headers.extend(HeaderMap::from_iter(named));
         let sent = Instant::now();
-        let reply = self.registry.upstream.fetch(credentials, outgoing).await?;
+        let reply = self
+            .registry
+            .services
+            .upstream
+            .fetch(credentials, outgoing)
+            .await?;
         let headers = |are_shared: bool| -> HeaderMap {
             let all = reply
                 .headers
@@ -219,6 +224,8 @@ impl DiscoveryCache {
                 Some(fetched.await.map(|it| Fetched { own_headers, ..it }))
             }
         };
-        kept.revalidations.join(&self.registry.tasks, fetch).await
+        kept.revalidations
+            .join(&self.registry.services.tasks, fetch)
+            .await
     }
 }

@@ -20,7 +20,6 @@ use crate::body::{self, Body};
 use crate::gzip::{is_large, mark_gzipped};
 use crate::request::{Query, Resource};
 use crate::telemetry::cache_status::{Bypass, Source};
-use crate::upstream::Upstream;
 pub use cache::DiscoveryCache;
 use cache::{DiscoveryDocument, DiscoveryKey, Fetched};
 
@@ -65,7 +64,7 @@ impl<'a> DiscoveryRequest<'a> {
     fn key(&self, handler: &ReadHandler, caller: &Caller) -> Result<DiscoveryKey, Bypass> {
         let require = |holds: bool, otherwise| holds.then_some(()).ok_or(otherwise);
         let (headers, path) = (&self.head.headers, self.head.uri.path());
-        require(handler.rules.get().may_cache("*"), Bypass::Never)?;
+        require(handler.services.rules.get().may_cache("*"), Bypass::Never)?;
         require(!caller.is_anonymous(), Bypass::Unauthorized)?;
         let tags = headers
             .get_all(IF_NONE_MATCH)
@@ -100,7 +99,7 @@ impl<'a> DiscoveryRequest<'a> {
     /// Answers it, and says in `source` where from, also when it fails.
     pub async fn serve(
         &self,
-        (handler, authorizer, upstream): (&ReadHandler, &Authorizer, &Upstream),
+        (handler, authorizer): (&ReadHandler, &Authorizer),
         caller: &Caller,
         gzips: bool,
         source: &mut Source,
@@ -115,6 +114,7 @@ impl<'a> DiscoveryRequest<'a> {
             Ok(key) if !is_too_large => key,
             unusable => {
                 *source = Source::Forwarded(unusable.err().unwrap_or(Bypass::MaxMemory));
+                let upstream = &handler.services.upstream;
                 return forward(upstream, caller, self.head, None, body::full("")).await;
             }
         };

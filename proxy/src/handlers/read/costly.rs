@@ -53,12 +53,8 @@ impl CostlyWork {
             let _turn = turn_of(caller).await;
             loop {
                 let _core = self.0.acquire().await;
-                reached = snapshot.scan(
-                    selector,
-                    reached.as_deref().or(after),
-                    SLICE_EFFORT,
-                    &mut visit,
-                );
+                let after = reached.as_deref().or(after);
+                reached = snapshot.scan(selector, after, SLICE_EFFORT, &mut visit);
                 // Also after the last, or the account's next query would follow with no pause.
                 tokio::task::yield_now().await;
                 if reached.is_none() {

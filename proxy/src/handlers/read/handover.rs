@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
+use futures::{Stream, StreamExt};
 use http::Response;
 use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
-use http_body_util::{BodyDataStream, BodyExt};
+use http_body_util::BodyExt;
 use kubeveil_cache::wire::{Encoding, EventType, Frame, Frames};
 use kubeveil_filters::{Plan, Status};
+use tokio::time::{sleep, sleep_until};
 
 use super::cached::{self, Parsed};
 use super::options::Version;
@@ -20,12 +20,10 @@ use super::{Read, ReadHandler};
 use crate::body::{self, Body, BoxError};
 use crate::handlers::RequestContext;
 use crate::request::Verb;
-use crate::resource::InFlight;
+use crate::resource::{InFlight, Serving};
 use crate::telemetry::cache_status::Bypass;
 use crate::upstream::high_water::Shown;
-use crate::upstream::{Collection, Form};
-use crate::upstream::{encoding_of, version_of};
-use tokio::time::{sleep, sleep_until};
+use crate::upstream::{Collection, Form, encoding_of, version_of};
 
 /// How often a watch with no events looks at the store again.
 const RETRY: Duration = Duration::from_secs(1);
@@ -102,59 +100,56 @@ impl Handover {
         };
         (self.upstream_request, self.may_move) = (None, encoding == self.key.encoding);
         self.in_flight = in_flight;
-        response.map(|body| {
-            let upstream = Forwarded {
-                chunks: body.into_data_stream(),
-                frames: Frames::new(encoding),
-                encoding,
-            };
-            let steps = futures::stream::try_unfold(Some((self, upstream)), async |state| {
-                let Some((mut handover, mut upstream)) = state else {
-                    return Ok::<_, BoxError>(None);
-                };
-                Ok(handover.step(&mut upstream).await?.map(|step| match step {
-                    Step::Events(events) => (once(events), Some((handover, upstream))),
-                    Step::Rest(rest) => (Box::pin(rest.into_data_stream()) as Chunks, None),
-                }))
-            });
-            body::stream(steps.try_flatten())
-        })
+        response.map(|body| body::stream(self.events(body, encoding)))
     }
 
-    async fn step(&mut self, upstream: &mut Forwarded) -> Result<Option<Step>, BoxError> {
-        let mut out = Vec::new();
-        while out.is_empty() {
-            let chunk = tokio::select! {
-                biased;
-                () = sleep_until((self.arrived + IN_FLIGHT).into()), if self.in_flight.is_some() => {
-                    self.in_flight = None;
-                    continue;
-                }
-                () = self.until_remembered(self.position.unwrap_or(0)), if self.may_move && self.position.is_some() => {
-                    match self.take_over().await {
-                        Some(rest) => return Ok(Some(Step::Rest(rest))),
-                        None => self.may_move = false,
+    /// The apiserver's events until a store takes over, and then the store's.
+    fn events(
+        mut self,
+        body: Body,
+        encoding: Encoding,
+    ) -> impl Stream<Item = Result<Bytes, BoxError>> {
+        let (mut chunks, mut frames) = (body.into_data_stream(), Frames::new(encoding));
+        async_stream::try_stream! {
+            let rest = 'forwarded: loop {
+                let chunk = tokio::select! {
+                    biased;
+                    () = sleep_until((self.arrived + IN_FLIGHT).into()), if self.in_flight.is_some() => {
+                        self.in_flight = None;
+                        continue;
                     }
-                    continue;
+                    () = self.until_remembered(self.position.unwrap_or(0)), if self.may_move && self.position.is_some() => {
+                        match self.take_over().await {
+                            Some(rest) => break rest,
+                            None => self.may_move = false,
+                        }
+                        continue;
+                    }
+                    chunk = chunks.next() => chunk,
+                };
+                let Some(chunk) = chunk else { return };
+                frames.push(&chunk?);
+                let mut out = Vec::new();
+                while let Some(frame) = frames.pop()? {
+                    if self.failed_to_start(&frame, encoding)
+                        && let Some(rest) = self.take_over().await
+                    {
+                        break 'forwarded rest;
+                    }
+                    if self.pass(&frame, encoding) {
+                        frame.write(&mut out, encoding);
+                    }
                 }
-                chunk = upstream.chunks.next() => chunk,
+                if !out.is_empty() {
+                    yield out.into();
+                }
             };
-            let Some(chunk) = chunk.transpose()? else {
-                return Ok(None);
-            };
-            upstream.frames.push(&chunk);
-            while let Some(frame) = upstream.frames.pop()? {
-                if self.failed_to_start(&frame, upstream.encoding)
-                    && let Some(rest) = self.take_over().await
-                {
-                    return Ok(Some(Step::Rest(rest)));
-                }
-                if self.pass(&frame, upstream.encoding) {
-                    frame.write(&mut out, upstream.encoding);
-                }
+            // This ends the upstream watch.
+            drop((self, chunks, frames));
+            for await chunk in rest.into_data_stream() {
+                yield chunk?;
             }
         }
-        Ok(Some(Step::Events(out.into())))
     }
 
     /// On an old etcd the apiserver cannot give the initial state, but a store can.
@@ -186,17 +181,15 @@ impl Handover {
     /// Waits for a live store whose history has all that follows `position`.
     async fn until_remembered(&self, position: u64) {
         let (registry, namespace) = (&self.handler.registry, &self.request.info.namespace);
+        let remembers = |it: &Serving| {
+            position >= it.history.complete_since[self.form as usize]
+                && it.store.remembers(position)
+        };
         loop {
-            let view = registry
-                .find(&mut self.key.clone(), namespace)
-                .map(|it| it.view());
-            if (view.iter().filter_map(|it| it.live(self.form))).any(|it| {
-                position >= it.history.complete_since[self.form as usize]
-                    && it.store.remembers(position)
-            }) {
+            let entry = registry.find(&mut self.key.clone(), namespace);
+            if entry.is_some_and(|it| it.view().live(self.form).is_some_and(remembers)) {
                 return;
             }
-            drop(view);
             sleep(RETRY).await;
         }
     }
@@ -210,22 +203,4 @@ impl Handover {
         let response = Box::pin(cached::take_over(&read, self.has_sent)).await;
         response.ok().map(Response::into_body)
     }
-}
-
-struct Forwarded {
-    chunks: BodyDataStream<Body>,
-    frames: Frames,
-    encoding: Encoding,
-}
-
-enum Step {
-    Events(Bytes),
-    /// All that follows, from a store.
-    Rest(Body),
-}
-
-type Chunks = BoxStream<'static, Result<Bytes, BoxError>>;
-
-fn once(events: Bytes) -> Chunks {
-    futures::stream::iter([Ok(events)]).boxed()
 }

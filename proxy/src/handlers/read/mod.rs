@@ -25,23 +25,19 @@ use super::error::{ApiError, Result};
 use super::{Audit, RequestContext};
 use crate::auth::{Attributes, fingerprint};
 use crate::body::Body;
-use crate::config::rules::CurrentRules;
 use crate::gzip::{GzipArgs, compress};
-use crate::namespaces::{Client, NamespaceWatch, Namespaces, Relabels, Seen};
+use crate::namespaces::{self, Client, NamespaceWatch, Namespaces, Relabels, Seen};
 use crate::request::Verb;
 use crate::resource::{Need, Registry};
-use crate::tasks::shutdown::Shutdown;
+use crate::services::Services;
 use crate::telemetry::cache_status::{Bypass, Source};
-use crate::telemetry::metrics::Metrics;
 
 pub struct ReadHandler {
+    pub services: Arc<Services>,
     pub registry: Arc<Registry>,
     pub relabels: Arc<Relabels>,
     pub documents: Arc<super::DiscoveryCache>,
     pub audit: Option<Arc<Audit>>,
-    pub rules: Arc<CurrentRules>,
-    pub metrics: Arc<Metrics>,
-    pub shutdown: Arc<Shutdown>,
     pub gzip: GzipArgs,
     pub costly: CostlyWork,
     pub too_large: forwarded::TooLarge,
@@ -100,7 +96,9 @@ impl ReadHandler {
             plan.hide();
         }
         if plan.has_derived_terms() {
-            self.metrics.count_filter("derived-labels", "selected");
+            self.services
+                .metrics
+                .count_filter("derived-labels", "selected");
         }
         let read = Read::new(self, request, plan);
         let mut cacheable = cached::parse(&read).map(|parsed| {
@@ -161,7 +159,7 @@ impl<'a> Read<'a> {
 
     /// A watch that resumes from before a change of the rules has seen other labels.
     fn check_rules_since(&self, version: u64) -> Result<()> {
-        match (self.handler.rules).have_changed_since(self.request.resource(), version) {
+        match (self.handler.services.rules).have_changed_since(self.request.resource(), version) {
             true => Err(rules_changed().into()),
             false => Ok(()),
         }
@@ -177,9 +175,7 @@ impl<'a> Read<'a> {
         }) = self.paging
         {
             self.check_rules_since(version)?;
-            let scope = (self.plan.selector(&self.request.info.namespace, Vec::new())).namespaces;
-            let watch =
-                Box::pin(self.watch_namespaces(scope.as_deref(), Seen::Resumed(version))).await?;
+            let watch = Box::pin(self.watch_namespaces(Seen::Resumed(version))).await?;
             watch.map_or(Ok(()), |mut it| it.check(view))?;
         }
         Ok(())
@@ -241,22 +237,19 @@ impl<'a> Read<'a> {
             }
             _ => self.fresh_namespaces(),
         };
-        Ok(Namespaces::reaching(self.registry(), &self.plan, &info.namespace, need).await?)
+        Ok(Box::pin(namespaces::reach(self.registry(), &info.namespace, need)).await?)
     }
 
     /// `None` unless labels derive from the namespaces.
-    async fn watch_namespaces(
-        &self,
-        scope: Option<&[String]>,
-        seen: Seen,
-    ) -> Result<Option<Box<NamespaceWatch>>> {
+    async fn watch_namespaces(&self, seen: Seen) -> Result<Option<Box<NamespaceWatch>>> {
         if !self.plan.overlay().reads_namespaces() {
             return Ok(None);
         }
-        let reader = (self.client(), &self.request.info.resource);
-        Ok(Some(
-            NamespaceWatch::start(&self.handler.relabels, &self.plan, reader, scope, seen).await?,
-        ))
+        let (info, plan) = (&self.request.info, &self.plan);
+        let scope = plan.selector(&info.namespace, Vec::new()).namespaces;
+        let reader = (self.client(), &info.resource);
+        let watch = NamespaceWatch::start(&self.handler.relabels, plan, reader, scope, seen);
+        Ok(Some(watch.await?))
     }
 
     /// The same for a list and for the watches that follow it.
@@ -266,11 +259,8 @@ impl<'a> Read<'a> {
             ["labelSelector", "fieldSelector", "shardSelector"].map(|it| request.query.text(it));
         let place = [request.resource(), &info.namespace];
         let texts = place.into_iter().chain(selectors.iter().map(|it| &**it));
-        fingerprint(
-            texts
-                .map(str::as_bytes)
-                .chain([&request.caller.identity[..]]),
-        )
+        let identity = &request.caller.identity[..];
+        fingerprint(texts.map(str::as_bytes).chain([identity]))
     }
 
     /// What to call with the version of a list that has the labels of `namespaces`, so that a watch
@@ -278,24 +268,15 @@ impl<'a> Read<'a> {
     fn on_listed(&self, namespaces: &Namespaces) -> impl Fn(u64) + Send + Sync + use<> {
         let is_recent = matches!(self.version(), Some(Version::Fresh | Version::AtLeast(_)));
         let listed = (is_recent && self.plan.derives()).then(|| {
-            let client = self
-                .plan
-                .overlay()
-                .reads_namespaces()
-                .then(|| self.client());
-            let (request, handler) = (self.request, self.handler.clone());
-            (
-                handler,
-                request.rules.clone(),
-                request.resource().to_owned(),
-                client,
-            )
+            let client = (self.plan.overlay().reads_namespaces()).then(|| self.client());
+            let (rules, resource) = (self.request.rules.clone(), self.request.resource());
+            (self.handler.clone(), rules, resource.to_owned(), client)
         });
         let known = namespaces.version();
         move |version| {
             if let Some((handler, rules, resource, client)) = &listed {
-                if handler.rules.have_changed_since(resource, version) {
-                    handler.rules.date(rules, resource, version);
+                if handler.services.rules.have_changed_since(resource, version) {
+                    handler.services.rules.date(rules, resource, version);
                 }
                 if let Some(client) = client {
                     handler.relabels.note_told(*client, version, known);
@@ -309,10 +290,9 @@ impl<'a> Read<'a> {
     }
 
     fn compress(&self, response: Response<Body>) -> Response<Body> {
-        if self.accepts_gzip() {
-            compress(response)
-        } else {
-            response
+        match self.accepts_gzip() {
+            true => compress(response),
+            false => response,
         }
     }
 
@@ -326,13 +306,9 @@ impl<'a> Read<'a> {
     async fn require_in_each(&self, namespaces: &[String], name: &str) -> Result<()> {
         for namespace in namespaces {
             if !self.is_allowed_in(namespace, name).await? {
-                let attributes = Attributes::to(&self.request.info);
-                self.request
-                    .require(&Attributes {
-                        namespace,
-                        ..attributes
-                    })
-                    .await?;
+                let mut attributes = Attributes::to(&self.request.info);
+                attributes.namespace = namespace;
+                self.request.require(&attributes).await?;
             }
         }
         Ok(())
@@ -350,10 +326,8 @@ impl<'a> Read<'a> {
 
     /// The label and field selectors that the apiserver would see.
     fn selectors(&self) -> (String, Cow<'a, str>) {
-        (
-            self.plan.stored_selector(),
-            self.request.query.text("fieldSelector"),
-        )
+        let fields = self.request.query.text("fieldSelector");
+        (self.plan.stored_selector(), fields)
     }
 
     /// What the apiserver authorizes for this read, whose `selectors` require `name`.

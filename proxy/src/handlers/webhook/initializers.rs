@@ -33,7 +33,7 @@ impl WebhookHandler {
         match (self.admit(request, &mut object).await, object) {
             (Ok(()), Manifest::Json(object)) => Ok(Verdict::Changed(object)),
             (Err(ApiError::Denied(filter, status)), _) => {
-                self.metrics.count_filter(filter, "refused");
+                self.services.metrics.count_filter(filter, "refused");
                 Ok(Verdict::Refused(status))
             }
             (outcome, _) => outcome.map(|()| Verdict::Unchanged),
@@ -42,7 +42,7 @@ impl WebhookHandler {
 
     async fn admit(&self, request: &AdmissionRequest, object: &mut Manifest) -> Result<()> {
         let (rules, resource, owners) = (
-            self.rules.get(),
+            self.services.rules.get(),
             request.resource(),
             &self.initializers.owners,
         );
@@ -60,7 +60,7 @@ impl WebhookHandler {
                 return refuse(new_object::back_off(resource, object, SEE_EVENTS));
             }
             if !was_marked {
-                self.metrics.count_filter("initializers", "marked");
+                self.services.metrics.count_filter("initializers", "marked");
             }
         }
         Ok(mark_new(object, pending, resource == "pods")?)
@@ -145,10 +145,16 @@ impl WebhookHandler {
                 "resource": resource.resource, "namespace": namespace, "name": name,
             },
         }});
-        self.metrics.reviews.inc();
+        self.services.metrics.reviews.inc();
         let outgoing =
             UpstreamRequest::new(Method::POST, ACCESS_REVIEWS).body(JSON, review.to_string());
-        let answer: Value = self.upstream.fetch_own(outgoing).await?.success()?.json()?;
+        let answer: Value = self
+            .services
+            .upstream
+            .fetch_own(outgoing)
+            .await?
+            .success()?
+            .json()?;
         Ok(answer["status"]["allowed"] == true)
     }
 

@@ -25,14 +25,14 @@ use super::error::{ApiError, Result};
 use super::write::parsed_size;
 use crate::auth::Authorizer;
 use crate::body::{self, Body};
-use crate::config::rules::CurrentRules;
 use crate::controllers::Bundles;
 use crate::controllers::initializers::InitializerController;
 use crate::memory::Charge;
 use crate::request::Resource;
 use crate::resource::Registry;
-use crate::telemetry::metrics::{Metrics, is_plain};
-use crate::upstream::{JSON, Upstream};
+use crate::services::Services;
+use crate::telemetry::metrics::is_plain;
+use crate::upstream::JSON;
 
 const API_VERSION: &str = "admission.k8s.io/v1";
 const KIND: &str = "AdmissionReview";
@@ -157,13 +157,11 @@ impl Verdict {
 }
 
 pub struct WebhookHandler {
-    pub upstream: Arc<Upstream>,
+    pub services: Arc<Services>,
     pub authorizer: Arc<Authorizer>,
     pub registry: Arc<Registry>,
     pub initializers: Arc<InitializerController>,
     pub bundles: Arc<Bundles>,
-    pub rules: Arc<CurrentRules>,
-    pub metrics: Arc<Metrics>,
 }
 
 impl WebhookHandler {

@@ -13,7 +13,7 @@ const NO_BUNDLE: &str =
 
 impl WebhookHandler {
     pub(super) async fn route(&self, request: &AdmissionRequest) -> Result<Verdict> {
-        let (rules, namespace) = (self.rules.get(), &request.namespace);
+        let (rules, namespace) = (self.services.rules.get(), &request.namespace);
         let Some(config) = &rules.config().route else {
             return Ok(Verdict::Unchanged);
         };
@@ -31,14 +31,14 @@ impl WebhookHandler {
                 .await
                 .is_err()
             {
-                self.metrics.count_filter("route", "no-bundle");
+                self.services.metrics.count_filter("route", "no-bundle");
                 return Ok(Verdict::Warned(NO_BUNDLE));
             }
         }
         let mut pod = request.object.clone();
         route::apply(&mut pod, config);
         if pod != request.object {
-            self.metrics.count_filter("route", "routed");
+            self.services.metrics.count_filter("route", "routed");
         }
         Ok(Verdict::Changed(pod))
     }

@@ -38,7 +38,11 @@ pub(super) async fn before_refusing(write: &WriteRequest<'_>, error: ApiError) -
         return forbidden;
     }
     if let ApiError::Denied(filter, _) = &error {
-        write.handler.metrics.count_filter(filter, "refused");
+        write
+            .handler
+            .services
+            .metrics
+            .count_filter(filter, "refused");
     }
     error
 }

@@ -15,7 +15,7 @@ use crate::body::Body;
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
 use crate::handlers::read::{self, VERSION_AND_PAGING};
-use crate::namespaces::Namespaces;
+use crate::namespaces::{Namespaces, reach};
 use crate::render::Filter;
 use crate::request::{Query, ShardSelector, name_selector};
 use crate::resource::{Need, Registry};
@@ -63,15 +63,13 @@ pub(super) async fn one_by_one(
     let query = given.fold(Query::default(), |query, (key, value)| {
         query.with(key, &value)
     });
-    let outgoing = UpstreamRequest::get(
-        query
-            .with("labelSelector", &stored)
-            .on(request.head.uri.path()),
-    );
-    let listed = request.look_up(outgoing).await?.success()?;
+    let target = (query.with("labelSelector", &stored)).on(request.head.uri.path());
+    let listed = (request.look_up(UpstreamRequest::get(target)).await?).success()?;
     let list = listed.list()?;
-    let namespaces =
-        Namespaces::reaching(registry, &plan, &request.info.namespace, Need::LINEARIZABLE).await?;
+    let namespaces = match plan.overlay().reads_namespaces() {
+        true => reach(registry, &request.info.namespace, Need::LINEARIZABLE).await?,
+        false => Namespaces::default(),
+    };
     let mut names = Vec::new();
     for item in &list.items {
         let object = filter.ingest(Encoding::Json, item)?;

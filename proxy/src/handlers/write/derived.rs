@@ -120,7 +120,11 @@ fn warn_of_changes(write: &mut WriteRequest<'_>, set: &Labels, shown: Option<&La
     let is_new =
         |(key, value): &(&String, &String)| shown.is_none_or(|it| it.get(*key) != Some(value));
     for (key, _) in set.iter().filter(is_new).take(MAX_WARNINGS) {
-        write.handler.metrics.count_filter(FILTER, "warned");
+        write
+            .handler
+            .services
+            .metrics
+            .count_filter(FILTER, "warned");
         write.warn(format!(
             "the label {key} is derived by kubeveil, so its value was not stored"
         ));

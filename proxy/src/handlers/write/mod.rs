@@ -32,8 +32,7 @@ use crate::namespaces::Namespaces;
 use crate::render::{Filter, Negotiated};
 use crate::request::Verb;
 use crate::resource::{Need, Registry};
-use crate::tasks::shutdown::Shutdown;
-use crate::telemetry::metrics::Metrics;
+use crate::services::Services;
 use crate::upstream::high_water::Shown;
 use crate::upstream::{Reply, UpstreamError};
 use request::WriteRequest;
@@ -44,14 +43,13 @@ pub const MAX_BODY: usize = 3 << 20;
 const MAX_ATTEMPTS: usize = 64;
 
 pub struct WriteHandler {
+    pub services: Arc<Services>,
     pub registry: Arc<Registry>,
     pub initializers: Arc<InitializerController>,
     pub deleted_namespaces: RecentDeletes,
     pub writers: KnownWriters,
     /// Whether a create may meet the webhook `/initializers` on its way.
     pub serves_webhooks: bool,
-    pub metrics: Arc<Metrics>,
-    pub shutdown: Arc<Shutdown>,
 }
 
 /// The server has authenticated the caller.
@@ -106,14 +104,8 @@ impl WriteHandler {
             request.info.carries_object() && (has_rules || request.accept.drops_managed_fields());
         // Before the write: once that has happened, nothing may keep its reply from the client.
         let negotiated = is_filtered.then(|| request.negotiate(&plan)).transpose()?;
-        let read_namespace = || {
-            Namespaces::one(
-                &self.registry,
-                &plan,
-                &request.info.namespace,
-                Need::LINEARIZABLE,
-            )
-        };
+        let (namespace, need) = (&request.info.namespace, Need::LINEARIZABLE);
+        let read_namespace = || Namespaces::one(&self.registry, &plan, namespace, need);
         let mut namespaces = read_namespace().await?;
 
         let reply = self

@@ -52,7 +52,10 @@ pub(super) async fn make_namespace(
     match reply.status {
         // Another create was first.
         StatusCode::CONFLICT => {}
-        status if status.is_success() => handler.metrics.count_filter("lifecycle", "provisioned"),
+        status if status.is_success() => handler
+            .services
+            .metrics
+            .count_filter("lifecycle", "provisioned"),
         _ => {
             let why = format!("it may not make the namespace {name}: {}", reply.failure());
             return Err(ApiError::Unavailable(why));

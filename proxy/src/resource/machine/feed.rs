@@ -101,10 +101,7 @@ impl Feed {
             FeedInput::Opened => self.note_opened(cx),
             FeedInput::Events(changes) => self.take_events(changes, room, cx),
             FeedInput::Ended(end) => self.end_watch(end, cx),
-            FeedInput::Checked => self
-                .serving()
-                .into_iter()
-                .for_each(ServingStore::note_checked),
+            FeedInput::Checked => (self.serving().into_iter()).for_each(|it| it.note_checked()),
         }
     }
 
@@ -215,9 +212,7 @@ impl Feed {
             self.close_store();
         }
         // Anything but the proxy's own need is tried again only when readers ask again.
-        self.wanted = self
-            .pinned
-            .max(self.serving().map(|it| it.description.form));
+        self.wanted = (self.serving().map(|it| it.description.form)).max(self.pinned);
         if self.pinned >= Some(form) {
             self.fills.at = until;
         }

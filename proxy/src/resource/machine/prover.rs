@@ -190,12 +190,8 @@ impl Prover {
             }
         }
         let digest = None;
-        self.note_answer(
-            QUESTION,
-            Watermark { version, digest },
-            revision.seen,
-            cx.now,
-        );
+        let watermark = Watermark { version, digest };
+        self.note_answer(QUESTION, watermark, revision.seen, cx.now);
     }
 
     fn note_answer(&mut self, lane: usize, watermark: Watermark, through: u64, now: Instant) {

@@ -20,6 +20,7 @@ const GATHER: Duration = Duration::from_millis(100);
 const MAX_REWINDS: u32 = 4;
 const MAX_WANTED: usize = 4096;
 
+#[derive(Default)]
 pub(super) struct Rewinds {
     /// In ascending order, and since when.
     wanted: Vec<u64>,
@@ -31,6 +32,7 @@ pub(super) struct Rewinds {
     count: u32,
 }
 
+#[derive(Default)]
 pub(super) struct Rewind {
     version: u64,
     pub state: Snapshot,
@@ -45,11 +47,8 @@ pub(super) struct Rewind {
 impl Rewinds {
     pub fn new(floor: u64) -> Self {
         Self {
-            wanted: Vec::new(),
-            gathering_since: None,
-            lost_through: 0,
             floor,
-            count: 0,
+            ..Self::default()
         }
     }
 
@@ -108,10 +107,7 @@ impl Feed {
             Some(&version) if cx.has_come(since + GATHER) => {
                 self.listing = Some(Listing::Rewind(Box::new(Rewind {
                     version,
-                    state: Snapshot::default(),
-                    added: 0,
-                    past: None,
-                    progress: None,
+                    ..Rewind::default()
                 })));
                 let request = Request::List(serving.description.clone(), Some(version));
                 cx.send(Slot::List(self.encoding), request);
@@ -127,9 +123,7 @@ impl Feed {
         let Some(rewinds) = self.serving().map(|it| &mut it.rewinds) else {
             return;
         };
-        let middle = rewinds
-            .wanted
-            .get(rewinds.wanted.len().saturating_sub(1) / 2);
+        let middle = (rewinds.wanted).get(rewinds.wanted.len().saturating_sub(1) / 2);
         match error {
             // Giving up the older half finds a version that is left within a few requests.
             FillError::Failed(error) if error.code() == Some(410) => {

@@ -17,6 +17,8 @@ use crate::upstream::UpstreamError;
 pub(super) const SHORT_WATCH: Duration = Duration::from_secs(3);
 /// A feed that a ready apiserver refuses is given up after this long.
 const MAX_FORBIDDEN: Duration = Duration::from_secs(10);
+/// A watch that lasts this much longer than it was asked to is broken.
+const OVERDUE: Duration = Duration::from_secs(30);
 const MAX_PAUSE: Duration = Duration::from_secs(3);
 /// The longest `Retry-After` that a feed obeys.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(10);
@@ -68,6 +70,11 @@ impl Feed {
     }
 
     pub(super) fn advance_watch(&mut self, cx: &mut Context) {
+        if matches!(self.watch.state, WatchState::Sent { ends_at, .. } if cx.has_come(ends_at + OVERDUE))
+        {
+            cx.cancel(Slot::Watch(self.encoding));
+            self.end_watch(End::Failed(Duration::ZERO), cx);
+        }
         if matches!(self.watch.state, WatchState::Closed { .. })
             && self.needed().is_some()
             && cx.has_come(self.watch.retry.at)
@@ -95,20 +102,17 @@ impl Feed {
         let Some((description, after)) = self.needed() else {
             return;
         };
+        let has_broken = matches!(self.watch.state, WatchState::Closed { is_clean: false });
         let request = Request::Watch {
             description: description.clone(),
             after,
             length,
-            is_on_same_connection: !matches!(
-                self.watch.state,
-                WatchState::Closed { is_clean: false }
-            ),
+            is_on_same_connection: !has_broken,
         };
         cx.send(Slot::Watch(self.encoding), request);
-        self.watch.state = WatchState::Sent {
-            opened_at: None,
-            ends_at: cx.now + length,
-        };
+        let (opened_at, ends_at) = (None, cx.now + length);
+        self.watch.state = WatchState::Sent { opened_at, ends_at };
+        cx.has_come(ends_at + OVERDUE);
     }
 
     pub(super) fn note_opened(&mut self, cx: &Context) {

@@ -84,18 +84,12 @@ impl Reads {
         for counts in &self.0 {
             hits += counts.hits.load(Ordering::Relaxed);
             let forwarded = counts.forwarded.lock();
-            reasons.extend(forwarded.iter().map(|(reason, reads)| {
-                Reason {
-                    resource: if counts.key().is_empty() {
-                        "discovery"
-                    } else {
-                        counts.key()
-                    }
-                    .to_owned(),
-                    reason: reason.name().to_owned(),
-                    reads: *reads,
-                    meaning: reason.meaning().to_owned(),
-                }
+            let resource = Some(*counts.key()).filter(|it| !it.is_empty());
+            reasons.extend(forwarded.iter().map(|(reason, reads)| Reason {
+                resource: resource.unwrap_or("discovery").to_owned(),
+                reason: reason.name().to_owned(),
+                reads: *reads,
+                meaning: reason.meaning().to_owned(),
             }));
         }
         let forwarded = reasons.iter().map(|it| it.reads).sum();

@@ -43,13 +43,8 @@ impl CachedRead<'_> {
                     is_composite = matches!(it.computed(&**label), ComputedValue::Composite);
                     !is_composite
                 };
-                (read.handler.costly.scan(
-                    &read.request.caller,
-                    (&snapshot, &readable),
-                    None,
-                    visit,
-                ))
-                .await;
+                let (costly, caller) = (&read.handler.costly, &read.request.caller);
+                (costly.scan(caller, (&snapshot, &readable), None, visit)).await;
                 if is_composite {
                     return Err(BadTerm::Composite(label.key().to_string()).into());
                 }

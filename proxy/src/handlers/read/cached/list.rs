@@ -10,23 +10,18 @@ use kubeveil_cache::{ContinueToken, Page};
 use super::{CachedRead, ReplyState};
 use crate::body::{self, Body};
 use crate::gzip::mark_gzipped;
-use crate::request::Verb;
-use crate::telemetry::cache_status::Bypass;
-
 use crate::handlers::read::Miss;
 use crate::render::{ListReply, SegmentedList};
+use crate::request::Verb;
+use crate::telemetry::cache_status::Bypass;
 
 impl CachedRead<'_> {
     pub(super) fn list(&self, state: ReplyState, page: Page) -> Result<Response<Body>, Miss> {
         let meta = self.list_meta(&state, &page);
         // The apiserver narrows the first page of such a list to that namespace, and its token with
         // it, but not the later pages. Only it can give the same pages.
-        let is_narrowed = self.read.request.info.namespace.is_empty()
-            && self
-                .parsed
-                .selector
-                .required_field(NAMESPACE_FIELD)
-                .is_some();
+        let named = self.parsed.selector.required_field(NAMESPACE_FIELD);
+        let is_narrowed = self.read.request.info.namespace.is_empty() && named.is_some();
         if is_narrowed && (self.parsed.paging.after.is_some() || !meta.next.is_empty()) {
             return Err(Bypass::Parameter.into());
         }
@@ -47,58 +42,30 @@ impl CachedRead<'_> {
 
     pub(super) async fn select(&self, state: &ReplyState) -> Page {
         let (plan, info) = (&self.read.plan, &self.read.request.info);
-        let snapshot = &state.snapshot;
+        let (snapshot, mut page) = (&state.snapshot, Page::default());
         if info.verb == Verb::Get {
-            let mut page = Page::default();
-            page.objects
-                .extend(snapshot.get(&info.namespace, &info.name).cloned());
+            page.objects = Vec::from_iter(snapshot.get(&info.namespace, &info.name).cloned());
             return page;
         }
-        let (paging, shard, mut page) = (
-            self.parsed.paging,
-            &self.parsed.options.shard,
-            Page::default(),
-        );
+        let (paging, shard) = (self.parsed.paging, &self.parsed.options.shard);
         let by_namespace = plan.selects_namespaces().then(|| self.admitted(state));
-        let query = (
-            &**snapshot,
-            by_namespace.as_ref().unwrap_or(&self.parsed.selector),
-        );
+        let selector = by_namespace.as_ref().unwrap_or(&self.parsed.selector);
         let visit = |object: &Arc<_>| {
             shard.as_ref().is_some_and(|it| !it.contains(object))
                 || page.offer(object, paging.limit)
         };
         let (costly, caller) = (&self.read.handler.costly, &self.read.request.caller);
-        (costly.scan(caller, query, paging.after.as_deref(), visit)).await;
+        (costly.scan(caller, (snapshot, selector), paging.after.as_deref(), visit)).await;
         page
     }
 
     /// The selector with the namespaces that meet the terms on their labels.
-    fn admitted(
-        &self,
-        ReplyState {
-            snapshot,
-            namespaces,
-            ..
-        }: &ReplyState,
-    ) -> Selector {
-        let plan = &self.read.plan;
+    fn admitted(&self, state: &ReplyState) -> Selector {
         let mut selector = self.parsed.selector.clone();
-        let is_admitted = |name: &&str| plan.admits(namespaces.named(name));
-        let mut admitted: Vec<_> = match &self.parsed.selector.namespaces {
-            Some(scope) => scope
-                .iter()
-                .map(String::as_str)
-                .filter(is_admitted)
-                .collect(),
-            None => snapshot
-                .namespaces()
-                .chain([""])
-                .filter(is_admitted)
-                .collect(),
-        };
-        admitted.sort_unstable();
-        selector.namespaces = Some(admitted.into_iter().map(str::to_owned).collect());
+        let all = || state.snapshot.namespaces().chain([""]).map(str::to_owned);
+        let names = selector.namespaces.get_or_insert_with(|| all().collect());
+        names.retain(|name| self.read.plan.admits(state.namespaces.named(name)));
+        names.sort_unstable();
         selector
     }
 

@@ -18,7 +18,7 @@ use super::{Miss, Read};
 use crate::body::{self, Body};
 use crate::handlers::ApiError;
 use crate::memory::{Charge, NoRoom};
-use crate::render::{Encoder, Renderer, RowObject};
+use crate::render::{Encoder, Renderer};
 use crate::request::Verb;
 use crate::resource::{Lookup, MAX_WAIT, Served};
 use crate::table::Cells;
@@ -152,16 +152,13 @@ impl CachedRead<'_> {
     /// Reserves room for sending a page that takes more than a few chunks, and says what its
     /// objects keep alive while the client reads.
     async fn charge_for(&self, state: &ReplyState, page: &Page) -> Result<Option<Charge>, NoRoom> {
-        let (request, count) = (self.read.request, page.objects.len());
-        let mean = state.snapshot.bytes() / state.snapshot.len().max(1);
-        if count * mean <= 4 * body::CHUNK {
+        let (request, size) = (self.read.request, page.objects.len() * state.mean_size());
+        if size <= 4 * body::CHUNK {
             return Ok(None);
         }
         let mut charge = request.charge();
-        charge
-            .grow(page.objects.capacity() * size_of::<usize>())
-            .await?;
-        request.keeps_objects(self.served.store.replaced_since_now(count * mean));
+        (charge.grow(page.objects.capacity() * size_of::<usize>())).await?;
+        request.keeps_objects(self.served.store.replaced_since_now(size));
         // A watch gives the page up once it has sent it.
         Ok((request.info.verb != Verb::Watch).then_some(charge))
     }
@@ -202,10 +199,7 @@ impl CachedRead<'_> {
             self.parsed.shows_metadata && may_be_wider,
             self.parsed.drops_managed_fields,
         );
-        let shape = &description.shape;
-        match description.table.as_ref().filter(|_| form == Form::Table) {
-            Some(table) => Encoder::rows(renderer, shape, table, row_object != RowObject::None),
-            None => Encoder::objects(renderer, shape),
-        }
+        let table = description.table.as_ref().filter(|_| form == Form::Table);
+        Encoder::new(renderer, &description.shape, table, row_object)
     }
 }

@@ -31,7 +31,7 @@ fn require(holds: bool, otherwise: Bypass) -> Result<(), Bypass> {
     holds.then_some(()).ok_or(otherwise)
 }
 
-pub(in crate::handlers::read) fn parse<'a>(read: &'a Read<'_>) -> Result<Parsed<'a>, Bypass> {
+pub fn parse<'a>(read: &'a Read<'_>) -> Result<Parsed<'a>, Bypass> {
     let (request, info) = (read.request, &read.request.info);
     require(info.subresource.is_empty(), Bypass::Subresource)?;
     require(info.is_canonical, Bypass::Path)?;
@@ -89,22 +89,16 @@ fn negotiate(read: &Read<'_>, fields: &[Term]) -> Result<(Offer, Form), Bypass> 
 impl Parsed<'_> {
     /// The name that the apiserver takes a list or a watch to be about. It is the first in sorted
     /// order, and only one that suits a path.
-    pub(in crate::handlers::read) fn authorized_name(
-        &self,
-        read: &Read<'_>,
-    ) -> Result<&str, Bypass> {
+    pub fn authorized_name(&self, read: &Read<'_>) -> Result<&str, Bypass> {
         let name = self.selector.required_field(NAME_FIELD).unwrap_or("");
         let mut named = (self.selector.fields.iter()).filter(|term| term.key == NAME_FIELD);
         let is_odd =
             named.nth(1).is_some() || matches!(name, "." | "..") || name.contains(['/', '%']);
-        require(
-            !is_odd || !read.request.info.name.is_empty(),
-            Bypass::Selector,
-        )?;
-        Ok(name)
+        let is_plain = !is_odd || !read.request.info.name.is_empty();
+        is_plain.then_some(name).ok_or(Bypass::Selector)
     }
 
-    pub(in crate::handlers::read) fn lookup<'a>(&self, read: &'a Read<'_>) -> Lookup<'a> {
+    pub fn lookup<'a>(&self, read: &'a Read<'_>) -> Lookup<'a> {
         let (request, info) = (read.request, &read.request.info);
         let need = match self.paging.version {
             Version::Exactly(version) if info.verb == Verb::Watch => Need::ChangesAfter(version),

@@ -21,6 +21,10 @@ pub(super) struct ReplyState {
 }
 
 impl ReplyState {
+    pub fn mean_size(&self) -> usize {
+        self.snapshot.bytes() / self.snapshot.len().max(1)
+    }
+
     fn of(snapshot: Arc<Snapshot>, namespace_watch: Option<Box<NamespaceWatch>>) -> Self {
         let namespaces = namespace_watch.as_ref().map(|it| it.namespaces().clone());
         Self {
@@ -90,18 +94,15 @@ impl CachedRead<'_> {
         let (read, selector) = (self.read, &self.parsed.selector);
         let mut needs = [Need::AtLeast(0), Need::LINEARIZABLE].into_iter();
         loop {
-            let (scope, state) = (selector.namespaces.as_deref(), &self.served.state);
-            let mut watch = (read.watch_namespaces(scope, Seen::State(state.version()))).await?;
+            let state = &self.served.state;
+            let mut watch = read.watch_namespaces(Seen::State(state.version())).await?;
             if (watch.as_mut()).is_none_or(|it| it.check(Some((state, selector))).is_ok()) {
                 return Ok(ReplyState::of(state.clone(), watch));
             }
             let (need, version) = (needs.next().ok_or(Bypass::Relabelled)?, state.version());
             let store = (self.served.entry.key.clone(), self.parsed.form);
             let mut lookup = Lookup::new(read.registry(), store, "", need, Forwarded::Unfiltered);
-            let later = lookup
-                .answer(MAX_WAIT)
-                .await
-                .map_err(|_| Bypass::Relabelled)?;
+            let later = lookup.answer(MAX_WAIT).await.or(Err(Bypass::Relabelled))?;
             if later.state.version() > version && Arc::ptr_eq(&later.store, &self.served.store) {
                 self.served = later;
             }
@@ -114,12 +115,10 @@ impl CachedRead<'_> {
         if !served.store.remembers(version) {
             return Err(self.too_old(version, served.store.position()));
         }
-        let mut watch =
-            (read.watch_namespaces(selector.namespaces.as_deref(), Seen::Resumed(version))).await?;
+        let mut watch = read.watch_namespaces(Seen::Resumed(version)).await?;
         if let Some(watch) = watch.as_mut().filter(|it| it.has_relabels()) {
-            let state = (read.registry())
-                .state_at((&served.entry.key, &served.store), version)
-                .await;
+            let store = (&served.entry.key, &served.store);
+            let state = read.registry().state_at(store, version).await;
             watch.check(state.as_deref().map(|it| (it, selector)))?;
         }
         let empty = Snapshot::default().at_version(version);

@@ -1,22 +1,22 @@
 //! Starting a watch on a store.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::Response;
 use kubeveil_cache::Page;
-
 use kubeveil_filters::Status;
 use kubeveil_filters::initializers::UNINITIALIZED;
+use tokio::time::{Instant, sleep_until};
 
-use super::watch_stream::{Origin, Start, WatchStream};
+use super::watch_stream::{Origin, WatchStream};
 use super::{CachedRead, Parsed, ReplyState};
 use crate::body::{self, Body};
 use crate::handlers::read::Miss;
-use crate::request::Verb;
-use crate::telemetry::cache_status::Bypass;
-
 use crate::handlers::read::options::Version;
 use crate::render::failed_watch;
+use crate::request::Verb;
+use crate::telemetry::cache_status::Bypass;
 
 /// For a watch of several namespaces from before the history. The apiserver may remember more, but
 /// has no one watch for them.
@@ -49,68 +49,60 @@ impl CachedRead<'_> {
     }
 
     pub(super) fn watch(&self, state: ReplyState, page: Page) -> Result<Response<Body>, Miss> {
-        let version = state.snapshot.version();
-        let store = &self.served.store;
+        let (version, store) = (state.snapshot.version(), &self.served.store);
+        let (request, options) = (self.read.request, &self.parsed.options);
         if !store.has_room_for(&self.parsed.selector) {
             return Err(Bypass::Selector.into());
         }
-        let hiding = (self.parsed.options.wants_bookmarks && self.read.plan.is_hiding())
-            .then_some(UNINITIALIZED);
+        let hiding =
+            (options.wants_bookmarks && self.read.plan.is_hiding()).then_some(UNINITIALIZED);
         let watcher = store.watch_hiding(self.parsed.selector.clone(), version, hiding);
         let watcher = watcher.map_err(|it| self.too_old(version, it.oldest))?;
         if version <= store.position() || version == self.served.state.version() {
             watcher.mark_in_step();
         }
-        let (initial, mean) = (
-            page.objects.len(),
-            state.snapshot.bytes() / state.snapshot.len().max(1),
-        );
-        let mut charge = self.read.request.charge();
-        charge.add(page.objects.capacity() * size_of::<usize>());
+        let initial = page.objects;
+        let mut charge = request.charge();
+        charge.add(initial.capacity() * size_of::<usize>());
         let (charge, backlog) = (Arc::new(charge), watcher.backlog());
-        let (is_sending, replaced) = (
-            Arc::downgrade(&charge),
-            store.replaced_since_now(initial * mean),
-        );
-        let of_initial = move || {
-            if is_sending.strong_count() > 0 {
-                replaced()
-            } else {
-                0
-            }
-        };
-        self.read
-            .request
-            .keeps_objects(move || backlog() + of_initial());
-        let origin = state.namespace_watch.is_some().then(|| Origin {
+        let is_sending = Arc::downgrade(&charge);
+        let replaced = store.replaced_since_now(initial.len() * state.mean_size());
+        request.keeps_objects(move || match is_sending.strong_count() {
+            0 => backlog(),
+            _ => backlog() + replaced(),
+        });
+        let origin = || Origin {
             key: self.served.entry.key.clone(),
             store: store.clone(),
             selector: self.parsed.selector.clone(),
-        });
+        };
         let mut encoder = self.encoder();
         if self.has_sent {
             encoder.omit_columns();
         }
-
         // An apiserver that has WatchList closes the initial state of a plain watch too.
-        let closes = self.parsed.options.wants_bookmarks && self.served.description.has_watch_list;
-        let start = Start {
-            resource: self.read.request.resource().into(),
-            version,
-            closes_initial: closes && !matches!(self.parsed.paging.version, Version::Exactly(_)),
-            initial_charge: (initial > 0).then_some(charge),
-            initial: page.objects,
-            origin: origin.map(Box::new),
-        };
-        let (handler, encoding) = (self.read.handler, self.parsed.key.encoding);
-        let stream = WatchStream::new(
-            handler,
-            &self.parsed.options,
-            start,
+        let closes = options.wants_bookmarks && self.served.description.has_watch_list;
+        let by_default = || Duration::from_secs(fastrand::u64(1800..3600));
+        let length = options.timeout.unwrap_or_else(by_default);
+        let deadline = Instant::now() + length.min(Duration::from_secs(u32::MAX.into()));
+        let draining = self.read.handler.services.shutdown.draining.clone();
+        let stream = WatchStream {
+            handler: self.read.handler.clone(),
+            resource: request.resource().into(),
             watcher,
-            state.namespace_watch,
+            namespace_watch: state.namespace_watch.map(|it| (it, origin().into())),
             encoder,
-        );
-        Ok(body::ok(encoding.stream_media_type(), stream.into_body()))
+            shard: options.shard.clone(),
+            initial_charge: (!initial.is_empty()).then_some(charge),
+            initial: initial.into_iter(),
+            closes_initial: closes && !matches!(self.parsed.paging.version, Version::Exactly(_)),
+            wants_bookmarks: options.wants_bookmarks,
+            sent: version,
+            deadline,
+            timer: Box::pin(sleep_until(deadline)),
+            draining: Some(Box::pin(draining.cancelled_owned())),
+        };
+        let media_type = self.parsed.key.encoding.stream_media_type();
+        Ok(body::ok(media_type, stream.into_body()))
     }
 }

@@ -1,7 +1,7 @@
 //! The body of a cached watch. hyper polls it, so it has no task and no buffer of its own.
 
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,20 +9,18 @@ use kubeveil_cache::selector::Selector;
 use kubeveil_cache::wire::EventType;
 use kubeveil_cache::{Ending, Notice, Object, Store, Watcher};
 use kubeveil_filters::Status;
-use tokio::time::{Instant, Sleep, sleep, sleep_until};
+use tokio::time::{Instant, Sleep, sleep};
 use tokio_util::sync::WaitForCancellationFutureOwned;
 
 use crate::body::{self, Body, CHUNK};
 use crate::handlers::ReadHandler;
 use crate::handlers::error::{ApiError, Result};
+use crate::handlers::read::rules_changed;
 use crate::memory::Charge;
 use crate::namespaces::{NamespaceWatch, Namespaces, NamespacesError};
+use crate::render::{Encoder, error_event};
 use crate::request::ShardSelector;
 use crate::upstream::Collection;
-
-use crate::handlers::read::options::Options;
-use crate::handlers::read::rules_changed;
-use crate::render::{Encoder, error_event};
 
 const BOOKMARK_INTERVAL: Duration = Duration::from_secs(60);
 /// As the apiserver does, a last bookmark is sent this long before the watch ends.
@@ -34,19 +32,6 @@ const MAX_EXPIRY_SPREAD: Duration = Duration::from_secs(5);
 /// is hidden, a bookmark follows after this long, which also covers the events hidden meanwhile.
 const BOOKMARK_AFTER_HIDDEN: Duration = Duration::from_millis(100);
 
-/// What a watch begins with.
-pub(super) struct Start {
-    pub resource: Box<str>,
-    pub version: u64,
-    pub initial: Vec<Arc<Object>>,
-    /// Held until `initial` has been sent.
-    pub initial_charge: Option<Arc<Charge>>,
-    /// Whether a bookmark marks the end of `initial`.
-    pub closes_initial: bool,
-    /// Kept only by a watch that may need it, since there can be very many.
-    pub origin: Option<Box<Origin>>,
-}
-
 /// What a watch selects from where.
 pub(super) struct Origin {
     pub key: Collection,
@@ -55,23 +40,24 @@ pub(super) struct Origin {
 }
 
 pub(super) struct WatchStream {
-    handler: Arc<ReadHandler>,
-    resource: Box<str>,
-    watcher: Watcher,
-    origin: Option<Box<Origin>>,
-    namespace_watch: Option<Box<NamespaceWatch>>,
-    encoder: Encoder,
-    shard: Option<ShardSelector>,
-    initial: std::vec::IntoIter<Arc<Object>>,
-    initial_charge: Option<Arc<Charge>>,
-    closes_initial: bool,
-    wants_bookmarks: bool,
+    pub handler: Arc<ReadHandler>,
+    pub resource: Box<str>,
+    pub watcher: Watcher,
+    /// Only if labels derive from namespaces, since there can be very many watches.
+    pub namespace_watch: Option<(Box<NamespaceWatch>, Box<Origin>)>,
+    pub encoder: Encoder,
+    pub shard: Option<ShardSelector>,
+    pub initial: std::vec::IntoIter<Arc<Object>>,
+    /// Held until `initial` has been sent.
+    pub initial_charge: Option<Arc<Charge>>,
+    /// Whether a bookmark marks the end of `initial`.
+    pub closes_initial: bool,
+    pub wants_bookmarks: bool,
     /// The newest version that the client knows.
-    sent: u64,
-
-    deadline: Instant,
-    timer: Pin<Box<Sleep>>,
-    draining: Option<Pin<Box<WaitForCancellationFutureOwned>>>,
+    pub sent: u64,
+    pub deadline: Instant,
+    pub timer: Pin<Box<Sleep>>,
+    pub draining: Option<Pin<Box<WaitForCancellationFutureOwned>>>,
 }
 
 enum Wake {
@@ -83,50 +69,16 @@ enum Wake {
 }
 
 impl WatchStream {
-    pub fn new(
-        handler: &Arc<ReadHandler>,
-        options: &Options,
-        start: Start,
-        watcher: Watcher,
-        namespace_watch: Option<Box<NamespaceWatch>>,
-        encoder: Encoder,
-    ) -> Self {
-        let by_default = || Duration::from_secs(fastrand::u64(1800..3600));
-        let length = options.timeout.unwrap_or_else(by_default);
-        let deadline = Instant::now() + length.min(Duration::from_secs(u32::MAX.into()));
-        let mut stream = Self {
-            handler: handler.clone(),
-            resource: start.resource,
-            watcher,
-            origin: start.origin,
-            namespace_watch,
-            encoder,
-            shard: options.shard.clone(),
-            initial: start.initial.into_iter(),
-            initial_charge: start.initial_charge,
-            closes_initial: start.closes_initial,
-            wants_bookmarks: options.wants_bookmarks,
-            sent: start.version,
-
-            deadline,
-            timer: Box::pin(sleep_until(deadline)),
-            draining: Some(Box::pin(
-                handler.shutdown.draining.clone().cancelled_owned(),
-            )),
-        };
-        stream.note_sent(start.version);
-        stream.set_timer();
-        stream
-    }
-
     fn note_sent(&mut self, version: u64) {
         self.sent = version;
-        if let Some(namespace_watch) = &mut self.namespace_watch {
-            namespace_watch.note_sent(version);
+        if let Some((watch, _)) = &mut self.namespace_watch {
+            watch.note_sent(version);
         }
     }
 
-    pub fn into_body(self) -> Body {
+    pub fn into_body(mut self) -> Body {
+        self.note_sent(self.sent);
+        self.set_timer();
         let encoding = self.encoder.encoding();
         let step = move |stream: Option<Box<Self>>| async move {
             let mut stream = stream?;
@@ -172,17 +124,17 @@ impl WatchStream {
                 () = draining => Wake::Draining,
                 event = self.watcher.next() => Wake::Event(event),
                 () = self.watcher.hid_event(), if self.wants_bookmarks => Wake::HiddenEvent,
-                relabel = NamespaceWatch::relabel(self.namespace_watch.as_deref_mut()) => Wake::Relabel(relabel),
+                relabel = NamespaceWatch::relabel(self.namespace_watch.as_mut().map(|it| &mut *it.0)) => Wake::Relabel(relabel),
             };
             match wake {
                 Wake::Event(Ok(notice)) => self.write_queued(out, notice, is_idle).await?,
                 Wake::Event(Err(Ending::Overflowed)) => {
-                    self.handler.metrics.slow_watchers.inc();
+                    self.handler.services.metrics.slow_watchers.inc();
                     return Ok(false);
                 }
                 Wake::Event(Err(Ending::Retired)) => return Ok(false),
                 Wake::Event(Err(Ending::Expired)) => {
-                    let shutdown = &self.handler.shutdown;
+                    let shutdown = &self.handler.services.shutdown;
                     let delay = shutdown.spread(Duration::from_millis(5), MAX_EXPIRY_SPREAD);
                     Box::pin(sleep(delay)).await;
                     let message = format!("too old resource version: {}", self.sent);
@@ -201,14 +153,20 @@ impl WatchStream {
                 }
                 Wake::Draining => {
                     self.draining = None;
-                    self.deadline = self
-                        .deadline
-                        .min(Instant::now() + self.handler.shutdown.drain_delay());
+                    let drained = Instant::now() + self.handler.services.shutdown.drain_delay();
+                    self.deadline = self.deadline.min(drained);
                     self.timer.as_mut().reset(self.deadline);
                 }
                 Wake::Timer => {
                     let is_over = Instant::now() >= self.deadline;
-                    if is_over && self.handler.rules.superseded.contains(&*self.resource) {
+                    if is_over
+                        && self
+                            .handler
+                            .services
+                            .rules
+                            .superseded
+                            .contains(&*self.resource)
+                    {
                         return Err(rules_changed().into());
                     }
                     if !is_over || self.draining.is_none() {
@@ -226,14 +184,13 @@ impl WatchStream {
 
     /// Fails if a relabel concerns an object that the client has at `version`.
     async fn check_relabels(&mut self, version: u64) -> Result<()> {
-        if let (Some(watch), Some(origin)) = (&mut self.namespace_watch, &self.origin)
-            && watch.has_relabels()
+        if let Some((watch, origin)) = self
+            .namespace_watch
+            .as_mut()
+            .filter(|it| it.0.has_relabels())
         {
-            let state = self
-                .handler
-                .registry
-                .state_at((&origin.key, &origin.store), version)
-                .await;
+            let store = (&origin.key, &origin.store);
+            let state = self.handler.registry.state_at(store, version).await;
             watch.check(state.as_deref().map(|it| (it, &origin.selector)))?;
         }
         Ok(())
@@ -241,12 +198,11 @@ impl WatchStream {
 
     /// Whether the watch shows `object` at `version`, as far as its namespace decides.
     async fn admit(&mut self, object: &Object, version: u64, is_new: bool) -> Result<bool> {
-        if let Some(watch) = &mut self.namespace_watch {
-            watch.advance(version, is_new).await?;
-            watch.await_namespace(object).await?;
+        if let Some((watch, _)) = &mut self.namespace_watch {
+            watch.advance(version, Some(object), is_new).await?;
         }
         self.check_relabels(version - 1).await?;
-        Ok((self.namespace_watch.as_ref()).map_or(Ok(true), |it| it.admits(object))?)
+        Ok((self.namespace_watch.as_ref()).map_or(Ok(true), |it| it.0.admits(object))?)
     }
 
     fn write_initial(&mut self, out: &mut Vec<u8>) -> Result<()> {
@@ -294,12 +250,8 @@ impl WatchStream {
     }
 
     fn write(&mut self, out: &mut Vec<u8>, kind: EventType, object: &Object) -> Result<()> {
-        static NONE: std::sync::LazyLock<Namespaces> =
-            std::sync::LazyLock::new(Namespaces::default);
-        let namespaces = self
-            .namespace_watch
-            .as_ref()
-            .map_or(&*NONE, |namespace_watch| namespace_watch.namespaces());
+        static NONE: LazyLock<Namespaces> = LazyLock::new(Namespaces::default);
+        let namespaces = (self.namespace_watch.as_ref()).map_or(&*NONE, |it| it.0.namespaces());
         Ok(self.encoder.write_event(out, kind, object, namespaces)?)
     }
 
@@ -307,8 +259,8 @@ impl WatchStream {
         // Even at the same version, or an idle time-out on the way would cut a quiet watch.
         let reached = self.watcher.caught_up().map(|it| it.max(self.sent));
         if let Some(version) = reached.filter(|_| self.wants_bookmarks) {
-            if let Some(namespace_watch) = &mut self.namespace_watch {
-                namespace_watch.advance(version, false).await?;
+            if let Some((watch, _)) = &mut self.namespace_watch {
+                watch.advance(version, None, false).await?;
             }
             self.check_relabels(version).await?;
             self.encoder.write_bookmark(out, version, false)?;

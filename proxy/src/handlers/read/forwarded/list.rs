@@ -51,12 +51,6 @@ impl Filtered {
         let empty = self.filter.rebuild(&self.items.rest(), None, &[])?;
         Ok(List::parse(self.items.encoding, &empty)?.ends(size)?)
     }
-
-    fn respond(head: &http::response::Parts, body: Body) -> Response<Body> {
-        let mut response = Response::from_parts(head.clone(), body);
-        response.headers_mut().remove(CONTENT_LENGTH);
-        response
-    }
 }
 
 pub(super) async fn filter(
@@ -67,11 +61,8 @@ pub(super) async fn filter(
     let items = Items::of(response).await?;
     // The list has its version by now, so these have every change before it.
     let namespaces = read.namespaces(None).await?;
-    let growth = if filter.negotiated().is_yaml {
-        YAML_GROWTH
-    } else {
-        1
-    };
+    let is_yaml = filter.negotiated().is_yaml;
+    let growth = if is_yaml { YAML_GROWTH } else { 1 };
     let mut list = Filtered {
         filter,
         items,
@@ -79,7 +70,7 @@ pub(super) async fn filter(
         namespaces,
     };
     let (mut kept, mut size, mut charge) = (Vec::new(), 0, read.request.charge());
-    while size < MAX_WHOLE || growth > 1 {
+    while size < MAX_WHOLE || is_yaml {
         let Some(item) = list.next().await? else {
             return Ok(list.filter.list_of(&list.items.rest(), None, &kept)?);
         };
@@ -87,31 +78,27 @@ pub(super) async fn filter(
         charge.grow(item.len() * growth).await?;
         kept.push(item);
     }
-    let head = list.items.head.clone();
+    let mut head = list.items.head.clone();
+    head.headers.remove(CONTENT_LENGTH);
     let body = match list.items.encoding {
         Encoding::Json => json(list, kept),
         Encoding::Protobuf => protobuf(list, kept, charge).await?,
     };
-    Ok(Filtered::respond(&head, body))
+    Ok(Response::from_parts(head, body))
 }
 
-fn json(list: Filtered, first: Vec<Vec<u8>>) -> Body {
-    let opening = [list.items.reader.opening(), &first.join(&b","[..])].concat();
-    let step = async |state: Option<(Filtered, Vec<u8>)>| {
-        let Some((mut list, mut chunk)) = state else {
-            return Ok::<_, ApiError>(None);
-        };
-        while chunk.len() < CHUNK {
-            let Some(item) = list.next().await? else {
-                chunk.extend(list.ends(0)?.1);
-                return Ok(Some((chunk.into(), None)));
-            };
+fn json(mut list: Filtered, first: Vec<Vec<u8>>) -> Body {
+    let mut chunk = [list.items.reader.opening(), &first.join(&b","[..])].concat();
+    body::stream::<ApiError>(async_stream::try_stream! {
+        while let Some(item) = list.next().await? {
+            if chunk.len() >= CHUNK {
+                yield std::mem::take(&mut chunk).into();
+            }
             chunk.push(b',');
             chunk.extend(item);
         }
-        Ok(Some((chunk.into(), Some((list, Vec::new())))))
-    };
-    body::stream(futures::stream::try_unfold(Some((list, opening)), step))
+        yield [chunk, list.ends(0)?.1].concat().into();
+    })
 }
 
 async fn protobuf(mut list: Filtered, first: Vec<Vec<u8>>, mut charge: Charge) -> Result<Body> {

@@ -9,7 +9,7 @@ use moka::future::Cache;
 use crate::auth::{Fingerprint, fingerprint};
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::{ApiError, Result};
-use crate::memory::NoRoom;
+use crate::memory::{NoRoom, expiring};
 use crate::render::Negotiated;
 use crate::upstream::UpstreamError;
 
@@ -20,12 +20,7 @@ pub struct TooLarge(Cache<Fingerprint, ()>);
 
 impl Default for TooLarge {
     fn default() -> Self {
-        Self(
-            Cache::builder()
-                .max_capacity(1024)
-                .time_to_live(KEEP)
-                .build(),
-        )
+        Self(expiring(1024, KEEP))
     }
 }
 
@@ -37,10 +32,7 @@ impl TooLarge {
         negotiated: &Negotiated,
         list: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let target = request
-            .query
-            .without(&["resourceVersion"])
-            .on(request.head.uri.path());
+        let target = (request.query.without(&["resourceVersion"])).on(request.head.uri.path());
         let key = fingerprint([
             &request.caller.identity,
             target.as_bytes(),

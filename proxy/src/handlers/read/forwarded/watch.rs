@@ -22,8 +22,7 @@ use crate::memory::{self, Charge};
 use crate::namespaces::{NamespaceWatch, Namespaces, NamespacesError, Seen};
 use crate::render::{Filter, Single, error_event, failed_watch};
 use crate::request::{Query, name_selector};
-use crate::upstream::{Collection, Form};
-use crate::upstream::{Events, Items, UpstreamError, encoding_of};
+use crate::upstream::{Collection, Events, Form, Items, UpstreamError, encoding_of};
 
 /// An object that leaves the selector is sent as it last matched, while all such forms take less
 /// than this and memory is not short. Beyond it, it is sent as it is now.
@@ -36,14 +35,14 @@ pub(super) fn interrupted(read: &Read<'_>) -> impl Future<Output = Option<Status
     let resource = read.request.resource().to_owned();
     async move {
         let drained = async {
-            handler.shutdown.draining.cancelled().await;
-            tokio::time::sleep(handler.shutdown.drain_delay()).await;
+            handler.services.shutdown.draining.cancelled().await;
+            tokio::time::sleep(handler.services.shutdown.drain_delay()).await;
         };
         tokio::select! {
-            new = handler.rules.when(|new| *new.of(&resource) != rules) => {
+            new = handler.services.rules.when(|new| *new.of(&resource) != rules) => {
                 (!new.of(&resource).derives_as(&rules)).then(rules_changed)
             }
-            () = drained => handler.rules.superseded.contains(&resource).then(rules_changed),
+            () = drained => handler.services.rules.superseded.contains(&resource).then(rules_changed),
         }
     }
 }
@@ -116,10 +115,8 @@ pub(super) async fn serve(
             Err(error) => Some((Ok(error_event(encoding, &error.status())), None)),
         }
     };
-    Ok(Response::from_parts(
-        head,
-        body::stream(futures::stream::unfold(Some(stream), step)),
-    ))
+    let events = futures::stream::unfold(Some(stream), step);
+    Ok(Response::from_parts(head, body::stream(events)))
 }
 
 struct Stream {
@@ -150,25 +147,20 @@ async fn next_frame(events: &mut Events) -> (Result<Option<Frame>, UpstreamError
 
 impl Stream {
     async fn start(&mut self, read: &Read<'_>, query: &Query) -> Result<()> {
-        let (request, plan) = (read.request, &read.plan);
         let resumed = resumes_from(read);
-        let scope = plan
-            .selector(&request.info.namespace, Vec::new())
-            .namespaces;
-        let seen = match resumed {
-            Some(version) => read
-                .check_rules_since(version)
-                .map(|()| Seen::Resumed(version))?,
-            None => read.namespaces(None).await.map(|_| Seen::Nothing)?,
-        };
-        self.namespace_watch = read.watch_namespaces(scope.as_deref(), seen).await?;
+        match resumed {
+            Some(version) => read.check_rules_since(version)?,
+            None => drop(read.namespaces(None).await?),
+        }
+        self.namespace_watch =
+            (read.watch_namespaces(resumed.map_or(Seen::Nothing, Seen::Resumed))).await?;
         self.check_relabels()?;
         let Some(version) = resumed else {
             return Ok(());
         };
         self.reached = version;
         self.note_sent();
-        match plan.has_derived_terms() {
+        match read.plan.has_derived_terms() {
             true => self.remember_state_at(read, query, version).await,
             false => Ok(()),
         }
@@ -180,13 +172,6 @@ impl Stream {
         }
     }
 
-    fn remember_if_kept(&mut self, object: Arc<Object>, namespaces: &Namespaces) -> Result<()> {
-        if self.filter.keeps(&object, namespaces)? {
-            self.remember(object);
-        }
-        Ok(())
-    }
-
     /// Remembers the objects that the watch selected at `version`.
     async fn remember_state_at(
         &mut self,
@@ -195,26 +180,9 @@ impl Stream {
         version: u64,
     ) -> Result<()> {
         let namespaces = self.namespaces();
-        let (request, plan, encoding) = (read.request, &read.plan, self.events.encoding);
-        let (resource, namespace) = (&request.info.resource, &request.info.namespace);
+        let (request, encoding) = (read.request, self.events.encoding);
         let form = Form::of(self.filter.negotiated().is_metadata_only);
-        let mut key = Collection {
-            encoding,
-            ..Collection::json(resource.clone())
-        };
-        let view = read.registry().entry(&key).map(|it| it.view());
-        // The objects are kept to be sent, so they must have the very form that the client watches.
-        let serving = view.as_ref().and_then(|it| it.serving(form)).filter(|it| {
-            it.description.rules == *plan.rules()
-                && version >= it.history.complete_since[form as usize]
-                && it.history.widest.min(Form::Whole) == form
-        });
-        let from_store = serving.and_then(|it| it.store.snapshot_at(version));
-        if let Some(snapshot) = from_store {
-            let selected = snapshot.select(&plan.selector(namespace, Vec::new()), None, None);
-            return (selected.objects.into_iter())
-                .try_for_each(|it| self.remember_if_kept(it, &namespaces));
-        }
+        let mut key = Collection::json(request.info.resource.clone()).encoded(encoding);
         let mut query = query
             .without(VERSION_AND_PAGING)
             .without(&["includeObject"])
@@ -222,7 +190,7 @@ impl Stream {
         if !request.info.name.is_empty() {
             query = query.with_field_term(&name_selector(&request.info.name));
         }
-        key.namespace.clone_from(namespace);
+        key.namespace.clone_from(&request.info.namespace);
         let outgoing = key.request(form, &query);
         let mut response = request.open(outgoing.clone()).await?;
         // The apiserver has just allowed the watch, which shows as much as this list does.
@@ -231,16 +199,18 @@ impl Stream {
         }
         let mut items = Items::of(response).await?;
         while let Some(item) = items.next().await? {
-            self.remember_if_kept(Arc::new(self.filter.ingest(encoding, &item)?), &namespaces)?;
+            let object = self.filter.ingest(encoding, &item)?;
+            if self.filter.keeps(&object, &namespaces)? {
+                self.remember(object.into());
+            }
             self.charge.grow(0).await?;
         }
         Ok(())
     }
 
     fn namespaces(&self) -> Namespaces {
-        (self.namespace_watch.as_ref()).map_or_else(Namespaces::default, |namespace_watch| {
-            namespace_watch.namespaces().clone()
-        })
+        (self.namespace_watch.as_ref())
+            .map_or_else(Namespaces::default, |it| it.namespaces().clone())
     }
 
     fn remember(&mut self, object: Arc<Object>) {
@@ -296,10 +266,7 @@ impl Stream {
         };
         let departed = before.map(|it| as_departed(&it, &object)).transpose()?;
         let shown = departed.as_ref().unwrap_or(&object);
-        let object = self
-            .filter
-            .close(shown, envelope, &self.namespaces())?
-            .into();
+        let object = Bytes::from(self.filter.close(shown, envelope, &self.namespaces())?);
         Ok(Some(Frame { kind, object }))
     }
 
@@ -332,13 +299,8 @@ impl Stream {
 
     async fn reach(&mut self, version: u64, object: Option<&Object>) -> Result<()> {
         self.reached = version;
-        if let Some(namespace_watch) = &mut self.namespace_watch {
-            namespace_watch
-                .advance(version, std::mem::take(&mut self.is_new))
-                .await?;
-            if let Some(object) = object {
-                namespace_watch.await_namespace(object).await?;
-            }
+        if let Some(watch) = &mut self.namespace_watch {
+            (watch.advance(version, object, std::mem::take(&mut self.is_new))).await?;
         }
         self.check_relabels()
     }
@@ -363,12 +325,9 @@ impl Stream {
         }
         let before = self.matching.remove(object.key());
         let last_form = before.clone().flatten();
-        self.remembered_bytes.fetch_sub(
-            last_form.as_ref().map_or(0, |it| it.document().bytes.len()),
-            Relaxed,
-        );
-        self.charge
-            .shrink(if before.is_some() { PER_KEY } else { 0 });
+        let size = last_form.as_ref().map_or(0, |it| it.document().bytes.len());
+        self.remembered_bytes.fetch_sub(size, Relaxed);
+        self.charge.shrink(before.as_ref().map_or(0, |_| PER_KEY));
         let matches =
             kind != EventType::Deleted && self.filter.keeps(object, &self.namespaces())?;
         if matches {

@@ -88,7 +88,10 @@ impl Pending {
         mut created: Reply,
     ) -> Result<Reply> {
         let (request, handler) = (write.request, write.handler);
-        handler.metrics.count_filter("initializers", "marked");
+        handler
+            .services
+            .metrics
+            .count_filter("initializers", "marked");
         handler.initializers.watch(&request.info.resource);
         if self.blocks {
             return wait::until_released(write, created, self.started).await;

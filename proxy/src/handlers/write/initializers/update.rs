@@ -149,7 +149,10 @@ pub(super) async fn finish_marking(
     if marks.failure.is_some() {
         handler.initializers.settle(object_ref(request)).await;
     } else if !marks.hide() {
-        handler.metrics.count_filter("initializers", "released");
+        handler
+            .services
+            .metrics
+            .count_filter("initializers", "released");
     }
     Ok(reply)
 }

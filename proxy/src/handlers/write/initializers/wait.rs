@@ -72,8 +72,8 @@ pub(super) async fn until_released(
         marks,
     };
     let shutdown = async {
-        handler.shutdown.draining.cancelled().await;
-        tokio::time::sleep(handler.shutdown.grace / 2).await;
+        handler.services.shutdown.draining.cancelled().await;
+        tokio::time::sleep(handler.services.shutdown.grace / 2).await;
     };
     let end = tokio::select! {
         end = wait.run() => Some(end),
@@ -97,6 +97,7 @@ pub(super) async fn until_released(
         (None, _) => ("timeout", Err(wait.timed_out())),
     };
     handler
+        .services
         .metrics
         .initializers
         .count_wait(outcome, started.elapsed());
