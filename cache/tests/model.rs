@@ -176,7 +176,7 @@ fn play(
     for (position, (key, values)) in steps.iter().enumerate() {
         before_step(position, &store);
         if position == steps.len() / 2 {
-            store.index(&zone());
+            store.index_while(&zone(), || true);
         }
         let (version, mut model) = (position as u64 + 2, models[position].clone());
         let change = match (*values, model.remove(key)) {
@@ -350,6 +350,25 @@ fn after_a_relist_only_watchers_of_what_differs_or_from_in_between_are_ended() {
 }
 
 #[test]
+fn no_state_from_before_a_replacement_is_held_for_later_pages() {
+    let pod = |version, zone| {
+        let values = [None, None, zone, None];
+        object("a/p", &Pod { version, values })
+    };
+    let store = Store::new(Snapshot::default());
+    store.apply([Change::Put(pod(1, None))]).unwrap();
+    let narrow = store.snapshot();
+    store.hold(&narrow);
+    // The second is not the version that the store has.
+    store.replace([pod(1, Some("x")), pod(7, Some("y"))]);
+    store.hold(&narrow);
+    store.apply([Change::Put(pod(2, Some("z")))]).unwrap();
+    let then = store.snapshot_at(1).unwrap();
+    let bytes = then.get("a", "p").unwrap().document().bytes;
+    assert_eq!(bytes, pod(1, Some("x")).document().bytes);
+}
+
+#[test]
 fn a_change_that_does_not_follow_is_refused() {
     let store = Store::new(Snapshot::default().at_version(5));
     let pod = |version| {
@@ -370,7 +389,7 @@ fn a_change_that_does_not_follow_is_refused() {
 fn indexes_on_demand_are_bounded_and_the_least_used_goes() {
     let store = Store::new(Snapshot::default().at_version(1));
     for number in 0..20 {
-        store.index(&(Arc::new(Zone(format!("k{number}").into())) as _));
+        store.index_while(&(Arc::new(Zone(format!("k{number}").into())) as _), || true);
         assert!(store.uses_index("k0"));
     }
     let snapshot = store.snapshot();

@@ -164,11 +164,9 @@ impl Store {
                 writer.state.insert(Arc::new(object));
             }
         }
+        writer.state.replacements += 1;
         self.publish(&writer);
-    }
-
-    /// Gives up every snapshot that is [held](Self::hold).
-    pub fn release_all(&self) {
+        // An exact version must now have the new form.
         self.held.lock().clear();
     }
 
@@ -321,10 +319,12 @@ impl Store {
         Some(Arc::new(past))
     }
 
-    /// Keeps `snapshot` for the later pages of a list.
+    /// Keeps `snapshot` for the later pages of a list, unless objects have been
+    /// [replaced](Self::replace) since.
     pub fn hold(&self, snapshot: &Arc<Snapshot>) {
         let mut held = self.held.lock();
-        if held.iter().all(|(_, s)| s.version != snapshot.version) {
+        let is_current = snapshot.replacements == self.published.load().replacements;
+        if is_current && held.iter().all(|(_, s)| s.version != snapshot.version) {
             held.truncate(MAX_HELD - 1);
             held.push_front((Instant::now(), snapshot.clone()));
         }
@@ -381,12 +381,7 @@ impl Store {
     }
 
     /// Indexes a computed label, in place of the least recently used if there are too many.
-    /// It reads every object, so call it where blocking is allowed.
-    pub fn index(&self, label: &Arc<dyn Computed>) {
-        self.index_while(label, || true);
-    }
-
-    /// As [`index`](Self::index), but gives up as soon as it is not wanted.
+    /// It reads every object, so call it where blocking is allowed. It gives up once it is not wanted.
     pub fn index_while(&self, label: &Arc<dyn Computed>, is_wanted: impl Fn() -> bool) {
         let base = self.snapshot();
         let mut index = ComputedIndex {

@@ -64,6 +64,8 @@ pub struct Snapshot {
     pub(super) labels: Index,
     pub(super) fields: Index,
     pub(super) computed: Vec<ComputedIndex>,
+    /// How often the store has replaced objects with another form of them.
+    pub(super) replacements: u64,
     len: usize,
     bytes: usize,
     digest: Digest,

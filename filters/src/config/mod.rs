@@ -89,14 +89,14 @@ pub struct Cache {
     /// Above this, stores are evicted and their reads forwarded. The process takes up to 1.25 times
     /// this and 64Mi. By default 2Gi, or what fits the limit of its cgroup.
     pub max_memory: Quantity,
-    /// The most stores, one for each resource, version and representation.
+    /// The most stores, one for each resource, version and encoding.
     pub max_stores: NonZeroUsize,
     /// A store that nobody reads for this long is evicted. By default 30m.
     pub idle_timeout: Period,
     /// How often each store is compared with the apiserver. By default 10m.
     pub verify_interval: Period,
-    /// Above zero, a read with no resourceVersion needs no proof while its store's feed has been
-    /// alive within this time. It still sees all that this replica has shown. By default 0s.
+    /// Above zero, a read with no resourceVersion may be answered with a proof that began within
+    /// this time. It still sees all that this replica has shown. By default 0s.
     pub max_staleness: Staleness,
 }
 

@@ -117,13 +117,8 @@ pub async fn pending(args: PendingArgs) -> anyhow::Result<()> {
 }
 
 fn row(object_ref: ObjectRef<'_>, waiting: &PendingObject) -> String {
-    let namespace = if object_ref.namespace.is_empty() {
-        "-"
-    } else {
-        object_ref.namespace
-    };
     [
-        namespace.to_owned(),
+        super::report::printable(object_ref.namespace),
         object_ref.resource.name().to_owned(),
         object_ref.name.to_owned(),
         format!("{:.0}", waiting.since),

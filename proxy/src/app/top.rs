@@ -65,13 +65,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if args.output == Output::Table && std::io::stdout().is_terminal() {
         let mut earlier = None;
         loop {
-            print(
-                [
-                    CLEAR_SCREEN.as_bytes(),
-                    &rows(&sum, earlier.as_ref(), args.top)?,
-                ]
-                .concat(),
-            )?;
+            let table = rows(&sum, earlier.as_ref(), args.top)?;
+            print([CLEAR_SCREEN.as_bytes(), &table].concat())?;
             sum.warn();
             tokio::time::sleep(REFRESH).await;
             // It is needed most while the apiserver is too busy to answer.
@@ -168,10 +163,8 @@ impl Args {
                 "--admin-listen",
                 &addresses,
             ];
-            let report = self
-                .kubectl(namespace, &exec)
-                .await
-                .with_context(|| pod.to_owned())?;
+            let report = self.kubectl(namespace, &exec).await;
+            let report = report.with_context(|| pod.to_owned())?;
             Ok(serde_json::from_str(&report)?)
         };
         let reports = join_all(pods.lines().map(ask)).await;
@@ -180,11 +173,9 @@ impl Args {
 
     async fn kubectl(&self, namespace: &str, args: &[&str]) -> anyhow::Result<String> {
         let mut command = Command::new("kubectl");
-        command.args(
-            self.kubeconfig
-                .iter()
-                .flat_map(|it| ["--kubeconfig".as_ref(), it.as_os_str()]),
-        );
+        if let Some(path) = &self.kubeconfig {
+            command.arg("--kubeconfig").arg(path);
+        }
         command.args(self.context.iter().flat_map(|it| ["--context", it]));
         command
             .args(["--namespace", namespace])
@@ -236,12 +227,8 @@ fn rows(sum: &Sum, earlier: Option<&Sum>, count: usize) -> anyhow::Result<Vec<u8
     let mut rows: Vec<_> = sum.callers.iter().map(|row| (row, growth(row))).collect();
     rows.sort_by(|(_, a), (_, b)| b.1.total_cmp(&a.1));
     let rows = rows.into_iter().take(count).map(|(row, (more, _))| {
-        let rate = earlier.map(|earlier| {
-            format!(
-                " (+{:.0}/s)",
-                more as f64 / (sum.taken - earlier.taken).as_secs_f64()
-            )
-        });
+        let seconds = earlier.map(|it| (sum.taken - it.taken).as_secs_f64());
+        let rate = seconds.map(|it| format!(" (+{:.0}/s)", more as f64 / it));
         let bytes = match row.bytes < 1 << 20 {
             true => format!("{}Ki", row.bytes.div_ceil(1 << 10)),
             false => mebibytes(row.bytes as usize),

@@ -27,15 +27,14 @@ impl Registry {
         self.pin(&Collection::json(api_services()), Form::Whole)
     }
 
-    /// As [`is_local`](Self::is_local), but waits up to `time_limit` for the APIServices.
-    pub async fn is_local_within(
-        self: &Arc<Self>,
-        resource: &Resource,
-        time_limit: Duration,
-    ) -> bool {
+    /// It waits up to `limit` for the APIServices, which tell.
+    pub async fn may_be_aggregated(self: &Arc<Self>, resource: &Resource, limit: Duration) -> bool {
+        if resource.is_built_in() {
+            return false;
+        }
         let is_settled = |it: &View| it.serving(Form::Whole).is_some() || it.refusal.is_some();
-        drop(timeout(time_limit, self.api_services().until(is_settled)).await);
-        self.is_local(resource)
+        drop(timeout(limit, self.api_services().until(is_settled)).await);
+        !self.is_local(resource)
     }
 
     /// Whether the apiserver itself serves the group and version of `resource`. An aggregated API

@@ -59,22 +59,23 @@ impl Reads {
     }
 
     /// `to_open` is how many reads it takes to open the store.
-    pub fn load(&mut self, visit: &Visit, in_flight: usize, to_open: usize) -> Load {
-        let callers = &mut self.first_callers;
-        if visit.proof.is_some() {
-            callers.clear();
-        } else if callers.len() < FIRST_CALLERS && !callers.contains(&visit.caller) {
-            callers.push(visit.caller);
-        }
+    pub fn load(&self, visit: &Visit, in_flight: usize, to_open: usize) -> Load {
+        let callers = &self.first_callers;
         Load {
             in_flight,
-            follows_others: !callers.contains(&visit.caller),
+            follows_others: callers.len() == FIRST_CALLERS && !callers.contains(&visit.caller),
             since_proof: self.since_proof(visit),
             pays_for_fill: self.misses.0 + 1 >= to_open,
         }
     }
 
     pub fn count(&mut self, visit: &Visit) {
+        let callers = &mut self.first_callers;
+        if visit.proof.is_some() {
+            callers.clear();
+        } else if callers.len() < FIRST_CALLERS && !callers.contains(&visit.caller) {
+            callers.push(visit.caller);
+        }
         self.since_proof = (self.since_proof(visit), visit.proof);
         self.last = self.last.max(visit.arrived);
     }

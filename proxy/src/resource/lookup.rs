@@ -17,6 +17,8 @@ use crate::upstream::{Collection, Form};
 
 /// Three quarters of the apiserver's time-out. The rest is left for forwarding the read.
 pub const MAX_WAIT: Duration = Duration::from_secs(45);
+/// Whoever asks for such a proof has another way.
+const MAX_ETCD_WAIT: Duration = Duration::from_secs(3);
 
 /// A store, and the state of it that answers a read.
 pub struct Served {
@@ -122,15 +124,14 @@ impl<'a> Lookup<'a> {
         let (registry, entry, form) = (self.registry, self.entry.as_deref(), self.read.form);
         let to_open = registry.reads_to_open(&self.key, view.as_deref(), form);
         let demand = entry.map_or_else(|| registry.demand(&self.key), |it| it.demand.clone());
-        if let Some(view) = view {
-            self.view = view;
-        } else if !self.view.is_closed() {
-            self.view = Arc::default();
-        }
+        self.view = view.unwrap_or_default();
         let in_flight = demand.in_flight() + usize::from(self.in_flight.is_none());
         let load = (demand.reads.lock()).load(&self.visit(), in_flight, to_open);
-        let mark = entry.and_then(|it| registry.mark(it, self.read.need.max_staleness()));
-        self.read.shown = mark.map(|it| it.level.lock().clone());
+        // What is shown to others while it waits does not concern it.
+        if let Some(entry) = entry.filter(|_| self.read.shown.is_none()) {
+            let mark = registry.mark(entry, self.read.need.max_staleness());
+            self.read.shown = mark.map(|it| it.level.lock().clone());
+        }
         self.read.has_etcd = registry.has_etcd(&self.key, entry);
         self.read.load = load;
         let planned = match plan(&self.read, &self.view, Instant::now()) {
@@ -254,12 +255,12 @@ impl<'a> Lookup<'a> {
 }
 
 impl Registry {
-    /// A state with every write that finished before this call, if that costs the apiserver nothing.
+    /// A state with every write that finished before this call, if etcd is there to prove that.
     pub async fn prove_by_etcd(self: &Arc<Self>, entry: &StoreEntry) -> Option<Arc<Snapshot>> {
         let is_live = entry.view().live(entry.pinned()?).is_some();
         (is_live && self.has_etcd(&entry.key, Some(entry))).then_some(())?;
         let mut lookup = Lookup::own(self, entry, Need::LINEARIZABLE, Forwarded::Object);
-        Some(Box::pin(lookup.answer(MAX_WAIT)).await.ok()?.state)
+        Some(Box::pin(lookup.answer(MAX_ETCD_WAIT)).await.ok()?.state)
     }
 
     /// The state of `store` at `version`, or a later one if its position has not got there.

@@ -168,11 +168,7 @@ impl Registry {
     /// that of the namespace alone where the proxy may not read the whole cluster.
     pub fn find(&self, key: &mut Collection, namespace: &str) -> Option<Arc<StoreEntry>> {
         let entry = self.entry(key)?;
-        let is_forbidden = |view: &View| {
-            let refusal = view.refusal.as_ref().filter(|_| view.serving.is_none());
-            refusal.is_some_and(|it| it.reason == Bypass::ProxyForbidden)
-        };
-        if namespace == key.namespace || !is_forbidden(&entry.views().borrow()) {
+        if namespace == key.namespace || !entry.views().borrow().is_forbidden() {
             return Some(entry);
         }
         // So that the refusal is remembered for as long as it is of use.
@@ -204,7 +200,7 @@ impl Registry {
         let is_enough = reads.misses.0 >= needed;
         drop(reads);
         if is_enough {
-            drop(self.open(key, form));
+            let _ = self.open(key, form);
         }
         // The proxy may have been given the right to read the whole cluster since.
         let everywhere = Collection {
@@ -223,7 +219,7 @@ impl Registry {
     }
 
     /// Starts the fill of a store that a client wants, unless it has that form or has just failed.
-    fn open(self: &Arc<Self>, key: &Collection, form: Form) -> Result<Arc<StoreEntry>, Bypass> {
+    fn open(self: &Arc<Self>, key: &Collection, form: Form) -> Result<(), Bypass> {
         let _changing = self.changing.lock();
         let entry = match self.entry(key) {
             Some(entry) => entry,
@@ -236,7 +232,7 @@ impl Registry {
         entry.demand.reads.lock().misses.0 = 0;
         let is_pinned = false;
         entry.tell(FeedInput::Open { form, is_pinned });
-        Ok(entry)
+        Ok(())
     }
 
     /// Makes room for a store that is in such demand. RBAC allows any version of a resource, so a
@@ -246,7 +242,9 @@ impl Registry {
         let (misses, since) = demand.reads.lock().misses;
         let rank = |entry: &Arc<StoreEntry>| {
             let (view, last_used) = (entry.view(), entry.last_used());
-            let is_useless = view.wanted.is_none() && view.refusal.is_some();
+            // The stores of single namespaces are found by way of that refusal.
+            let is_forbidden = view.is_forbidden() && entry.key.namespace.is_empty();
+            let is_useless = view.wanted.is_none() && view.refusal.is_some() && !is_forbidden;
             let is_idle = misses >= READS_TO_RETRY && last_used < since && !view.has_watchers();
             (entry.pinned().is_none() && (is_useless || is_idle))
                 .then_some((!is_useless, last_used))

@@ -289,3 +289,156 @@ impl Need<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use kubeveil_cache::Store;
+    use kubeveil_cache::wire::Encoding;
+
+    use super::*;
+    use crate::resource::simulation::cluster::{description, object};
+    use crate::resource::view::{History, Proof};
+
+    const BOUND: Duration = Duration::from_secs(5);
+
+    /// A read that arrives `age` seconds after the proof of a store of so many objects began.
+    fn case(objects: usize, age: u64, max_staleness: Duration) -> (Read<'static>, Serving) {
+        let (began, description) = (Instant::now(), description(Encoding::Json, Form::Whole));
+        let mut state = Snapshot::default();
+        let item = String::from_utf8(object(&description, 7, (1, 1)).document().bytes.into());
+        for number in 0..objects {
+            let item = item
+                .as_ref()
+                .unwrap()
+                .replace("\"7\"", &format!("\"{number}\""));
+            state.insert(description.object(item.as_bytes()).unwrap().into());
+        }
+        assert_eq!(state.len(), objects);
+        let store = Store::new(state.at_version(10));
+        let read = Read {
+            form: Form::Whole,
+            need: Need::Fresh {
+                max_staleness,
+                object: None,
+            },
+            forwarded: Forwarded::Selection,
+            arrived: began + Duration::from_secs(age),
+            has_waited: false,
+            has_etcd: false,
+            load: Load {
+                in_flight: 1,
+                since_proof: 1,
+                ..Load::default()
+            },
+            shown: Some(Level::new(began)),
+        };
+        let serving = Serving {
+            proof: Proof {
+                began,
+                watermark: store.snapshot().watermark(),
+                method: Method::Comparison,
+            },
+            state: store.snapshot(),
+            store,
+            description,
+            health: Health::Live,
+            changed_at: began,
+            unproven_since: None,
+            has_failed_proof: false,
+            has_bookmarks: true,
+            history: History {
+                oldest: 10,
+                lost_through: 0,
+                complete_since: [0; 3],
+                widest: Form::Whole,
+            },
+        };
+        (read, serving)
+    }
+
+    fn outcome((read, serving): &(Read<'_>, Serving)) -> &'static str {
+        let view = View {
+            wanted: Some(Form::Whole),
+            serving: Some(serving.clone()),
+            refusal: None,
+        };
+        match plan(read, &view, read.arrived) {
+            Plan::Serve(it) if it.renewal.is_some() => "bounded, and renewed",
+            Plan::Serve(it) if it.is_bounded => "bounded",
+            Plan::Serve(_) => "hit",
+            Plan::Await(Wait::Proof(want)) => want.method.name(),
+            Plan::Await(_) => "waits",
+            Plan::Forward(reason) => reason.name(),
+        }
+    }
+
+    #[test]
+    fn a_bounded_read_goes_by_the_age_of_the_proof() {
+        for (age, expected) in [
+            (2, "bounded"),
+            (3, "bounded, and renewed"),
+            (6, "comparison"),
+        ] {
+            let mut case = case(1, age, BOUND);
+            case.0.load.since_proof = 2;
+            assert_eq!(outcome(&case), expected);
+        }
+    }
+
+    #[test]
+    fn nobody_waits_after_a_failed_proof_and_the_last_one_holds_to_its_bound() {
+        for (age, expected) in [(5, "bounded"), (6, "unproven")] {
+            let mut case = case(1, age, BOUND);
+            case.1.has_failed_proof = true;
+            assert_eq!(outcome(&case), expected);
+        }
+    }
+
+    #[test]
+    fn an_absent_object_is_not_bounded() {
+        for (name, expected) in [("0", "bounded"), ("absent", "unproven")] {
+            let mut case = case(1, 1, BOUND);
+            let namespace = case.1.state.iter().next().unwrap().namespace().to_owned();
+            case.0.need = Need::Fresh {
+                max_staleness: BOUND,
+                object: Some((namespace.leak(), name)),
+            };
+            assert_eq!(outcome(&case), expected);
+        }
+    }
+
+    #[test]
+    fn with_neither_etcd_nor_a_bound_only_a_crowd_or_a_derived_selector_gets_a_proof() {
+        for (objects, in_flight, forwarded, expected) in [
+            (1, 7, Forwarded::Everything, "unproven"),
+            (1, 8, Forwarded::Object, "comparison"),
+            (1, 1, Forwarded::UnfilteredNamespace, "comparison"),
+            (501, 8, Forwarded::Object, "probe"),
+            (501, 1, Forwarded::UnfilteredNamespace, "unproven"),
+            (501, 1, Forwarded::Unfiltered, "probe"),
+        ] {
+            let mut case = case(objects, 1, Duration::ZERO);
+            (case.0.load.in_flight, case.0.forwarded) = (in_flight, forwarded);
+            assert_eq!(
+                outcome(&case),
+                expected,
+                "{objects} {in_flight} {forwarded:?}"
+            );
+            case.0.has_etcd = true;
+            assert_eq!(outcome(&case), "etcd");
+        }
+    }
+
+    #[test]
+    fn a_store_that_is_down_answers_only_versions_and_not_for_long() {
+        for (age, need, expected) in [
+            (1, Need::LINEARIZABLE, "feed-down"),
+            (15, Need::AtLeast(0), "hit"),
+            (16, Need::AtLeast(0), "feed-down"),
+        ] {
+            let mut case = case(1, age, BOUND);
+            (case.0.need, case.1.health) = (need, Health::Down(case.1.proof.began));
+            assert_eq!(outcome(&case), expected);
+        }
+    }
+}

@@ -111,6 +111,11 @@ impl View {
         self.wanted.is_none() && self.refusal.is_none()
     }
 
+    pub fn is_forbidden(&self) -> bool {
+        let refusal = self.refusal.as_ref().filter(|_| self.serving.is_none());
+        refusal.is_some_and(|it| it.reason == Bypass::ProxyForbidden)
+    }
+
     pub fn has_watchers(&self) -> bool {
         (self.serving.as_ref()).is_some_and(|it| it.store.stats().watchers > 0)
     }

@@ -52,13 +52,8 @@ fn from_environment(server: &Uri) -> Option<Intercept> {
 
 /// `NO_PROXY` without the forms that only Go knows. `None` if it excepts every server.
 fn exceptions(list: &str, server: &Uri) -> Option<String> {
-    let port = server
-        .port_u16()
-        .unwrap_or(if server.scheme_str() == Some("http") {
-            80
-        } else {
-            443
-        });
+    let is_plain = server.scheme_str() == Some("http");
+    let port = server.port_u16().unwrap_or(if is_plain { 80 } else { 443 });
     let mut hosts = Vec::new();
     for entry in list.split(',').map(str::trim) {
         let host = match entry
@@ -110,10 +105,8 @@ pub fn dialer(server: &Uri, proxy_url: Option<&str>, tls: &ClientConfig) -> anyh
             Ok(Dialer::new(tunnel.map_err(BoxError::from)))
         }
         Some("socks5" | "socks5h") => {
-            let (host, port) = (
-                uri.host().unwrap_or(""),
-                uri.port_u16().unwrap_or(SOCKS_PORT),
-            );
+            let host = uri.host().unwrap_or("");
+            let port = uri.port_u16().unwrap_or(SOCKS_PORT);
             let mut tunnel = SocksV5::new(format!("socks5://{host}:{port}").parse()?, direct);
             if let Some((user, password)) = proxy.raw_auth() {
                 tunnel = tunnel.with_auth(user.to_owned(), password.to_owned());

@@ -40,12 +40,8 @@ impl Events {
             let Some(chunk) = self.body.frame().await else {
                 return Ok(None);
             };
-            if let Some(data) = chunk
-                .map_err(|error| UpstreamError::unreachable(&*error))?
-                .data_ref()
-            {
-                self.frames.push(data);
-            }
+            let chunk = chunk.map_err(|error| UpstreamError::unreachable(&*error))?;
+            self.frames.push(chunk.data_ref().map_or(&[], |it| it));
         }
     }
 

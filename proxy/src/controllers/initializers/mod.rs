@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 pub use controller::InitializerController;
 pub use owners::BACK_OFF;
 
+use crate::controllers::api::Api;
 use crate::controllers::{ControllerError, Result};
 use crate::request::{Query, Resource, View};
 use crate::upstream::{JSON, MERGE_PATCH, Upstream, UpstreamRequest};
@@ -51,25 +52,15 @@ impl<'a> ObjectRef<'a> {
 
     /// The object, if it is there and hidden.
     pub async fn read(self, upstream: &Upstream) -> Result<Option<(Value, PendingObject)>> {
-        let Some(reply) = upstream
-            .fetch_own(UpstreamRequest::get(self.path()))
-            .await?
-            .found()?
-        else {
-            return Ok(None);
-        };
-        let object = reply.json()?;
-        Ok(PendingObject::of(&object).map(|waiting| (object, waiting)))
+        let object = Api(upstream).get(&self.path()).await?.map(|it| it.0);
+        Ok(object.and_then(|it| PendingObject::of(&it).map(|waiting| (it, waiting))))
     }
 
     /// Whether `object` was still as it had been read, and so now has these marks.
     async fn mark(self, upstream: &Upstream, object: &Value, marks: &Marks) -> Result<bool> {
         let outgoing = UpstreamRequest::new(Method::PATCH, self.path() + "?fieldManager=kubeveil");
-        won(
-            upstream,
-            outgoing.body(MERGE_PATCH, marks.patch(object).to_string()),
-        )
-        .await
+        let patch = marks.patch(object).to_string();
+        won(upstream, outgoing.body(MERGE_PATCH, patch)).await
     }
 
     /// Whether `object` was still as it had been read, and so is now deleted.
@@ -97,11 +88,8 @@ async fn won(upstream: &Upstream, write: UpstreamRequest) -> Result<bool> {
 }
 
 fn contended(object_ref: ObjectRef<'_>) -> ControllerError {
-    ControllerError::Contended(format!(
-        "{} {:?}",
-        object_ref.resource.name(),
-        object_ref.name
-    ))
+    let ObjectRef { resource, name, .. } = object_ref;
+    ControllerError::Contended(format!("{} {name:?}", resource.name()))
 }
 
 /// Gives a hidden object the marks that `change` makes of its own, and returns those. `None` if
@@ -144,7 +132,6 @@ pub async fn list_hidden(
     upstream: &Upstream,
     resource: &Resource,
     namespace: &str,
-
     mut visit: impl FnMut(&Value, PendingObject),
 ) -> Result<()> {
     let first = (Query::default().with("labelSelector", UNINITIALIZED)).with("limit", PAGE);

@@ -40,14 +40,9 @@ pub(super) fn connect_options(args: &EtcdArgs) -> anyhow::Result<ConnectOptions>
         tls = Some(TlsOptions::new().ca_certificate(ca));
     }
     if let (Some(certificate), Some(key)) = (&args.etcd_certfile, &args.etcd_keyfile) {
-        let (certificate, key) = (
-            read("--etcd-certfile", certificate)?,
-            read("--etcd-keyfile", key)?,
-        );
-        tls = Some(
-            tls.unwrap_or_default()
-                .identity(Identity::from_pem(certificate, key)),
-        );
+        let certificate = read("--etcd-certfile", certificate)?;
+        let identity = Identity::from_pem(certificate, read("--etcd-keyfile", key)?);
+        tls = Some(tls.unwrap_or_default().identity(identity));
     }
     Ok(match tls {
         Some(tls) => options.with_tls(tls),
@@ -102,10 +97,8 @@ pub(super) async fn follow(etcd: Arc<Etcd>) {
     for server in &etcd.args.etcd_servers {
         servers.extend((!servers.contains(&server)).then_some(server));
     }
-    let (count, idle) = (
-        servers.len().min(FOLLOWED),
-        Mutex::new(VecDeque::from(servers)),
-    );
+    let count = servers.len().min(FOLLOWED);
+    let idle = Mutex::new(VecDeque::from(servers));
     let followers: Vec<_> = (0..count).map(|_| follow_one(&etcd, &idle)).collect();
     futures::future::join_all(followers).await;
 }

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use http::header::{ACCEPT, CONTENT_LENGTH, ETAG, IF_NONE_MATCH};
-use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use http::header::{ACCEPT, CONTENT_LENGTH, ETAG};
+use http::{HeaderMap, HeaderValue, StatusCode};
 use moka::future::Cache;
 use parking_lot::Mutex;
 
@@ -136,19 +136,14 @@ impl DiscoveryCache {
         let mut outgoing = UpstreamRequest::get(&key.target);
         outgoing.headers.extend(audited);
         outgoing.headers.remove(ACCEPT);
-        let named = [
-            (ACCEPT, key.accept.as_ref()),
-            (
-                HeaderName::from_static("x-forwarded-for"),
-                key.forwarded_for.as_ref(),
-            ),
-            (
-                IF_NONE_MATCH,
-                kept.as_ref().and_then(|it| it.headers.get(ETAG)),
-            ),
-        ];
-        let named = (named.into_iter()).filter_map(|(name, value)| Some((name, value?.clone())));
-        outgoing.headers.extend(HeaderMap::from_iter(named));
+        let tag = kept.as_ref().and_then(|it| it.headers.get(ETAG));
+        for (name, value) in [
+            ("accept", key.accept.as_ref()),
+            ("x-forwarded-for", key.forwarded_for.as_ref()),
+            ("if-none-match", tag),
+        ] {
+            value.and_then(|it| outgoing.headers.insert(name, it.clone()));
+        }
         let sent = Instant::now();
         let reply = self
             .registry
@@ -156,20 +151,16 @@ impl DiscoveryCache {
             .upstream
             .fetch(credentials, outgoing)
             .await?;
-        let headers = |are_shared: bool| -> HeaderMap {
-            let all = reply
-                .headers
-                .iter()
-                .filter(|(name, _)| *name != CONTENT_LENGTH);
-            let chosen =
-                all.filter(|(name, _)| SHARED_HEADERS.contains(&name.as_str()) == are_shared);
-            chosen
-                .map(|(name, it)| (name.clone(), it.clone()))
-                .collect()
-        };
+        let (mut shared, mut own_headers) = (HeaderMap::new(), HeaderMap::new());
+        for (name, value) in reply.headers.iter().filter(|it| it.0 != CONTENT_LENGTH) {
+            match SHARED_HEADERS.contains(&name.as_str()) {
+                true => shared.append(name, value.clone()),
+                false => own_headers.append(name, value.clone()),
+            };
+        }
         let new = |body, is_too_large| {
             Arc::new(DiscoveryDocument {
-                headers: headers(true),
+                headers: shared.clone(),
                 body,
                 is_too_large,
                 gzipped: OnceLock::new(),
@@ -204,7 +195,7 @@ impl DiscoveryCache {
         Ok(Fetched {
             document,
             is_unchanged,
-            own_headers: headers(false),
+            own_headers,
         })
     }
 

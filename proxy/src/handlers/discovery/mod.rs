@@ -81,18 +81,13 @@ impl<'a> DiscoveryRequest<'a> {
         let is_local = (self.about.as_ref()).is_none_or(|it| handler.registry.is_local(it));
         require(is_local, Bypass::Uncacheable)?;
         let accept = headers.get(ACCEPT).cloned();
-        let is_aggregated = (accept.as_ref()).is_some_and(|it| {
-            it.to_str()
-                .is_ok_and(|it| it.contains("as=APIGroupDiscoveryList"))
-        });
+        let offers = accept.as_ref().and_then(|it| it.to_str().ok());
+        let is_aggregated = offers.is_some_and(|it| it.contains("as=APIGroupDiscoveryList"));
         let names_address = path.trim_end_matches('/') == "/api" && !is_aggregated;
         Ok(DiscoveryKey {
             target: self.query.without(&["timeout"]).on(path),
             accept,
-            forwarded_for: headers
-                .get("x-forwarded-for")
-                .filter(|_| names_address)
-                .cloned(),
+            forwarded_for: (headers.get("x-forwarded-for").cloned()).filter(|_| names_address),
         })
     }
 
@@ -118,11 +113,7 @@ impl<'a> DiscoveryRequest<'a> {
                 return forward(upstream, caller, self.head, None, body::full("")).await;
             }
         };
-        *source = Source::Forwarded(if kept.is_some() {
-            Bypass::Unproven
-        } else {
-            Bypass::Filling
-        });
+        *source = Source::Forwarded(kept.as_ref().map_or(Bypass::Filling, |_| Bypass::Unproven));
         let path = self.head.uri.path();
         let attributes = Attributes {
             verb: "get",

@@ -22,7 +22,6 @@ use crate::handlers::RequestContext;
 use crate::request::Verb;
 use crate::resource::{InFlight, Serving};
 use crate::telemetry::cache_status::Bypass;
-use crate::upstream::high_water::Shown;
 use crate::upstream::{Collection, Form, encoding_of, version_of};
 
 /// How often a watch with no events looks at the store again.
@@ -165,9 +164,6 @@ impl Handover {
         let version = version_of(encoding, &frame.object);
         let is_bookmark = frame.kind == EventType::Bookmark;
         self.may_move &= frame.kind != EventType::Error && version.is_some();
-        if !is_bookmark && let Some(version) = version {
-            self.request.record_shown(Shown::Version(version));
-        }
         // A client that allows bookmarks may be owed the one that ends the initial state.
         let is_change = frame.kind != EventType::Added && !self.wants_bookmarks;
         if self.position.is_some() || is_bookmark || is_change {

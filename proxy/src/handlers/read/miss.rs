@@ -76,11 +76,7 @@ pub(super) async fn forward(
 /// Records that the read was allowed when it was sent, or else refused.
 async fn record_decision(read: &Read<'_>, parsed: &Parsed<'_>, allowed_at: Option<Instant>) {
     // A read of chosen namespaces may have been answered one namespace at a time.
-    let Some(name) = parsed
-        .authorized_name(read)
-        .ok()
-        .filter(|_| read.chosen_namespaces().is_none())
-    else {
+    let (Ok(name), None) = (parsed.authorized_name(read), read.chosen_namespaces()) else {
         return;
     };
     let (request, selectors) = (read.request, read.selectors());
@@ -105,10 +101,7 @@ pub(super) async fn record_shown(
         (Verb::Get, StatusCode::NOT_FOUND) => request.record_shown(Shown::Gone(&info.name)),
         (Verb::Get, StatusCode::OK) => {
             let reply = Reply::collect_for(response, request.charge(), true).await?;
-            let version = reply
-                .encoding()
-                .ok()
-                .and_then(|it| version_of(it, &reply.body));
+            let version = (reply.encoding().ok()).and_then(|it| version_of(it, &reply.body));
             request.record_shown(version.map_or(Shown::Unknown, Shown::Version));
             return Ok(reply.into_response());
         }

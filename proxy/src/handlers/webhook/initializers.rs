@@ -90,13 +90,8 @@ impl WebhookHandler {
             Err(cause) => return refuse(Status::invalid(object.kind(), object.name(), cause)),
         };
         let has_profiles = is_namespace && !rules.config().namespaces.profiles.is_empty();
-        if has_profiles
-            && own
-                .iter()
-                .flatten()
-                .next()
-                .is_some_and(|it| it == profiles::INITIALIZER)
-        {
+        let first = own.iter().flatten().next();
+        if has_profiles && first.is_some_and(|it| it == profiles::INITIALIZER) {
             by_rules.insert(0, profiles::INITIALIZER.to_owned());
         }
         let is_brought = own.is_some();

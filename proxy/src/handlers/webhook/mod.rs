@@ -108,14 +108,8 @@ impl AdmissionRequest {
 
     /// Whether it gives an object that exists another controlling owner.
     fn adopts(&self) -> bool {
-        let controller = |object: &Value| {
-            Some(
-                Manifest::Json(object.clone())
-                    .controller()?
-                    .uid
-                    .into_owned(),
-            )
-        };
+        let controller =
+            |it: &Value| Some(Manifest::Json(it.clone()).controller()?.uid.to_string());
         self.operation == "UPDATE"
             && controller(&self.object).is_some_and(|new| Some(new) != controller(&self.old_object))
     }
@@ -181,11 +175,8 @@ impl WebhookHandler {
             _ => return Err(Status::new(404, "NotFound", "try /initializers or /route").into()),
         };
         let too_slow = |_| {
-            Status::new(
-                408,
-                "Timeout",
-                format!("the review did not arrive within {TIME_LIMIT:?}"),
-            )
+            let message = format!("the review did not arrive within {TIME_LIMIT:?}");
+            Status::new(408, "Timeout", message)
         };
         let body = timeout_at(deadline, read(body, &mut charge))
             .await
@@ -210,10 +201,8 @@ impl WebhookHandler {
                 return Err(ApiError::Unavailable("its log has the cause".to_owned()));
             }
         };
-        Ok(body::ok(
-            JSON,
-            body::full(verdict.answer(&request).to_string()),
-        ))
+        let answer = verdict.answer(&request).to_string();
+        Ok(body::ok(JSON, body::full(answer)))
     }
 }
 

@@ -92,11 +92,7 @@ async fn admit_to_closed(write: &mut WriteRequest<'_>, phase: Phase) -> Result<b
     if !is_authorized(request).await? {
         return Ok(false);
     }
-    let discovered = request
-        .upstream
-        .discover(&info.resource)
-        .await
-        .map(|it| it.is_namespaced);
+    let discovered = (request.upstream.discover(&info.resource).await).map(|it| it.is_namespaced);
     if matches!(discovered, Ok(false) | Err(UpstreamError::NotServed(_))) {
         return Ok(false);
     }
@@ -183,13 +179,8 @@ fn refuse<T>(status: Status) -> Result<T> {
 }
 
 async fn may_be_aggregated(write: &WriteRequest<'_>, time_limit: Duration) -> bool {
-    let resource = &write.request.info.resource;
-    !resource.is_built_in()
-        && !write
-            .handler
-            .registry
-            .is_local_within(resource, time_limit)
-            .await
+    let (registry, resource) = (&write.handler.registry, &write.request.info.resource);
+    registry.may_be_aggregated(resource, time_limit).await
 }
 
 async fn put_creates(write: &WriteRequest<'_>) -> bool {

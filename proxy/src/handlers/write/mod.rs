@@ -130,13 +130,12 @@ impl WriteHandler {
 
     async fn is_aggregated_without_rules(&self, request: &RequestContext) -> bool {
         let (resource, rules) = (&request.info.resource, request.resource_rules());
-        !resource.is_built_in()
-            && !rules.has_initializers()
+        !rules.has_initializers()
             && rules.derived_keys().next().is_none()
-            && !self
+            && (self
                 .registry
-                .is_local_within(resource, lifecycle::MAX_WAIT)
-                .await
+                .may_be_aggregated(resource, lifecycle::MAX_WAIT))
+            .await
     }
 
     /// An aggregated API has its own limit on a body, so only the namespace is judged here.

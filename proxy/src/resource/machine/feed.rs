@@ -31,6 +31,15 @@ pub(super) enum Phase {
     Lost(Box<ServingStore>, Loss, Instant),
 }
 
+impl Phase {
+    pub fn store(&self) -> Option<&ServingStore> {
+        match self {
+            Self::Empty => None,
+            Self::Serving(it) | Self::Lost(it, ..) => Some(it),
+        }
+    }
+}
+
 /// What the feed's one list is for.
 pub(super) enum Listing {
     Describing(Form),
@@ -212,7 +221,7 @@ impl Feed {
             self.close_store();
         }
         // Anything but the proxy's own need is tried again only when readers ask again.
-        self.wanted = (self.serving().map(|it| it.description.form)).max(self.pinned);
+        self.wanted = (self.phase.store().map(|it| it.description.form)).max(self.pinned);
         if self.pinned >= Some(form) {
             self.fills.at = until;
         }
@@ -226,10 +235,7 @@ impl Feed {
     }
 
     pub fn bytes(&self) -> usize {
-        let held = match &self.phase {
-            Phase::Empty => 0,
-            Phase::Serving(it) | Phase::Lost(it, ..) => it.store.snapshot().bytes(),
-        };
+        let held = (self.phase.store()).map_or(0, |it| it.store.snapshot().bytes());
         match &self.listing {
             Some(Listing::Fill(fill)) => (held + fill.added).max(fill.expected),
             Some(Listing::Widening(widening)) => held.max(widening.expected),

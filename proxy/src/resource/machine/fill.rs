@@ -52,8 +52,11 @@ pub(super) fn insert_sharing(state: &mut Snapshot, object: Object, known: &Snaps
     added
 }
 
+/// A list begins with the first namespace, whose large objects must not keep all others out. So
+/// those that are yet to come are taken to be no larger than a pod.
 fn extrapolate((objects, bytes): (usize, usize), page: &EndOfPage) -> usize {
-    bytes.saturating_add((bytes / objects.max(1)).saturating_mul(page.remaining))
+    let mean = (bytes / objects.max(1)).min(8 << 10);
+    bytes.saturating_add(mean.saturating_mul(page.remaining))
 }
 
 impl Fill {
@@ -102,10 +105,7 @@ impl Feed {
     }
 
     pub(super) fn take_items(&mut self, objects: Vec<Object>, room: usize, cx: &mut Context) {
-        let known = match &self.phase {
-            Phase::Serving(it) | Phase::Lost(it, ..) => it.store.snapshot(),
-            Phase::Empty => Arc::default(),
-        };
+        let known = (self.phase.store()).map_or_else(Arc::default, |it| it.store.snapshot());
         match (&mut self.listing, &self.phase) {
             (Some(Listing::Fill(fill)), _) => {
                 // Objects that were derived in another way have other labels and fields.
@@ -246,7 +246,6 @@ impl Feed {
                 let added = serving.description.form as usize + 1..;
                 serving.complete_since[added].fill(state.version());
                 serving.description = widening.description.clone();
-                serving.store.release_all();
                 let request = Request::AwaitRedefinition(serving.description.clone());
                 cx.send(Slot::Definition(self.encoding), request);
                 self.listing = None;
@@ -263,5 +262,24 @@ impl Listing {
             Self::Widening(widening) => Some(widening.description.form),
             Self::Describing(_) | Self::Rewind(_) => None,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_first_page_shows_many_objects_but_large_ones_count_only_for_themselves() {
+        let page = |remaining| EndOfPage {
+            version: 1,
+            remaining,
+            is_last: false,
+        };
+        assert_eq!(
+            extrapolate((200, 200 * 6000), &page(999_800)),
+            6_000_000_000
+        );
+        assert!(extrapolate((200, 200 * 100_000), &page(19_800)) < 200 << 20);
     }
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use kubeveil_cache::Watermark;
 
-use super::feed::Feed;
-use super::store::{ServingStore, Trail};
+use super::feed::{Feed, MAX_OUTAGE};
+use super::store::{ServingStore, Trail, Wanted};
 use super::watch::SHORT_WATCH;
 use super::{Context, Loss, Request, Retry, Slot};
 use crate::freshness::Revision;
@@ -18,7 +18,7 @@ use crate::resource::view::{Health, Method, Proof};
 pub const QUIET: Duration = Duration::from_millis(200);
 /// Reads wait no longer for a store that is known to be behind.
 const MAX_LAG: Duration = Duration::from_secs(4);
-/// A store that differs from a list, and whose feed delivers nothing for this long, is wrong.
+/// A feed is given up if it delivers nothing for this long while its store differs from a list.
 const MAX_SILENCE: Duration = Duration::from_secs(10);
 /// An apiserver that sent no bookmark is not asked for one again for this long.
 const BOOKMARK_PAUSE: Duration = Duration::from_secs(60);
@@ -85,6 +85,10 @@ fn awaits(store: &ServingStore, lane: usize) -> bool {
     store.trails[lane].is_some() && is_needed
 }
 
+fn lane_of(method: Method) -> usize {
+    usize::from(method == Method::Comparison)
+}
+
 fn jitter() -> f64 {
     0.75 + fastrand::f64() / 2.0
 }
@@ -116,14 +120,11 @@ impl Prover {
             let Some(store) = feeds[asking].serving().filter(|_| is_followed[asking]) else {
                 continue;
             };
-            let wanted = store.wanted.map(|it| match it.must_compare {
-                true => Method::Comparison,
-                false => it.want.method,
-            });
+            let wanted = store.wanted.map(Wanted::method);
             let verification = store.needs_comparison.then_some(Method::Comparison);
             let description = store.description.clone();
             for method in wanted.into_iter().chain(verification) {
-                let lane = usize::from(method == Method::Comparison);
+                let lane = lane_of(method);
                 if self.rounds[lane].is_some() || !cx.has_come(self.retries[lane].at) {
                     continue;
                 }
@@ -153,13 +154,24 @@ impl Prover {
         feeds: &mut [Feed; 2],
         cx: &mut Context,
     ) {
-        let lane = usize::from(method == Method::Comparison);
+        let lane = lane_of(method);
         if let Some(watermark) = listed {
             return self.note_answer(lane, watermark, 0, cx.now);
         }
         note_failure(lane, feeds);
         self.retries[lane].pause(cx.now);
         self.end(lane, feeds, cx);
+        for feed in feeds.iter_mut().filter(|_| lane == COMPARISON) {
+            let Some(store) = feed.serving() else {
+                continue;
+            };
+            match store.health.unwell_since() {
+                // A verification in the background waits for its next turn.
+                None => store.needs_comparison = false,
+                Some(since) if cx.now - since > MAX_OUTAGE => feed.lose(Loss::Outage, cx),
+                Some(_) => {}
+            }
+        }
     }
 
     pub fn handle_revision(
@@ -315,8 +327,9 @@ impl Prover {
                     }
                 }
                 _ if !has_asked => feed.ask_for_bookmark(cx),
-                (Method::Comparison, _) => feed.lose(Loss::Diverged, cx),
-                _ => store.doubt(cx),
+                // A new connection has brought nothing either.
+                _ if store.health != Health::Live => feed.lose(Loss::Diverged, cx),
+                _ => feed.break_off(cx),
             }
         }
         // For the timers that follow from this.
@@ -331,9 +344,12 @@ impl Prover {
     }
 }
 
-/// A verification in the background that fails is no reason to forward reads.
+/// No read waits for this lane any longer, be it for this round or for the next.
 fn note_failure(lane: usize, feeds: &mut [Feed; 2]) {
-    for store in stores(feeds).filter(|it| awaits(it, lane)) {
-        store.has_failed_proof |= store.wanted.is_some() || store.health != Health::Live;
+    for store in stores(feeds) {
+        store.has_failed_proof |= match store.wanted {
+            Some(wanted) => lane_of(wanted.method()) == lane,
+            None => awaits(store, lane) && store.health != Health::Live,
+        };
     }
 }

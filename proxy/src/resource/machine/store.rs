@@ -10,7 +10,7 @@ use super::prover::Want;
 use super::rewind::Rewinds;
 use super::{Context, Effect, Request, Slot};
 use crate::resource::Description;
-use crate::resource::view::{Health, History, Proof, Serving};
+use crate::resource::view::{Health, History, Method, Proof, Serving};
 use crate::upstream::Form;
 
 pub(super) struct ServingStore {
@@ -48,6 +48,15 @@ pub(super) struct Wanted {
     pub waiting_since: Instant,
     /// A cheaper method has been tried in vain.
     pub must_compare: bool,
+}
+
+impl Wanted {
+    pub fn method(self) -> Method {
+        match self.must_compare {
+            true => Method::Comparison,
+            false => self.want.method,
+        }
+    }
 }
 
 /// The states that a store has passed since a list was asked for. With them it can be compared at

@@ -9,7 +9,6 @@ use super::feed::{Feed, Listing, MAX_OUTAGE, Phase};
 use super::prover::QUIET;
 use super::{Context, Effect, End, Loss, Request, Retry, Slot};
 use crate::resource::Description;
-use crate::resource::describe::FillError;
 use crate::resource::view::Health;
 use crate::upstream::UpstreamError;
 
@@ -72,8 +71,7 @@ impl Feed {
     pub(super) fn advance_watch(&mut self, cx: &mut Context) {
         if matches!(self.watch.state, WatchState::Sent { ends_at, .. } if cx.has_come(ends_at + OVERDUE))
         {
-            cx.cancel(Slot::Watch(self.encoding));
-            self.end_watch(End::Failed(Duration::ZERO), cx);
+            self.break_off(cx);
         }
         if matches!(self.watch.state, WatchState::Closed { .. })
             && self.needed().is_some()
@@ -89,6 +87,12 @@ impl Feed {
             self.watch.state = WatchState::Closed { is_clean: true };
             cx.cancel(Slot::Watch(self.encoding));
         }
+    }
+
+    /// For a watch that is open and useless. The next one gets a new connection.
+    pub(super) fn break_off(&mut self, cx: &mut Context) {
+        cx.cancel(Slot::Watch(self.encoding));
+        self.end_watch(End::Failed(Duration::ZERO), cx);
     }
 
     /// Only a bookmark moves the position of a quiet store, and a short watch is sent one soon.
@@ -185,7 +189,7 @@ impl Feed {
             Some(Listing::Fill(fill)) if !is_final => fill.has_broken |= !is_clean,
             Some(Listing::Describing(_)) | None => {}
             Some(_) if is_clean => {}
-            Some(_) => self.fail(FillError::Failed(UpstreamError::WATCH_ENDED), cx),
+            Some(_) => self.fail(UpstreamError::WATCH_ENDED.into(), cx),
         }
         if let Some(loss) = self.note_break(end, is_clean, cx) {
             self.lose(loss, cx);

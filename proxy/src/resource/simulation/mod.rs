@@ -3,7 +3,7 @@
 //! to its room, and that the apiserver is not asked without need.
 
 mod apiserver;
-mod cluster;
+pub(super) mod cluster;
 mod proxy;
 mod scenarios;
 
@@ -231,5 +231,6 @@ fn no_schedule_of_faults_breaks_an_invariant() {
 #[test]
 fn taking_an_answered_ping_for_a_proof_is_caught() {
     let caught = (0..SCHEDULES).find_map(|seed| run(seed, true).err());
-    assert!(caught.unwrap().to_string().starts_with("a stale answer"));
+    let caught = caught.unwrap().to_string();
+    assert!(caught.starts_with("a stale answer"), "{caught}");
 }

@@ -151,6 +151,9 @@ impl Proxy {
         }
         for encoding in ENCODINGS {
             self.publish(encoding);
+            let view = &self.views[index(encoding)];
+            let form = view.serving.as_ref().map(|it| it.description.form);
+            ensure!(view.wanted >= form, "a store serves that counts as closed");
         }
         if let Some(encoding) = listed.filter(|it| self.apiserver.is_listing(*it)) {
             let (old, added) = &self.fills[index(encoding)];
@@ -354,7 +357,7 @@ impl Proxy {
                     .find(|it| it.at < read.arrived && has(it));
                 ensure!(
                     deleted.is_none() || cluster.restores > 0,
-                    "a deleted object"
+                    "a stale answer, with a deleted object"
                 );
                 self.floor = self.floor.max(shown.unwrap_or(0));
                 self.tally.bounded += usize::from(answer.is_bounded);

@@ -163,3 +163,14 @@ fn a_watcher_that_saw_more_than_its_store_does_not_outlast_a_restore() -> Result
     proxy.pass(seconds(5.0))?;
     proxy.check_watches_are_current()
 }
+
+#[test]
+fn a_stalled_feed_is_opened_again_before_its_store_is_given_up() -> Result<()> {
+    let mut proxy = warm()?;
+    proxy.apiserver.condition = Condition::Stalled;
+    proxy.work(20.0, Some(fresh(BOUND)), true)?;
+    proxy.heal();
+    proxy.pass(seconds(5.0))?;
+    assert_eq!((proxy.tally.events, proxy.tally.relists), (200, 0));
+    Ok(())
+}

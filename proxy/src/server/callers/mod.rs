@@ -114,12 +114,8 @@ impl Callers {
             return None;
         }
         let (sender, source) = (request.sender(status), request.source);
-        let agent = request
-            .head
-            .headers
-            .get(USER_AGENT)
-            .and_then(|it| it.to_str().ok()?.split(' ').next())
-            .unwrap_or("");
+        let header = request.head.headers.get(USER_AGENT);
+        let agent = (header.and_then(|it| it.to_str().ok()?.split(' ').next())).unwrap_or("");
         let agent = agent.get(..MAX_AGENT_LENGTH).unwrap_or(agent);
         let (verb, resource) = match (request.info, source) {
             (Some(info), _) => (info.verb.name(), info.resource.name()),
@@ -171,15 +167,11 @@ impl Callers {
             name.set(&user);
         }
         let (bytes, counts) = Default::default();
+        let resource = is_plain(resource).then_some(resource);
         let row = Row {
             name,
             agent: agent.to_owned(),
-            resource: if is_plain(resource) {
-                resource
-            } else {
-                "other"
-            }
-            .to_owned(),
+            resource: resource.unwrap_or("other").to_owned(),
             bytes,
             counts,
         };
@@ -189,12 +181,8 @@ impl Callers {
     fn keep_credential(&self, name: &Name, caller: &Caller) {
         let mut kept = name.credential.lock();
         if kept.is_none() {
-            let size: usize = caller
-                .credentials
-                .headers
-                .iter()
-                .map(|it| it.1.len() + 64)
-                .sum();
+            let headers = &caller.credentials.headers;
+            let size: usize = headers.iter().map(|it| it.1.len() + 64).sum();
             let room = self.room.clone().try_acquire_many_owned(size as u32);
             *kept = room.ok().map(|room| (caller.detached(), room));
         }
@@ -211,10 +199,7 @@ impl Callers {
         loop {
             tokio::time::sleep(Duration::from_secs(60)).await;
             let is_recent = |row: &Row| {
-                row.counts
-                    .lock()
-                    .last
-                    .is_some_and(|it| it.0.elapsed() < FORGET_AFTER)
+                (row.counts.lock().last).is_some_and(|it| it.0.elapsed() < FORGET_AFTER)
             };
             // An open watch holds its row.
             self.rows
@@ -246,6 +231,7 @@ impl Callers {
     pub fn load(&self) -> Vec<CallerLoad> {
         CallerLoad::merge(self.rows.iter().map(|row| {
             let counts = row.counts.lock();
+            let reasons = counts.reasons.iter();
             CallerLoad {
                 user: row.name.user.get().cloned(),
                 agent: row.agent.clone(),
@@ -255,11 +241,7 @@ impl Callers {
                 forwarded: counts.forwarded,
                 bytes: row.bytes.load(Relaxed),
                 upstream_seconds: counts.upstream.as_secs_f64(),
-                reasons: counts
-                    .reasons
-                    .iter()
-                    .map(|(reason, reads)| (reason.name().to_owned(), *reads))
-                    .collect(),
+                reasons: (reasons.map(|(it, reads)| (it.name().to_owned(), *reads))).collect(),
             }
         }))
     }
@@ -269,22 +251,15 @@ impl Callers {
         for row in &self.rows {
             let counts = row.counts.lock();
             for (reason, reads) in &counts.reasons {
-                let sum = merged
-                    .entry((
-                        Key {
-                            verb: "",
-                            ..*row.key()
-                        },
-                        *reason,
-                    ))
-                    .or_insert_with(|| CallerReads {
-                        user: row.name.user.get().cloned(),
-                        agent: row.agent.clone(),
-                        address: counts.last.map(|it| it.1),
-                        resource: row.resource.clone(),
-                        reason: reason.name().to_owned(),
-                        reads: 0,
-                    });
+                let key = (row.key().identity, row.key().agent_and_resource, *reason);
+                let sum = merged.entry(key).or_insert_with(|| CallerReads {
+                    user: row.name.user.get().cloned(),
+                    agent: row.agent.clone(),
+                    address: counts.last.map(|it| it.1),
+                    resource: row.resource.clone(),
+                    reason: reason.name().to_owned(),
+                    reads: 0,
+                });
                 sum.reads += reads;
             }
         }

@@ -14,11 +14,12 @@ use http::header::WARNING;
 use kubeveil_cache::Page;
 use kubeveil_filters::Status;
 
+use super::options::Version;
 use super::{Miss, Read};
 use crate::body::{self, Body};
 use crate::handlers::ApiError;
 use crate::memory::{Charge, NoRoom};
-use crate::render::{Encoder, Renderer};
+use crate::render::{Encoder, Renderer, failed_watch};
 use crate::request::Verb;
 use crate::resource::{Lookup, MAX_WAIT, Served};
 use crate::table::Cells;
@@ -32,8 +33,6 @@ struct CachedRead<'a> {
     read: &'a Read<'a>,
     parsed: &'a Parsed<'a>,
     served: Served,
-    /// The caller may read the namespaces that the selector lists, but not the whole cluster.
-    is_per_namespace: bool,
     /// It goes on where a forwarded watch left off, which has sent an event.
     has_sent: bool,
 }
@@ -44,22 +43,32 @@ pub(super) async fn serve(
     (parsed, lookup): &mut (Parsed<'_>, Lookup<'_>),
     source: &mut Source,
 ) -> Result<Response<Body>, Miss> {
-    plan(read, parsed, lookup)?;
+    let is_watch = read.request.info.verb == Verb::Watch;
+    match plan(read, parsed, lookup) {
+        // Whether that can be forwarded depends on its caller's rights.
+        Err(Bypass::History) if is_watch && read.chosen_namespaces().is_some() => {}
+        planned => planned?,
+    }
     // Before any store is opened, so that an unauthorized caller cannot make the proxy fill one.
     let is_per_namespace = authorize(read, parsed).await?;
     let time_limit = (parsed.options.timeout).map_or(MAX_WAIT, |it| MAX_WAIT.min(it.mul_f64(0.75)));
-    let served = match lookup.answer(time_limit).await {
-        Err(Bypass::History) if is_per_namespace && read.request.info.verb == Verb::Watch => {
-            return Ok(watch::expired(parsed));
+    // The apiserver may remember more, but has no one watch for several namespaces.
+    let expire = |miss| match miss {
+        Miss::Forward(Bypass::History) if is_watch && is_per_namespace => {
+            let status = Status::expired("too old resource version");
+            Ok(failed_watch(parsed.key.encoding, &status))
         }
-        served => served?,
+        miss => Err(miss),
+    };
+    let served = match lookup.answer(time_limit).await {
+        Ok(served) => served,
+        Err(reason) => return expire(reason.into()),
     };
     parsed.check_fit(read, &served.description)?;
     let mut cached_read = CachedRead {
         read,
         parsed,
         served,
-        is_per_namespace,
         has_sent: false,
     };
     // What cannot be recorded here goes to the apiserver, and so to its audit log.
@@ -71,7 +80,7 @@ pub(super) async fn serve(
         true => Source::Bounded,
         false => Source::Hit,
     };
-    let mut answer = cached_read.answer().await;
+    let mut answer = cached_read.answer().await.or_else(expire);
     match (record, &mut answer) {
         (Some(record), Ok(response)) => record.served(response),
         (Some(record), Err(Miss::Refuse(error))) => record.refused(error),
@@ -124,7 +133,6 @@ pub(super) async fn take_over(read: &Read<'_>, has_sent: bool) -> Result<Respons
         read,
         parsed: &parsed,
         served,
-        is_per_namespace: false,
         has_sent,
     };
     cached_read.answer().await
@@ -191,8 +199,10 @@ impl CachedRead<'_> {
     fn encoder(&self) -> Encoder {
         let (request, description) = (self.read.request, &self.served.description);
         let (form, row_object) = (self.parsed.form, self.parsed.row_object);
-        // A store's objects can get a wider form while a watch lasts.
-        let may_be_wider = self.served.widest > Form::Metadata || request.info.verb == Verb::Watch;
+        // Objects that come from the store later than its view did may have a wider form by then.
+        let may_be_wider = self.served.widest > Form::Metadata
+            || request.info.verb == Verb::Watch
+            || matches!(self.parsed.paging.version, Version::Exactly(_));
         let renderer = Renderer::new(
             request.resource(),
             &self.read.plan,

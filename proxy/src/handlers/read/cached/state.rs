@@ -113,7 +113,7 @@ impl CachedRead<'_> {
         let (read, served, selector) = (self.read, &self.served, &self.parsed.selector);
         read.check_rules_since(version)?;
         if !served.store.remembers(version) {
-            return Err(self.too_old(version, served.store.position()));
+            return Err(Bypass::History.into());
         }
         let mut watch = read.watch_namespaces(Seen::Resumed(version)).await?;
         if let Some(watch) = watch.as_mut().filter(|it| it.has_relabels()) {

@@ -5,25 +5,17 @@ use std::time::Duration;
 
 use http::Response;
 use kubeveil_cache::Page;
-use kubeveil_filters::Status;
 use kubeveil_filters::initializers::UNINITIALIZED;
 use tokio::time::{Instant, sleep_until};
 
 use super::watch_stream::{Origin, WatchStream};
-use super::{CachedRead, Parsed, ReplyState};
+use super::{CachedRead, ReplyState};
 use crate::body::{self, Body};
 use crate::handlers::read::Miss;
 use crate::handlers::read::options::Version;
 use crate::render::failed_watch;
 use crate::request::Verb;
 use crate::telemetry::cache_status::Bypass;
-
-/// For a watch of several namespaces from before the history. The apiserver may remember more, but
-/// has no one watch for them.
-pub(super) fn expired(parsed: &Parsed<'_>) -> Response<Body> {
-    let status = Status::expired("too old resource version");
-    failed_watch(parsed.key.encoding, &status)
-}
 
 impl CachedRead<'_> {
     /// The apiserver tells a watch that its version is too old by an event, not by an HTTP status.
@@ -38,16 +30,6 @@ impl CachedRead<'_> {
         }
     }
 
-    /// The apiserver may remember more, but has no one watch for several namespaces.
-    pub(super) fn too_old(&self, version: u64, oldest: u64) -> Miss {
-        match self.is_per_namespace {
-            true => {
-                Status::expired(format!("too old resource version: {version} ({oldest})")).into()
-            }
-            false => Bypass::History.into(),
-        }
-    }
-
     pub(super) fn watch(&self, state: ReplyState, page: Page) -> Result<Response<Body>, Miss> {
         let (version, store) = (state.snapshot.version(), &self.served.store);
         let (request, options) = (self.read.request, &self.parsed.options);
@@ -57,7 +39,7 @@ impl CachedRead<'_> {
         let hiding =
             (options.wants_bookmarks && self.read.plan.is_hiding()).then_some(UNINITIALIZED);
         let watcher = store.watch_hiding(self.parsed.selector.clone(), version, hiding);
-        let watcher = watcher.map_err(|it| self.too_old(version, it.oldest))?;
+        let watcher = watcher.or(Err(Bypass::History))?;
         if version <= store.position() || version == self.served.state.version() {
             watcher.mark_in_step();
         }

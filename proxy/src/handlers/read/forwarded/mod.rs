@@ -1,7 +1,6 @@
 //! The forwarded path: rewrite the query, ask the apiserver as the caller, filter its reply.
 
 mod gather;
-
 mod list;
 mod too_large;
 mod untouched;
@@ -167,11 +166,8 @@ async fn list_each(read: &Read<'_>, filter: &Filter, chosen: &[String]) -> Resul
     names.sort_by_cached_key(|name| format!("{name}/"));
 
     let replies = gather(request, plan, filter.negotiated(), names, version).await?;
-    let version = replies
-        .first()
-        .map(|it| it.list())
-        .transpose()?
-        .map_or(0, |it| it.meta.version);
+    let first = replies.first().map(|it| it.list()).transpose()?;
+    let version = first.map_or(0, |it| it.meta.version);
     let namespaces = read.namespaces(Some(version)).await?;
     read.on_listed(&namespaces)(version);
     let meta = ListMeta {

@@ -5,9 +5,8 @@ use http::Response;
 use http::header::CONTENT_ENCODING;
 use http_body_util::BodyExt;
 use kubeveil_cache::wire::{Encoding, Frames};
-use kubeveil_filters::Status;
 
-use super::watch::{interrupted, refuse_resume};
+use super::watch::{interrupted, on_shown, refuse_resume};
 use crate::body::{self, Body};
 use crate::handlers::error::Result;
 use crate::handlers::forward;
@@ -30,18 +29,14 @@ pub(super) async fn serve(read: &Read<'_>, query: &Query, body: Body) -> Result<
     }
     let encoding = encoding_of(headers).ok();
     let encoding = encoding.filter(|_| !headers.contains_key(CONTENT_ENCODING));
-    Ok(response.map(|body| until(interrupted(read), encoding, body)))
+    Ok(response.map(|body| pass_on(read, encoding, body)))
 }
 
 /// A watch that passes chunk by chunk, and is ended between two events when it must end. If its
 /// events cannot be told apart it is ended anywhere, and its client resumes from the last whole one.
-fn until(
-    interrupted: impl Future<Output = Option<Status>> + Send + 'static,
-    encoding: Option<Encoding>,
-    body: Body,
-) -> Body {
-    let (mut chunks, mut interrupted) = (body.into_data_stream(), Box::pin(interrupted));
-    let mut frames = encoding.map(Frames::new);
+fn pass_on(read: &Read<'_>, encoding: Option<Encoding>, body: Body) -> Body {
+    let (mut interrupted, on_shown) = (Box::pin(interrupted(read)), on_shown(read));
+    let (mut chunks, mut frames) = (body.into_data_stream(), encoding.map(Frames::new));
     body::stream(async_stream::stream! {
         let status = loop {
             let chunk = tokio::select! {
@@ -50,9 +45,10 @@ fn until(
                 chunk = chunks.next() => chunk,
             };
             let Some(chunk) = chunk else { return };
-            if let (Ok(chunk), Some(open)) = (&chunk, &mut frames) {
+            if let (Ok(chunk), Some(open), Some(encoding)) = (&chunk, &mut frames, encoding) {
                 open.push(chunk);
-                if std::iter::from_fn(|| open.pop().transpose()).any(|frame| frame.is_err()) {
+                let mut whole = std::iter::from_fn(|| open.pop().transpose());
+                if whole.any(|frame| frame.map(|it| on_shown(encoding, &it)).is_err()) {
                     frames = None;
                 }
             }

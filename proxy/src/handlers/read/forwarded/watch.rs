@@ -22,7 +22,8 @@ use crate::memory::{self, Charge};
 use crate::namespaces::{NamespaceWatch, Namespaces, NamespacesError, Seen};
 use crate::render::{Filter, Single, error_event, failed_watch};
 use crate::request::{Query, name_selector};
-use crate::upstream::{Collection, Events, Form, Items, UpstreamError, encoding_of};
+use crate::upstream::high_water::Shown;
+use crate::upstream::{Collection, Events, Form, Items, UpstreamError, encoding_of, version_of};
 
 /// An object that leaves the selector is sent as it last matched, while all such forms take less
 /// than this and memory is not short. Beyond it, it is sent as it is now.
@@ -43,6 +44,20 @@ pub(super) fn interrupted(read: &Read<'_>) -> impl Future<Output = Option<Status
                 (!new.of(&resource).derives_as(&rules)).then(rules_changed)
             }
             () = drained => handler.services.rules.superseded.contains(&resource).then(rules_changed),
+        }
+    }
+}
+
+/// What to call with each event before its client gets it, so that no bounded read is older.
+pub(super) fn on_shown(read: &Read<'_>) -> impl Fn(Encoding, &Frame) + Send + Sync + use<> {
+    let (upstream, info) = (read.request.upstream.clone(), read.request.info.clone());
+    move |encoding, frame| {
+        let (marks, resource) = (&upstream.marks, info.resource.name());
+        if !matches!(frame.kind, EventType::Bookmark | EventType::Error)
+            && marks.is_tracked(resource)
+        {
+            let shown = version_of(encoding, &frame.object).map_or(Shown::Unknown, Shown::Version);
+            marks.record(resource, &info.namespace, shown);
         }
     }
 }
@@ -107,15 +122,24 @@ pub(super) async fn serve(
         }
         started => started?,
     }
-    let step = move |stream: Option<Stream>| async move {
-        let mut stream = stream?;
-        match stream.next().await {
-            Ok(event) => Some((Ok(event?), Some(stream))),
-            Err(ApiError::Upstream(cut @ UpstreamError::Unreachable(_))) => Some((Err(cut), None)),
-            Err(error) => Some((Ok(error_event(encoding, &error.status())), None)),
-        }
+    let on_shown = on_shown(read);
+    let events = async_stream::stream! {
+        let error = loop {
+            let frame = match stream.next().await {
+                Ok(Some(frame)) => frame,
+                Ok(None) => return,
+                Err(error) => break error,
+            };
+            on_shown(encoding, &frame);
+            let mut out = Vec::new();
+            frame.write(&mut out, encoding);
+            yield Ok(Bytes::from(out));
+        };
+        yield match error {
+            ApiError::Upstream(cut @ UpstreamError::Unreachable(_)) => Err(cut),
+            error => Ok(error_event(encoding, &error.status())),
+        };
     };
-    let events = futures::stream::unfold(Some(stream), step);
     Ok(Response::from_parts(head, body::stream(events)))
 }
 
@@ -224,7 +248,7 @@ impl Stream {
             .insert(object.key().clone(), fits.then_some(object));
     }
 
-    async fn next(&mut self) -> Result<Option<Bytes>> {
+    async fn next(&mut self) -> Result<Option<Frame>> {
         loop {
             let frame = tokio::select! {
                 biased;
@@ -243,9 +267,7 @@ impl Stream {
             };
             if let Some(frame) = self.translate(&frame).await? {
                 self.note_sent();
-                let mut out = Vec::new();
-                frame.write(&mut out, self.events.encoding);
-                return Ok(Some(out.into()));
+                return Ok(Some(frame));
             }
         }
     }
