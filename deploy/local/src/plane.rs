@@ -59,9 +59,11 @@ impl ApiServer {
     async fn start(launch: &Launch, etcd: &Etcd, flags: &[String]) -> Result<Self> {
         let endpoint = Endpoint::on_free_port(Some(launch.authority.pem()))?;
         let mut command = Command::new(launch.options.binaries.path("kube-apiserver")?);
+        // A second `--etcd-servers` would add to the first.
+        let names_etcd = flags.iter().any(|it| it.starts_with("--etcd-servers="));
         command
             .arg(format!("--secure-port={}", endpoint.address.port()))
-            .args(etcd.flags())
+            .args(if names_etcd { Vec::new() } else { etcd.flags() })
             .args(launch.apiserver_flags())
             .args(&launch.options.apiserver_flags)
             .args(flags);

@@ -1,11 +1,9 @@
 //! The in-cluster configuration: two variables, and a ServiceAccount's files at a fixed path.
 
 use std::fs;
-use std::io::Write;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::LazyLock;
 
 use super::container::Container;
 use crate::support::*;
@@ -22,6 +20,9 @@ fn unshared() -> Command {
 
 /// A program that finds `folder` as its ServiceAccount's volume, and no kubeconfig.
 pub fn in_pod(folder: &std::path::Path, program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let tried = unshared().args(["/", "true"]).output();
+    let works = tried.as_ref().is_ok_and(|it| it.status.success());
+    assert!(works, "this test needs user namespaces: {tried:?}");
     let mut command = unshared();
     command
         .arg(folder)
@@ -30,18 +31,6 @@ pub fn in_pod(folder: &std::path::Path, program: impl AsRef<std::ffi::OsStr>) ->
         .env("HOME", folder);
     command
 }
-
-/// It takes no privileges, but some systems switch user namespaces off.
-pub static CAN_MOUNT: LazyLock<bool> = LazyLock::new(|| {
-    let tried = unshared().args(["/", "true"]).output();
-    let works = tried.as_ref().is_ok_and(|it| it.status.success());
-    if !works {
-        let note = "SKIPPED: the in-cluster configuration; a kubeconfig stands in for it";
-        // Not `eprintln!`, whose output a passing test hides.
-        let _ = writeln!(std::io::stderr(), "{note}: {tried:?}");
-    }
-    works
-});
 
 /// The files that the kubelet mounts for a ServiceAccount.
 pub struct AccountVolume {
@@ -84,24 +73,10 @@ impl AccountVolume {
 
     /// The binary, in a pod that has this volume.
     pub fn kubeveil(&self) -> Command {
-        if !*CAN_MOUNT {
-            return self.with_kubeconfig();
-        }
         let (mut command, address) = (in_pod(&self.folder, KUBEVEIL), self.apiserver.address);
         command
             .env("KUBERNETES_SERVICE_HOST", address.ip().to_string())
             .env("KUBERNETES_SERVICE_PORT", address.port().to_string());
-        command
-    }
-
-    fn with_kubeconfig(&self) -> Command {
-        let mut kubeconfig = self.apiserver.kubeconfig(&Credential::Anonymous);
-        kubeconfig["users"][0]["user"] = json!({"tokenFile": "token"});
-        kubeconfig["contexts"][0]["context"]["namespace"] = json!(self.namespace);
-        let path = self.folder.join("kubeconfig");
-        fs::write(&path, kubeconfig.to_string()).unwrap();
-        let mut command = Command::new(KUBEVEIL);
-        command.env("KUBECONFIG", path);
         command
     }
 }

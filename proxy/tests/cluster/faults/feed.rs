@@ -114,3 +114,24 @@ async fn after_a_410_watchers_list_again_but_not_all_at_once() {
         2
     );
 }
+
+#[tokio::test]
+async fn a_gateway_that_ends_the_feed_of_a_custom_resource_costs_no_list() {
+    let widgets = Widgets::create(1, 10).await;
+    let (tap, proxy) = widgets.warm_proxy(json!({})).await;
+    let mut events = proxy.watch_from(widgets.list().at("0"), Hit).await;
+    events.expect("ADDED", "w0").await;
+    let lists = tap.requests("limit=").len();
+    for round in 1..=2 {
+        // A watch that ends as it begins counts as broken.
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        tap.end();
+        let feeds = async || same(tap.requests(Tap::FEED).len(), round + 1);
+        eventually("the next watch", feeds).await;
+        let label = json!({}).labelled("round", round.to_string());
+        widgets.patch("w0", label).await;
+        events.expect("MODIFIED", "w0").await;
+    }
+    assert_eq!(tap.requests("limit=").len(), lists);
+    assert_eq!(proxy.counted("store_losses_total", &[]).await, 0);
+}

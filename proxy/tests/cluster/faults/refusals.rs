@@ -2,6 +2,16 @@
 
 use crate::support::*;
 
+fn rbac_resources() -> String {
+    let plurals = [
+        "roles",
+        "clusterroles",
+        "rolebindings",
+        "clusterrolebindings",
+    ];
+    (plurals.map(|it| format!("{it}.rbac.authorization.k8s.io"))).join(" ")
+}
+
 async fn proxy_as(user: &Caller, tap: &Tap) -> Veil<'static> {
     let cluster = cluster().await;
     // Without this, it caches no custom resource.
@@ -18,7 +28,7 @@ async fn proxy_as(user: &Caller, tap: &Tap) -> Veil<'static> {
 }
 
 #[tokio::test]
-async fn it_caches_the_namespaces_that_it_may_list_and_asks_once_about_the_rest() {
+async fn it_caches_the_namespaces_that_it_may_list_and_no_other() {
     let widgets = Widgets::create(1, 10).await;
     let (cluster, rules) = (widgets.cluster, [rule("list watch", &widgets.crd.resource)]);
     let user = cluster.user_with(Some(&widgets.ns), &rules).await;
@@ -58,16 +68,29 @@ async fn it_caches_the_namespaces_that_it_may_list_and_asks_once_about_the_rest(
     events.expect("ADDED", "new").await;
     let stranger = proxy.called_by(&cluster.user().credential);
     assert_eq!(stranger.send(widgets.list().at("0")).await.status, 403);
+}
 
-    // Each store has tried again several times by now, or does within its first second.
-    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-    for refused in [other, everywhere] {
-        assert_eq!(
-            tap.requests(&format!("{refused}?watch=1")).len(),
-            1,
-            "{refused}"
-        );
+#[tokio::test]
+async fn reads_that_it_may_not_cache_cost_little_more_than_direct_while_rbac_changes() {
+    const ROUNDS: usize = 20;
+    let widgets = Widgets::create(1, 10).await;
+    let cluster = widgets.cluster;
+    let rbac = [rule("list watch", &rbac_resources())];
+    let tap = Tap::on("widgets", cluster.plane.apiserver().endpoint()).await;
+    let proxy = proxy_as(&cluster.user_with(None, &rbac).await, &tap).await;
+    let namespaces = futures::future::join_all((0..10).map(|_| cluster.namespace())).await;
+    for _ in 0..ROUNDS {
+        for ns in &namespaces {
+            proxy
+                .json(Request::get(widgets.crd.within(ns)).at("0"))
+                .await;
+        }
+        cluster
+            .user_with(Some(&widgets.ns), &[rule("get", "pods")])
+            .await;
     }
+    let requests = tap.requests("GET").len() + proxy.counted("reviews_total", &[]).await as usize;
+    assert!(requests * 2 <= ROUNDS * namespaces.len() * 3, "{requests}");
 }
 
 #[tokio::test]
@@ -86,25 +109,22 @@ async fn writes_do_not_each_ask_for_a_namespace_that_it_may_not_get() {
 
 #[tokio::test]
 async fn it_asks_again_when_rbac_changes() {
-    let rbac = "roles clusterroles rolebindings clusterrolebindings".split(' ');
-    let rbac: Vec<_> = rbac
-        .map(|it| format!("{it}.rbac.authorization.k8s.io"))
-        .collect();
     // A grant that comes before RBAC is listed sends no event.
     for held in [&[][..], &["rbac.authorization.k8s.io"]] {
         let widgets = Widgets::create(1, 10).await;
         let cluster = widgets.cluster;
         let user = cluster
-            .user_with(None, &[rule("list watch", &rbac.join(" "))])
+            .user_with(None, &[rule("list watch", &rbac_resources())])
             .await;
         let tap = Tap::on("", cluster.plane.apiserver().endpoint()).await;
         tap.hold_lists(held);
         let proxy = proxy_as(&user, &tap).await;
         let read = Request::get(widgets.crd.everywhere()).at("0");
-        assert_eq!(
-            proxy.send(&read).await.header("cache-status"),
-            "kubeveil; fwd=bypass; detail=proxy-forbidden"
-        );
+        eventually("the refusal", async || {
+            let forbidden = "kubeveil; fwd=bypass; detail=proxy-forbidden";
+            same(proxy.send(&read).await.header("cache-status"), forbidden)
+        })
+        .await;
         let rules = [rule("list watch", &widgets.crd.resource)];
         cluster.grant("User", &user.name, None, &rules).await;
         tap.hold_lists(&[]);

@@ -1,5 +1,7 @@
 //! Two apiservers and three members of etcd, of which one at a time fails.
 
+use std::time::Duration;
+
 use futures::future::join_all;
 
 use crate::support::*;
@@ -22,11 +24,40 @@ async fn forwarded_to(server: &Api) -> usize {
         .sum()
 }
 
+/// The `second` apiserver keeps its watches open and answers pings, but has no etcd behind it.
+async fn lose_etcd(cluster: &Cluster, second: &Endpoint, link: &Relay, with_both: &Veil<'_>) {
+    let options = ProxyOptions {
+        config: Some("cache: {maxStaleness: 1s}".to_owned()),
+        ..ProxyOptions::default()
+    };
+    let with_second = cluster.proxy_via(second, options).await;
+    let ns = cluster.namespace().await;
+    let list = Request::get(ns.path("podtemplates"));
+    for proxy in [with_both, &with_second] {
+        proxy.warm(list.clone().at("0")).await;
+    }
+    link.hold();
+    let template = named("new").with("template.spec", pod("a")["spec"].take());
+    cluster.create(ns.path("podtemplates"), template).await;
+    // The bound itself is what has to pass.
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    let stale = with_second.send(list.clone().query("timeout", "2s")).await;
+    assert_eq!(stale.status, 504, "{stale:?}");
+
+    for reply in join_all((0..4).map(|_| with_both.send(ns.path("secrets/absent")))).await {
+        assert_eq!(reply.status, 404);
+    }
+    with_both.lists(list.at("0"), Hit, &["new"]).await;
+    link.heal();
+}
+
 #[tokio::test]
 async fn reads_and_feeds_move_off_a_server_that_fails_and_nothing_is_stale_lost_or_doubled() {
     let cluster = Cluster::private_with_members(Options::default(), 3).await;
     let (plane, admin) = (&cluster.plane, cluster.plane.admin());
-    let second = plane.start_apiserver(&[]).await.unwrap();
+    let link_to_etcd = Relay::to(plane.etcd().endpoint()).await;
+    let flags = plane.etcd().flags_for(&link_to_etcd.endpoint().url());
+    let second = plane.start_apiserver(&flags).await.unwrap();
     let servers = [plane.apiserver(), &second];
     let members = join_all(plane.etcd_members().map(|it| Relay::to(it.endpoint()))).await;
     let urls = |endpoints: Vec<&Endpoint>| {
@@ -62,6 +93,14 @@ async fn reads_and_feeds_move_off_a_server_that_fails_and_nothing_is_stale_lost_
         assert!(forwarded_to(server).await >= 5);
     }
 
+    lose_etcd(&cluster, second.endpoint(), &link_to_etcd, &proxy).await;
+    eventually("its turn again", async || {
+        let before = forwarded_to(&direct[1]).await;
+        proxy.send(secret).await;
+        same(forwarded_to(&direct[1]).await > before, true)
+    })
+    .await;
+
     // Each has its turn, since the feeds are on either. The writers use the other.
     for (failing, other) in [(0, 1), (1, 0)] {
         let traffic = Traffic::start(&direct[other], &proxy).await;
@@ -85,7 +124,7 @@ async fn reads_and_feeds_move_off_a_server_that_fails_and_nothing_is_stale_lost_
                 .until("gets proven by etcd", 5, |it| it.get_hits)
                 .await;
             let unproven = proofs("proof=none").await;
-            member.delay(std::time::Duration::from_secs(5));
+            member.delay(Duration::from_secs(5));
             traffic
                 .until("gets proven by etcd", 20, |it| it.get_hits)
                 .await;

@@ -1,4 +1,4 @@
-//! `cache.maxStaleness`: reads with no proof, that are no older than what this replica has shown.
+//! `cache.maxStaleness`: reads with an earlier proof, that are no older than what this replica has shown.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ async fn until_bounded(proxy: &Api, read: &Request) -> Reply {
     .await
 }
 
-/// A proxy that serves `read` with no proof, and whose feed of `plural` then delivers nothing.
+/// A proxy that serves `read` within the bound, and whose feed of `plural` then delivers nothing.
 async fn stalled(plural: &str, read: &Request) -> (Tap, Veil<'static>) {
     let cluster = cluster().await;
     let tap = Tap::on(plural, cluster.plane.apiserver().endpoint()).await;
@@ -199,38 +199,39 @@ async fn a_write_that_times_out_changes_nobody_elses_reads() {
 }
 
 #[tokio::test]
-async fn pings_keep_a_quiet_store_in_use_and_a_silent_feed_does_not() {
+async fn a_feed_that_is_open_and_silent_feeds_no_hit_past_the_bound() {
     let widgets = Widgets::create(1, 10).await;
-    let relay = Relay::to(widgets.cluster.plane.apiserver().endpoint()).await;
-    let options = ProxyOptions {
-        config: Some("cache: {maxStaleness: 1s}".to_owned()),
-        ..ProxyOptions::default()
-    };
-    let proxy = widgets.cluster.proxy_via(relay.endpoint(), options).await;
+    let config = json!({"cache": {"maxStaleness": "1s"}});
+    let (tap, proxy) = widgets.warm_proxy(config).await;
     until_bounded(&proxy, &widgets.list()).await;
-    eventually("two seconds with no proof", async || {
-        let proofs = proxy.counted("proof_wait_seconds_count", &[]).await;
-        tokio::time::sleep(Duration::from_secs(2)).await;
-        same(
-            proxy.send(widgets.list()).await.header("cache-status"),
-            BOUNDED,
-        )?;
-        same(proxy.counted("proof_wait_seconds_count", &[]).await, proofs)
-    })
-    .await;
-
-    relay.hold();
-    widgets
-        .cluster
-        .create(widgets.path(), widgets.crd.object("new"))
-        .await;
+    tap.delay(NEVER);
+    let new = widgets.crd.object("new");
+    widgets.cluster.create(widgets.path(), new).await;
     // The bound itself is what has to pass.
-    tokio::time::sleep(Duration::from_millis(1500)).await;
-    let mut read = Box::pin(proxy.names(widgets.list()));
-    let early = tokio::time::timeout(Duration::from_millis(200), &mut read).await;
-    assert!(early.is_err(), "{early:?}");
-    relay.heal();
-    assert_eq!(read.await, ["new", "w0"]);
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    assert_eq!(proxy.names(widgets.list()).await, ["new", "w0"]);
+
+    let status = proxy.admin_port().json("/status").await;
+    let mut stores = status["stores"].as_array().unwrap().iter();
+    let store = stores.find(|it| it["resource"] == *widgets.crd.resource);
+    for figure in ["proofAgeSeconds", "lagSeconds"] {
+        assert!(store.unwrap()[figure].as_f64() > Some(1.0), "{store:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_read_is_no_older_than_an_event_of_a_watch_that_stays_forwarded() {
+    let widgets = Widgets::create(1, 10).await;
+    let (tap, proxy) = widgets.warm_proxy(config()).await;
+    let unknown = widgets.list().at("0").query("unknown", "parameter");
+    let mut events = proxy.watch(unknown).await.served(Forwarded);
+    events.expect("ADDED", "w0").await;
+    let get = Request::get(widgets.path() + "/w0");
+    until_bounded(&proxy, &get).await;
+    tap.delay_feeds(NEVER);
+    widgets.patch("w0", json!({}).labelled("new", "yes")).await;
+    events.expect("MODIFIED", "w0").await;
+    assert_eq!(proxy.json(&get).await.label("new"), Some("yes"));
 }
 
 #[tokio::test]

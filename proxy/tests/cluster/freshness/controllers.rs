@@ -98,7 +98,7 @@ async fn the_controller_manager_and_the_scheduler_work_from_the_cache() {
     };
     let proxy = cluster.proxy_with(options).await;
 
-    // Stores open on first use, so a run that is not measured shows the proxy which are needed.
+    // Stores open once they are read, so a run that is not measured shows the proxy which are needed.
     run_workload(&cluster, proxy.endpoint()).await;
     wait_until_stores_are_trusted(&cluster, &proxy).await;
 

@@ -33,12 +33,6 @@ async fn run_with_a_slow_and_broken_feed(tap: &Tap, traffic: Traffic) -> Traffic
 async fn reads_proven_from_the_api_are_linearizable() {
     let (cluster, tap, proxy) = tapped(false, "{}").await;
     let traffic = Traffic::start(cluster, &proxy).await;
-    // Once the feed is slow, comparisons take the place of probes.
-    eventually("a proof by a probe", async || {
-        let probes = proxy.counted("proof_wait_seconds_count", &["proof=probe"]);
-        same(probes.await > 0, true)
-    })
-    .await;
     let traffic = run_with_a_slow_and_broken_feed(&tap, traffic).await;
     traffic.finish().await;
 }

@@ -1,13 +1,8 @@
 //! What fresh reads of a quiet resource cost the apiserver, with no etcd to ask.
 
-use std::time::Duration;
-
 use futures::future::join_all;
-use futures::{StreamExt, stream};
 
 use crate::support::*;
-
-const UNPROVEN: &str = "kubeveil; fwd=bypass; detail=unproven";
 
 /// Requests for widgets, and reviews.
 async fn upstream(tap: &Tap, proxy: &Veil<'_>) -> usize {
@@ -89,99 +84,61 @@ async fn a_crowd_shares_its_proofs_whether_or_not_it_asks_for_the_same() {
 }
 
 #[tokio::test]
-async fn a_large_list_costs_one_list_of_metadata_which_also_authorizes_it() {
-    let widgets = Widgets::create(20, 20_000).await;
-    let (tap, proxy) = widgets.warm_proxy(json!({})).await;
-    let caller = reader(&widgets, &proxy).await;
-    let (before, reviews) = (
-        tap.requests("GET").len(),
-        proxy.counted("reviews_total", &[]).await,
-    );
-    widgets.write_elsewhere().await;
-    let reply = caller.send(widgets.list()).await;
-    Hit.check(reply.header("cache-status")).unwrap();
-    assert_eq!(
-        items(&reply),
-        items(&widgets.cluster.send(widgets.list()).await)
-    );
-    assert_eq!(tap.requests("GET").len() - before, 1);
-    assert_eq!(proxy.counted("reviews_total", &[]).await, reviews);
+async fn a_resource_that_is_read_once_opens_no_store() {
+    let widgets = Widgets::create(1, 10).await;
+    let (tap, proxy) = widgets
+        .cold_proxy(json!({"cache": {"maxStaleness": "5s"}}))
+        .await;
+    let all = Request::get(widgets.crd.everywhere());
+    assert_eq!(proxy.names(&all).await, ["w0"]);
+    assert_eq!(proxy.counted("reviews_total", &[]).await, 0);
+    let status = proxy.admin_port().send("/status").await;
+    let stores = status.json().unwrap()["stores"].to_string();
+    assert!(!stores.contains("widgets"), "{stores}");
+    assert_eq!(tap.requests("GET").len(), 1);
 
-    // Its token is known, so its list is measured too. It is refused all the same.
-    let stranger = proxy.called_by(&widgets.cluster.user().credential);
-    stranger.json("/version").await;
-    assert_eq!(stranger.agree(widgets.list(), Forwarded).await.status, 403);
+    let second = proxy.send(&all).await;
+    assert!(
+        second.header("cache-status").starts_with("kubeveil; hit"),
+        "{second:?}"
+    );
 }
 
-/// Such a watch would get no bookmark, and every later read would then list all the metadata.
 #[tokio::test]
-async fn no_bookmark_is_asked_for_when_the_store_has_the_latest_version() {
-    // Other tests' writes would keep the cluster's version ahead of the store's.
-    let cluster = Cluster::private(&[]).await;
-    let maps = cluster.namespace().await.config_maps();
-    let create = |name: String| {
-        let map = config_map(&name).with("data.text", "x".repeat(1500));
-        cluster.create(maps.clone(), map)
+async fn a_large_store_is_proven_whether_it_is_quiet_or_busy() {
+    let widgets = Widgets::create(501, 10).await;
+    let (_tap, proxy) = widgets.warm_proxy(json!({})).await;
+    // Forwarding a derived selector would list everything, so it always gets a proof.
+    let w0 = Request::get(widgets.crd.everywhere()).labels("field.kubeveil.io/metadata.name=w0");
+    let sees_a_write = async || {
+        let round = unique("round");
+        widgets.patch("w0", json!({}).labelled("k", &*round)).await;
+        widgets.write_elsewhere().await;
+        let reply = proxy.send(&w0).await;
+        Hit.check(reply.header("cache-status")).unwrap();
+        assert_eq!(items(&reply)[0].label("k"), Some(&*round));
     };
-    // So many that a bookmark is chosen over a comparison.
-    let many = stream::iter(0..3100).map(|number| create(format!("m{number}")));
-    many.buffered(8).count().await;
-    let tap = Tap::on("configmaps", cluster.plane.apiserver().endpoint()).await;
-    let proxy = (cluster.proxy_via(tap.endpoint(), ProxyOptions::default())).await;
-    let list = Request::get(maps.clone()).labels("field.kubeveil.io/metadata.name=m0");
-    proxy.warm(list.clone().at("0")).await;
-    eventually("the feed", async || same(tap.requests(Tap::FEED).len(), 1)).await;
-    let read = async || {
-        let before = tap.requests(Tap::FEED).len();
-        let reply = proxy.send(&list).await;
-        assert_eq!(names(&reply), ["m0"]);
-        (decode(&reply), tap.requests(Tap::FEED).len() - before)
-    };
+    sees_a_write().await;
 
-    let watches = eventually("a read with no other write before it", async || {
-        let written = create(unique("map")).await;
-        let by_name = format!("metadata.name={}", written.name());
-        let stored = Request::get(maps.clone()).fields(by_name).at("0");
-        proxy.lists(stored, Hit, &[written.name()]).await;
-        let (list, watches) = read().await;
-        same(list.version(), written.version()).map(|()| watches)
+    let changes = async {
+        loop {
+            widgets
+                .patch("w1", json!({}).labelled("k", unique("k")))
+                .await;
+        }
+    };
+    let probed = eventually("a proof by a probe", async || {
+        let probes = async || {
+            proxy
+                .counted("proof_wait_seconds_count", &["proof=probe"])
+                .await
+        };
+        let before = probes().await;
+        sees_a_write().await;
+        same(probes().await, before + 1)
     });
-    assert_eq!(watches.await, 0);
-
-    eventually("a bookmark after a write elsewhere", async || {
-        cluster.namespace().await;
-        same(read().await.1 > 0, true)
-    })
-    .await;
-}
-
-#[tokio::test]
-async fn a_proof_for_one_scope_serves_its_later_pages_and_no_other_scope() {
-    let widgets = Widgets::create(501, 3000).await;
-    let (tap, proxy) = widgets.warm_proxy(json!({})).await;
-    tap.delay(Duration::from_secs(3600));
-    let elsewhere = widgets.crd.within(&widgets.cluster.namespace().await);
-    widgets
-        .cluster
-        .create(&elsewhere, widgets.crd.object("unseen"))
-        .await;
-
-    let paged = widgets.list().query("limit", "500");
-    let first = proxy.send(&paged).await;
-    let list = decode(&first);
-    let second = proxy
-        .send(paged.query("continue", list["metadata"]["continue"].as_str().unwrap()))
-        .await;
-    for (page, count) in [(first, 500), (second, 1)] {
-        Hit.check(page.header("cache-status")).unwrap();
-        assert_eq!(names(&page).len(), count);
+    tokio::select! {
+        () = changes => {}
+        () = probed => {}
     }
-    let exact = Request::get(elsewhere)
-        .at(list.version())
-        .query("resourceVersionMatch", "Exact");
-    let reply = proxy.send(exact).await;
-    assert_eq!(
-        (names(&reply), reply.header("cache-status")),
-        (vec!["unseen".to_owned()], UNPROVEN)
-    );
 }

@@ -28,15 +28,38 @@ async fn resources_that_do_not_exist_keep_no_store_out() {
 }
 
 #[tokio::test]
-async fn an_idle_store_makes_room_for_another() {
+async fn a_store_that_nobody_reads_is_evicted() {
     let cluster = cluster().await;
-    let proxy = cluster
-        .proxy("cache: {maxStores: 1, idleTimeout: 4s}")
-        .await;
+    let proxy = cluster.proxy("cache: {idleTimeout: 4s}").await;
     let ns = cluster.namespace().await;
+    proxy
+        .warm(Request::get(ns.path("podtemplates")).at("0"))
+        .await;
+    eventually("the eviction", async || {
+        same(
+            proxy
+                .counted("store_losses_total", &["reason=evicted"])
+                .await,
+            1,
+        )
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_busy_resource_displaces_an_idle_one_but_not_one_that_is_watched() {
+    let cluster = cluster().await;
+    let proxy = cluster.proxy("cache: {maxStores: 2}").await;
+    let ns = cluster.namespace().await;
+    let read = |resource| Request::get(ns.path(resource)).at("0");
+    let mut watched = proxy.watch_from(read("configmaps"), Hit).await;
     for resource in ["podtemplates", "limitranges"] {
-        proxy.warm(Request::get(ns.path(resource)).at("0")).await;
+        proxy.warm(read(resource)).await;
     }
+    let evicted = ["reason=evicted"];
+    assert_eq!(proxy.counted("store_losses_total", &evicted).await, 1);
+    cluster.create(ns.config_maps(), config_map("new")).await;
+    watched.expect("ADDED", "new").await;
 }
 
 #[tokio::test]

@@ -142,9 +142,6 @@ async fn the_guide_to_initializers_works_as_it_is_written() {
             format!("{own}:{kubectl}:{}", std::env::var("PATH").unwrap()),
         )
         .current_dir(&folder);
-    if !*crate::deploy::in_cluster::CAN_MOUNT {
-        return;
-    }
     let output = run(&mut bash, "").await;
     assert!(output.stderr.contains("No resources found"), "{output:?}");
     let printed = output.ok();

@@ -63,3 +63,43 @@ async fn metadata_that_is_selected_by_a_field_is_cut_from_whole_objects() {
         );
     }
 }
+
+/// A whole DaemonSet has an annotation from conversion, which its metadata lacks.
+#[tokio::test]
+async fn five_forms_take_two_watches_and_a_wider_one_ends_no_watch() {
+    let cluster = cluster().await;
+    let tap = Tap::on("daemonsets", cluster.plane.apiserver().endpoint()).await;
+    let proxy = (cluster.proxy_via(tap.endpoint(), ProxyOptions::default())).await;
+    let path = cluster.namespace().await.path_in("apps/v1", "daemonsets");
+    let mut object = deployment("a", 1).with("kind", "DaemonSet");
+    object["spec"].as_object_mut().unwrap().remove("replicas");
+    let start = cluster.create(&path, object).await;
+    let forms = [
+        (only(JSON, "List"), only(JSON, "")),
+        (only(PROTOBUF, "List"), only(PROTOBUF, "")),
+        (JSON.into(), JSON.into()),
+        (PROTOBUF.into(), PROTOBUF.into()),
+        (TABLE.into(), TABLE.into()),
+    ];
+    let list = |accept: &str| Request::get(&path).at("0").accept(accept);
+    let mut watches = Vec::new();
+    for (of_list, of_watch) in &forms {
+        let version = decode(&proxy.agree(list(of_list), Hit).await);
+        let watch = Request::get(&path).accept(of_watch);
+        let proxied = proxy.watch_from(watch.clone().at(version.version()), Hit);
+        watches.push((
+            proxied.await,
+            cluster.watch(watch.at(start.version())).await,
+        ));
+    }
+    eventually("two watches", async || same(tap.open_watches(), 2)).await;
+
+    let label = json!({}).labelled("k", "v");
+    cluster.patch(format!("{path}/a"), label).await;
+    for ((of_list, _), (proxied, direct)) in forms.iter().zip(&mut watches) {
+        let object = proxied.expect("MODIFIED", "a").await;
+        assert_eq!(object, direct.expect("MODIFIED", "a").await, "{of_list}");
+        proxy.agree(list(of_list), Hit).await;
+    }
+    assert_eq!(tap.open_watches(), 2);
+}

@@ -198,22 +198,21 @@ async fn bookmarks_carry_a_quiet_watch_forward_only_if_it_asks() {
         let last =
             async |api: &Api, source| api.watch(&asking).await.served(source).rest().await.pop();
         let from_proxy = eventually("a bookmark", async || last(proxy, Hit).await.ok_or("none"));
-        // The apiserver's bookmarks are best effort, and 1.29 and 1.31 send none here.
-        let (direct, proxied) = tokio::join!(last(cluster, Either), from_proxy);
+        // The apiserver's bookmarks are best effort, and it sends none here before 1.32.
+        let from_apiserver = async {
+            let attempt = async || last(cluster, Either).await.ok_or("none");
+            match cluster.plane.binaries().version().unwrap() {
+                [_, ..32, _] => json!({"apiVersion": "v1", "kind": "Pod"}),
+                _ => eventually("the apiserver's", attempt).await.object,
+            }
+        };
+        let (direct, proxied) = tokio::join!(from_apiserver, from_proxy);
 
         assert_eq!(proxied.kind, "BOOKMARK");
         assert!(number(&proxied.object) >= number(&unseen), "{proxied:?}");
-        let identity = |event: &Event| {
-            ["/apiVersion", "/kind", "/metadata/name"].map(|at| event.object.pointer(at).cloned())
-        };
-        assert_eq!(
-            identity(&proxied)[..2],
-            [Some(json!("v1")), Some(json!("Pod"))]
-        );
-        assert!(
-            direct.iter().all(|it| identity(it) == identity(&proxied)),
-            "{direct:?}"
-        );
+        for member in ["/apiVersion", "/kind", "/metadata/name"] {
+            assert_eq!(proxied.object.pointer(member), direct.pointer(member));
+        }
         assert_eq!(silent.rest().await, []);
     };
     tokio::join!(check(JSON), check(PROTOBUF));

@@ -106,7 +106,7 @@ impl Api {
         Events { watch, request }
     }
 
-    /// Repeats a read until the cache answers it. Stores fill on first use, one for each resource
+    /// Repeats a read until the cache answers it. Stores fill once they are read, one for each resource
     /// and encoding, and reads are forwarded until then.
     pub async fn warm(&self, request: impl Into<Request>) -> Reply {
         let request = request.into();

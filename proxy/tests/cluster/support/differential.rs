@@ -53,22 +53,19 @@ impl Pair {
     /// returns, came from `source`. A list's own resourceVersion moves with every write to the
     /// cluster, so it is only checked to be no older than its items.
     ///
-    /// It waits for a store to fill. It waits for agreement only where two right answers can
-    /// differ: a read that names a resourceVersion may lag, and a Table shows the clock.
+    /// It waits for a store to fill. It tries again only where two right answers differ: a read
+    /// that names a resourceVersion has shown other versions, or the apiserver's own Table has
+    /// changed meanwhile, as it does with the clock.
     pub async fn agree(&self, request: impl Into<Request>, source: Source) -> Reply {
         let request = request.into();
         let may_lag = request.target.contains("resourceVersion=");
+        let is_table = (request.headers.iter()).any(|(_, value)| value.contains("as=Table"));
         eventually(&request, async || {
-            let (direct, proxied) = (
-                self.direct.send(&request).await,
-                self.proxied.send(&request).await,
-            );
+            let direct = self.direct.send(&request).await;
+            let proxied = self.proxied.send(&request).await;
             if let Err(difference) = compare(&direct, &proxied) {
-                let may_differ = may_lag
-                    || request
-                        .headers
-                        .iter()
-                        .any(|(_, value)| value.contains("as=Table"));
+                let may_differ = (may_lag && versions(&direct) != versions(&proxied))
+                    || (is_table && compare(&direct, &self.direct.send(&request).await).is_err());
                 assert!(may_differ, "{request}: {difference}");
                 return Err(difference);
             }
@@ -125,6 +122,17 @@ impl Deref for Pair {
 
     fn deref(&self) -> &Api {
         &self.proxied
+    }
+}
+
+/// Which state a reply shows: the versions of its objects, or else its status.
+fn versions(reply: &Reply) -> Vec<String> {
+    let body = comparable(reply);
+    let members = (body.get("items").or(body.get("rows"))).and_then(Value::as_array);
+    let version = |it: &Value| it.get("object").unwrap_or(it).version().to_owned();
+    match members {
+        Some(members) => members.iter().map(version).collect(),
+        None => vec![reply.status.to_string(), version(&body)],
     }
 }
 

@@ -28,12 +28,16 @@ type Body = UnsyncBoxBody<Bytes, anyhow::Error>;
 #[derive(Clone, Copy, Default)]
 struct Faults {
     delay: Duration,
+    /// The delay of feeds, on top of that of all watches.
+    feed_delay: Duration,
     refusal: Option<u16>,
     history_start: u64,
     lost: Option<&'static str>,
     holds_writes: bool,
     held_lists: &'static [&'static str],
     cuts: u64,
+    /// Whether the last of them was a clean end.
+    ends_cleanly: bool,
 }
 
 struct Shared {
@@ -80,9 +84,19 @@ impl Tap {
         self.shared.faults.send_modify(|it| it.delay = delay);
     }
 
+    /// The same for the proxy's feeds alone.
+    pub fn delay_feeds(&self, delay: Duration) {
+        self.shared.faults.send_modify(|it| it.feed_delay = delay);
+    }
+
     /// Breaks the open watches off.
     pub fn cut(&self) {
-        self.shared.faults.send_modify(|it| it.cuts += 1);
+        (self.shared.faults).send_modify(|it| (it.cuts, it.ends_cleanly) = (it.cuts + 1, false));
+    }
+
+    /// Ends the open watches cleanly, as a gateway does.
+    pub fn end(&self) {
+        (self.shared.faults).send_modify(|it| (it.cuts, it.ends_cleanly) = (it.cuts + 1, true));
     }
 
     /// Answers new watches with this status, or with `None` lets them through again.
@@ -178,7 +192,8 @@ async fn answer(shared: Arc<Shared>, request: http::Request<Incoming>) -> Result
             }
             let mut response = Response::builder().status(watch.status);
             response = response.header("content-type", watch.header("content-type"));
-            let events = tampered(shared, watch, faults.cuts).map_ok(Frame::data);
+            let is_feed = request.target.contains(Tap::FEED);
+            let events = tampered(shared, watch, is_feed, faults.cuts).map_ok(Frame::data);
             return Ok(response.body(StreamBody::new(events).boxed_unsync())?);
         }
     };
@@ -196,7 +211,12 @@ async fn pass(shared: &Shared, request: Request) -> Result<Response<Body>> {
     Ok(response.map(|body| body.map_err(Into::into).boxed_unsync()))
 }
 
-fn tampered(shared: Arc<Shared>, watch: Watch, cuts: u64) -> impl Stream<Item = Result<Bytes>> {
+fn tampered(
+    shared: Arc<Shared>,
+    watch: Watch,
+    is_feed: bool,
+    cuts: u64,
+) -> impl Stream<Item = Result<Bytes>> {
     let open = shared.watches.clone();
     let events = stream::try_unfold((watch, open), |(mut watch, open)| async {
         let Some(mut event) = watch.next_frame().await? else {
@@ -210,9 +230,14 @@ fn tampered(shared: Arc<Shared>, watch: Watch, cuts: u64) -> impl Stream<Item = 
     });
     let changes = shared.faults.subscribe();
     let delayed = events.map_ok(move |event| {
-        let Faults { delay, lost, .. } = *shared.faults.borrow();
+        let Faults {
+            delay,
+            feed_delay,
+            lost,
+            ..
+        } = *shared.faults.borrow();
         let is_lost = lost.is_some_and(|text| String::from_utf8_lossy(&event).contains(text));
-        let due = sleep(delay);
+        let due = sleep(delay + feed_delay * u32::from(is_feed));
         async move {
             due.await;
             Ok(if is_lost { Bytes::new() } else { event })
@@ -224,7 +249,10 @@ fn tampered(shared: Arc<Shared>, watch: Watch, cuts: u64) -> impl Stream<Item = 
         move |(mut events, mut changes)| async move {
             let next = tokio::select! {
                 biased;
-                _ = changes.wait_for(|it| it.cuts != cuts) => Err(anyhow::anyhow!("cut by the tap")),
+                cut = changes.wait_for(|it| it.cuts != cuts) => match cut {
+                    Ok(cut) if cut.ends_cleanly => return None,
+                    _ => Err(anyhow::anyhow!("cut by the tap")),
+                },
                 event = events.next() => event?,
             };
             Some((next, (events, changes)))

@@ -7,7 +7,7 @@ use tokio::process::Command;
 
 use super::*;
 use crate::deploy::container::{by_name, each, files_of};
-use crate::deploy::in_cluster::{CAN_MOUNT, in_pod};
+use crate::deploy::in_cluster::in_pod;
 
 const FOLDER: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const HOST: &str = "KUBERNETES_SERVICE_HOST";
@@ -202,9 +202,6 @@ async fn run_clients(
     pod: &Value,
     bundle: &str,
 ) {
-    if !*CAN_MOUNT {
-        return;
-    }
     let (account, token) = cluster.service_account(ns).await;
     cluster
         .grant("User", &account, Some(ns), &[rule("list", "configmaps")])

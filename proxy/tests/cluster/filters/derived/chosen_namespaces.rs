@@ -79,3 +79,35 @@ async fn rights_in_each_namespace_are_enough(source: Source) {
         events.expect("DELETED", "a").await;
     }
 }
+
+/// The apiserver has no one watch for them, so forwarding it would end in 503 again and again.
+#[tokio::test]
+async fn a_watch_from_before_a_shortened_history_gets_410() {
+    let widgets = Widgets::create(4, 1 << 20).await;
+    let config = json!({"cache": {"maxMemory": "6Mi"}});
+    let (_tap, proxy) = widgets.warm_proxy(config).await;
+    let rules = [rule("list watch", &widgets.crd.resource)];
+    let user = widgets.cluster.user_with(Some(&widgets.ns), &rules).await;
+    let mut versions = Vec::new();
+    for round in 0..5 {
+        let label = json!({}).labelled("round", round.to_string());
+        versions.push(widgets.patch("w0", label).await.version().to_owned());
+    }
+    let exactly =
+        (widgets.list().labels("none").at(&versions[0])).query("resourceVersionMatch", "Exact");
+    proxy
+        .lists(widgets.list().labels("none").at(&versions[4]), Hit, &[])
+        .await;
+    proxy.lists(exactly, Forwarded, &[]).await;
+
+    let chosen = format!(
+        "field.kubeveil.io/metadata.namespace in ({})",
+        widgets.ns.name
+    );
+    let watch = Request::get(widgets.crd.everywhere()).labels(chosen);
+    let mut events = proxy
+        .called_by(&user.credential)
+        .watch(watch.at(&versions[0]))
+        .await;
+    assert_eq!(events.next_change().await.object["code"], 410);
+}

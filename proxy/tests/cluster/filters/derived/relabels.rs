@@ -203,7 +203,9 @@ async fn a_relabel_spares_the_watches_with_no_object_there_and_the_relists_are_h
     expect_gone(of_all).await;
     for version in ["0", &start, ""] {
         let reply = proxy.send(all.clone().labels("n=0").at(version)).await;
-        Hit.check(reply.header("cache-status")).unwrap();
+        // A lone fresh list is cheaper to forward than to prove.
+        let source = if version.is_empty() { Either } else { Hit };
+        source.check(reply.header("cache-status")).unwrap();
         assert_eq!(items(&reply)[0].label("team"), Some("b"));
     }
     widgets.patch("w1", json!({}).labelled("n", "later")).await;
@@ -394,4 +396,43 @@ async fn a_watch_outlasts_a_new_fill_of_the_namespaces() {
     .await;
     widgets.patch("w0", json!({}).labelled("k", "v")).await;
     events.expect("MODIFIED", "w0").await;
+}
+
+#[tokio::test]
+async fn the_staleness_bound_covers_namespaces_too() {
+    let widgets = Widgets::create(1, 10).await;
+    let (cluster, ns) = (widgets.cluster, &widgets.ns);
+    cluster
+        .patch(ns.itself(), json!({}).labelled("team", "a"))
+        .await;
+    let tap = Tap::on("", cluster.plane.apiserver().endpoint()).await;
+    let options = ProxyOptions {
+        config: Some(
+            team_rule(&widgets)
+                .with("cache.maxStaleness", "1h")
+                .to_string(),
+        ),
+        ..ProxyOptions::default()
+    };
+    let proxy = cluster.proxy_via(tap.endpoint(), options).await;
+    let (list, get) = (widgets.list(), Request::get(widgets.path() + "/w0"));
+    proxy.warm(list.clone().at("0")).await;
+    let of_namespaces = || tap.requests("GET /api/v1/namespaces").len();
+    let before = of_namespaces();
+    for read in [&list, &get].repeat(10) {
+        let reply = proxy.send(read).await;
+        assert!(reply.text().contains(r#""team":"a""#), "{reply:?}");
+    }
+    // The first reads may need a proof.
+    assert!(
+        of_namespaces() - before <= 3,
+        "{}",
+        of_namespaces() - before
+    );
+    // What this replica has acknowledged shows at once.
+    proxy
+        .patch(ns.itself(), json!({}).labelled("team", "b"))
+        .await;
+    assert_eq!(proxy.json(&get).await.label("team"), Some("b"));
+    assert_eq!(items(&proxy.send(&list).await)[0].label("team"), Some("b"));
 }

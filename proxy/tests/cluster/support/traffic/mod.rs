@@ -30,7 +30,7 @@ pub struct Tally {
     pub lists: usize,
     /// Those of them that the cache served.
     pub list_hits: usize,
-    /// Gets and lists that the cache served with no proof.
+    /// Gets and lists that the cache served within `cache.maxStaleness`.
     pub bounded: usize,
     /// Gets that were checked.
     pub gets: usize,
