@@ -128,6 +128,13 @@ impl Endpoint {
         endpoint
     }
 
+    /// The same, for a client that asks for this media type in place of a plain encoding.
+    pub fn with_accept(&self, media_type: &str) -> Result<Self> {
+        let mut endpoint = self.clone();
+        (endpoint.headers).insert(header::ACCEPT, media_type.try_into()?);
+        Ok(endpoint)
+    }
+
     fn host(&self) -> &str {
         self.url.host().unwrap_or_default().trim_matches(['[', ']'])
     }
@@ -256,10 +263,7 @@ impl Connection {
         *request.uri_mut() = format!("{}{path}", prefix.trim_end_matches('/')).parse()?;
         let out = request.headers_mut();
         out.clone_from(headers);
-        out.insert(
-            header::ACCEPT,
-            HeaderValue::from_static(accept.media_type()),
-        );
+        (out.entry(header::ACCEPT)).or_insert(HeaderValue::from_static(accept.media_type()));
         out.insert(
             header::USER_AGENT,
             HeaderValue::from_static("kubeveil-bench"),

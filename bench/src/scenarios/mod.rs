@@ -5,6 +5,7 @@ mod delay;
 pub mod everyday;
 mod fanout;
 pub mod feed;
+mod follow;
 pub mod growth;
 mod gzip_list;
 mod kubectl;
@@ -66,6 +67,8 @@ pub enum Scenario {
     IdleWatch,
     /// Latency added to an event
     EventDelay,
+    /// A change of a pod, while pods are cached in all five forms
+    Follow,
     /// One event to one of many watchers
     Fanout,
     /// Agents start a WatchList at once, while someone writes
@@ -95,6 +98,7 @@ impl Scenario {
                 | WebhookDelay
                 | IdleWatch
                 | EventDelay
+                | Follow
                 | Fanout
                 | Agents
                 | NoMatch
@@ -164,6 +168,7 @@ pub async fn run(session: &mut Session, chosen: &[Scenario]) -> Result<()> {
             Memory => memory::resident(session).await,
             IdleWatch => memory::idle_watch(session, &agents).await,
             EventDelay => delay::event(session).await,
+            Follow => follow::run(session, scale).await,
             Fanout => fanout::run(session, &agents).await,
             Agents => agents::run(session, scale).await,
             NoMatch => reads::no_match(session, scale.config_maps()).await,
