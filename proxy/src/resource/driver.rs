@@ -114,7 +114,10 @@ impl Driver {
         let of_others = total.load(Relaxed).saturating_sub(self.bytes);
         let room = cache.max_memory.saturating_sub(of_others);
         let mut cx = Context::new(Instant::now(), room, *cache.verify_interval);
+        // That one more read wants a proof is no news to those who wait for it.
+        let mut is_news = false;
         for input in inputs {
+            is_news |= !matches!(input, Input::Feed(_, FeedInput::Prove(_)));
             self.record_shown(&input);
             self.machine.step(input, &mut cx);
         }
@@ -123,7 +126,7 @@ impl Driver {
         total.fetch_add(bytes.wrapping_sub(before), Relaxed);
         memory::check();
         for encoding in ENCODINGS {
-            self.publish(encoding, cx.now);
+            self.publish(encoding, is_news, cx.now);
         }
         cx.effects.into_iter().for_each(|it| self.perform(it));
         cx.wake_at
@@ -142,13 +145,18 @@ impl Driver {
         }
     }
 
-    fn publish(&self, encoding: Encoding, now: Instant) {
-        let view = Arc::new(self.machine.view(encoding, now));
+    fn publish(&self, encoding: Encoding, is_news: bool, now: Instant) {
+        let view = self.machine.view(encoding, now);
         let sender = &self.published.views[index(encoding)];
         if view.is_closed() && sender.borrow().is_closed() {
             return;
         }
-        let before = sender.send_replace(view.clone());
+        let view = Arc::new(view);
+        let mut before = view.clone();
+        sender.send_if_modified(|published| {
+            std::mem::swap(published, &mut before);
+            is_news
+        });
         let key = || self.published.key.encoded(encoding);
         if let Some(serving) = &view.serving {
             let (before, proof) = (before.serving.as_ref(), serving.proof);

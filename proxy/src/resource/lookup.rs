@@ -152,7 +152,7 @@ impl<'a> Lookup<'a> {
 
     /// From now on it is forwarded only if no store can answer it.
     pub fn insist(&mut self) {
-        self.read.has_waited = true;
+        self.read.forwarded = Forwarded::Unfiltered;
     }
 
     /// The answer to a read that is authorized, unless it takes longer than `time_limit`.

@@ -18,6 +18,8 @@ const MAX_TIME_UNWELL: Duration = Duration::from_secs(15);
 const EVENT_DELAY: Duration = Duration::from_millis(50);
 /// The page that kubectl and informers ask for. A store with no more objects is small.
 pub const PAGE: usize = 500;
+/// Comparing so many objects costs the apiserver about as much as a get.
+const OBJECTS_PER_GET: usize = 100;
 /// A hit may need a review, so a proof that fewer reads share is a request too many.
 const CROWD_FOR_PROOF: usize = 8;
 /// A list that serves all who come later is worth waiting for sooner.
@@ -190,17 +192,21 @@ fn fresh(read: &Read<'_>, serving: &Serving, now: Instant) -> Plan {
     let bound = read.max_staleness(state);
     let before = |time| read.arrived.checked_sub(time).unwrap_or(read.arrived);
     let pages = state.len().div_ceil(PAGE).max(1);
-    let is_crowd = read.load.in_flight >= CROWD_FOR_PROOF.max(pages);
-    let want = |since| Want {
+    // Whether the reads in flight would cost the apiserver more than a comparison if they were forwarded.
+    let may_compare = match read.forwarded {
+        Forwarded::Object => read.load.in_flight * OBJECTS_PER_GET >= state.len(),
+        Forwarded::Unfiltered if state.len() <= COMPARISON_PAGE => true,
+        _ => read.load.in_flight >= pages,
+    };
+    let method = match pages {
+        _ if read.has_etcd => Method::Etcd,
+        1 => Method::Comparison,
+        _ => Method::Probe,
+    };
+    let want = |since, may_compare| Want {
         since,
-        method: match pages {
-            _ if read.has_etcd => Method::Etcd,
-            1 => Method::Comparison,
-            _ => Method::Probe,
-        },
-        // Either would cost the apiserver more than a comparison if it were forwarded.
-        may_compare: is_crowd
-            || (read.forwarded == Forwarded::Unfiltered && state.len() <= COMPARISON_PAGE),
+        method,
+        may_compare,
     };
     // A proof that later reads will share is sought once as many have come as it takes requests.
     let requests = match pages {
@@ -219,7 +225,7 @@ fn fresh(read: &Read<'_>, serving: &Serving, now: Instant) -> Plan {
                 return Plan::Serve(Answer {
                     state,
                     is_bounded: true,
-                    renewal: is_due.then(|| want(half)),
+                    renewal: is_due.then(|| want(half, false)),
                 });
             }
             Err(Shortfall::Behind) if now < read.arrived + EVENT_DELAY => {
@@ -228,15 +234,17 @@ fn fresh(read: &Read<'_>, serving: &Serving, now: Instant) -> Plan {
             Err(_) => since = read.arrived,
         }
     }
+    let is_shared = read.has_waited || read.load.in_flight >= CROWD_FOR_PROOF.max(requests);
+    // A bounded read waits for a bookmark too. What a forwarded one shows would outdate that proof.
+    let is_in_time = may_compare || !serving.awaits_bookmark || !bound.is_zero();
     let is_worth_it = read.has_etcd
-        || read.has_waited
-        || is_crowd
+        || (is_shared && is_in_time)
         || (!bound.is_zero() && read.load.since_proof >= requests)
         || read.forwarded == Forwarded::Unfiltered
         || (read.forwarded == Forwarded::UnfilteredNamespace && pages == 1);
     wait_if(
         is_worth_it && !serving.has_failed_proof,
-        Wait::Proof(want(since)),
+        Wait::Proof(want(since, may_compare)),
     )
 }
 
@@ -346,6 +354,7 @@ mod tests {
             unproven_since: None,
             has_failed_proof: false,
             has_bookmarks: true,
+            awaits_bookmark: false,
             history: History {
                 oldest: 10,
                 lost_through: 0,
@@ -427,6 +436,23 @@ mod tests {
             case.0.has_etcd = true;
             assert_eq!(outcome(&case), "etcd");
         }
+    }
+
+    #[test]
+    fn a_linearizable_read_that_can_be_forwarded_waits_for_no_bookmark() {
+        for (in_flight, forwarded, expected) in [
+            (8, Forwarded::Object, "unproven"),
+            (10, Forwarded::Object, "probe"),
+            (1, Forwarded::Unfiltered, "probe"),
+        ] {
+            let mut case = case(1000, 1, Duration::ZERO);
+            (case.0.load.in_flight, case.0.forwarded) = (in_flight, forwarded);
+            case.1.awaits_bookmark = true;
+            assert_eq!(outcome(&case), expected);
+        }
+        let mut bounded = case(1000, 6, BOUND);
+        (bounded.0.has_waited, bounded.1.awaits_bookmark) = (true, true);
+        assert_eq!(outcome(&bounded), "probe");
     }
 
     #[test]

@@ -42,6 +42,8 @@ pub struct Serving {
     pub has_failed_proof: bool,
     /// Whether the apiserver sends a bookmark to a short watch, as far as is known.
     pub has_bookmarks: bool,
+    /// If so, the next proof is a second or two away.
+    pub awaits_bookmark: bool,
     pub history: History,
 }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use kubeveil_cache::wire::Encoding;
 
 use super::fill::{Fill, Widening};
+use super::prover::Prover;
 use super::rewind::Rewind;
 use super::store::ServingStore;
 use super::watch::Watch;
@@ -244,11 +245,11 @@ impl Feed {
         }
     }
 
-    pub fn view(&self, has_bookmarks: bool) -> View {
+    pub fn view(&self, prover: &Prover, now: Instant) -> View {
         View {
             wanted: self.wanted,
             serving: match &self.phase {
-                Phase::Serving(serving) => Some(serving.view(has_bookmarks)),
+                Phase::Serving(serving) => Some(serving.view(prover, now)),
                 _ => None,
             },
             refusal: self.refusal.as_ref().map(|it| it.shown.clone()),

@@ -242,7 +242,7 @@ impl Machine {
     }
 
     pub fn view(&self, encoding: Encoding, now: Instant) -> View {
-        self.feeds[index(encoding)].view(self.prover.has_bookmarks(now))
+        self.feeds[index(encoding)].view(&self.prover, now)
     }
 
     /// The room that its objects take, or are about to.

@@ -108,6 +108,13 @@ impl Prover {
         self.no_bookmarks_until <= now
     }
 
+    pub fn awaits_bookmark(&self) -> bool {
+        let round = self.rounds[QUESTION].as_ref();
+        round
+            .and_then(|it| it.answer.as_ref())
+            .is_some_and(|it| it.has_asked_for_bookmark)
+    }
+
     /// Begins the rounds that are needed.
     pub fn ask(&mut self, feeds: &mut [Feed; 2], cx: &mut Context) {
         if cx.has_come(self.verified.0 + cx.verify_interval.mul_f64(self.verified.1)) {
@@ -250,10 +257,11 @@ impl Prover {
             return;
         };
         let (state, began) = (store.store.snapshot(), trail.began);
+        let known = store.known_version(&state);
         let agrees = match round.method {
-            Method::Etcd => {
-                (store.known_version(&state) >= answer.watermark.version).then_some(true)
-            }
+            Method::Etcd => (known >= answer.watermark.version).then_some(true),
+            // Nothing has been written anywhere since the last proof.
+            Method::Probe if known == answer.watermark.version => Some(true),
             _ => trail.agrees(answer.watermark, &state),
         };
         match agrees {
@@ -266,7 +274,7 @@ impl Prover {
                 }
                 let reached = answer.watermark.version.max(answer.unchanged_through);
                 let watermark = Watermark {
-                    version: store.known_version(&state).max(reached),
+                    version: known.max(reached),
                     digest: Some(state.digest()),
                 };
                 let method = round.method;
@@ -305,12 +313,18 @@ impl Prover {
         if cx.has_come(answer.came_at + MAX_LAG) {
             note_failure(lane, feeds);
         }
-        let patience = match *method {
-            _ if !answer.has_asked_for_bookmark => QUIET,
-            Method::Comparison => MAX_SILENCE,
-            Method::Etcd | Method::Probe => SHORT_WATCH,
+        let (moved_at, changed_at) = (
+            answer.progress.1,
+            stores(feeds).map(|it| it.changed_at).max(),
+        );
+        let due = match (*method, answer.has_asked_for_bookmark) {
+            // Its version may be that of any resource, so no event need be on its way.
+            (Method::Probe, false) => changed_at.unwrap_or(moved_at) + QUIET,
+            (_, false) => moved_at + QUIET,
+            (Method::Comparison, true) => moved_at + MAX_SILENCE,
+            (_, true) => moved_at + SHORT_WATCH,
         };
-        if !cx.has_come(answer.progress.1 + patience) {
+        if !cx.has_come(due) {
             return;
         }
         let has_asked = std::mem::replace(&mut answer.has_asked_for_bookmark, true);

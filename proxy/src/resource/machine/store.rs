@@ -6,7 +6,7 @@ use std::time::Instant;
 use kubeveil_cache::wire::Encoding;
 use kubeveil_cache::{Change, Inconsistent, Snapshot, Store, Watermark};
 
-use super::prover::Want;
+use super::prover::{Prover, Want};
 use super::rewind::Rewinds;
 use super::{Context, Effect, Request, Slot};
 use crate::resource::Description;
@@ -17,7 +17,7 @@ pub(super) struct ServingStore {
     pub store: Arc<Store>,
     pub description: Arc<Description>,
     pub filled_at: Instant,
-    changed_at: Instant,
+    pub changed_at: Instant,
     /// As in [`History`].
     pub complete_since: [u64; 3],
     pub widest: Form,
@@ -210,7 +210,7 @@ impl ServingStore {
         }
     }
 
-    pub fn view(&self, has_bookmarks: bool) -> Serving {
+    pub fn view(&self, prover: &Prover, now: Instant) -> Serving {
         let (mut state, oldest) = (self.store.snapshot(), self.store.oldest());
         let version = self.known_version(&state);
         if version > state.version() {
@@ -225,7 +225,8 @@ impl ServingStore {
             changed_at: self.changed_at,
             unproven_since: self.wanted.map(|it| it.waiting_since),
             has_failed_proof: self.has_failed_proof,
-            has_bookmarks,
+            has_bookmarks: prover.has_bookmarks(now),
+            awaits_bookmark: prover.awaits_bookmark(),
             history: History {
                 oldest,
                 lost_through: self.rewinds.lost_through(oldest),
