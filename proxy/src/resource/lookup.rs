@@ -121,8 +121,9 @@ impl<'a> Lookup<'a> {
     }
 
     fn plan_again(&mut self, view: Option<Arc<View>>) -> Plan {
-        let (registry, entry, form) = (self.registry, self.entry.as_deref(), self.read.form);
-        let to_open = registry.reads_to_open(&self.key, view.as_deref(), form);
+        let (registry, entry) = (self.registry, self.entry.as_deref());
+        self.read.has_etcd = registry.has_etcd(&self.key, entry);
+        let to_open = registry.reads_to_open(&self.key, view.as_deref(), &self.read);
         let demand = entry.map_or_else(|| registry.demand(&self.key), |it| it.demand.clone());
         self.view = view.unwrap_or_default();
         let in_flight = demand.in_flight() + usize::from(self.in_flight.is_none());
@@ -132,7 +133,6 @@ impl<'a> Lookup<'a> {
             let mark = registry.mark(entry, self.read.need.max_staleness());
             self.read.shown = mark.map(|it| it.level.lock().clone());
         }
-        self.read.has_etcd = registry.has_etcd(&self.key, entry);
         self.read.load = load;
         let planned = match plan(&self.read, &self.view, Instant::now()) {
             Plan::Forward(Bypass::Filling) if entry.is_none() && !self.key.namespace.is_empty() => {
@@ -241,11 +241,11 @@ impl<'a> Lookup<'a> {
         self.count();
         let is_missing = self.view.serving(self.read.form).is_none();
         if let Some(demand) = self.demand.as_ref().filter(|_| is_missing)
-            && self.read.can_hit_alone()
+            && self.read.may_open_store()
         {
-            self.registry.count_miss(&self.key, self.read.form, demand);
+            self.registry.count_miss(&self.key, &self.read, demand);
         }
-        self.entry.is_some() || self.read.can_hit_alone()
+        self.entry.is_some() || self.read.may_open_store()
     }
 
     /// What counts it among the reads in flight, for one that outlasts this lookup.

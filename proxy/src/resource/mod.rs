@@ -41,12 +41,12 @@ use crate::upstream::{Collection, Form};
 use demand::Demand;
 use driver::Published;
 use machine::{ENCODINGS, FeedInput, Input, Loss, index};
+use plan::Read;
 
 /// A resource that is read once opens no store.
 const READS_TO_OPEN: usize = 2;
-/// About the requests of a fill. One that has failed before, or that would displace another store,
-/// is tried only after as many reads.
-const READS_TO_RETRY: usize = 8;
+/// About the requests of a fill. One that may well save nothing is tried only after as many reads.
+const READS_IN_DOUBT: usize = 8;
 /// For how many stores that are not open the reads are counted, and for how long after the last.
 const MAX_DEMANDS: u64 = 16_384;
 const KEEP_DEMAND: Duration = Duration::from_secs(600);
@@ -181,26 +181,27 @@ impl Registry {
         (self.demands).get_with(self.hasher.hash_one(key), Demand::new)
     }
 
-    /// How many reads must miss before `key`, whose store shows `view`, is opened in `form`.
-    fn reads_to_open(&self, key: &Collection, view: Option<&View>, form: Form) -> usize {
+    /// How many such reads must miss before `key`, whose store shows `view`, is opened.
+    fn reads_to_open(&self, key: &Collection, view: Option<&View>, read: &Read<'_>) -> usize {
         match view {
-            Some(view) if view.refusal(form).is_some() => READS_TO_RETRY,
-            Some(view) if view.wanted >= Some(form) => 0,
-            None if !key.namespace.is_empty() || self.is_full() => READS_TO_RETRY,
+            Some(view) if view.refusal(read.form).is_some() => READS_IN_DOUBT,
+            Some(view) if view.wanted >= Some(read.form) => 0,
+            None if !key.namespace.is_empty() || self.is_full() => READS_IN_DOUBT,
+            _ if read.needs_own_request() => READS_IN_DOUBT,
             _ => READS_TO_OPEN,
         }
     }
 
-    /// Counts a read that found no store in `form`, and opens one if there have been enough.
-    fn count_miss(self: &Arc<Self>, key: &Collection, form: Form, demand: &Demand) {
+    /// Counts a read that found no store, and opens one if there have been enough.
+    fn count_miss(self: &Arc<Self>, key: &Collection, read: &Read<'_>, demand: &Demand) {
         let view = self.entry(key).map(|it| it.view());
-        let needed = self.reads_to_open(key, view.as_deref(), form);
+        let needed = self.reads_to_open(key, view.as_deref(), read);
         let mut reads = demand.reads.lock();
         reads.count_miss(Instant::now());
         let is_enough = reads.misses.0 >= needed;
         drop(reads);
         if is_enough {
-            let _ = self.open(key, form);
+            let _ = self.open(key, read.form);
         }
         // The proxy may have been given the right to read the whole cluster since.
         let everywhere = Collection {
@@ -208,7 +209,7 @@ impl Registry {
             ..key.clone()
         };
         if let Some(entry) = self.entry(&everywhere).filter(|it| it.key != *key) {
-            self.count_miss(&everywhere, form, &entry.demand);
+            self.count_miss(&everywhere, read, &entry.demand);
         }
     }
 
@@ -245,14 +246,14 @@ impl Registry {
             // The stores of single namespaces are found by way of that refusal.
             let is_forbidden = view.is_forbidden() && entry.key.namespace.is_empty();
             let is_useless = view.wanted.is_none() && view.refusal.is_some() && !is_forbidden;
-            let is_idle = misses >= READS_TO_RETRY && last_used < since && !view.has_watchers();
+            let is_idle = misses >= READS_IN_DOUBT && last_used < since && !view.has_watchers();
             (entry.pinned().is_none() && (is_useless || is_idle))
                 .then_some((!is_useless, last_used))
         };
         let entries = self.entries();
         let ranked = entries.iter().filter_map(|it| Some((rank(it)?, it)));
         let idlest = ranked.min_by_key(|(rank, _)| *rank);
-        if misses >= READS_TO_RETRY {
+        if misses >= READS_IN_DOUBT {
             demand.reads.lock().misses.0 = 0;
         }
         idlest.map(|(_, entry)| self.remove(entry)).is_some()

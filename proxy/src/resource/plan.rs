@@ -265,18 +265,22 @@ impl Read<'_> {
         self.has_waited || self.forwarded >= Forwarded::UnfilteredNamespace
     }
 
-    /// False for a get whose every proof costs as much as forwarding it. That starts no fill.
-    pub fn can_hit_alone(&self) -> bool {
-        let is_linearizable =
-            matches!(self.need, Need::Fresh { .. }) && self.need.max_staleness().is_zero();
-        self.has_etcd || !is_linearizable || self.forwarded != Forwarded::Object
+    /// Whether it costs the apiserver a request even with a store, unless it comes in a crowd.
+    pub fn needs_own_request(&self) -> bool {
+        let is_fresh = matches!(self.need, Need::Fresh { .. });
+        is_fresh && self.need.max_staleness().is_zero() && !self.has_etcd
+    }
+
+    /// No number of such gets is worth a list, unless they come at once.
+    pub fn may_open_store(&self) -> bool {
+        !self.needs_own_request() || self.forwarded != Forwarded::Object
     }
 
     /// A crowd waits for one list, and so does a read that would cost the apiserver as much.
     fn waits_for_list(&self) -> bool {
         let load = self.load;
         self.must_wait()
-            || match self.can_hit_alone() {
+            || match self.may_open_store() {
                 false => load.in_flight >= CROWD_FOR_PROOF,
                 true if self.forwarded == Forwarded::Everything && load.pays_for_fill => true,
                 true => load.in_flight >= CROWD_FOR_LIST || load.follows_others,

@@ -5,7 +5,7 @@ use http::response::Parts;
 use http_body_util::BodyExt;
 use kubeveil_cache::wire::{Encoding, Frame, Frames};
 
-use super::{Reply, Result, UpstreamError, encoding_of, in_time};
+use super::{Reply, Result, UpstreamError};
 use crate::body::Body;
 
 pub struct Events {
@@ -18,11 +18,7 @@ pub struct Events {
 impl Events {
     /// Fails with the apiserver's own reply unless that is a stream.
     pub async fn of(response: Response<Body>) -> Result<Self> {
-        if !response.status().is_success() {
-            return Err(in_time(Reply::collect(response)).await?.into());
-        }
-        let (head, body) = response.into_parts();
-        let encoding = encoding_of(&head.headers)?;
+        let (head, encoding, body) = Reply::stream(response).await?;
         Ok(Self {
             head,
             encoding,

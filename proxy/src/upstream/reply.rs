@@ -2,13 +2,14 @@
 
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http::response::Parts;
 use http::{HeaderMap, Response, StatusCode};
 use http_body_util::BodyExt;
 use kubeveil_cache::wire::{Encoding, List, Malformed};
 use kubeveil_filters::Status;
 use serde::de::DeserializeOwned;
 
-use super::{Result, UpstreamError};
+use super::{Result, UpstreamError, in_time};
 use crate::body::{self, Body};
 use crate::memory::{Charge, SMALL};
 
@@ -53,6 +54,17 @@ impl Reply {
     /// At the proxy's own expense.
     pub async fn collect(response: Response<Body>) -> Result<Self> {
         Self::collect_for(response, Charge::default(), false).await
+    }
+
+    /// The head, the encoding and the body of a success that is read as it comes. Any other reply
+    /// is the error.
+    pub(super) async fn stream(response: Response<Body>) -> Result<(Parts, Encoding, Body)> {
+        if !response.status().is_success() {
+            return Err(in_time(Self::collect(response)).await?.into());
+        }
+        let (head, body) = response.into_parts();
+        let encoding = encoding_of(&head.headers)?;
+        Ok((head, encoding, body))
     }
 
     /// Unless it `may_be_refused`, one object is kept even with no room, as the reply to a write must be.
