@@ -13,7 +13,7 @@ mod maintenance;
 mod plan;
 mod requests;
 #[cfg(test)]
-mod simulation;
+mod tests;
 mod view;
 
 use std::hash::{BuildHasher, RandomState};

@@ -122,7 +122,9 @@ pub fn plan(read: &Read<'_>, view: &View, now: Instant) -> Plan {
     let Some(serving) = view.serving(read.form) else {
         return match view.refusal(read.form) {
             Some(refusal) => Plan::Forward(refusal.reason),
-            None => wait_if(read.waits_for_list(), Wait::Fill),
+            None if read.waits_for_list() => Plan::Await(Wait::Fill),
+            None if read.needs_own_request() => Plan::Forward(Bypass::Unproven),
+            None => Plan::Forward(Bypass::Filling),
         };
     };
     let (state, history) = (&serving.state, &serving.history);
@@ -308,7 +310,7 @@ mod tests {
     use kubeveil_cache::wire::Encoding;
 
     use super::*;
-    use crate::resource::simulation::cluster::{description, object};
+    use crate::resource::tests::cluster::{description, object};
     use crate::resource::view::{History, Proof};
 
     const BOUND: Duration = Duration::from_secs(5);

@@ -57,7 +57,7 @@ pub(super) async fn forward(
             lookup.count_forwarded();
             reason
         }
-        404 if reason == Bypass::Filling => Bypass::Uncacheable,
+        404 if matches!(reason, Bypass::Filling | Bypass::Unproven) => Bypass::Uncacheable,
         _ => reason,
     };
     *source = Source::Forwarded(reason);
