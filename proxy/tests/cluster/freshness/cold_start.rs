@@ -57,7 +57,7 @@ async fn a_lone_client_does_not_wait_and_a_crowd_waits_no_longer_than_it_asks() 
         let reply = proxy.send(widgets.list()).await;
         assert_eq!(
             (reply.status.as_u16(), reply.header("cache-status")),
-            (200, FILLING)
+            (200, "kubeveil; fwd=bypass; detail=unproven")
         );
     }
     eventually("the fill", async || same(tap.requests(FILL).len(), 1)).await;
