@@ -114,13 +114,17 @@ impl Driver {
         let of_others = total.load(Relaxed).saturating_sub(self.bytes);
         let room = cache.max_memory.saturating_sub(of_others);
         let mut cx = Context::new(Instant::now(), room, *cache.verify_interval);
-        // That one more read wants a proof is no news to those who wait for it.
+        // Those who wait need not hear of one more like them, nor of each part of a list.
         let mut is_news = false;
         for input in inputs {
-            is_news |= !matches!(input, Input::Feed(_, FeedInput::Prove(_)));
+            is_news |= !matches!(
+                input,
+                Input::Feed(_, FeedInput::Prove(_) | FeedInput::Items(_))
+            );
             self.record_shown(&input);
             self.machine.step(input, &mut cx);
         }
+        is_news |= cx.effects.iter().any(|it| matches!(it, Effect::Cancel(_)));
         let bytes = self.machine.bytes();
         let before = std::mem::replace(&mut self.bytes, bytes);
         total.fetch_add(bytes.wrapping_sub(before), Relaxed);
