@@ -241,20 +241,20 @@ mod tests {
         }
     }
 
+    fn object_of(table: &Table, created: Timestamp, cells: &[&str]) -> Object {
+        let object = json!({"metadata": {"name": "a", "creationTimestamp": created}});
+        let row = json!({"cells": cells, "object": object}).to_string();
+        let ingest = Ingest::new(Encoding::Json, Vec::new(), None);
+        let shape = Shape::metadata_only(Encoding::Json);
+        (table.object_of_row((&ingest, &shape), row.as_bytes())).unwrap()
+    }
+
     #[test]
     fn a_row_of_a_newer_kind_is_reproduced_unless_it_has_an_age_of_unknown_origin() {
         let table = table_of("evictionrequests", &["Name", "Status", "Age"]);
         let created = Timestamp::now() - SignedDuration::from_hours(9);
         for (status, is_reproducible) in [("Pending", true), ("5m", false)] {
-            let object = json!({"metadata": {"name": "a", "creationTimestamp": created}});
-            let row = json!({"cells": ["a", status, "9h"], "object": object}).to_string();
-            let ingest = Ingest::new(Encoding::Json, Vec::new(), None);
-            let object = table
-                .object_of_row(
-                    (&ingest, &Shape::metadata_only(Encoding::Json)),
-                    row.as_bytes(),
-                )
-                .unwrap();
+            let object = object_of(&table, created, &["a", status, "9h"]);
             assert_eq!(Cells::of(&object).are_reproducible(), is_reproducible);
         }
     }
@@ -269,15 +269,7 @@ mod tests {
             ("4h", false, "4h"),
             ("soon", false, "soon"),
         ] {
-            let object = json!({"metadata": {"name": "a", "creationTimestamp": created}});
-            let row = json!({"cells": ["a", shown], "object": object}).to_string();
-            let ingest = Ingest::new(Encoding::Json, Vec::new(), None);
-            let object = table
-                .object_of_row(
-                    (&ingest, &Shape::metadata_only(Encoding::Json)),
-                    row.as_bytes(),
-                )
-                .unwrap();
+            let object = object_of(&table, created, &["a", shown]);
             let (cells, mut written) = (Cells::of(&object), Vec::new());
             cells.write(&mut written, tomorrow, false);
             assert_eq!(cells.are_reproducible(), ticks);
