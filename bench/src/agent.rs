@@ -39,6 +39,33 @@ pub struct Served {
     pub hit: bool,
 }
 
+/// The watch, its first event, and how often it was refused.
+pub async fn start_watch_list(
+    connection: &mut Connection,
+    node: usize,
+    source: Source,
+    start: Instant,
+) -> Result<(Watch, Event, usize)> {
+    let node = dataset::node(node);
+    let path = format!(
+        "/api/v1/pods?watch=true&sendInitialEvents=true&resourceVersionMatch=NotOlderThan\
+         &allowWatchBookmarks=true&fieldSelector=spec.nodeName%3D{node}"
+    );
+    let mut refusals = 0;
+    loop {
+        let reply = connection.get(&path, Encoding::Protobuf).await?;
+        if !waited_out(&reply, start).await? {
+            let mut watch = Watch::from_reply(reply, source)?;
+            let first = watch.next_or_error().await?;
+            // client-go starts again at once.
+            if !first.says_cache_is_behind() || start.elapsed() > TIMEOUT {
+                return Ok((watch, first, refusals));
+            }
+        }
+        refusals += 1;
+    }
+}
+
 /// Starts the WatchList and reads its initial pods, each of which is shown to `seen`.
 pub async fn watch_node(
     connection: &mut Connection,
@@ -47,24 +74,9 @@ pub async fn watch_node(
     start: Instant,
     mut seen: impl FnMut(&Event),
 ) -> Result<(Served, Watch)> {
+    let (mut watch, mut event, refusals) =
+        start_watch_list(connection, node, source, start).await?;
     let node = dataset::node(node);
-    let path = format!(
-        "/api/v1/pods?watch=true&sendInitialEvents=true&resourceVersionMatch=NotOlderThan\
-         &allowWatchBookmarks=true&fieldSelector=spec.nodeName%3D{node}"
-    );
-    let mut refusals = 0;
-    let (mut watch, mut event) = loop {
-        let reply = connection.get(&path, Encoding::Protobuf).await?;
-        if !waited_out(&reply, start).await? {
-            let mut watch = Watch::from_reply(reply, source)?;
-            let first = watch.next_or_error().await?;
-            // client-go starts again at once.
-            if !first.says_cache_is_behind() || start.elapsed() > TIMEOUT {
-                break (watch, first);
-            }
-        }
-        refusals += 1;
-    };
     let (mut names, mut bytes) = (HashSet::new(), 0);
     for _ in 0..NODE_SIZE {
         event.must_be("ADDED", &node)?;

@@ -32,11 +32,15 @@ pub struct Changes {
 impl Changes {
     /// Changes of `percent` in a hundred pods, starting from a random one.
     pub fn new(pods: usize, percent: usize) -> Self {
+        Self::counted(pods, pods * percent / 100)
+    }
+
+    pub fn counted(pods: usize, count: usize) -> Self {
         let first = fastrand::usize(..pods);
         Self {
             pods,
             prefix: format!("{:0DIGITS$x}", fastrand::u128(..)),
-            numbers: first..first + pods * percent / 100,
+            numbers: first..first + count,
         }
     }
 

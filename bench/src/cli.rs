@@ -34,6 +34,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Start a DaemonSet, let it run and roll it out, direct and through the proxy
+    Fleet(Fleet),
     /// Have real programs do a day's work, direct and through the proxy
     Everyday {
         /// How many pods to load; nodes and agents scale with it
@@ -68,6 +70,22 @@ pub enum Command {
     },
     #[command(hide = true)]
     Floor(floor::Options),
+}
+
+#[derive(Args)]
+pub struct Fleet {
+    /// How many pods to load, those of the agents included
+    #[arg(long, default_value_t = Scale::FULL, value_parser = at_least(2))]
+    pub pods: usize,
+    /// How many agents there are, each on a node of its own
+    #[arg(long, default_value_t = 2000, value_parser = at_least(1))]
+    pub agents: usize,
+    /// The time over which they start, and for which they then stand; the rollout takes twice that
+    #[arg(long, default_value = "30", value_name = "SECONDS", value_parser = |text: &str| duration(text, 1.0))]
+    pub phase: Duration,
+    /// How often each case is run
+    #[arg(long, default_value_t = 3, value_parser = at_least(1))]
+    pub runs: usize,
 }
 
 #[derive(Args)]

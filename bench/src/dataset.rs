@@ -236,15 +236,26 @@ impl Loader<'_> {
 
     /// Makes a ServiceAccount for each number, and returns their tokens.
     pub async fn tokens(&self, numbers: Range<usize>) -> Result<Vec<String>> {
+        self.issue(numbers, 1).await
+    }
+
+    /// So many tokens of one ServiceAccount, as the pods of a DaemonSet have.
+    pub async fn tokens_of(&self, number: usize, count: usize) -> Result<Vec<String>> {
+        self.issue(number..number + 1, count).await
+    }
+
+    async fn issue(&self, numbers: Range<usize>, each: usize) -> Result<Vec<String>> {
         let accounts = format!("/api/v1/namespaces/{HOME}/serviceaccounts");
         self.create("accounts", numbers.clone(), |n| {
             (accounts.clone(), json!({"metadata": {"name": account(n)}}))
         })
         .await?;
         let mut connection = self.admin.connect().await?;
-        let request = json!({"spec": {"expirationSeconds": 7 * 24 * 3600}});
         let mut tokens = Vec::new();
-        for number in numbers {
+        for number in numbers.flat_map(|it| std::iter::repeat_n(it, each)) {
+            // Before 1.30, nothing else tells two tokens of one second apart.
+            let seconds = 7 * 24 * 3600 + tokens.len();
+            let request = json!({"spec": {"expirationSeconds": seconds}});
             let path = format!("{accounts}/{}/token", account(number));
             let mut reply = connection.call(Method::POST, &path, Some(&request)).await?;
             tokens.push(serde_json::from_value(reply["status"]["token"].take())?);

@@ -87,6 +87,12 @@ async fn run(
     };
     match command {
         None => publish(&compare(options, &common).await?, "compare"),
+        Some(Command::Fleet(options)) => {
+            let (mut session, _plane) = own_cluster(&common).await?;
+            let outcome = scenarios::fleet::run(&mut session, &options).await;
+            session.survive("fleet", outcome);
+            publish(&session.report, "fleet")
+        }
         Some(Command::Everyday { pods, day, only }) => {
             let (mut session, plane) = loaded_cluster(Scale { pods }, &common).await?;
             let outcome = scenarios::everyday::run(&mut session, &plane, day, only).await;

@@ -48,13 +48,11 @@ impl Process {
         Ok(CpuClock { threads, ticks })
     }
 
-    /// The last of its arguments that starts with `prefix`.
-    pub fn argument(self, prefix: &str) -> Result<String> {
-        let line = self.read("cmdline")?;
-        let found = line.rsplit('\0').find(|word| word.starts_with(prefix));
-        Ok(found
-            .with_context(|| format!("process {} has no {prefix}", self.0))?
-            .to_owned())
+    /// To sockets and files alike.
+    pub fn written_bytes(self) -> Result<u64> {
+        let counters = self.read("io")?;
+        let written = counters.lines().find_map(|it| it.strip_prefix("wchar: "));
+        Ok(written.context("no wchar in /proc/PID/io")?.parse()?)
     }
 
     pub fn resident_bytes(self) -> Result<u64> {

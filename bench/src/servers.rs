@@ -95,10 +95,7 @@ impl Running {
                 command.arg("--kubeconfig").arg(&cluster.kubeconfig);
                 command
             }
-            Server::Kubeveil
-            | Server::KubeveilEtcd
-            | Server::KubeveilAuthorizers
-            | Server::KubeveilMaxStaleness => {
+            Server::Kubeveil | Server::KubeveilEtcd | Server::KubeveilMaxStaleness => {
                 let mut command = serve_tls(Command::new(&settings.kubeveil), "serve")?;
                 let admin_address = free_address()?;
                 admin = Some(Endpoint::plain(format!("http://{admin_address}").parse()?));
@@ -124,10 +121,6 @@ impl Running {
                 if server.uses_etcd() {
                     let local = cluster.local.as_ref().context("no access to etcd")?;
                     command.args(&local.etcd_flags);
-                    if server == Server::KubeveilAuthorizers {
-                        // The apiserver's own flag, so that the statement is true.
-                        command.arg(local.apiserver.argument("--authorization-mode=")?);
-                    }
                 }
                 command
             }

@@ -21,7 +21,6 @@ fn colour(server: Server) -> RGBColor {
         Server::Apiserver => RGBColor(213, 94, 0),
         Server::Kubeveil => RGBColor(86, 180, 233),
         Server::KubeveilEtcd => RGBColor(0, 114, 178),
-        Server::KubeveilAuthorizers => RGBColor(0, 158, 115),
         Server::KubeveilMaxStaleness => RGBColor(204, 121, 167),
         Server::Floor | Server::KubectlProxy => RGBColor(160, 160, 160),
     }

@@ -25,8 +25,6 @@ pub enum Server {
     Apiserver,
     Kubeveil,
     KubeveilEtcd,
-    /// With etcd, and told the apiserver's authorizer chain.
-    KubeveilAuthorizers,
     /// Without etcd, and with `cache.maxStaleness`.
     KubeveilMaxStaleness,
     Floor,
@@ -39,7 +37,7 @@ impl Server {
     }
 
     pub fn uses_etcd(self) -> bool {
-        matches!(self, Self::KubeveilEtcd | Self::KubeveilAuthorizers)
+        self == Self::KubeveilEtcd
     }
 }
 
@@ -49,7 +47,6 @@ impl std::fmt::Display for Server {
             Self::Apiserver => "kube-apiserver",
             Self::Kubeveil => "kubeveil",
             Self::KubeveilEtcd => "kubeveil + etcd",
-            Self::KubeveilAuthorizers => "kubeveil + etcd + authorizers",
             Self::KubeveilMaxStaleness => "kubeveil + maxStaleness",
             Self::Floor => "floor",
             Self::KubectlProxy => "kubectl proxy",
@@ -147,6 +144,14 @@ pub struct Count {
     count: u64,
 }
 
+/// One measure with one server, in each of several runs.
+#[derive(Debug, Serialize)]
+pub struct Repeated {
+    what: String,
+    server: Server,
+    runs: Vec<f64>,
+}
+
 #[derive(Default, Serialize)]
 pub struct Report {
     /// Hardware, versions and settings.
@@ -159,6 +164,8 @@ pub struct Report {
     pub rows: Vec<Row>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub requests: Vec<Count>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub repeated: Vec<Repeated>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub overload: Vec<Overload>,
     pub notes: Vec<String>,
@@ -183,6 +190,10 @@ impl Report {
             server,
             count,
         });
+    }
+
+    pub fn repeat(&mut self, what: String, server: Server, runs: Vec<f64>) {
+        self.repeated.push(Repeated { what, server, runs });
     }
 
     pub fn row(&self, scenario: &str, server: Server) -> Option<&Row> {

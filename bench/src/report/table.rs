@@ -3,6 +3,7 @@
 use itertools::Itertools;
 
 use super::{Goal, MIB, Outcome, Report, Row, Server, Verdict, overload, ratio};
+use crate::stats::quantile;
 
 /// Three significant digits, or all that stand before the point.
 pub fn figure(value: f64) -> String {
@@ -114,25 +115,38 @@ fn measurement(report: &Report, row: &Row) -> Vec<String> {
     ]
 }
 
-/// A line for each kind of request, and a column for each server.
-fn requests(report: &Report) -> String {
-    let counts = &report.requests;
-    let servers = counts.iter().map(|it| it.server).unique().collect_vec();
+/// A line for each measure, and a column for each server.
+fn by_server(title: &str, cells: Vec<(&str, Server, String)>) -> String {
+    let servers = cells.iter().map(|it| it.1).unique().collect_vec();
     let names = servers.iter().map(Server::to_string).collect_vec();
-    let head = ["Requests"]
-        .into_iter()
-        .chain(names.iter().map(String::as_str));
-    let kinds = counts.iter().map(|it| &it.what).sorted().dedup();
-    let lines = kinds.map(|what| {
-        let cells = servers.iter().map(|&server| {
-            let found = counts
-                .iter()
-                .find(|it| it.what == *what && it.server == server);
-            cell(found, |it| it.count.to_string())
+    let head = [title].into_iter().chain(names.iter().map(String::as_str));
+    let lines = cells.iter().map(|it| it.0).unique().map(|what| {
+        let line = servers.iter().map(|&server| {
+            let found = cells.iter().find(|it| (it.0, it.1) == (what, server));
+            cell(found, |it| it.2.clone())
         });
-        [what.clone()].into_iter().chain(cells).collect()
+        [what.to_owned()].into_iter().chain(line).collect()
     });
     table(&head.collect_vec(), lines)
+}
+
+fn requests(report: &Report) -> String {
+    let counts = report.requests.iter().sorted_by_key(|it| &it.what);
+    let cells = counts.map(|it| (&*it.what, it.server, it.count.to_string()));
+    by_server("Requests", cells.collect())
+}
+
+fn repeated(report: &Report) -> String {
+    let measured = report.repeated.iter().filter(|it| !it.runs.is_empty());
+    let cells = measured.map(|it| {
+        let [least, median, most] = [0.0, 0.5, 1.0].map(|at| figure(quantile(it.runs.clone(), at)));
+        (
+            &*it.what,
+            it.server,
+            format!("{median} ({least} to {most})"),
+        )
+    });
+    by_server("Median, and the range of the runs", cells.collect())
 }
 
 pub fn render(report: &Report) -> String {
@@ -160,6 +174,7 @@ pub fn render(report: &Report) -> String {
             ),
         ),
         ("Requests", requests(report)),
+        ("Runs", repeated(report)),
         (
             "Overload",
             table(&overload::HEAD, report.overload.iter().map(overload::cells)),

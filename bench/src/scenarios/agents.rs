@@ -47,7 +47,7 @@ impl Agents {
         target.fill_pods(Encoding::Protobuf).await?;
         let mut connections = Vec::new();
         // The apiserver remembers a token for 10 s, which would favour whoever comes second.
-        for token in session.loader().tokens(1..scale.agents() + 1).await? {
+        for token in session.loader().tokens_of(1, scale.agents()).await? {
             connections.push(target.endpoint.with_token(&token)?.connect().await?);
         }
         let agents = Self {
@@ -175,14 +175,18 @@ async fn writes(session: &Session, server: Server, scale: Scale) -> Result<(Row,
 
 pub async fn run(session: &mut Session, scale: Scale) -> Result<()> {
     let name = Scenario::Agents.name();
-    let text = "agents, each with its own ServiceAccount token and connection, protobuf, accepting gzip; CPU is for one agent";
+    let text = "agents, each with its own connection and token of one ServiceAccount, protobuf, accepting gzip; CPU is for one agent";
     session
         .report
         .note(&name, format_args!("{} {text}", scale.agents()));
     let text = "creates of a ConfigMap, through the same server, while the agents start again";
     session.report.note(WRITES, text);
 
-    for server in [Server::Apiserver, Server::Kubeveil, Server::KubeveilEtcd] {
+    for server in [
+        Server::Apiserver,
+        Server::KubeveilMaxStaleness,
+        Server::KubeveilEtcd,
+    ] {
         let mut refusals = Some(0);
         for part in [&name, WRITES] {
             session.progress.say(format_args!("{part}: {server}"));
@@ -197,14 +201,6 @@ pub async fn run(session: &mut Session, scale: Scale) -> Result<()> {
         }
         judge(&mut session.report, server, refusals);
     }
-    // Stating the authorizer chain changes what an agent costs, so only that is measured.
-    let server = Server::KubeveilAuthorizers;
-    session.progress.say(format_args!("{name}: {server}"));
-    let measured = cost(session, server, scale).await;
-    let measured = session.survive(format_args!("{name} on {server}"), measured);
-    let (row, refusals) = measured.unzip();
-    session.report.rows.extend(row);
-    judge(&mut session.report, server, refusals);
 
     // The agents' rows stand together in the table, and the writer's after them.
     session
@@ -225,7 +221,7 @@ fn judge(report: &mut Report, server: Server, refusals: Option<usize>) {
         }
         return;
     }
-    report.judge_saving(&name, server, 10.0);
+    report.judge_saving(&name, server, 25.0);
     let claim = format!("`{name}`: refusals by {server}");
     report.judge(
         claim,
@@ -233,9 +229,6 @@ fn judge(report: &mut Report, server: Server, refusals: Option<usize>) {
         "",
         Goal::AtMost(0.0),
     );
-    if server == Server::KubeveilAuthorizers {
-        return;
-    }
     let p99 = |server| Some(report.row(WRITES, server)?.latency?.p99_seconds);
     let lower = ratio(p99(Server::Apiserver), p99(server));
     let claim = format!("`{WRITES}`: lower p99 with {server}");

@@ -5,6 +5,7 @@ mod delay;
 pub mod everyday;
 mod fanout;
 pub mod feed;
+pub mod fleet;
 mod follow;
 pub mod growth;
 mod gzip_list;

@@ -88,9 +88,9 @@ impl<'a> Day<'a> {
         plan: Plan,
     ) -> Result<Self> {
         let programs = 1 + pollers::COUNT;
-        let accounts = 0..programs + agents::count(fixtures.scale);
-        let mut tokens = session.loader().tokens(accounts).await?;
-        let agent_tokens = tokens.split_off(programs);
+        let (loader, agents) = (session.loader(), agents::count(fixtures.scale));
+        let tokens = loader.tokens(0..programs).await?;
+        let agent_tokens = loader.tokens_of(programs, agents).await?;
         let mut kubeconfigs = tokens
             .into_iter()
             .map(|token| fixtures.kubeconfig(target, &Credential::Token(token)))

@@ -215,16 +215,20 @@ fn judge(report: &mut Report, days: &[Measured]) {
         report.judge_saving(READS, server, saving);
     }
 
-    // It forwards most lone fresh reads, so it is only asked to add little.
-    let plain = Server::Kubeveil;
     let reached = |server| {
         let day = days.iter().find(|day| day.server == server)?;
         Some(day.reached_apiserver() as f64)
     };
-    report.judge(
-        format!("`{NAME}`: requests that reached the apiserver with {plain}, over direct"),
-        ratio(reached(plain), reached(Server::Apiserver)),
-        "×",
-        Goal::AtMost(1.15),
-    );
+    // Without etcd or a bound it forwards most lone fresh reads, so it is only asked to add little.
+    for (server, most) in [
+        (Server::KubeveilMaxStaleness, 0.4),
+        (Server::Kubeveil, 1.15),
+    ] {
+        report.judge(
+            format!("`{NAME}`: requests that reached the apiserver with {server}, over direct"),
+            ratio(reached(server), reached(Server::Apiserver)),
+            "×",
+            Goal::AtMost(most),
+        );
+    }
 }

@@ -1,0 +1,176 @@
+//! A DaemonSet starts, runs and is rolled out, direct and through the proxy.
+
+mod agent;
+mod daemon_set;
+mod results;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use futures::future::try_join_all;
+use tokio::{
+    time::{Instant, sleep_until},
+    try_join,
+};
+
+use self::{daemon_set::DaemonSet, results::Measured};
+use crate::{
+    changes::Changes,
+    cli::Fleet,
+    client::Protocol,
+    counters::Counters,
+    report::Server,
+    session::{Session, Target},
+};
+
+const NAME: &str = "fleet";
+/// The size of the fleet whose standing requests are set beside those of the whole.
+const FEW: usize = 50;
+
+/// One run: which server how many agents use.
+#[derive(Clone, Copy, PartialEq)]
+struct Case {
+    server: Server,
+    agents: usize,
+}
+
+/// When each part of a run ends.
+struct Schedule {
+    begin: Instant,
+    started: Instant,
+    stood: Instant,
+    end: Instant,
+}
+
+impl Schedule {
+    /// A rollout is more work than a start, so it gets twice the time.
+    fn from_now(phase: Duration, has_rollout: bool) -> Self {
+        let begin = Instant::now();
+        Self {
+            begin,
+            started: begin + phase,
+            stood: begin + 2 * phase,
+            end: begin + if has_rollout { 4 * phase } else { 2 * phase },
+        }
+    }
+}
+
+/// What happens on one node. Without an agent, its pod is replaced all the same.
+async fn work(
+    (set, target): (&DaemonSet, &Target),
+    schedule: &Schedule,
+    (node, nodes): (usize, usize),
+    has_agent: bool,
+) -> Result<()> {
+    let between =
+        |from: Instant, to: Instant| from + (to - from).mul_f64(node as f64 / nodes as f64);
+    let start = between(schedule.begin, schedule.started);
+    let replaced = between(schedule.stood, schedule.end);
+    let live = async |from, to| {
+        sleep_until(from).await;
+        match has_agent {
+            true => agent::run(set, target, node, from..to).await?,
+            false => sleep_until(to).await,
+        }
+        anyhow::Ok(())
+    };
+    live(start, replaced).await?;
+    if schedule.end > schedule.stood {
+        set.replace_pod(node).await?;
+        live(replaced, schedule.end).await?;
+    }
+    Ok(())
+}
+
+async fn measure(
+    session: &Session,
+    set: &DaemonSet,
+    case: Case,
+    phase: Duration,
+) -> Result<Measured> {
+    let local = session.cluster.local.as_ref().context("no control plane")?;
+    let mut target = session.start_with_gzip(case.server).await?;
+    // A watch and gets share a connection.
+    target.endpoint = target.endpoint.with_protocol(Protocol::Http2);
+    let has_rollout = case.agents == 0 || case.agents == set.nodes();
+    let nodes = if has_rollout {
+        set.nodes()
+    } else {
+        case.agents
+    };
+    let requests = async || {
+        let counters = Counters::read(&session.admin).await?;
+        anyhow::Ok(counters.apiserver_requests(|_| true))
+    };
+
+    let (requests_before, bytes_before) = (requests().await?, local.apiserver.written_bytes()?);
+    let running = target.meter.start().await?;
+    let schedule = Schedule::from_now(phase, has_rollout);
+    let agents = (0..nodes).map(async |node| {
+        let outcome = work((set, &target), &schedule, (node, nodes), case.agents > 0).await;
+        outcome.with_context(|| format!("the agent of node {node}"))
+    });
+    let standing = async {
+        // A slow server may still be busy with the start, and the rollout must not be counted.
+        let margin = phase / 8;
+        sleep_until(schedule.started + margin).await;
+        let (before, since) = (requests().await?, Instant::now());
+        sleep_until(schedule.stood - margin).await;
+        Ok((requests().await? - before) as f64 / since.elapsed().as_secs_f64())
+    };
+    // At the same rate in every run, so that the revision moves as it does in a real cluster.
+    let length = schedule.end - schedule.begin;
+    let changes = Changes::counted(set.workload, length.as_secs() as usize);
+    let changing = changes.make(&session.admin, length);
+    let (_, standing_per_second, ()) = try_join!(try_join_all(agents), standing, changing)?;
+    let elapsed = schedule.begin.elapsed();
+    let cost = running.stop().await?.cost.unwrap_or_default();
+    // The apiserver counts a watch when it ends.
+    drop(target);
+    session.meter.settle().await?;
+    Ok(Measured {
+        case,
+        sent_bytes: (local.apiserver.written_bytes()? - bytes_before) as f64,
+        requests: (requests().await? - requests_before) as f64,
+        standing_per_second,
+        cost,
+        overrun: elapsed.div_duration_f64(length),
+    })
+}
+
+pub async fn run(session: &mut Session, options: &Fleet) -> Result<()> {
+    let &Fleet {
+        pods,
+        agents,
+        phase,
+        runs,
+    } = options;
+    ensure!(
+        agents < pods,
+        "--agents must be fewer than --pods, of which they are a part"
+    );
+    let set = DaemonSet::create(session, pods, agents).await?;
+    session.calibrate().await?;
+    let mut cases = vec![
+        (Server::Apiserver, agents),
+        (Server::Apiserver, 0),
+        (Server::KubeveilMaxStaleness, agents),
+        (Server::KubeveilEtcd, agents),
+    ];
+    cases.extend((agents > FEW).then_some((Server::KubeveilMaxStaleness, FEW)));
+    let mut rounds = Vec::new();
+    for round in 1..=runs {
+        let mut measured = Vec::new();
+        for &(server, agents) in &cases {
+            let what = format!("{NAME}, run {round} of {runs}: {agents} agents on {server}");
+            session.progress.say(&what);
+            let outcome = measure(session, &set, Case { server, agents }, phase).await;
+            // It may have left a pod half replaced, which would fail every later run.
+            measured.push(outcome.context(what)?);
+        }
+        rounds.push(measured);
+        cases.reverse();
+    }
+    results::record(&mut session.report, &rounds, options);
+    Ok(())
+}
