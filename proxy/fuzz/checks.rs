@@ -1,5 +1,5 @@
-//! The checks of the seeded property tests, for the fuzzer. The request parsers are private to the
-//! proxy, so their source is compiled in here.
+//! The checks of the seeded property tests, for the fuzzer. The parsers of requests and tokens are
+//! private to the proxy, so their source is compiled in here.
 
 #[path = "../../filters/tests/properties/checks.rs"]
 mod checks;
@@ -7,7 +7,12 @@ mod checks;
 pub mod request;
 #[path = "../src/request/checks.rs"]
 mod request_checks;
+#[path = "../src/auth/token.rs"]
+pub mod token;
+#[path = "../src/auth/token_checks.rs"]
+mod token_checks;
 
 pub use checks::{configuration, object, reply, text, write};
 use request::{Accept, Query, RequestInfo, ShardSelector, name_selector};
 pub use request_checks::request;
+pub use token_checks::token;

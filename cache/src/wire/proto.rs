@@ -31,7 +31,7 @@ pub struct Field<'a> {
     /// The field's number.
     pub number: u32,
     /// Its value if it is a varint, else 0.
-    pub(crate) varint: u64,
+    pub varint: u64,
     /// Its value if it is length-delimited, else empty.
     pub bytes: &'a [u8],
     /// The whole field, tag included.

@@ -18,6 +18,7 @@ tests:
       - {series: 'kubeveil_store_losses_total{instance="a", reason="evicted"}', values: 0+1x40}
       - {series: 'kubeveil_store_bytes{instance="a", resource="pods"}', values: 85x40}
       - {series: 'kubeveil_cache_limit_bytes{instance="a"}', values: 100x40}
+      - {series: 'kubeveil_sharing_disagreements_total{instance="a"}', values: 0x40}
       - {series: 'kubeveil_etcd_connected{instance="a"}', values: 0x2 1x38}
       - {series: 'kubeveil_config_rejected{instance="a"}', values: 0x9 1 0x30}
       - {series: 'kubeveil_slow_watchers_total{instance="a"}', values: 0x9 3x31}
@@ -51,6 +52,7 @@ tests:
       - {series: 'kubeveil_store_bytes{instance="full", resource="pods"}', values: 50x30}
       - {series: 'kubeveil_store_bytes{instance="full", resource="nodes"}', values: 45x30}
       - {series: 'kubeveil_cache_limit_bytes{instance="full"}', values: 100x30}
+      - {series: 'kubeveil_sharing_disagreements_total{instance="wrong"}', values: 0x9 1x21}
       - {series: 'kubeveil_etcd_connected{instance="no-etcd"}', values: 0x30}
       - {series: 'kubeveil_config_rejected{instance="bad-file"}', values: 1x30}
       - {series: 'kubeveil_slow_watchers_total{instance="slow"}', values: 0+2x30}
@@ -67,6 +69,7 @@ tests:
           - {labels: '{alertname="KubeveilStoreUnavailable", instance="cut-off"}', value: 1}
           - {labels: '{alertname="KubeveilStoreUnavailable", instance="too-small"}', value: 1}
           - {labels: '{alertname="KubeveilStoreDiverged", instance="diverged"}', value: 1}
+          - {labels: '{alertname="KubeveilSharingDisagreed", instance="wrong"}', value: 1}
           - {labels: '{alertname="KubeveilCacheNearlyFull", instance="full"}', value: 1}
           - {labels: '{alertname="KubeveilEtcdDisconnected", instance="no-etcd"}', value: 1}
           - {labels: '{alertname="KubeveilConfigRejected", instance="bad-file"}', value: 1}

@@ -45,6 +45,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A store in {{ $labels.instance }} differed from the apiserver and was rebuilt. The log names it."
+      - alert: KubeveilSharingDisagreed
+        expr: kubeveil_sharing_disagreements_total > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} allowed a read that the apiserver refuses, and has stopped sharing decisions. Its status names the read."
       - alert: KubeveilCacheNearlyFull
         expr: >-
           sum by (job, instance) (kubeveil_store_bytes)

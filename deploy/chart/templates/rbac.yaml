@@ -24,6 +24,8 @@ rules:
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [clusterrolebindings, clusterroles, rolebindings, roles]
     verbs: [list, watch]
+  # To check that the account of a token exists, and the pod or the node that it is bound to.
+  {{- include "kubeveil.rules" (list $ "list watch" (list "serviceaccounts" "pods" "nodes")) | indent 2 }}
   # What it caches.
   {{- include "kubeveil.rules" (list $ "list watch" (concat .Values.rbac.cache (($config.cache).preload | default list))) | indent 2 }}
   {{- if $derived }}

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use aws_lc_rs::hmac;
 use aws_lc_rs::rand::SystemRandom;
-use rcgen::KeyPair;
+use rcgen::{KeyPair, PKCS_RSA_SHA256};
 
 use crate::process::path_flag;
 use crate::{
@@ -260,7 +260,8 @@ impl Launch {
         let scratch = Arc::new(Scratch::new()?);
         let authority = Authority::new("kubeveil-local", &scratch)?;
         let front_proxy_authority = Authority::new("kubeveil-local-front-proxy", &scratch)?;
-        let service_accounts = KeyPair::generate()?;
+        // As kubeadm and the managed clusters have. A token of another kind costs more to verify.
+        let service_accounts = KeyPair::generate_for(&PKCS_RSA_SHA256)?;
         let token_secret = hmac::Key::generate(hmac::HMAC_SHA256, &SystemRandom::new())
             .map_err(|_| anyhow!("the system gave no random bytes"))?;
         let admin = User::new(ADMIN, &["system:masters"]);
@@ -317,7 +318,6 @@ impl Launch {
             // A webhook's Service is called at its cluster IP, which must not lead off this machine.
             "--service-cluster-ip-range=127.96.0.0/16",
             "--service-account-issuer=https://kubernetes.default.svc",
-            "--authorization-mode=Node,RBAC",
             "--disable-admission-plugins=ServiceAccount",
             "--allow-privileged=true",
             "--requestheader-allowed-names=front-proxy-client",
@@ -325,7 +325,11 @@ impl Launch {
             "--requestheader-group-headers=X-Remote-Group",
             "--requestheader-extra-headers-prefix=X-Remote-Extra-",
         ];
-        fixed.map(String::from).into_iter().chain([
+        // The apiserver refuses to be told its authorizers in both ways.
+        let mut flags = self.options.apiserver_flags.iter();
+        let has_file = flags.any(|it| it.starts_with("--authorization-config="));
+        let mode = (!has_file).then_some("--authorization-mode=Node,RBAC");
+        fixed.into_iter().chain(mode).map(String::from).chain([
             path_flag("cert-dir", self.scratch.path()),
             path_flag("tls-cert-file", &self.serving.cert_file),
             path_flag("tls-private-key-file", &self.serving.key_file),

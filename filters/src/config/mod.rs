@@ -184,8 +184,8 @@ impl Default for Limits {
         Self {
             connections: count(20_000),
             connections_per_address: count(15_000),
-            watches_per_user: count(10_000),
-            requests_per_user: count(2_000),
+            watches_per_user: count(50_000),
+            requests_per_user: count(10_000),
             request_bytes_per_user: Quantity(256 << 20),
             client_timeout: Period(Duration::from_secs(30)),
         }

@@ -56,6 +56,12 @@ pub(super) fn scrape(admin: &Admin) -> String {
     gauge("ready", "Whether /readyz succeeds", usize::from(is_ready));
     let help = "Watches and other long-running requests, cached or not";
     gauge("open_watches", help, watches as usize);
+    let help = "Whether a user's tokens share access decisions";
+    gauge(
+        "sharing_active",
+        help,
+        admin.authorizer.why_unshared().is_none().into(),
+    );
     let help = "The value of cache.maxMemory";
     gauge("cache_limit_bytes", help, max_memory);
     let help = "Objects and buffers, whoever holds them";

@@ -10,17 +10,20 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use http::{Request, Response, StatusCode};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
+use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use freshness::Freshness;
 pub use report::{Report, Top};
 
+use crate::auth::Authorizer;
 use crate::body::{self, Body};
 use crate::resource::Registry;
 use crate::server::{self, Callers};
@@ -31,6 +34,8 @@ use crate::upstream::JSON;
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:8444";
 const MAX_CONNECTIONS: usize = 64;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A report waits this long for what it asks the apiserver.
+const MAX_ASKING: Duration = Duration::from_secs(3);
 const TEXT: &str = "text/plain; charset=utf-8";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -39,6 +44,7 @@ pub struct Admin {
     pub services: Arc<Services>,
     pub registry: Arc<Registry>,
     pub callers: Arc<Callers>,
+    pub authorizer: Arc<Authorizer>,
     /// That which serves requests.
     pub runtime: tokio::runtime::Handle,
 }
@@ -108,7 +114,9 @@ async fn answer(admin: &Admin, path: &str, ends: [IpAddr; 2]) -> Response<Body> 
         "/status" | "/top" => {
             on_loopback(ends, async {
                 let naming = admin.callers.clone().name_costliest(path == "/status");
-                drop(admin.runtime.spawn(naming).await);
+                let chain = (path == "/status").then(|| admin.authorizer.clone().check_chain());
+                let asking = futures::future::join(naming, OptionFuture::from(chain));
+                drop(timeout(MAX_ASKING, admin.runtime.spawn(asking)).await);
                 match path {
                     "/top" => json!(Top::of(admin)),
                     _ => json!(Report::of(admin)),

@@ -57,6 +57,10 @@ pub struct Report {
     pub unmatched_rules: Vec<String>,
     #[serde(flatten)]
     pub freshness: Freshness,
+    /// Whether a user's tokens share access decisions, and why not.
+    #[serde(default)]
+    pub decisions_shared: bool,
+    pub unshared_cause: Option<String>,
     pub max_memory_bytes: usize,
     pub reads: Totals,
     pub stores: Vec<StoreReport>,
@@ -94,6 +98,7 @@ impl Report {
         reasons.truncate(TOP);
         callers.sort_by_key(|row| Reverse(row.reads));
         callers.truncate(TOP);
+        let unshared = admin.authorizer.why_unshared();
         let (entries, unready_cause) = (admin.registry.entries(), super::unready(admin));
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -103,6 +108,8 @@ impl Report {
             config_error: admin.services.rules.rejection.lock().clone(),
             unmatched_rules: admin.services.rules.unmatched.lock().clone(),
             freshness: freshness(admin),
+            decisions_shared: unshared.is_none(),
+            unshared_cause: unshared.map(|it| it.to_string()),
             max_memory_bytes: *admin.services.rules.get().config().cache.max_memory,
             reads,
             stores: entries.iter().map(|entry| StoreReport::of(entry)).collect(),

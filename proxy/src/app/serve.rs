@@ -16,7 +16,7 @@ use super::logging::LogArgs;
 use super::reload::{self, read_config};
 use super::{cgroup, kubeconfig, names, welcome};
 use crate::admin::{self, Admin, Freshness};
-use crate::auth::{Authenticator, AuthorizationArgs, Authorizer, Rbac};
+use crate::auth::{Authenticator, AuthorizationArgs, Authorizer};
 use crate::config::files::FileWatch;
 use crate::config::rules::CurrentRules;
 use crate::controllers::initializers::InitializerController;
@@ -158,9 +158,9 @@ impl Running {
             },
         });
         let registry = Registry::new(services.clone(), etcd);
-        let rbac = Rbac::new(registry.clone());
-        let authorizer = Authorizer::new(&args.authorization, rbac.clone(), services.clone());
-        let authorizer = Arc::new(authorizer);
+        let authenticator = Authenticator::new(services.clone(), own_token);
+        let authorizer =
+            Authorizer::new(&args.authorization, authenticator.clone(), registry.clone());
         let initializers = Arc::new(InitializerController {
             services: services.clone(),
             watched: Default::default(),
@@ -170,7 +170,7 @@ impl Running {
         let bundles = Arc::new(Bundles::new(services.clone()));
         let router = Router {
             services: services.clone(),
-            authenticator: Authenticator::new(upstream.clone(), own_token),
+            authenticator: authenticator.clone(),
             limiter: Limiter::new(services.clone()),
             reads: Arc::new(ReadHandler {
                 services: services.clone(),
@@ -198,13 +198,14 @@ impl Running {
                 serves_webhooks: webhooks.is_some(),
             },
             authorizer: authorizer.clone(),
-            callers: Arc::new(Callers::new(authorizer.clone())),
+            callers: Arc::new(Callers::new(authenticator)),
         };
         let admin = Arc::new(Admin {
             services: services.clone(),
             runtime: tokio::runtime::Handle::current(),
             registry: registry.clone(),
             callers: router.callers.clone(),
+            authorizer: authorizer.clone(),
         });
         let label_rules = Arc::new(LabelRules::new(services.clone(), args.listen.port()));
 
@@ -219,7 +220,7 @@ impl Running {
         tasks.keep_running("version", services.clone(), reload::follow_version);
         tasks.keep_running("label-rules", label_rules.clone(), LabelRules::run);
         tasks.keep_running("names", services.clone(), names::report_unmatched);
-        tasks.keep_running("rbac", rbac, Rbac::watch);
+        tasks.keep_running("rbac", authorizer.clone(), Authorizer::run);
         tasks.keep_running("stores", registry, Registry::maintain);
         tasks.keep_running("initializers", initializers, InitializerController::run);
         tasks.keep_running("bundles", bundles, Bundles::run);

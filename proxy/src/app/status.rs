@@ -41,11 +41,16 @@ fn summary(report: &Report) -> Vec<String> {
     let ready = (report.unready_cause.as_ref()).map(|why| format!("no, {}", printable(why)));
     let used = mebibytes(report.stores.iter().map(|it| it.bytes).sum());
     let rate = (reads.hit_rate).map_or("-".to_owned(), |it| format!("{:.1}%", it * 100.0));
+    let decisions = match &report.unshared_cause {
+        _ if report.decisions_shared => "shared among each user's tokens".to_owned(),
+        cause => format!("not shared: {}", printable(cause.as_deref().unwrap_or("-"))),
+    };
     let (hits, forwarded) = (reads.hits, reads.forwarded);
     let mut lines = vec![
         format!("Proxy:\tkubeveil {version} in front of {upstream}"),
         format!("Ready:\t{}", ready.as_deref().unwrap_or("yes")),
         format!("Freshness:\t{}", freshness.describe()),
+        format!("Decisions:\t{decisions}"),
         format!("Memory:\t{used} of {}", mebibytes(report.max_memory_bytes)),
         format!("Hit rate:\t{rate} ({hits} hits, {forwarded} forwarded)"),
     ];

@@ -1,11 +1,19 @@
 //! What an access review asks about.
 
+use std::sync::LazyLock;
+
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::authorizer::Breadth;
-use super::{AuthError, Caller, Fingerprint, fingerprint};
+use super::{AuthError, Fingerprint, fingerprint};
 use crate::request::RequestInfo;
+
+/// Stands for any name. It never leaves the process: each review gets a new random one.
+static ANY_NAME: LazyLock<String> = LazyLock::new(random_name);
+
+fn random_name() -> String {
+    uuid::Uuid::new_v4().to_string()
+}
 
 /// What a caller wants to do. Empty means any.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -59,8 +67,7 @@ impl<'a> Attributes<'a> {
         }
     }
 
-    /// What a decision about it is kept by.
-    pub(super) fn key(&self, caller: &Caller, breadth: Breadth) -> Fingerprint {
+    pub(super) fn parts(&self) -> [&'a str; 10] {
         let Self {
             verb,
             group,
@@ -73,13 +80,70 @@ impl<'a> Attributes<'a> {
             label_selector,
             path,
         } = *self;
-        let what = [verb, group, version, resource, subresource, namespace, name];
-        let rest = [field_selector, label_selector, path];
-        let who = [&caller.identity[..], &[breadth as u8]];
-        fingerprint(
-            who.into_iter()
-                .chain(what.into_iter().chain(rest).map(str::as_bytes)),
-        )
+        [
+            verb,
+            group,
+            version,
+            resource,
+            subresource,
+            namespace,
+            name,
+            field_selector,
+            label_selector,
+            path,
+        ]
+    }
+
+    pub(super) fn from_parts(parts: [&'a str; 10]) -> Self {
+        let [
+            verb,
+            group,
+            version,
+            resource,
+            subresource,
+            namespace,
+            name,
+            field_selector,
+            label_selector,
+            path,
+        ] = parts;
+        Self {
+            verb,
+            group,
+            version,
+            resource,
+            subresource,
+            namespace,
+            name,
+            field_selector,
+            label_selector,
+            path,
+        }
+    }
+
+    pub(super) fn fingerprint(&self) -> Fingerprint {
+        fingerprint(self.parts().map(str::as_bytes))
+    }
+
+    /// The reads that RBAC allows only if it allows this one, that of the cluster first. It ignores
+    /// selectors and compares names literally. A rule can list the empty name, so the scope of a
+    /// read by name is that of a name which nobody knows.
+    pub(super) fn scopes(&self) -> impl Iterator<Item = Self> {
+        let in_namespace = Self {
+            name: if self.name.is_empty() { "" } else { &ANY_NAME },
+            field_selector: "",
+            label_selector: "",
+            ..*self
+        };
+        let in_cluster = Self {
+            namespace: "",
+            ..in_namespace
+        };
+        // A Namespace is alone in itself.
+        let has_namespace = !self.namespace.is_empty() && self.resource != "namespaces";
+        let is_read = matches!(self.verb, "get" | "list" | "watch") && self.path.is_empty();
+        let scopes = [Some(in_cluster), has_namespace.then_some(in_namespace)];
+        (scopes.into_iter().flatten()).filter(move |it| is_read && it != self)
     }
 
     pub(super) fn review(&self) -> Value {
@@ -87,6 +151,9 @@ impl<'a> Attributes<'a> {
             return json!({"spec": {"nonResourceAttributes": {"verb": self.verb, "path": self.path}}});
         }
         let mut attributes = json!(self);
+        if self.name == *ANY_NAME {
+            attributes["name"] = random_name().into();
+        }
         let (field, label) = (self.field_selector, self.label_selector);
         for (key, selector) in [("fieldSelector", field), ("labelSelector", label)] {
             if !selector.is_empty() {

@@ -6,9 +6,11 @@ use aws_lc_rs::digest::{SHA256, digest};
 use http::{HeaderName, HeaderValue};
 use x509_parser::prelude::{AttributeTypeAndValue, FromDer, X509Certificate};
 
+use super::identity::{AUTHENTICATED, CREDENTIAL_ID, UserInfo};
+
 /// The attribute of a subject that holds a user's uid.
 const UID_OID: &str = "1.3.6.1.4.1.57683.2";
-const CREDENTIAL_ID: &str = "impersonate-extra-authentication.kubernetes.io%2fcredential-id";
+const ID_HEADER: &str = "impersonate-extra-authentication.kubernetes.io%2fcredential-id";
 
 #[derive(Clone)]
 pub enum ClientCertificate {
@@ -62,33 +64,37 @@ impl CertificateUser {
         })
     }
 
-    /// The headers that make an apiserver of version 1.`minor` see whom it would see in the
-    /// certificate. `None` if it would refuse it, or a header cannot hold one of the names exactly.
+    /// Whom an apiserver of version 1.`minor` would see in the certificate.
+    pub(super) fn info(&self, minor: u32) -> UserInfo {
+        let mut groups = self.groups.clone();
+        let is_classed = |it: &String| it == AUTHENTICATED || it == "system:unauthenticated";
+        if self.name != "system:anonymous" && !groups.iter().any(is_classed) {
+            groups.push(AUTHENTICATED.to_owned());
+        }
+        let uid = self.uids.first().filter(|_| minor >= 33);
+        let id =
+            (minor >= 32).then(|| (CREDENTIAL_ID.to_owned(), vec![self.credential_id.clone()]));
+        UserInfo {
+            username: self.name.clone(),
+            uid: uid.cloned().unwrap_or_default(),
+            groups,
+            extra: id.into_iter().collect(),
+        }
+    }
+
+    /// The headers that make it see that user. `None` if it would refuse the certificate, or a
+    /// header cannot hold one of the names exactly.
     pub(super) fn impersonation(&self, minor: u32) -> Option<Vec<(HeaderName, HeaderValue)>> {
+        if minor >= 33 && (self.uids.len() > 1 || self.uids.iter().any(String::is_empty)) {
+            return None;
+        }
+        let user = self.info(minor);
+        let uid = Some(&user.uid).filter(|it| !it.is_empty());
         // Naming a group also stops the apiserver from adding those of a ServiceAccount.
-        let groups = self.groups.iter().map(String::as_str);
-        let added = match self.name.as_str() {
-            "system:anonymous" => None,
-            _ if groups
-                .clone()
-                .any(|it| matches!(it, "system:authenticated" | "system:unauthenticated")) =>
-            {
-                None
-            }
-            _ => Some("system:authenticated"),
-        };
-        let groups = groups.chain(added);
-        let uid = match &self.uids[..] {
-            _ if minor < 33 => None,
-            [] => None,
-            [uid] if !uid.is_empty() => Some(uid.as_str()),
-            _ => return None,
-        };
-        let credential_id = (minor >= 32).then_some(self.credential_id.as_str());
-        std::iter::once(("impersonate-user", self.name.as_str()))
-            .chain(groups.map(|group| ("impersonate-group", group)))
-            .chain(uid.map(|uid| ("impersonate-uid", uid)))
-            .chain(credential_id.map(|id| (CREDENTIAL_ID, id)))
+        std::iter::once(("impersonate-user", &user.username))
+            .chain(user.groups.iter().map(|it| ("impersonate-group", it)))
+            .chain(uid.map(|it| ("impersonate-uid", it)))
+            .chain(user.extra.values().flatten().map(|it| (ID_HEADER, it)))
             .map(|(name, value)| {
                 let header = HeaderValue::from_bytes(value.as_bytes()).ok();
                 let exact = header.filter(|_| value.trim() == value)?;

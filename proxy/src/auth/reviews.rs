@@ -9,19 +9,23 @@ use std::time::{Duration, Instant};
 
 use http::Method;
 use moka::future::Cache;
+use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Semaphore, SemaphorePermit, watch};
 use tokio::time::{sleep, timeout};
 
+use super::grant::Grant;
+use super::identity::{Identity, UserInfo, Verification};
 use super::{Attributes, Caller, Fingerprint};
 use crate::memory::expiring;
 use crate::services::Services;
 use crate::upstream::{
-    ACCESS_REVIEWS, JSON, Reply, Result, USER_REVIEWS, UpstreamError, UpstreamRequest,
+    ACCESS_REVIEWS, JSON, RULES_REVIEWS, Reply, Result, USER_REVIEWS, UpstreamError,
+    UpstreamRequest,
 };
 
-/// A burst of new callers reaches the apiserver this many at a time, which leaves it room to write.
-const AT_ONCE: usize = 8;
+/// A burst of callers reaches the apiserver this many at a time, which leaves it room to write.
+pub(super) const AT_ONCE: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(20);
 /// A review that takes longer than this makes the proxy look for the cause.
 const SLOW: Duration = Duration::from_millis(250);
@@ -38,15 +42,36 @@ pub enum OnFailure {
     GoOn,
 }
 
+/// New callers have a queue of their own, so that a crowd of them holds up nobody else.
+pub(super) struct Queues([Semaphore; 2]);
+
+impl Default for Queues {
+    fn default() -> Self {
+        Self([AT_ONCE; 2].map(Semaphore::new))
+    }
+}
+
+impl Queues {
+    async fn enter(&self, caller: &Caller) -> Option<SemaphorePermit<'_>> {
+        self.0[usize::from(caller.is_new)].acquire().await.ok()
+    }
+}
+
+pub(super) struct Answer {
+    pub sent: Instant,
+    pub is_allowed: bool,
+    pub grant: Option<Grant>,
+}
+
 #[derive(Clone)]
 pub(super) struct Reviews {
     services: Arc<Services>,
-    permits: Arc<Semaphore>,
+    queues: Arc<Queues>,
     /// Whether the proxy's own reviews fail although its reads work.
     are_failing: watch::Sender<bool>,
     probing: Arc<Semaphore>,
-    /// The callers whose last review failed.
-    paused: Cache<Fingerprint, ()>,
+    /// The callers whose last review of a kind failed.
+    paused: Cache<(Fingerprint, &'static str), ()>,
 }
 
 fn unavailable() -> UpstreamError {
@@ -57,83 +82,125 @@ impl Reviews {
     pub fn new(services: Arc<Services>) -> Self {
         Self {
             services,
-            permits: Arc::new(Semaphore::new(AT_ONCE)),
+            queues: Arc::default(),
             are_failing: watch::Sender::new(false),
             probing: Arc::new(Semaphore::new(1)),
             paused: expiring(10_000, PAUSE),
         }
     }
 
-    /// When the review was sent, and whether it was allowed.
+    /// Waits until the caller's account has room for another review. So few of one account's are
+    /// in the queue for all that another's is soon at its head.
+    pub async fn turn_of<'a>(
+        &self,
+        caller: &'a Caller,
+        on_failure: OnFailure,
+    ) -> Result<Option<SemaphorePermit<'a>>> {
+        match &caller.permits {
+            Some(permits) => {
+                self.in_time(permits.reviews.enter(caller), on_failure)
+                    .await
+            }
+            None => Ok(None),
+        }
+    }
+
+    async fn in_time<T>(&self, work: impl Future<Output = T>, on_failure: OnFailure) -> Result<T> {
+        let (mut are_failing, goes_on) =
+            (self.are_failing.subscribe(), on_failure == OnFailure::GoOn);
+        let outcome = tokio::select! {
+            biased;
+            _ = are_failing.wait_for(|it| *it), if goes_on => None,
+            outcome = timeout(TIMEOUT, work) => outcome.ok(),
+        };
+        outcome.ok_or_else(|| {
+            if goes_on {
+                unavailable()
+            } else {
+                UpstreamError::TIMEOUT
+            }
+        })
+    }
+
     pub async fn access(
         &self,
         caller: &Caller,
-        attributes: &Attributes<'_>,
+        asked: &Attributes<'_>,
         on_failure: OnFailure,
-    ) -> Result<(Instant, bool)> {
-        let (sent, review) = self
-            .send(caller, (ACCESS_REVIEWS, attributes.review()), on_failure)
-            .await?;
-        Ok((sent, review["status"]["allowed"] == true))
+    ) -> Result<Answer> {
+        let review = (ACCESS_REVIEWS, asked.review());
+        let (sent, status) = self.send(caller, review, on_failure).await?;
+        Ok(Answer {
+            sent,
+            is_allowed: status["allowed"] == true,
+            grant: status["reason"].as_str().and_then(Grant::parse),
+        })
     }
 
-    /// The caller's `UserInfo`.
-    pub async fn user(&self, caller: &Caller, on_failure: OnFailure) -> Result<Value> {
-        let (_, review) = (self.send(caller, (USER_REVIEWS, json!({})), on_failure)).await?;
-        Ok(review["status"]["userInfo"].clone())
+    pub async fn user(&self, caller: &Caller) -> Result<Identity> {
+        let review = (USER_REVIEWS, json!({}));
+        let (_, status) = self.send(caller, review, OnFailure::GoOn).await?;
+        let user = UserInfo::deserialize(&status["userInfo"]).map_err(|_| unavailable())?;
+        Ok(Identity::new(user, Verification::Review))
     }
 
-    /// Lets the caller's reads do without reviews for a moment.
+    /// The status of a review of the proxy's own rules in `namespace`.
+    pub async fn rules(&self, namespace: &str) -> Result<Value> {
+        let review = (RULES_REVIEWS, json!({"spec": {"namespace": namespace}}));
+        Ok(self.send(&Caller::own(), review, OnFailure::GoOn).await?.1)
+    }
+
+    /// Lets the caller's reads do without access reviews for a moment.
     pub async fn pause(&self, caller: &Caller) {
-        self.paused.insert(caller.identity, ()).await;
+        (self.paused.insert((caller.fingerprint, ACCESS_REVIEWS), ())).await;
     }
 
     pub fn is_paused(&self, caller: &Caller) -> bool {
-        self.paused.contains_key(&caller.identity)
+        (self.paused).contains_key(&(caller.fingerprint, ACCESS_REVIEWS))
     }
 
+    /// When the review was sent, and its status.
     async fn send(
         &self,
         caller: &Caller,
-        (path, review): (&str, Value),
+        (path, review): (&'static str, Value),
         on_failure: OnFailure,
     ) -> Result<(Instant, Value)> {
-        let goes_on = on_failure == OnFailure::GoOn;
-        if goes_on && self.is_paused(caller) {
+        let kind = (caller.fingerprint, path);
+        if on_failure == OnFailure::GoOn && self.paused.contains_key(&kind) {
             return Err(unavailable());
         }
         let exchange = async {
-            let _own_permit = match &caller.permits {
-                Some(permits) => permits.reviews.acquire().await.ok(),
-                None => None,
-            };
-            let _permit = self.permits.acquire().await;
+            let mut permit = self.queues.enter(caller).await;
             let (sent, mut reply) = (Instant::now(), pin!(self.post(caller, path, &review)));
             // One slow moment makes a probe find nothing, so it is repeated while the review hangs.
             loop {
-                match timeout(SLOW, &mut reply).await {
-                    Ok(reply) => return Ok::<_, UpstreamError>((sent, reply?)),
-                    Err(_) => self.probe(),
+                if let Ok(reply) = timeout(SLOW, &mut reply).await {
+                    return Ok::<_, UpstreamError>((sent, reply?));
                 }
+                // A caller can make its own reviews hang, and must not keep the others' waiting.
+                drop(permit.take());
+                self.probe();
             }
         };
-        let mut are_failing = self.are_failing.subscribe();
-        let answer = tokio::select! {
-            biased;
-            _ = are_failing.wait_for(|it| *it), if goes_on => None,
-            answer = timeout(TIMEOUT, exchange) => answer.ok(),
-        };
-        let (sent, reply) = match answer {
-            None if goes_on => Err(unavailable()),
-            answer => answer.unwrap_or(Err(UpstreamError::TIMEOUT)),
-        }?;
+        let (sent, reply) = self.in_time(exchange, on_failure).await??;
         if reply.status.is_server_error() {
             self.probe();
         }
         if !reply.status.is_success() {
+            self.paused.insert(kind, ()).await;
+        }
+        if reply.status == 401 {
             self.pause(caller).await;
         }
-        Ok((sent, reply.success()?.json()?))
+        let mut review: Value = reply.success()?.json()?;
+        Ok((
+            sent,
+            review
+                .get_mut("status")
+                .map(Value::take)
+                .unwrap_or_default(),
+        ))
     }
 
     async fn post(&self, caller: &Caller, path: &str, review: &Value) -> Result<Reply> {

@@ -129,7 +129,9 @@ impl<'a> Lookup<'a> {
         let in_flight = demand.in_flight() + usize::from(self.in_flight.is_none());
         let load = (demand.reads.lock()).load(&self.visit(), in_flight, to_open);
         // What is shown to others while it waits does not concern it.
-        if let Some(entry) = entry.filter(|_| self.read.shown.is_none()) {
+        if let Some(entry) = entry.filter(|_| self.read.shown.is_none())
+            && matches!(self.read.need, Need::Fresh { .. })
+        {
             let mark = registry.mark(entry, self.read.need.max_staleness());
             self.read.shown = mark.map(|it| it.level.lock().clone());
         }

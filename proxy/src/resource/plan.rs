@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use kubeveil_cache::Snapshot;
 
-use super::machine::{QUIET, Want};
+use super::machine::{QUIET, SHORT_WATCH, Want};
 use super::view::{Health, Method, Serving, View};
 use crate::freshness::COMPARISON_PAGE;
 use crate::telemetry::cache_status::Bypass;
@@ -41,6 +41,8 @@ pub enum Need<'a> {
         /// The namespace and the name of a get.
         object: Option<(&'a str, &'a str)>,
     },
+    /// The same for a state that no client sees, which may be older than one that a client has.
+    Recent(Duration),
 }
 
 /// What the apiserver would have to send if the read were forwarded.
@@ -130,7 +132,7 @@ pub fn plan(read: &Read<'_>, view: &View, now: Instant) -> Plan {
     let (state, history) = (&serving.state, &serving.history);
     let is_unwell = (serving.health.unwell_since()).is_some_and(|it| now - it > MAX_TIME_UNWELL);
     match read.need {
-        Need::Fresh { .. } => fresh(read, serving, now),
+        Need::Fresh { .. } | Need::Recent(_) => fresh(read, serving, now),
         _ if is_unwell => Plan::Forward(Bypass::FeedDown),
         Need::Exactly(version) | Need::ChangesAfter(version)
             if version < history.complete_since[read.form as usize] =>
@@ -219,15 +221,17 @@ fn fresh(read: &Read<'_>, serving: &Serving, now: Instant) -> Plan {
     };
 
     let mut since = before(bound);
-    if let (Some(proven), Some(shown)) = (proven.filter(|it| *it >= since), &read.shown) {
-        match shown.admit(state, proven) {
+    if let Some(proven) = proven.filter(|it| *it >= since) {
+        match (read.shown.as_ref()).map_or_else(|| Ok(state.clone()), |it| it.admit(state, proven))
+        {
             Ok(state) => {
-                let half = before(bound / 2);
-                let is_due = proven < half && read.load.since_proof > requests;
+                // The slowest proof takes a short watch.
+                let due = before(bound - SHORT_WATCH.min(bound / 2));
+                let is_due = proven < due && read.load.since_proof > requests;
                 return Plan::Serve(Answer {
                     state,
                     is_bounded: true,
-                    renewal: is_due.then(|| want(half, false)),
+                    renewal: is_due.then(|| want(due, false)),
                 });
             }
             Err(Shortfall::Behind) if now < read.arrived + EVENT_DELAY => {
@@ -253,6 +257,7 @@ fn fresh(read: &Read<'_>, serving: &Serving, now: Instant) -> Plan {
 impl Read<'_> {
     fn max_staleness(&self, state: &Snapshot) -> Duration {
         match self.need {
+            Need::Recent(max_staleness) => max_staleness,
             _ if self.shown.is_none() => Duration::ZERO,
             // Controllers take NotFound as leave to delete, as the garbage collector does for an owner.
             Need::Fresh {
@@ -298,7 +303,7 @@ impl Need<'_> {
 
     pub fn max_staleness(self) -> Duration {
         match self {
-            Self::Fresh { max_staleness, .. } => max_staleness,
+            Self::Fresh { max_staleness, .. } | Self::Recent(max_staleness) => max_staleness,
             _ => Duration::ZERO,
         }
     }

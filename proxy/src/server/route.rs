@@ -31,7 +31,7 @@ pub const MAX_HEADERS: usize = 512;
 
 pub struct Router {
     pub services: Arc<Services>,
-    pub authenticator: Authenticator,
+    pub authenticator: Arc<Authenticator>,
     pub limiter: Arc<Limiter>,
     pub reads: Arc<ReadHandler>,
     pub writes: WriteHandler,
@@ -61,8 +61,6 @@ impl Router {
         let caller = self
             .authenticate(&rules, (&peer, &activity), &mut head, claim, &mut seats)
             .await;
-        let unverified =
-            (caller.as_ref().ok()).and_then(|it| it.is_unverified.then_some(it.account));
         let (request, unrouted, other);
         let (address, mut open) = (peer.address.ip(), None);
         let (result, accept, info) = match (caller, info) {
@@ -126,8 +124,8 @@ impl Router {
         // Someone who pages through a log may pause for as long as they like.
         let is_stream = info.is_some_and(|it| it.is_long_running() && !it.carries_object());
         activity.must_keep_reading = !(is_stream && status.is_success());
-        if let Some(account) = unverified.filter(|_| status.is_success()) {
-            Box::pin(self.authenticator.accept(account)).await;
+        if let Some(open) = &open {
+            self.authenticator.note_reply(open.caller, status);
         }
         let mut seat = seats.own;
         if let Some(tunnel) = response.extensions_mut().remove::<Tunnel>() {
@@ -175,8 +173,9 @@ impl Router {
             return Err(ApiError::LargeHead { headers, bytes });
         }
         let certificate = peer.certificate();
-        let mut caller =
-            (self.authenticator).authenticate(&certificate, peer.account, &mut head.headers)?;
+        let mut caller = (self.authenticator)
+            .authenticate(&certificate, peer.account, &mut head.headers)
+            .await?;
         let (limits, bytes) = (&rules.config().limits, claim.head_bytes + claim.body_bytes);
         let take = |account, kind| self.limiter.take(limits, account, kind, bytes);
         let mut charged = (

@@ -50,7 +50,7 @@ pub use pages::{EndOfPage, Part};
 pub use refusals::AUTHORIZER_LAG;
 pub use reply::{Reply, encoding_of};
 pub use request::{Credentials, JSON, MERGE_PATCH, UpstreamRequest, is_impersonation};
-pub use send::{ACCESS_REVIEWS, USER_REVIEWS};
+pub use send::{ACCESS_REVIEWS, RULES_REVIEWS, USER_REVIEWS};
 pub use shown::version_of;
 pub use transport::FeedConnection;
 

@@ -28,7 +28,7 @@ use crate::request::{Query, RequestInfo, Verb};
 
 pub const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
 pub const USER_REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
-const RULES_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews";
+pub const RULES_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews";
 const FEED_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(15);
 const GIVEN_UP: &str = "it has stopped answering";
 

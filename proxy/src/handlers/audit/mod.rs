@@ -16,7 +16,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::auth::{Attributes, Caller};
+use crate::auth::{Attributes, Caller, Identity};
 use crate::body::Body;
 use crate::handlers::context::RequestContext;
 use crate::handlers::error::ApiError;
@@ -27,8 +27,6 @@ use file::LogFile;
 pub(super) const AUDIT_ID: &str = "audit-id";
 /// Where the apiserver cuts a User-Agent.
 const MAX_HEADER: usize = 1024;
-/// How long a change of a caller's groups may take to show in the log.
-const MAX_USER_AGE: Duration = Duration::from_secs(9);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, clap::Args)]
@@ -95,7 +93,8 @@ impl Audit {
     /// Starts the record of an authorized read. `None` if it cannot be recorded.
     pub async fn begin<'a>(&'a self, request: &'a RequestContext) -> Option<Record<'a>> {
         let received = Timestamp::now();
-        let info = async |caller: &Caller| request.authorizer.user_info(caller, MAX_USER_AGE).await;
+        let authenticator = &request.authorizer.authenticator;
+        let info = async |caller: &Caller| authenticator.identity(caller).await;
         let (mut user, mut impersonated) = (info(&request.caller).await?, None);
         if let Some(itself) = &request.caller.impersonator {
             impersonated = Some(std::mem::replace(&mut user, info(itself).await?));
@@ -133,8 +132,8 @@ pub struct Record<'a> {
     permit: OwnedSemaphorePermit,
     id: String,
     received: Timestamp,
-    user: Arc<Value>,
-    impersonated: Option<Arc<Value>>,
+    user: Arc<Identity>,
+    impersonated: Option<Arc<Identity>>,
 }
 
 impl Record<'_> {
@@ -185,7 +184,7 @@ impl Record<'_> {
             "stage": stage,
             "requestURI": request.query.on(request.head.uri.path()),
             "verb": attributes.verb,
-            "user": self.user,
+            "user": self.user.user,
             "sourceIPs": sources,
             "objectRef": object,
             "responseStatus": status,
@@ -194,7 +193,7 @@ impl Record<'_> {
             "annotations": {"authorization.k8s.io/decision": "allow", "kubeveil.io/source": "cache"},
         });
         if let Some(impersonated) = self.impersonated {
-            event["impersonatedUser"] = json!(impersonated);
+            event["impersonatedUser"] = json!(impersonated.user);
         }
         if let Some(agent) = header(request, USER_AGENT.as_str()) {
             event["userAgent"] = agent.into();

@@ -156,8 +156,9 @@ impl<'a> DiscoveryRequest<'a> {
         kept: &Arc<DiscoveryDocument>,
     ) -> Result<Option<Fetched>> {
         let is_allowed = authorizer.has_allowed(caller, attributes).await;
-        // Without an ETag, a review costs the apiserver less than sending it again.
-        let tries_cache = is_allowed || !kept.headers.contains_key(ETAG);
+        // A review costs the apiserver less than sending it again, or than asking for each token.
+        let tries_cache =
+            is_allowed || !kept.headers.contains_key(ETAG) || authorizer.shares_with(caller);
         if tries_cache && documents.is_current(kept, self.needs_proof).await {
             let is_allowed =
                 is_allowed || matches!(authorizer.allows_read(caller, attributes).await, Ok(true));

@@ -137,7 +137,7 @@ async fn sees_uninitialized(request: &RequestContext) -> bool {
     let header = |name| (request.head.headers.get(name)).map_or(&[][..], |it| it.as_bytes());
     let viewers = || request.rules.viewers(request.resource());
     let is_viewer = |name: &str| viewers().any(|it| it == name);
-    let name = || Box::pin(request.authorizer.user_name(&request.caller));
+    let name = || Box::pin(request.authorizer.authenticator.name(&request.caller));
     request.query.is_true("includeUninitialized")
         // It deletes what it lists, and a deletecollection takes pending objects too.
         || header("kubectl-command") == b"kubectl delete"
@@ -259,8 +259,8 @@ impl<'a> Read<'a> {
             ["labelSelector", "fieldSelector", "shardSelector"].map(|it| request.query.text(it));
         let place = [request.resource(), &info.namespace];
         let texts = place.into_iter().chain(selectors.iter().map(|it| &**it));
-        let identity = &request.caller.identity[..];
-        fingerprint(texts.map(str::as_bytes).chain([identity]))
+        let caller = &request.caller.fingerprint[..];
+        fingerprint(texts.map(str::as_bytes).chain([caller]))
     }
 
     /// What to call with the version of a list that has the labels of `namespaces`, so that a watch

@@ -160,7 +160,7 @@ impl WebhookHandler {
             .into_iter()
             .flatten();
         managers.any(|it| it["manager"] == FIELD_MANAGER)
-            && (self.authorizer.user_name(&Caller::own()).await)
+            && (self.authorizer.authenticator.name(&Caller::own()).await)
                 .is_some_and(|own| Some(own) == request.user_info.username)
     }
 }

@@ -40,7 +40,10 @@ impl Default for KnownWriters {
 }
 
 fn writer_of(request: &RequestContext) -> Fingerprint {
-    fingerprint([&request.caller.identity[..], request.resource().as_bytes()])
+    fingerprint([
+        &request.caller.fingerprint[..],
+        request.resource().as_bytes(),
+    ])
 }
 
 impl KnownWriters {

@@ -17,6 +17,7 @@ use kubeveil_cache::wire::Encoding;
 use kubeveil_cache::{Change, Ending, Object, Snapshot, Watermark};
 
 pub use prover::{QUIET, Want};
+pub use watch::SHORT_WATCH;
 
 use super::Description;
 use super::describe::FillError;

@@ -13,7 +13,7 @@ use crate::resource::view::Health;
 use crate::upstream::UpstreamError;
 
 /// The apiserver sends a bookmark about 2 s before a watch ends, and none to a shorter watch.
-pub(super) const SHORT_WATCH: Duration = Duration::from_secs(3);
+pub const SHORT_WATCH: Duration = Duration::from_secs(3);
 /// A feed that a ready apiserver refuses is given up after this long.
 const MAX_FORBIDDEN: Duration = Duration::from_secs(10);
 /// A watch that lasts this much longer than it was asked to is broken.

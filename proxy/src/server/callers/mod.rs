@@ -24,7 +24,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 pub use report::{CallerLoad, CallerReads};
 use request::OpenRequest;
 
-use crate::auth::{Authorizer, Caller, Fingerprint};
+use crate::auth::{Authenticator, Caller, Fingerprint};
 use crate::telemetry::cache_status::{Bypass, Source};
 use crate::telemetry::metrics::is_plain;
 
@@ -40,7 +40,7 @@ const NAMING_TIME: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Key {
-    identity: Fingerprint,
+    user: Fingerprint,
     /// A hash, so that counting copies neither.
     agent_and_resource: u64,
     verb: &'static str,
@@ -91,17 +91,17 @@ impl Row {
 }
 
 pub struct Callers {
-    authorizer: Arc<Authorizer>,
+    authenticator: Arc<Authenticator>,
     rows: DashMap<Key, Arc<Row>>,
     names: DashMap<Fingerprint, Weak<Name>>,
     room: Arc<Semaphore>,
 }
 
 impl Callers {
-    pub fn new(authorizer: Arc<Authorizer>) -> Self {
+    pub fn new(authenticator: Arc<Authenticator>) -> Self {
         let (rows, names) = Default::default();
         Self {
-            authorizer,
+            authenticator,
             rows,
             names,
             room: Semaphore::new(ROOM_FOR_CREDENTIALS).into(),
@@ -123,7 +123,7 @@ impl Callers {
             (None, None) => ("other", "other"),
         };
         let key = Key {
-            identity: sender.map(|it| it.identity).unwrap_or_default(),
+            user: sender.map(Caller::user).unwrap_or_default(),
             agent_and_resource: self.rows.hasher().hash_one((agent, resource)),
             verb,
         };
@@ -159,11 +159,11 @@ impl Callers {
             }
             self.names.retain(|_, name| name.strong_count() > 0);
         }
-        let mut shared = self.names.entry(key.identity).or_default();
+        let mut shared = self.names.entry(key.user).or_default();
         let name = shared.upgrade().unwrap_or_default();
         *shared = Arc::downgrade(&name);
         drop(shared);
-        if let Some(user) = sender.and_then(Caller::stated_name) {
+        if let Some(user) = sender.and_then(Caller::name) {
             name.set(&user);
         }
         let (bytes, counts) = Default::default();
@@ -215,7 +215,7 @@ impl Callers {
         rows.retain(|(_, row)| row.name.credential.lock().is_some());
         let ask = async |name: &Name| {
             let caller = name.credential.lock().as_ref().map(|it| it.0.clone())?;
-            let user = self.authorizer.user_name(&caller).await;
+            let user = self.authenticator.name(&caller).await;
             // Only now, so that a review which runs out of time is made again for the next report.
             name.credential.lock().take();
             user.inspect(|user| name.set(user))
@@ -251,7 +251,9 @@ impl Callers {
         for row in &self.rows {
             let counts = row.counts.lock();
             for (reason, reads) in &counts.reasons {
-                let key = (row.key().identity, row.key().agent_and_resource, *reason);
+                // A token that was named later has rows of its own.
+                let user = row.name.user.get().cloned().ok_or(row.key().user);
+                let key = (user, row.key().agent_and_resource, *reason);
                 let sum = merged.entry(key).or_insert_with(|| CallerReads {
                     user: row.name.user.get().cloned(),
                     agent: row.agent.clone(),

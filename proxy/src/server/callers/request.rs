@@ -15,7 +15,7 @@ use crate::telemetry::cache_status::{Bypass, Source};
 pub struct OpenRequest<'a> {
     /// `None` once it has been counted.
     callers: Option<&'a Callers>,
-    pub(super) caller: &'a Caller,
+    pub caller: &'a Caller,
     pub head: &'a Parts,
     /// `None` if it is not for a resource.
     pub(super) info: Option<&'a RequestInfo>,

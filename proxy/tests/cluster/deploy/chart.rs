@@ -214,7 +214,7 @@ async fn a_release_has_the_rights_for_its_configuration_certificates_and_etcd() 
     assert_eq!(
         cluster
             .called_by(&release.account)
-            .send(ns.pods())
+            .send(ns.path("services"))
             .await
             .status,
         403

@@ -1,7 +1,7 @@
 //! The three ways to deploy: on a laptop, as a sidecar, and as replicas from the chart.
 
 mod balancer;
-mod chart;
+pub mod chart;
 mod chart_filters;
 mod chart_webhooks;
 pub mod container;

@@ -128,8 +128,8 @@ async fn no_caller_is_charged_for_a_name_that_another_claims() {
         .called_by(&user.credential)
         .answers(as_another, 403)
         .await;
-    // The apiserver has not looked at this token, so its claim shows nothing.
-    let (_, token) = cluster.service_account(&widgets.ns).await;
+    // Its signature is wrong and the apiserver has not looked at it, so its claim shows nothing.
+    let token = cluster.service_account(&widgets.ns).await.1 + "AAAA";
     tap.refuse(Some(429));
     let watch = widgets.list().query("watch", "1");
     let refused = proxy.called_by(&Credential::Token(token)).send(watch).await;

@@ -2,40 +2,10 @@
 
 use std::time::Duration;
 
-use aws_lc_rs::rand::SystemRandom;
-use aws_lc_rs::signature::{ECDSA_P384_SHA384_FIXED_SIGNING, EcdsaKeyPair};
-use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use rustls::pki_types::PrivatePkcs8KeyDer;
-use rustls::pki_types::pem::PemObject;
-
 use super::{assert_denied_within, node_certificate, only, same_verdict, with_certificates};
 use crate::support::*;
 
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
-
-/// `token` as the control plane would have issued it `hours` ago.
-fn issued_ago(cluster: &Cluster, token: &str, hours: i64) -> Credential {
-    let parts: Vec<_> = token.split('.').collect();
-    let claims = BASE64_URL_SAFE_NO_PAD.decode(parts[1]).unwrap();
-    let mut claims: Value = serde_json::from_slice(&claims).unwrap();
-    for time in ["iat", "nbf", "exp"] {
-        claims[time] = (claims[time].as_i64().unwrap() - hours * 3600).into();
-    }
-    let signed = format!(
-        "{}.{}",
-        parts[0],
-        BASE64_URL_SAFE_NO_PAD.encode(claims.to_string())
-    );
-    let (key, random) = (cluster.plane.service_account_key(), SystemRandom::new());
-    let key = PrivatePkcs8KeyDer::from_pem_file(key).unwrap();
-    let algorithm = &ECDSA_P384_SHA384_FIXED_SIGNING;
-    let key = EcdsaKeyPair::from_pkcs8(algorithm, key.secret_pkcs8_der()).unwrap();
-    let signature = key.sign(&random, signed.as_bytes()).unwrap();
-    Credential::Token(format!(
-        "{signed}.{}",
-        BASE64_URL_SAFE_NO_PAD.encode(signature)
-    ))
-}
 
 #[tokio::test]
 async fn every_identity_gets_the_apiservers_verdict_on_every_request() {
@@ -88,6 +58,14 @@ async fn every_identity_gets_the_apiservers_verdict_on_every_request() {
     let reads = [rule("get list watch", "pods namespaces")];
     let (account, token) = cluster.service_account(&ns).await;
     cluster.grant("User", &account, Some(&ns), &reads).await;
+    let name = account.rsplit(':').next().unwrap();
+    let expired = claims(
+        &cluster
+            .json(ns.path(&format!("serviceaccounts/{name}")))
+            .await,
+        &[],
+    );
+    let expired = cluster.signer().await.sign(&expired.with("exp", 1));
     let group = unique("readers");
     cluster.grant("Group", &group, Some(&ns), &reads).await;
     let reader = cluster.user_with(Some(&ns), &reads).await;
@@ -125,14 +103,14 @@ async fn every_identity_gets_the_apiservers_verdict_on_every_request() {
         ),
         (
             "an expired token",
-            issued_ago(cluster, &token, 24),
+            Credential::Token(expired),
             &[],
             false,
             401,
         ),
         (
             "a service account",
-            issued_ago(cluster, &token, 0),
+            Credential::Token(token),
             &[],
             true,
             403,

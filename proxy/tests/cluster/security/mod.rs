@@ -1,12 +1,15 @@
 //! Nobody gains a right through the proxy, and no secret leaves it.
 
 mod audit;
+mod chains;
 mod decisions;
+mod differential;
 mod impersonation;
 mod leaks;
 mod paths;
 mod revocation;
 mod rotation;
+mod sharing;
 mod webhooks;
 mod widening;
 
@@ -140,6 +143,47 @@ async fn settle(proxy: &Veil<'_>, read: Request) {
     .await;
 }
 
+/// Waits until the proxy holds the present state of the object at `path`, or of its absence.
+async fn arrival(proxy: &Veil<'_>, path: &str) {
+    let (collection, name) = path.rsplit_once('/').unwrap();
+    let list = Request::get(collection).fields(format!("metadata.name={name}"));
+    let present = proxy.direct.json(&list).await["items"].take();
+    eventually(format!("news of {path}"), async || {
+        let held = proxy.warm(list.clone().at("0")).await;
+        same(&held.json()?["items"], &present)
+    })
+    .await;
+}
+
+/// What `status` gives as the cause, or `None` if it says that decisions are shared.
+async fn why_unshared(proxy: &Veil<'_>) -> Option<String> {
+    let status = proxy.admin_port().json("/status").await;
+    let cause = status["unsharedCause"].as_str().map(str::to_owned);
+    assert_eq!(status["decisionsShared"], cause.is_none());
+    cause
+}
+
+/// Whether a shared decision answers `read`, with no review of any kind.
+async fn is_free(proxy: &Veil<'_>, caller: &Api, read: &Request) -> bool {
+    let counts = async || {
+        let shared = proxy.counted("shared_decisions_total", &[]).await;
+        (shared, proxy.counted("reviews_total", &[]).await)
+    };
+    let (shared, reviews) = counts().await;
+    assert_eq!(caller.send(read).await.status, 200);
+    counts().await == (shared + 1, reviews)
+}
+
+/// Enough callers for sharing to last a minute. Each makes `read` once, whatever it gets.
+async fn crowd(anonymous: &Api, signer: &Signer, account: &Value, read: &Request) {
+    for _ in 0..70 {
+        let token = format!("Bearer {}", signer.sign(&claims(account, &[])));
+        anonymous
+            .send(read.clone().header("authorization", token))
+            .await;
+    }
+}
+
 /// A review that anyone may create.
 fn review() -> Request {
     let spec = json!({"spec": {"resourceAttributes": {"verb": "list", "resource": "pods"}}});
@@ -149,4 +193,5 @@ fn review() -> Request {
     )
 }
 
+const SECOND: Duration = Duration::from_secs(1);
 const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";

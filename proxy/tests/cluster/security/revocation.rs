@@ -4,8 +4,6 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 
 use super::*;
 
-const SECOND: Duration = Duration::from_secs(1);
-
 /// The paths of a role and of a binding to it.
 struct Grant {
     role: String,
@@ -56,18 +54,6 @@ async fn grant(
     let role = create(cluster, collection(role_in, "roles"), reading(resource)).await;
     let binding = bind(cluster, binding_in, &role, subject).await;
     Grant { role, binding }
-}
-
-/// Waits until the proxy holds the present state of the object at `path`, or of its absence.
-async fn arrival(proxy: &Veil<'_>, path: &str) {
-    let (collection, name) = path.rsplit_once('/').unwrap();
-    let list = Request::get(collection).fields(format!("metadata.name={name}"));
-    let present = proxy.direct.json(&list).await["items"].take();
-    eventually(format!("news of {path}"), async || {
-        let held = proxy.warm(list.clone().at("0")).await;
-        same(&held.json()?["items"], &present)
-    })
-    .await;
 }
 
 /// Gets, which come to share a wide decision, and a list, which keeps an exact one.

@@ -46,10 +46,18 @@ async fn a_denied_name_stays_denied(cluster: &Cluster) {
         NAMES.map(|name| get(&ns, name)),
         [get(&ns, DENIED), list(&ns)],
     );
-    for modes in ["", "Node,Webhook,RBAC"] {
+    for modes in ["", "Node,RBAC,Webhook", "Node,RBAC"] {
         let proxy = cluster.proxy_with(with_modes(modes)).await;
         let caller = proxy.called_by(&cluster.plane.user(GETTER));
         assert_exact(modes, &caller, &allowed, &denied).await;
+        let is_ignored = proxy
+            .server
+            .log()
+            .contains("--authorization-mode is ignored");
+        assert_eq!(is_ignored, modes == "Node,RBAC");
+        let cause = why_unshared(&proxy).await.unwrap();
+        let asks_for_binding = cause.contains("kubeveil-authorizer-order in the namespace default");
+        assert_eq!(asks_for_binding, modes != "Node,RBAC,Webhook", "{cause}");
     }
 }
 

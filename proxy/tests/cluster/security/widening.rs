@@ -5,35 +5,24 @@ use super::*;
 #[tokio::test]
 async fn gets_of_many_names_cost_few_reviews() {
     let cluster = cluster().await;
-    let names: Vec<_> = (0..500).map(|number| format!("map-{number}")).collect();
+    let names: Vec<_> = (0..200).map(|number| format!("map-{number}")).collect();
     let ns = namespace_with(cluster, &names).await;
-    for (modes, verbs, is_widened) in [
-        ("", "get list", true),
-        ("", "get", false),
-        ("Node,RBAC", "get", true),
-    ] {
-        let proxy = cluster.proxy_with(with_modes(modes)).await;
-        let user = cluster
-            .user_with(Some(&ns), &[rule(verbs, "configmaps")])
-            .await;
-        let caller = proxy.called_by(&user.credential);
-        settle(&proxy, get(&ns, "map-499")).await;
+    let proxy = cluster.proxy_with(ProxyOptions::default()).await;
+    let user = cluster
+        .user_with(Some(&ns), &[rule("get", "configmaps")])
+        .await;
+    let caller = proxy.called_by(&user.credential);
+    settle(&proxy, get(&ns, "map-199")).await;
 
-        let before = proxy.counted("reviews_total", &[]).await;
-        for name in &names {
-            assert_eq!(
-                caller.warm(get(&ns, name)).await.json().unwrap().name(),
-                name
-            );
-        }
-        let reviews = proxy.counted("reviews_total", &[]).await - before;
-        // Other tests' changes of RBAC end decisions, and so add some.
-        let expected = if is_widened { 1..=50 } else { 500..=550 };
-        assert!(
-            expected.contains(&reviews),
-            "{verbs:?}, {modes:?}: {reviews} reviews"
+    let before = proxy.counted("reviews_total", &[]).await;
+    for name in &names {
+        assert_eq!(
+            caller.warm(get(&ns, name)).await.json().unwrap().name(),
+            name
         );
     }
+    let reviews = proxy.counted("reviews_total", &[]).await - before;
+    assert!((1..=20).contains(&reviews), "{reviews} reviews");
 }
 
 /// Asserts that `allowed` are hits and `denied` are refused, before and after each other.
@@ -72,29 +61,30 @@ async fn a_grant_by_name_or_namespace_covers_no_other() {
     let ns = namespace_with(cluster, &[&NAMES[..], &["other"]].concat()).await;
     let elsewhere = namespace_with(cluster, &NAMES).await;
     let reads = || rule("get list watch", "configmaps");
-    for modes in ["", "Node,RBAC"] {
-        let proxy = cluster.proxy_with(with_modes(modes)).await;
-        for also in ["a", "", "*"] {
-            let rules = [reads().with("resourceNames", [&NAMES[..], &[also]].concat())];
-            let user = cluster.user_with(Some(&ns), &rules).await;
-            let (mut allowed, mut denied) = (by_name(&ns, &NAMES), by_name(&ns, &["other"]));
-            // RBAC takes a list of everything for a request with the empty name.
-            let unnamed = if also.is_empty() {
-                &mut allowed
-            } else {
-                &mut denied
-            };
-            unnamed.extend(NAMES.map(|label| list(&ns).labels(label)));
-            let (who, caller) = (
-                format!("{also:?}, {modes:?}"),
-                proxy.called_by(&user.credential),
-            );
-            assert_exact(&who, &caller, &allowed, &denied).await;
-        }
-        let user = cluster.user_with(Some(&ns), &[reads()]).await;
-        let (allowed, denied) = (by_name(&ns, &NAMES), by_name(&elsewhere, &NAMES));
-        assert_exact(modes, &proxy.called_by(&user.credential), &allowed, &denied).await;
+    let proxy = cluster.proxy_with(with_certificates()).await;
+    for also in ["a", "", "*"] {
+        let rules = [reads().with("resourceNames", [&NAMES[..], &[also]].concat())];
+        let user = cluster.user_with(Some(&ns), &rules).await;
+        let (mut allowed, mut denied) = (by_name(&ns, &NAMES), by_name(&ns, &["other"]));
+        // RBAC takes a list of everything for a request with the empty name.
+        let unnamed = if also.is_empty() {
+            &mut allowed
+        } else {
+            &mut denied
+        };
+        unnamed.extend(NAMES.map(|label| list(&ns).labels(label)));
+        let (who, caller) = (format!("{also:?}"), proxy.called_by(&user.credential));
+        assert_exact(&who, &caller, &allowed, &denied).await;
     }
+    let user = cluster.user_with(Some(&ns), &[reads()]).await;
+    let (allowed, denied) = (by_name(&ns, &NAMES), by_name(&elsewhere, &NAMES));
+    assert_exact(
+        "a user",
+        &proxy.called_by(&user.credential),
+        &allowed,
+        &denied,
+    )
+    .await;
 }
 
 #[tokio::test]
@@ -124,10 +114,8 @@ async fn a_node_reads_only_what_its_pods_need() {
             denied.extend([pods(), pods().labels("!a"), on("another")]);
         }
     }
-    for modes in ["", "Node,RBAC"] {
-        let proxy = cluster.proxy_with(with_modes(modes)).await;
-        assert_exact(modes, &proxy.called_by(&credential), &allowed, &denied).await;
-    }
+    let proxy = cluster.proxy_with(with_certificates()).await;
+    assert_exact("a node", &proxy.called_by(&credential), &allowed, &denied).await;
 }
 
 #[tokio::test]
@@ -153,10 +141,8 @@ async fn a_wide_decision_does_not_pass_between_impersonator_and_impersonated() {
     ]
     .concat();
     let certificate = cluster.plane.certificate(&deputy.name, &[]).unwrap();
-    for modes in ["", "Node,RBAC"] {
-        let proxy = cluster.proxy_with(with_modes(modes)).await;
-        for credential in [&deputy.credential, &certificate] {
-            assert_exact(modes, &proxy.called_by(credential), &allowed, &denied).await;
-        }
+    let proxy = cluster.proxy_with(with_certificates()).await;
+    for credential in [&deputy.credential, &certificate] {
+        assert_exact("a deputy", &proxy.called_by(credential), &allowed, &denied).await;
     }
 }

@@ -33,7 +33,8 @@ struct Faults {
     refusal: Option<u16>,
     history_start: u64,
     lost: Option<&'static str>,
-    holds_writes: bool,
+    /// What is in the bodies of the creates that wait.
+    held_writes: Option<&'static str>,
     held_lists: &'static [&'static str],
     cuts: u64,
     /// Whether the last of them was a clean end.
@@ -117,7 +118,12 @@ impl Tap {
 
     /// Keeps creates waiting, or lets them go on.
     pub fn hold_writes(&self, holds: bool) {
-        (self.shared.faults).send_modify(|it| it.holds_writes = holds);
+        (self.shared.faults).send_modify(|it| it.held_writes = holds.then_some(""));
+    }
+
+    /// Keeps creates waiting whose body contains `text`.
+    pub fn hold_writes_of(&self, text: &'static str) {
+        (self.shared.faults).send_modify(|it| it.held_writes = Some(text));
     }
 
     /// Keeps lists waiting whose URL contains one of `texts`, and lets all others go on.
@@ -156,7 +162,9 @@ async fn answer(shared: Arc<Shared>, request: http::Request<Incoming>) -> Result
     }
     if is_tapped && head.method == http::Method::POST {
         let mut faults = shared.faults.subscribe();
-        faults.wait_for(|it| !it.holds_writes).await?;
+        let body = String::from_utf8_lossy(&request.body);
+        let is_held = |it: &Faults| it.held_writes.is_some_and(|text| body.contains(text));
+        faults.wait_for(|it| !is_held(it)).await?;
     }
     if is_tapped && head.method == http::Method::GET && parameter("watch").is_none() {
         let is_held = |it: &Faults| (it.held_lists.iter()).any(|it| request.target.contains(it));

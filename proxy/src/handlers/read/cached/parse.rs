@@ -111,7 +111,7 @@ impl Parsed<'_> {
         };
         let (store, forwarded) = ((self.key.clone(), self.form), self.forwarded(read));
         Lookup::new(read.registry(), store, &info.namespace, need, forwarded)
-            .by(request.caller.identity)
+            .by(request.caller.fingerprint)
     }
 
     fn forwarded(&self, read: &Read<'_>) -> Forwarded {

@@ -34,7 +34,7 @@ impl TooLarge {
     ) -> Result<T> {
         let target = (request.query.without(&["resourceVersion"])).on(request.head.uri.path());
         let key = fingerprint([
-            &request.caller.identity,
+            &request.caller.fingerprint,
             target.as_bytes(),
             negotiated.accept.as_bytes(),
             &[negotiated.is_yaml.into()],
