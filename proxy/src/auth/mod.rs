@@ -7,6 +7,7 @@ mod bearer;
 mod caller;
 mod certificate;
 mod chain;
+mod decisions;
 mod grant;
 mod identity;
 mod impersonation;

@@ -6,9 +6,10 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
+use super::decisions::Decisions;
 use super::reviews::OnFailure;
 use super::sharing::Unshared;
-use super::{Attributes, Authorizer, Caller, KEEP};
+use super::{Attributes, Caller, KEEP};
 use crate::resource::Forwarded;
 use crate::upstream::AUTHORIZER_LAG;
 
@@ -61,7 +62,7 @@ impl Samples {
     }
 }
 
-impl Authorizer {
+impl Decisions {
     /// Runs for ever.
     pub(super) async fn check_samples(&self) {
         loop {
