@@ -27,7 +27,6 @@ pub struct AgentPod {
 }
 
 pub struct DaemonSet {
-    admin: Connection,
     /// The pods that are not agents.
     pub workload: usize,
     /// By node.
@@ -36,6 +35,11 @@ pub struct DaemonSet {
 
 pub fn path(rest: &str) -> String {
     format!("/api/v1/namespaces/{NAMESPACE}/{rest}")
+}
+
+/// For writes that overlap.
+pub async fn connect(session: &Session) -> Result<Connection> {
+    session.admin.with_protocol(Protocol::Http2).connect().await
 }
 
 fn node(number: usize) -> Value {
@@ -91,16 +95,13 @@ impl DaemonSet {
         (loader.create("nodes", 0..nodes, |n| ("/api/v1/nodes".into(), node(n)))).await?;
         (loader.create("rights", 0..account.len(), |n| account[n].clone())).await?;
         let set = Self {
-            admin: session
-                .admin
-                .with_protocol(Protocol::Http2)
-                .connect()
-                .await?,
             workload,
             pods: RefCell::default(),
         };
         session.progress.say("creating the agents' pods");
-        let created = stream::iter(0..nodes).map(|node| set.create_pod(node, workload + node));
+        let admin = connect(session).await?;
+        let created =
+            stream::iter(0..nodes).map(|node| set.create_pod(&admin, node, workload + node));
         let created = created.buffered(CREATED_AT_ONCE).try_collect().await?;
         set.pods.replace(created);
         Ok(set)
@@ -121,8 +122,8 @@ impl DaemonSet {
         all.map(|index| dataset::pod_name(index).into()).collect()
     }
 
-    async fn create_pod(&self, node: usize, index: usize) -> Result<AgentPod> {
-        let (mut admin, name) = (self.admin.share()?, dataset::pod_name(index));
+    async fn create_pod(&self, admin: &Connection, node: usize, index: usize) -> Result<AgentPod> {
+        let (mut admin, name) = (admin.share()?, dataset::pod_name(index));
         let pod = json!({"metadata": {"name": name, "labels": {"app": NAME}}, "spec": {
             "nodeName": dataset::node(node),
             "serviceAccountName": NAME,
@@ -139,11 +140,11 @@ impl DaemonSet {
     }
 
     /// What the DaemonSet's controller and the kubelet do on `node` in a rollout.
-    pub async fn replace_pod(&self, node: usize) -> Result<()> {
+    pub async fn replace_pod(&self, admin: &Connection, node: usize) -> Result<()> {
         let old = self.pod(node).index;
         let pod = path(&format!("pods/{}", dataset::pod_name(old)));
-        self.admin.share()?.call(Method::DELETE, &pod, None).await?;
-        let new = self.create_pod(node, old + self.nodes()).await?;
+        admin.share()?.call(Method::DELETE, &pod, None).await?;
+        let new = self.create_pod(admin, node, old + self.nodes()).await?;
         self.pods.borrow_mut()[node] = new;
         Ok(())
     }

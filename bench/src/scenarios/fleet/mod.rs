@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use tokio::{
+    sync::OnceCell,
     time::{Instant, sleep_until},
     try_join,
 };
@@ -17,7 +18,7 @@ use self::{daemon_set::DaemonSet, results::Measured};
 use crate::{
     changes::Changes,
     cli::Fleet,
-    client::Protocol,
+    client::{Connection, Protocol},
     counters::Counters,
     report::Server,
     session::{Session, Target},
@@ -58,6 +59,7 @@ impl Schedule {
 /// What happens on one node. Without an agent, its pod is replaced all the same.
 async fn work(
     (set, target): (&DaemonSet, &Target),
+    admin: impl AsyncFn() -> Result<Connection>,
     schedule: &Schedule,
     (node, nodes): (usize, usize),
     has_agent: bool,
@@ -76,7 +78,7 @@ async fn work(
     };
     live(start, replaced).await?;
     if schedule.end > schedule.stood {
-        set.replace_pod(node).await?;
+        set.replace_pod(&admin().await?, node).await?;
         live(replaced, schedule.end).await?;
     }
     Ok(())
@@ -105,9 +107,24 @@ async fn measure(
 
     let (requests_before, bytes_before) = (requests().await?, local.apiserver.written_bytes()?);
     let running = target.meter.start().await?;
+    // The apiserver would close a connection that was made long before the rollout.
+    let connection = OnceCell::new();
+    let admin = async || {
+        (connection
+            .get_or_try_init(|| daemon_set::connect(session))
+            .await?)
+            .share()
+    };
     let schedule = Schedule::from_now(phase, has_rollout);
     let agents = (0..nodes).map(async |node| {
-        let outcome = work((set, &target), &schedule, (node, nodes), case.agents > 0).await;
+        let outcome = work(
+            (set, &target),
+            &admin,
+            &schedule,
+            (node, nodes),
+            case.agents > 0,
+        )
+        .await;
         outcome.with_context(|| format!("the agent of node {node}"))
     });
     let standing = async {
