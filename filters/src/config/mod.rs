@@ -2,6 +2,7 @@
 
 mod derived;
 mod initializers;
+mod limits;
 mod namespaces;
 mod resources;
 mod route;
@@ -17,6 +18,7 @@ use serde::Deserialize;
 
 pub(crate) use derived::LabelSource;
 pub(crate) use initializers::{Initializer, OnTimeout};
+pub use limits::{ForwardedRule, Limits, literal_glob};
 pub use namespaces::{Controller, Globs, Lookup, Name, Namespaces, Pointer, Profile, Profiles};
 pub use resources::{Resource, ResourcePattern, answers_to};
 pub use route::Route;
@@ -38,7 +40,7 @@ pub struct Config {
     /// What is cached, and in how much memory.
     #[serde(deserialize_with = "or_default")]
     pub cache: Cache,
-    /// What clients may hold at once.
+    /// What clients may hold at once, and send to the apiserver.
     #[serde(deserialize_with = "or_default")]
     pub limits: Limits,
     /// Labels that are worked out on read.
@@ -98,6 +100,9 @@ pub struct Cache {
     /// Above zero, a read with no resourceVersion may be answered with a proof that began within
     /// this time. It still sees all that this replica has shown. By default 0s.
     pub max_staleness: Staleness,
+    /// While the apiserver is down, reads are answered from the last state, for up to this long
+    /// after its last proof. By default 0s.
+    pub stale_if_error: Staleness,
 }
 
 /// Secrets would lie in the proxy's memory and leave the audit log, and Events expire in bulk.
@@ -157,37 +162,7 @@ impl Default for Cache {
             idle_timeout: Period(Duration::from_secs(30 * 60)),
             verify_interval: Period(Duration::from_secs(10 * 60)),
             max_staleness: Staleness(Duration::ZERO),
-        }
-    }
-}
-
-/// What clients may hold at once. A user is one credential.
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct Limits {
-    /// Open connections, of all users together.
-    pub connections: NonZeroUsize,
-    /// Open connections from one IP address.
-    pub connections_per_address: NonZeroUsize,
-    /// Open watches and other long-running requests of one user.
-    pub watches_per_user: NonZeroUsize,
-    /// Other requests of one user that are in flight.
-    pub requests_per_user: NonZeroUsize,
-    /// The size of one user's open requests together. By default 256Mi.
-    pub request_bytes_per_user: Quantity,
-    /// A client that takes this long to send a request, or to read on, is dropped. By default 30s.
-    pub client_timeout: Period,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            connections: count(20_000),
-            connections_per_address: count(15_000),
-            watches_per_user: count(50_000),
-            requests_per_user: count(10_000),
-            request_bytes_per_user: Quantity(256 << 20),
-            client_timeout: Period(Duration::from_secs(30)),
+            stale_if_error: Staleness(Duration::ZERO),
         }
     }
 }
@@ -247,6 +222,9 @@ impl Config {
         }
         for name in self.namespaces.profiles.iter().flat_map(Profile::resources) {
             add("namespaces.profiles", name);
+        }
+        for name in self.limits.forwarded.iter().flat_map(|it| &it.resources) {
+            add("limits.forwarded", name);
         }
         named.retain(|(_, name)| *name != "*");
         named

@@ -67,6 +67,9 @@ pub struct Report {
     /// The most frequent first, as are the callers.
     pub reasons: Vec<Reason>,
     pub callers: Vec<CallerReads>,
+    /// The rows of `/top` that a limit has refused, or would have.
+    #[serde(default)]
+    pub throttled: Vec<CallerLoad>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -98,6 +101,10 @@ impl Report {
         reasons.truncate(TOP);
         callers.sort_by_key(|row| Reverse(row.reads));
         callers.truncate(TOP);
+        let mut throttled = admin.callers.load();
+        throttled.retain(|row| row.limit.is_some());
+        throttled.sort_by_key(|row| Reverse(row.throttled + row.would_throttle));
+        throttled.truncate(TOP);
         let unshared = admin.authorizer.why_unshared();
         let (entries, unready_cause) = (admin.registry.entries(), super::unready(admin));
         Self {
@@ -115,6 +122,7 @@ impl Report {
             stores: entries.iter().map(|entry| StoreReport::of(entry)).collect(),
             reasons,
             callers,
+            throttled,
         }
     }
 }

@@ -56,7 +56,9 @@ pub async fn check_spelling<'a>(
     upstream: &Upstream,
     names: impl IntoIterator<Item = &'a Named<'a>>,
 ) -> anyhow::Result<()> {
-    let findings: Vec<_> = names.into_iter().map(|it| look_up(upstream, *it)).collect();
+    // A limit needs no right, and must take effect while the apiserver is too busy to answer.
+    let names = names.into_iter().filter(|it| it.0 != "limits.forwarded");
+    let findings: Vec<_> = names.map(|it| look_up(upstream, *it)).collect();
     for finding in (tokio::time::timeout(TIME_LIMIT, join_all(findings)).await).unwrap_or_default()
     {
         if let Finding::Misspelled(why) = finding {

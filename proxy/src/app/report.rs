@@ -12,6 +12,7 @@ use kubeveil_filters::config::Cache;
 use serde::de::DeserializeOwned;
 
 use crate::admin::Freshness;
+use crate::server::CallerLoad;
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -50,6 +51,13 @@ pub fn printable(text: &str) -> String {
     match text {
         "" => "-".to_owned(),
         _ => text.replace(char::is_control, "?"),
+    }
+}
+
+pub fn throttled_count(row: &CallerLoad) -> String {
+    match row.would_throttle {
+        0 => row.throttled.to_string(),
+        more => format!("{} ({more} in a dry run)", row.throttled),
     }
 }
 

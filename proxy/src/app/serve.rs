@@ -24,7 +24,7 @@ use crate::controllers::{Bundles, LabelRules, profiles};
 use crate::freshness::{Etcd, EtcdArgs};
 use crate::gzip::GzipArgs;
 use crate::handlers::{
-    Audit, AuditArgs, CostlyWork, DiscoveryCache, KnownWriters, ReadHandler, RecentDeletes,
+    Audit, AuditArgs, DiscoveryCache, ForwardedLimits, KnownWriters, ReadHandler, RecentDeletes,
     WebhookHandler, WriteHandler,
 };
 use crate::memory::descriptors::DESCRIPTORS;
@@ -179,7 +179,7 @@ impl Running {
                 documents: DiscoveryCache::new(registry.clone()),
                 audit: audit.clone(),
                 gzip: args.gzip,
-                costly: CostlyWork::default(),
+                limits: ForwardedLimits::new(services.clone(), authenticator.clone()),
                 too_large: Default::default(),
             }),
             webhooks: WebhookHandler {

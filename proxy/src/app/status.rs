@@ -2,7 +2,7 @@
 
 use std::iter::once;
 
-use super::report::{Output, fetch, mebibytes, printable, remedy};
+use super::report::{Output, fetch, mebibytes, printable, remedy, throttled_count};
 use super::{print, table};
 use crate::admin::{self, Report};
 
@@ -23,6 +23,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut report: Report = fetch(&args.admin_listen, "/status").await?;
     report.reasons.truncate(args.top);
     report.callers.truncate(args.top);
+    report.throttled.truncate(args.top);
     match args.output {
         Output::Json => print(serde_json::to_string_pretty(&report)? + "\n")?,
         Output::Table => print(tables(&report)?)?,
@@ -106,12 +107,25 @@ fn tables(report: &Report) -> anyhow::Result<Vec<u8>> {
             it.reads, it.resource, it.reason
         )
     });
+    let throttled = report.throttled.iter().map(|it| {
+        let [limit, user] = [&it.limit, &it.user].map(|it| printable(it.as_deref().unwrap_or("")));
+        let (count, agent) = (throttled_count(it), printable(&it.agent));
+        format!(
+            "{count}\t{limit}\t{}\t{}\t{user}\t{agent}",
+            it.verb, it.resource
+        )
+    });
     let heading = |text: &str| once(text.to_owned());
-    let tables = [
+    let mut tables = vec![
         table(summary(report))?,
         table(heading("STORE\tFORM\tOBJECTS\tMEMORY\tWATCHERS\tLAG\tPROVEN\tSTATE").chain(stores))?,
         table(heading("FORWARDED\tRESOURCE\tREASON\tMEANING").chain(reasons))?,
         table(heading("FORWARDED\tRESOURCE\tREASON\tUSER\tAGENT\tFROM").chain(callers))?,
     ];
+    if !report.throttled.is_empty() {
+        tables.push(table(
+            heading("THROTTLED\tLIMIT\tVERB\tRESOURCE\tUSER\tAGENT").chain(throttled),
+        )?);
+    }
     Ok(tables.join(&b'\n'))
 }

@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use futures::future::join_all;
 use http::uri::Authority;
-use serde_json::json;
+use kubeveil_filters::config::literal_glob;
+use serde_json::{Value, json};
 use tokio::process::Command;
 
-use super::report::{Output, TIMEOUT, fetch, mebibytes, printable, remedy};
+use super::report::{Output, TIMEOUT, fetch, mebibytes, printable, remedy, throttled_count};
 use super::{print, table};
 use crate::admin::{self, Freshness, Top};
 use crate::server::CallerLoad;
@@ -83,6 +84,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let callers = sum.callers.iter().take(args.top).map(|row| {
         let mut object = json!(row);
         object["advice"] = advice(row, sum.freshness).into();
+        object["rule"] = rule(row).into();
         object
     });
     let mut report = json!(sum.freshness);
@@ -208,6 +210,22 @@ fn advice(row: &CallerLoad, freshness: Freshness) -> Option<String> {
     })
 }
 
+/// The rule of `limits.forwarded` that would hold the row's requests, if any reach the apiserver.
+fn rule(row: &CallerLoad) -> Option<Value> {
+    let user = row.user.as_ref()?;
+    if row.forwarded + row.throttled == 0 || matches!(&*row.resource, "discovery" | "other") {
+        return None;
+    }
+    let words = user.trim_start_matches("system:serviceaccount:");
+    let plural = row.resource.split('.').next()?;
+    let name = format!("{}-{plural:.20}-{words:.25}", row.verb);
+    let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+    Some(json!({
+        "name": name.trim_end_matches('-'), "users": [literal_glob(user)],
+        "verbs": [row.verb], "resources": [row.resource], "perSecond": 1, "inFlight": 1,
+    }))
+}
+
 /// With an `earlier` sum of the same proxies, the rows that have cost most since then come first,
 /// and each has the rate at which it is being forwarded.
 fn rows(sum: &Sum, earlier: Option<&Sum>, count: usize) -> anyhow::Result<Vec<u8>> {
@@ -226,6 +244,7 @@ fn rows(sum: &Sum, earlier: Option<&Sum>, count: usize) -> anyhow::Result<Vec<u8
     };
     let mut rows: Vec<_> = sum.callers.iter().map(|row| (row, growth(row))).collect();
     rows.sort_by(|(_, a), (_, b)| b.1.total_cmp(&a.1));
+    let costliest = rows.first().and_then(|(row, _)| rule(row));
     let rows = rows.into_iter().take(count).map(|(row, (more, _))| {
         let seconds = earlier.map(|it| (sum.taken - it.taken).as_secs_f64());
         let rate = seconds.map(|it| format!(" (+{:.0}/s)", more as f64 / it));
@@ -234,7 +253,7 @@ fn rows(sum: &Sum, earlier: Option<&Sum>, count: usize) -> anyhow::Result<Vec<u8
             false => mebibytes(row.bytes as usize),
         };
         format!(
-            "{}\t{}\t{}\t{}\t{}\t{}{}\t{bytes}\t{:.2}s\t{}",
+            "{}\t{}\t{}\t{}\t{}\t{}{}\t{}\t{bytes}\t{:.2}s\t{}",
             printable(row.user.as_deref().unwrap_or("")),
             printable(&row.agent),
             row.verb,
@@ -242,12 +261,19 @@ fn rows(sum: &Sum, earlier: Option<&Sum>, count: usize) -> anyhow::Result<Vec<u8
             row.hits,
             row.forwarded,
             rate.unwrap_or_default(),
+            throttled_count(row),
             row.upstream_seconds,
             advice(row, sum.freshness).unwrap_or_else(|| "-".to_owned()),
         )
     });
-    let heading = "USER\tAGENT\tVERB\tRESOURCE\tHITS\tFORWARDED\tBYTES\tUPSTREAM\tFOR A HIT";
-    table(std::iter::once(heading.to_owned()).chain(rows))
+    let heading =
+        "USER\tAGENT\tVERB\tRESOURCE\tHITS\tFORWARDED\tTHROTTLED\tBYTES\tUPSTREAM\tFOR A HIT";
+    let mut text = table(std::iter::once(heading.to_owned()).chain(rows))?;
+    if let Some(rule) = costliest {
+        let hint = "To hold the first row, add this to limits.forwarded:";
+        text.extend(format!("\n{hint}\n- {}\n", printable(&rule.to_string())).bytes());
+    }
+    Ok(text)
 }
 
 #[cfg(test)]
@@ -299,6 +325,26 @@ mod tests {
         assert!(first_row(&sum, None).contains("set cache.maxStaleness"));
         sum.freshness.max_staleness_seconds = 5.0;
         assert!(first_row(&sum, None).ends_with("nothing; the reason is unproven"));
+    }
+
+    #[test]
+    fn the_rule_that_is_printed_is_valid_and_holds_that_user_alone() {
+        for user in [
+            "system:serviceaccount:logging:agent",
+            "https://idp/#a*b {c}",
+            "名前",
+        ] {
+            let mut sum = sum(&["a"], Instant::now(), [9, 0]);
+            let row = &mut sum.callers[0];
+            (row.user, row.verb, row.resource) =
+                (Some(user.into()), "list".into(), "secrets".into());
+            let text = String::from_utf8(rows(&sum, None, 1).unwrap()).unwrap();
+            let file = format!("limits:\n  forwarded:\n  {}", text.lines().last().unwrap());
+            let config = kubeveil_filters::config::Config::parse(file.as_bytes()).unwrap();
+            let rule = &config.limits.forwarded[0];
+            assert!(rule.matches_request("", "list", "secrets") && rule.matches_user(&[user]));
+            assert!(!rule.matches_user(&["https://idp/#axb c"]));
+        }
     }
 
     #[test]

@@ -31,7 +31,8 @@ const FORGET_AFTER: Duration = Duration::from_secs(3600);
 const KEEP_NAME: Duration = Duration::from_secs(600);
 /// A request waits this long for the keys, and for trust in its issuer. Then it goes on unverified.
 const MAX_WAIT: Duration = Duration::from_secs(1);
-/// A token that the proxy cannot verify is reviewed after so many requests, which adds under 1%.
+/// A token that the proxy cannot verify is reviewed after so many requests, which adds under 1%,
+/// or after a costly one.
 const REQUESTS_FOR_REVIEW: u32 = 128;
 
 /// What is remembered of one credential.
@@ -192,9 +193,9 @@ impl Authenticator {
         let known = (caller.known.clone()).unwrap_or_else(|| self.entry(caller.account));
         known.is_refused.store(false, Relaxed);
         let count = known.accepted.fetch_add(1, Relaxed).saturating_add(1);
+        let is_costly = (caller.credentials.share.as_ref()).is_some_and(|it| it.is_costly());
         // Until its account is its user's, that is tried again ever more seldom.
-        if count >= REQUESTS_FOR_REVIEW
-            && count.is_power_of_two()
+        if (is_costly || (count >= REQUESTS_FOR_REVIEW && count.is_power_of_two()))
             && caller.fingerprint == caller.account
         {
             let (authenticator, caller) = (self.clone(), caller.detached());
@@ -221,9 +222,16 @@ impl Authenticator {
 
     /// Any caller's name, unverified if it impersonates. `None` if nobody will say.
     pub async fn name(&self, caller: &Caller) -> Option<String> {
-        let anonymous = || caller.is_anonymous().then(|| "system:anonymous".to_owned());
-        if let Some(name) = caller.name().or_else(anonymous) {
-            return Some(name);
+        match caller.name() {
+            Some(name) => Some(name),
+            None => Some(self.user(caller).await?.user.username.clone()),
+        }
+    }
+
+    /// Whom a caller's credential stands for, as was shown at any time. `None` if nobody will say.
+    pub async fn user(&self, caller: &Caller) -> Option<Arc<Identity>> {
+        if caller.identity.is_some() || caller.is_anonymous() {
+            return caller.identity.clone();
         }
         let _turn = self.reviews.turn_of(caller, OnFailure::GoOn).await.ok()?;
         let known = self
@@ -232,7 +240,7 @@ impl Authenticator {
             .unwrap_or_default();
         let identity = self.review(caller, &known, KEEP_NAME).await?;
         self.credentials.get_with(caller.fingerprint, || known);
-        Some(identity.user.username.clone())
+        Some(identity)
     }
 
     async fn review(

@@ -5,14 +5,15 @@ use std::sync::Arc;
 use aws_lc_rs::digest::{Context, SHA256};
 use futures::{StreamExt, TryStreamExt};
 use http::{HeaderMap, HeaderValue};
-use tokio::sync::Semaphore;
 
 use super::authenticator::Credential;
 use super::identity::Identity;
 use super::impersonation::Right;
-use super::reviews::{AT_ONCE, Queues};
 use super::{Authorizer, Result, impersonation};
 use crate::upstream::{Credentials, is_impersonation};
+
+/// How many rights to impersonate are asked about before the first answer is in.
+const AT_ONCE: usize = 8;
 
 /// Stands for a credential or a question, so that no token is kept.
 pub type Fingerprint = [u8; 32];
@@ -26,21 +27,6 @@ pub fn fingerprint<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Fingerprint
     let mut fingerprint = Fingerprint::default();
     fingerprint.copy_from_slice(hash.finish().as_ref());
     fingerprint
-}
-
-/// What one account may do at once, so that its queue holds up nobody else.
-pub struct Permits {
-    pub(super) reviews: Queues,
-    pub costly_work: Semaphore,
-}
-
-impl Default for Permits {
-    fn default() -> Self {
-        Self {
-            reviews: Queues::default(),
-            costly_work: Semaphore::new(1),
-        }
-    }
 }
 
 #[derive(Clone)]
@@ -60,7 +46,6 @@ pub struct Caller {
     /// Anyone can make up tokens. So until its token is verified or accepted, its requests count
     /// against the client's address too.
     pub is_unverified: bool,
-    pub permits: Option<Arc<Permits>>,
     /// Who it is without its `Impersonate-*` headers, if it sent any.
     pub impersonator: Option<Box<Caller>>,
 }
@@ -82,7 +67,6 @@ impl Caller {
             is_new: false,
             known: None,
             is_unverified: false,
-            permits: None,
             impersonator: None,
         }
     }
@@ -94,21 +78,22 @@ impl Caller {
 
     /// Takes on the request's `Impersonate-*` headers.
     pub async fn impersonate(
-        mut self,
+        &mut self,
         authorizer: &Authorizer,
         headers: &HeaderMap,
-    ) -> Result<Self> {
+    ) -> Result<()> {
         let asked = headers.iter().filter(|(name, _)| is_impersonation(name));
         let asked: Vec<_> = asked.map(|(name, v)| (name.clone(), v.clone())).collect();
         if asked.is_empty() {
-            return Ok(self);
+            return Ok(());
         }
         let impersonator = Box::new(self.clone());
         if self.credentials.is_own {
             // The apiserver would judge these by the proxy's rights, so they are judged here.
             let rights = impersonation::needed_rights(&asked)?;
-            let require =
-                async |right: &Right<'_>| authorizer.require(&self, &right.attributes()).await;
+            let require = async |right: &Right<'_>| {
+                authorizer.require(&impersonator, &right.attributes()).await
+            };
             let reviews: Vec<_> = rights.iter().map(require).collect();
             // In order, so that the first refusal is the one that the apiserver would give.
             futures::stream::iter(reviews)
@@ -118,20 +103,17 @@ impl Caller {
             self.credentials.headers.clear();
         }
         self.credentials.headers.extend(asked);
-        Ok(Self {
-            fingerprint: fingerprint_of(&self.credentials),
-            identity: None,
-            known: None,
-            impersonator: Some(impersonator),
-            ..self
-        })
+        self.fingerprint = fingerprint_of(&self.credentials);
+        (self.identity, self.known, self.impersonator) = (None, None, Some(impersonator));
+        Ok(())
     }
 
     /// Its name, if that takes no review. Whom it impersonates is not verified here.
     pub fn name(&self) -> Option<String> {
         let verified = (self.identity.as_ref()).map(|it| it.user.username.clone());
         let mut headers = self.credentials.headers.iter();
-        verified.or_else(|| {
+        let anonymous = || self.is_anonymous().then(|| "system:anonymous".to_owned());
+        verified.or_else(anonymous).or_else(|| {
             let (_, name) = headers.find(|(name, _)| name == "impersonate-user")?;
             Some(String::from_utf8_lossy(name.as_bytes()).into_owned())
         })
@@ -156,10 +138,14 @@ impl Caller {
         };
         Self {
             credentials,
-            permits: None,
             impersonator: None,
             ..self.clone()
         }
+    }
+
+    /// Whom its request is charged to, and queues as. `None` outside a client's request.
+    pub fn charged_account(&self) -> Option<Fingerprint> {
+        self.credentials.share.as_ref().map(|it| it.account)
     }
 
     pub fn is_anonymous(&self) -> bool {

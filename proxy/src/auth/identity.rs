@@ -35,7 +35,7 @@ pub struct Identity {
     pub user: UserInfo,
     pub(super) verification: Verification,
     /// Stands for the user's name. Limits and reports count by it.
-    pub(super) account: Fingerprint,
+    pub account: Fingerprint,
     /// Stands for all that RBAC goes by, which is the name and the groups.
     pub(super) subject: Fingerprint,
 }

@@ -28,7 +28,7 @@ pub use attributes::Attributes;
 pub use authenticator::Authenticator;
 pub use authorizer::Authorizer;
 pub use bearer::OwnToken;
-pub use caller::{Caller, Fingerprint, Permits, fingerprint};
+pub use caller::{Caller, Fingerprint, fingerprint};
 pub use certificate::ClientCertificate;
 pub use chain::AuthorizationArgs;
 pub use identity::Identity;

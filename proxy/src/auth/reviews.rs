@@ -7,11 +7,12 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures::future::OptionFuture;
 use http::Method;
 use moka::future::Cache;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::{Semaphore, SemaphorePermit, watch};
+use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
 use super::grant::Grant;
@@ -20,12 +21,10 @@ use super::{Attributes, Caller, Fingerprint};
 use crate::memory::expiring;
 use crate::services::Services;
 use crate::upstream::{
-    ACCESS_REVIEWS, JSON, RULES_REVIEWS, Reply, Result, USER_REVIEWS, UpstreamError,
+    ACCESS_REVIEWS, Flow, JSON, RULES_REVIEWS, Reply, Result, Seats, USER_REVIEWS, UpstreamError,
     UpstreamRequest,
 };
 
-/// A burst of callers reaches the apiserver this many at a time, which leaves it room to write.
-pub(super) const AT_ONCE: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(20);
 /// A review that takes longer than this makes the proxy look for the cause.
 const SLOW: Duration = Duration::from_millis(250);
@@ -42,21 +41,6 @@ pub enum OnFailure {
     GoOn,
 }
 
-/// New callers have a queue of their own, so that a crowd of them holds up nobody else.
-pub(super) struct Queues([Semaphore; 2]);
-
-impl Default for Queues {
-    fn default() -> Self {
-        Self([AT_ONCE; 2].map(Semaphore::new))
-    }
-}
-
-impl Queues {
-    async fn enter(&self, caller: &Caller) -> Option<SemaphorePermit<'_>> {
-        self.0[usize::from(caller.is_new)].acquire().await.ok()
-    }
-}
-
 pub(super) struct Answer {
     pub sent: Instant,
     pub is_allowed: bool,
@@ -66,7 +50,6 @@ pub(super) struct Answer {
 #[derive(Clone)]
 pub(super) struct Reviews {
     services: Arc<Services>,
-    queues: Arc<Queues>,
     /// Whether the proxy's own reviews fail although its reads work.
     are_failing: watch::Sender<bool>,
     probing: Arc<Semaphore>,
@@ -82,7 +65,6 @@ impl Reviews {
     pub fn new(services: Arc<Services>) -> Self {
         Self {
             services,
-            queues: Arc::default(),
             are_failing: watch::Sender::new(false),
             probing: Arc::new(Semaphore::new(1)),
             paused: expiring(10_000, PAUSE),
@@ -91,18 +73,21 @@ impl Reviews {
 
     /// Waits until the caller's account has room for another review. So few of one account's are
     /// in the queue for all that another's is soon at its head.
-    pub async fn turn_of<'a>(
-        &self,
-        caller: &'a Caller,
-        on_failure: OnFailure,
-    ) -> Result<Option<SemaphorePermit<'a>>> {
-        match &caller.permits {
-            Some(permits) => {
-                self.in_time(permits.reviews.enter(caller), on_failure)
-                    .await
-            }
-            None => Ok(None),
-        }
+    pub async fn turn_of(&self, caller: &Caller, on_failure: OnFailure) -> Result<Option<Seats>> {
+        let turn = caller
+            .charged_account()
+            .map(|it| self.enter(Some(it), caller));
+        self.in_time(OptionFuture::from(turn), on_failure).await
+    }
+
+    async fn enter(&self, of: Option<Fingerprint>, caller: &Caller) -> Seats {
+        let is_new = caller.is_new;
+        (self
+            .services
+            .upstream
+            .queue
+            .enter(Flow::Reviews { of, is_new }))
+        .await
     }
 
     async fn in_time<T>(&self, work: impl Future<Output = T>, on_failure: OnFailure) -> Result<T> {
@@ -171,7 +156,7 @@ impl Reviews {
             return Err(unavailable());
         }
         let exchange = async {
-            let mut permit = self.queues.enter(caller).await;
+            let mut seat = Some(self.enter(None, caller).await);
             let (sent, mut reply) = (Instant::now(), pin!(self.post(caller, path, &review)));
             // One slow moment makes a probe find nothing, so it is repeated while the review hangs.
             loop {
@@ -179,7 +164,7 @@ impl Reviews {
                     return Ok::<_, UpstreamError>((sent, reply?));
                 }
                 // A caller can make its own reviews hang, and must not keep the others' waiting.
-                drop(permit.take());
+                drop(seat.take());
                 self.probe();
             }
         };

@@ -50,6 +50,9 @@ pub enum ApiError {
     Unavailable(String),
     #[error("too many requests: kubeveil's limit {0} is {1}")]
     Limit(&'static str, usize),
+    /// With the seconds after which to try again.
+    #[error("too many requests: over kubeveil's rule {0} in limits.forwarded")]
+    Rule(String, i32),
     #[error("Request entity too large: limit is {0}")]
     TooLarge(usize),
     #[error("the request is over kubeveil's limit of {headers} headers in {bytes} bytes")]
@@ -84,6 +87,17 @@ impl ApiError {
         }
     }
 
+    /// The proxy's own limit that has refused it with 429, as reports and metrics name it.
+    pub fn limit(&self) -> Option<String> {
+        Some(match self {
+            Self::Limit(name, _) => (*name).to_owned(),
+            Self::Rule(name, _) => format!("forwarded/{name}"),
+            Self::Upstream(UpstreamError::NoRoom(_)) => "maxMemory".to_owned(),
+            Self::Upstream(UpstreamError::Queued) => "queue".to_owned(),
+            _ => return None,
+        })
+    }
+
     pub fn status(&self) -> Status {
         use ControllerError::{Auth, Contended, Invalid, Object, Unmet, Upstream};
         match self.upstream() {
@@ -91,6 +105,8 @@ impl ApiError {
             Some(UpstreamError::Watch(status)) => return status.clone(),
             _ => {}
         }
+        let too_many =
+            |after| Status::new(429, "TooManyRequests", self.to_string()).retry_after(after);
         let (code, reason) = match self {
             Self::Status(it) | Self::Denied(_, it) | Self::Controller(Unmet(it)) => {
                 return it.clone();
@@ -105,9 +121,10 @@ impl ApiError {
                 AuthError::BadImpersonation(_) => (400, "BadRequest"),
                 AuthError::Review(error) => of_upstream(error),
             },
-            Self::Limit(..) | Self::Upstream(UpstreamError::NoRoom(_)) => {
-                return Status::new(429, "TooManyRequests", self.to_string()).retry_after(1);
+            Self::Limit(..) | Self::Upstream(UpstreamError::NoRoom(_) | UpstreamError::Queued) => {
+                return too_many(1);
             }
+            Self::Rule(_, seconds) => return too_many(*seconds),
             Self::Upstream(error) | Self::Controller(Upstream(error)) => of_upstream(error),
             Self::Manifest(BadManifest::MediaType(_)) => (415, "UnsupportedMediaType"),
             Self::Manifest(BadManifest::Patch(_)) | Self::Controller(Invalid(_) | Object(..)) => {

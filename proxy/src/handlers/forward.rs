@@ -9,6 +9,7 @@ use tokio_util::io::InspectWriter;
 use crate::auth::Caller;
 use crate::body::Body;
 use crate::handlers::error::Result;
+use crate::handlers::limits::InFlight;
 use crate::upstream::Upstream;
 
 /// Both ends of an upgraded request, to be joined once the reply has gone out.
@@ -16,6 +17,7 @@ use crate::upstream::Upstream;
 pub struct Tunnel {
     client: OnUpgrade,
     upstream: OnUpgrade,
+    pub(super) in_flight: Option<InFlight>,
 }
 
 impl Tunnel {
@@ -45,9 +47,11 @@ pub async fn forward(
         && let Some(client) = head.extensions.get::<OnUpgrade>().cloned()
     {
         let upstream = hyper::upgrade::on(&mut response);
-        response
-            .extensions_mut()
-            .insert(Tunnel { client, upstream });
+        response.extensions_mut().insert(Tunnel {
+            client,
+            upstream,
+            in_flight: None,
+        });
     }
     Ok(response)
 }

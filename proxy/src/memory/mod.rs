@@ -10,7 +10,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, LazyLock, Weak};
+use std::sync::{Arc, LazyLock, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
@@ -73,7 +73,7 @@ pub struct Stream {
 
 /// What one request holds.
 pub struct Share {
-    account: [u8; 32],
+    pub account: [u8; 32],
     stream: Stream,
     buffers: AtomicUsize,
     wanted: AtomicUsize,
@@ -82,6 +82,9 @@ pub struct Share {
     state: Mutex<ReplyState>,
     /// How long it has waited for the apiserver, in microseconds.
     upstream_time: AtomicU64,
+    is_costly: AtomicBool,
+    /// The limit that would have refused it, but for a dry run.
+    pub over_dry_run: OnceLock<String>,
 }
 
 #[derive(Default)]
@@ -104,6 +107,8 @@ impl Share {
             is_listed: AtomicBool::new(false),
             state: Mutex::default(),
             upstream_time: AtomicU64::new(0),
+            is_costly: AtomicBool::new(false),
+            over_dry_run: OnceLock::new(),
         })
     }
 
@@ -125,6 +130,15 @@ impl Share {
 
     pub fn upstream_time(&self) -> Duration {
         Duration::from_micros(self.upstream_time.load(Relaxed))
+    }
+
+    /// Whether it costs the apiserver far more than a review does.
+    pub fn is_costly(&self) -> bool {
+        self.is_costly.load(Relaxed)
+    }
+
+    pub fn note_costly(&self) {
+        self.is_costly.store(true, Relaxed);
     }
 
     /// The wait lasts until that is dropped, as it also is when the client leaves.

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use dashmap::DashMap;
 use kubeveil_filters::config::Limits;
 
-use crate::auth::{Fingerprint, Permits};
+use crate::auth::Fingerprint;
 use crate::handlers::ApiError;
 use crate::services::Services;
 
@@ -30,11 +30,11 @@ impl Kind {
     }
 }
 
+#[derive(Default)]
 struct Usage {
     /// By [`Kind`].
     seats: [usize; 3],
     bytes: usize,
-    permits: Arc<Permits>,
 }
 
 /// The accounts of credentials and addresses. One exists only while it holds a seat.
@@ -46,7 +46,6 @@ pub struct Limiter {
 /// One connection's or request's share of an account's limits, until it is dropped.
 pub struct Seat {
     limiter: Arc<Limiter>,
-    pub permits: Arc<Permits>,
     account: Fingerprint,
     kind: Kind,
     bytes: usize,
@@ -68,11 +67,7 @@ impl Limiter {
     ) -> Result<Seat, ApiError> {
         let (name, limit) = kind.limit(limits);
         let max_bytes = *limits.request_bytes_per_user;
-        let mut usage = self.usage.entry(account).or_insert_with(|| Usage {
-            seats: [0; 3],
-            bytes: 0,
-            permits: Arc::default(),
-        });
+        let mut usage = self.usage.entry(account).or_default();
         if usage.seats[kind as usize] >= limit {
             return Err(ApiError::Limit(name, limit));
         }
@@ -86,7 +81,6 @@ impl Limiter {
             .fetch_add((kind == Kind::Watch).into(), Ordering::Relaxed);
         Ok(Seat {
             limiter: self.clone(),
-            permits: usage.permits.clone(),
             account,
             kind,
             bytes,

@@ -92,7 +92,13 @@ pub async fn serve(router: Arc<Router>, tls: Arc<Tls>, listeners: Listeners) {
     ));
     let accept = || shutdown.draining.run_until_cancelled(listeners.accept());
     while let Some((port, (stream, from))) = accept().await {
-        let admission = match admit(&router, from, connections.len()) {
+        let count = |_: &ApiError| {
+            router
+                .services
+                .metrics
+                .count_throttled("connections", false)
+        };
+        let admission = match admit(&router, from, connections.len()).inspect_err(count) {
             Ok(seat) => Admission::Seated { _seat: seat },
             Err(error) => match errors.clone().try_acquire_owned() {
                 Ok(_permit) => Admission::Refused {

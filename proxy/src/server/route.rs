@@ -58,11 +58,17 @@ impl Router {
         let mut seats = Seats::default();
         let is_read = info.as_ref().is_some_and(|it| it.verb.is_read());
         let claim = Claim::of(&head, info.as_ref(), &body);
-        let caller = self
-            .authenticate(&rules, (&peer, &activity), &mut head, claim, &mut seats)
-            .await;
+        let mut caller = self.authenticate(&peer, &mut head, &claim).await;
+        let admitted = match &mut caller {
+            Ok(caller) => {
+                let on = (&*peer, &activity);
+                self.admit(&rules, on, (caller, &head), claim, &mut seats)
+                    .await
+            }
+            Err(_) => Ok(()),
+        };
         let (request, unrouted, other);
-        let (address, mut open) = (peer.address.ip(), None);
+        let (address, mut open, limits) = (peer.address.ip(), None, &self.reads.limits);
         let (result, accept, info) = match (caller, info) {
             (Ok(caller), Some(info)) => {
                 request = RequestContext {
@@ -78,9 +84,13 @@ impl Router {
                 };
                 let asked = (&request.head, Some(&request.info));
                 let open = open.insert(self.callers.open(&request.caller, asked, address));
-                let result = match is_read {
-                    true => self.reads.serve(&request, body, open.begin_read()).await,
-                    false => Box::pin(self.writes.serve(&request, body)).await,
+                let result = match (admitted, is_read.then(|| open.begin_read())) {
+                    (Err(error), _) => Err(error),
+                    (_, Some(source)) => self.reads.serve(&request, body, source).await,
+                    (_, None) => {
+                        let write = self.writes.serve(&request, body);
+                        Box::pin(limits.apply(&request.caller, asked, write)).await
+                    }
                 };
                 (result, &request.accept, Some(&request.info))
             }
@@ -88,14 +98,17 @@ impl Router {
                 other = (caller, head);
                 let (caller, head) = &other;
                 let open = open.insert(self.callers.open(caller, (head, None), address));
-                let result = match DiscoveryRequest::parse(head, &query) {
-                    Some(discovery) => {
+                let discovery = DiscoveryRequest::parse(head, &query);
+                let result = match (admitted, discovery.map(|it| (it, open.begin_read()))) {
+                    (Err(error), _) => Err(error),
+                    (_, Some((discovery, source))) => {
                         let gzips = self.reads.gzip.apply_to(address, &head.headers);
                         let parts = (&*self.reads, &*self.authorizer);
-                        Box::pin(discovery.serve(parts, caller, gzips, open.begin_read())).await
+                        Box::pin(discovery.serve(parts, caller, gzips, source)).await
                     }
-                    None => {
-                        Box::pin(forward(&self.services.upstream, caller, head, None, body)).await
+                    (_, None) => {
+                        let sent = forward(&self.services.upstream, caller, head, None, body);
+                        Box::pin(limits.apply(caller, (head, None), sent)).await
                     }
                 };
                 (result, &accept, None)
@@ -105,8 +118,14 @@ impl Router {
                 (Err(error), &accept, unrouted.as_ref())
             }
         };
+        let limit = result.as_ref().err().and_then(ApiError::limit);
         let mut response = result.unwrap_or_else(|error| error.into_response(accept));
 
+        let throttled = limit.as_ref().map(|_| Source::Throttled);
+        if let (Some(open), Some(limit)) = (&mut open, limit) {
+            self.services.metrics.count_throttled(&limit, false);
+            (open.source, open.limit) = (open.source.and(throttled), Some(limit));
+        }
         let refused = is_read.then_some(Source::Forwarded(Bypass::Refused));
         let (source, status) = (
             open.as_ref().map_or(refused, |it| it.source),
@@ -115,7 +134,12 @@ impl Router {
         if let Some(source) = source {
             (response.headers_mut()).append("cache-status", source.header());
         }
-        (self.services.metrics).count_request(info, source, status, started.elapsed());
+        (self.services.metrics).count_request(
+            info,
+            throttled.or(source),
+            status,
+            started.elapsed(),
+        );
         if let (Some(open), Some(Source::Forwarded(reason))) = (&open, source) {
             let (path, code) = (open.head.uri.path(), status.as_u16());
             tracing::debug!(path, code, reason = reason.name(), from = %peer.address, "forwarded a read");
@@ -162,35 +186,39 @@ impl Router {
 
     async fn authenticate(
         &self,
-        rules: &Rules,
-        (peer, activity): (&Peer, &Activity),
+        peer: &Peer,
         head: &mut Parts,
-        claim: Claim,
-        seats: &mut Seats,
+        claim: &Claim,
     ) -> Result<Caller, ApiError> {
         let (headers, bytes) = (MAX_HEADERS, MAX_HEAD_BYTES);
         if claim.head_bytes > bytes || head.headers.len() > headers {
             return Err(ApiError::LargeHead { headers, bytes });
         }
         let certificate = peer.certificate();
-        let mut caller = (self.authenticator)
+        Ok((self.authenticator)
             .authenticate(&certificate, peer.account, &mut head.headers)
-            .await?;
+            .await?)
+    }
+
+    /// Takes the request's part of its caller's limits, and takes on whom it impersonates.
+    async fn admit(
+        &self,
+        rules: &Rules,
+        (peer, activity): (&Peer, &Activity),
+        (caller, head): (&mut Caller, &Parts),
+        claim: Claim,
+        seats: &mut Seats,
+    ) -> Result<(), ApiError> {
         let (limits, bytes) = (&rules.config().limits, claim.head_bytes + claim.body_bytes);
         let take = |account, kind| self.limiter.take(limits, account, kind, bytes);
-        let mut charged = (
-            caller.account,
-            &*seats.own.insert(take(caller.account, claim.kind)?),
-        );
+        let mut charged = caller.account;
+        seats.own = Some(take(charged, claim.kind)?);
         if caller.is_unverified {
-            charged = (
-                peer.account,
-                seats.of_address.insert(take(peer.account, Kind::Request)?),
-            );
+            charged = peer.account;
+            seats.of_address = Some(take(charged, Kind::Request)?);
         }
-        let share = Share::new(charged.0, activity.stream());
-        (caller.permits, caller.credentials.share) =
-            (Some(charged.1.permits.clone()), Some(share.clone()));
+        let share = Share::new(charged, activity.stream());
+        caller.credentials.share = Some(share.clone());
         // With no room, this is where the account that holds most is refused.
         let large_head = match claim.head_bytes {
             ..=SMALL => 0,

@@ -83,15 +83,25 @@ pub enum Source {
     Hit,
     /// A hit with a proof from before the read, by `cache.maxStaleness`.
     Bounded,
+    /// A hit during an outage, by `cache.staleIfError`.
+    Stale,
     Forwarded(Bypass),
+    /// One of the proxy's own limits refused it with 429.
+    Throttled,
 }
 
 impl Source {
+    pub fn is_hit(self) -> bool {
+        matches!(self, Self::Hit | Self::Bounded | Self::Stale)
+    }
+
     pub fn header(self) -> HeaderValue {
         HeaderValue::from_static(match self {
             Self::Hit => "kubeveil; hit",
             Self::Bounded => "kubeveil; hit; detail=bounded",
+            Self::Stale => "kubeveil; hit; detail=stale",
             Self::Forwarded(reason) => reason.header(),
+            Self::Throttled => "kubeveil; fwd=bypass; detail=throttled",
         })
     }
 }

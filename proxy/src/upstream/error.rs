@@ -18,6 +18,8 @@ pub enum UpstreamError {
     Unauthenticated(#[from] Unauthenticated),
     #[error(transparent)]
     NoRoom(#[from] NoRoom),
+    #[error("too many requests: this list did not get its turn in kubeveil's queue in time")]
+    Queued,
     #[error("kubeveil cannot read the apiserver's reply: {0}")]
     Malformed(#[from] Malformed),
     /// The apiserver's own refusal.
@@ -45,7 +47,7 @@ impl UpstreamError {
             Self::Watch(status) => status.code.try_into().ok(),
             Self::Unauthenticated(_) => Some(401),
             Self::NotServed(_) => Some(404),
-            Self::Unreachable(_) | Self::NoRoom(_) | Self::Malformed(_) => None,
+            Self::Unreachable(_) | Self::NoRoom(_) | Self::Queued | Self::Malformed(_) => None,
         }
     }
 }

@@ -16,6 +16,7 @@ mod lending;
 mod multiplexed;
 mod oidc;
 mod pages;
+mod queue;
 mod refusals;
 mod renewal;
 mod reply;
@@ -47,6 +48,7 @@ pub use kubeconfig::KubeconfigArgs;
 pub use kubeconfig_file::read_kubeconfig;
 pub use lending::Unauthenticated;
 pub use pages::{EndOfPage, Part};
+pub use queue::{Flow, Seats};
 pub use refusals::AUTHORIZER_LAG;
 pub use reply::{Reply, encoding_of};
 pub use request::{Credentials, JSON, MERGE_PATCH, UpstreamRequest, is_impersonation};
@@ -67,6 +69,7 @@ pub struct Upstream {
     pub default_namespace: String,
     /// Every write is recorded in them as it passes.
     pub marks: HighWaterMarks,
+    pub queue: queue::Queue,
     refusals: refusals::Refusals,
     servers: servers::Servers,
     renewal: Arc<Renewal>,
@@ -84,6 +87,7 @@ impl Upstream {
         Ok(Self {
             default_namespace,
             marks: HighWaterMarks::default(),
+            queue: queue::Queue::default(),
             refusals: refusals::Refusals::default(),
             servers,
             renewal,

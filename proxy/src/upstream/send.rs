@@ -15,6 +15,7 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::headers::{identify, remove_hop_headers};
+use super::queue::List;
 use super::renewal::Cause;
 use super::servers::{Readiness, Server};
 use super::transport::{NoDescriptor, Transport};
@@ -187,6 +188,12 @@ impl Upstream {
         let is_whole = matches!(content, Content::Whole(_));
         let is_get = method == Method::GET && length == Some(0) && !headers.contains_key(UPGRADE);
         let is_review = is_whole && is_review(&method, path);
+        let list =
+            (credentials.share.as_ref()).and_then(|it| Some((List::parse(&method, path)?, it)));
+        let seated = match list {
+            Some((list, share)) => Some(Box::pin(self.queue.seat(list, share)).await?),
+            None => None,
+        };
         let mut transport = self.renewal.transport_for(credentials.is_own).await;
         let (mut request, mut may_renew) = (Request::new(()), credentials.is_own);
         *request.headers_mut() = identify(&transport, credentials, headers);
@@ -254,7 +261,10 @@ impl Upstream {
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             remove_hop_headers(response.headers_mut());
         }
-        Ok(response)
+        Ok(match seated {
+            Some(list) => list.answered(response),
+            None => response,
+        })
     }
 }
 

@@ -110,7 +110,8 @@ impl<'a> DiscoveryRequest<'a> {
             unusable => {
                 *source = Source::Forwarded(unusable.err().unwrap_or(Bypass::MaxMemory));
                 let upstream = &handler.services.upstream;
-                return forward(upstream, caller, self.head, None, body::full("")).await;
+                let sent = forward(upstream, caller, self.head, None, body::full(""));
+                return handler.limits.apply(caller, (self.head, None), sent).await;
             }
         };
         *source = Source::Forwarded(kept.as_ref().map_or(Bypass::Filling, |_| Bypass::Unproven));
@@ -131,6 +132,7 @@ impl<'a> DiscoveryRequest<'a> {
         let fetched = match answer {
             Some(answer) => answer,
             None => {
+                let _in_flight = handler.limits.admit(caller, (self.head, None)).await?;
                 let sent = Instant::now();
                 let fetched = documents
                     .fetch_document(&key, kept, &caller.credentials, self.audited_headers())

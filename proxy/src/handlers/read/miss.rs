@@ -28,12 +28,12 @@ pub(super) async fn forward(
 ) -> Result<Response<Body>> {
     *source = Source::Forwarded(reason);
     let Some((parsed, mut lookup)) = cacheable else {
-        return record_shown(read.request, forwarded::serve(read, body).await?).await;
+        return record_shown(read.request, send(read, body).await?).await;
     };
     let (handover, sent) = (Handover::of(read, &parsed, reason), Instant::now());
     let answer = match &handover {
-        Some(handover) => forwarded::serve(&handover.upstream_read(), body).await,
-        None => forwarded::serve(read, body).await,
+        Some(handover) => send(&handover.upstream_read(), body).await,
+        None => send(read, body).await,
     };
     let code = match &answer {
         // A gateway's own page says nothing of the caller's rights.
@@ -71,6 +71,11 @@ pub(super) async fn forward(
         }
         _ => Ok(response),
     }
+}
+
+async fn send(read: &Read<'_>, body: Body) -> Result<Response<Body>> {
+    let forwarded = Box::pin(forwarded::serve(read, body));
+    read.handler.within_limits(read.request, forwarded).await
 }
 
 /// Records that the read was allowed when it was sent, or else refused.

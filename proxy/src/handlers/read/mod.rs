@@ -17,12 +17,11 @@ use kubeveil_cache::Snapshot;
 use kubeveil_cache::selector::{BadSelector, Selector, parse_labels};
 use kubeveil_filters::{CONTROLLER_MANAGER, Plan, Status};
 
-pub use costly::CostlyWork;
 pub(super) use forwarded::VERSION_AND_PAGING;
 
 use self::options::{Version, VersionAndPaging};
 use super::error::{ApiError, Result};
-use super::{Audit, RequestContext};
+use super::{Audit, ForwardedLimits, RequestContext};
 use crate::auth::{Attributes, fingerprint};
 use crate::body::Body;
 use crate::gzip::{GzipArgs, compress};
@@ -39,7 +38,7 @@ pub struct ReadHandler {
     pub documents: Arc<super::DiscoveryCache>,
     pub audit: Option<Arc<Audit>>,
     pub gzip: GzipArgs,
-    pub costly: CostlyWork,
+    pub limits: ForwardedLimits,
     pub too_large: forwarded::TooLarge,
 }
 
@@ -83,12 +82,13 @@ impl ReadHandler {
             *source = Source::Forwarded(Bypass::Subresource);
             let forwarded =
                 async { miss::record_shown(request, request.forward(body).await?).await };
-            return Box::pin(forwarded).await;
+            return Box::pin(self.within_limits(request, forwarded)).await;
         }
         let mut plan = match plan(request).await {
             Err(ApiError::Selector(BadSelector::Syntax(_))) => {
                 *source = Source::Forwarded(Bypass::Selector);
-                return Box::pin(forwarded::with_invalid_selector(request, body)).await;
+                let forwarded = forwarded::with_invalid_selector(request, body);
+                return Box::pin(self.within_limits(request, forwarded)).await;
             }
             planned => planned?,
         };
@@ -116,6 +116,15 @@ impl ReadHandler {
                 Box::pin(miss::forward(&read, cacheable.ok(), body, reason, source)).await
             }
         }
+    }
+
+    async fn within_limits(
+        &self,
+        request: &RequestContext,
+        forward: impl Future<Output = Result<Response<Body>>>,
+    ) -> Result<Response<Body>> {
+        let asked = (&request.head, Some(&request.info));
+        self.limits.apply(&request.caller, asked, forward).await
     }
 }
 

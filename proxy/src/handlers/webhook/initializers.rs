@@ -10,10 +10,11 @@ use kubeveil_filters::initializers::{
 use kubeveil_filters::{Manifest, Rules, Status, profiles};
 use serde_json::{Value, json};
 
-use super::{AdmissionRequest, LOOK_UPS, Result, Verdict, WebhookHandler};
+use super::{AdmissionRequest, Result, Verdict, WebhookHandler};
 use crate::auth::Caller;
 use crate::controllers::FIELD_MANAGER;
 use crate::handlers::{ApiError, new_object};
+use crate::upstream::Flow;
 use crate::upstream::{JSON, UpstreamRequest};
 
 const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
@@ -26,7 +27,7 @@ fn refuse<T>(status: Status) -> Result<T> {
 impl WebhookHandler {
     pub(super) async fn initialize(&self, request: &AdmissionRequest) -> Result<Verdict> {
         let mut object = Manifest::Json(request.object.clone());
-        let _permit = LOOK_UPS.acquire().await;
+        let _seat = self.services.upstream.queue.enter(Flow::Admission).await;
         if self.is_own(request).await {
             return Ok(Verdict::Unchanged);
         }

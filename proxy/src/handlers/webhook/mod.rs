@@ -18,7 +18,6 @@ use kubeveil_filters::config::Name;
 use kubeveil_filters::{Manifest, Status};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 
 use super::error::{ApiError, Result};
@@ -40,8 +39,6 @@ const KIND: &str = "AdmissionReview";
 const MAX_REVIEW: usize = 7 << 20;
 /// Below the 10 s that the apiserver waits by default.
 const TIME_LIMIT: Duration = Duration::from_secs(8);
-/// Bounds the reviews that are judged at once, and so what they ask of the apiserver.
-static LOOK_UPS: Semaphore = Semaphore::const_new(64);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use kubeveil_filters::route::{self, LABEL};
 
-use super::{AdmissionRequest, LOOK_UPS, Result, Verdict, WebhookHandler};
+use super::{AdmissionRequest, Result, Verdict, WebhookHandler};
+use crate::upstream::Flow;
 
 /// How long the first pod of a namespace waits for the bundle.
 const BUNDLE_WAIT: Duration = Duration::from_secs(2);
@@ -44,7 +45,7 @@ impl WebhookHandler {
     }
 
     async fn is_labelled(&self, namespace: &str) -> Result<bool> {
-        let _permit = LOOK_UPS.acquire().await;
+        let _seat = self.services.upstream.queue.enter(Flow::Admission).await;
         let found = crate::namespaces::fetch(&self.registry, namespace).await?;
         Ok(found.is_some_and(|it| it.stored_label(LABEL) == Some("true")))
     }

@@ -74,6 +74,10 @@ pub struct Row {
 struct Counts {
     hits: u64,
     forwarded: u64,
+    throttled: u64,
+    would_throttle: u64,
+    /// The last one that did either.
+    limit: Option<String>,
     upstream: Duration,
     reasons: HashMap<Bypass, u64>,
     last: Option<(Instant, IpAddr)>,
@@ -84,9 +88,9 @@ impl Row {
         self.bytes.fetch_add(bytes as u64, Relaxed);
     }
 
-    fn cost(&self) -> (Duration, u64) {
+    fn cost(&self) -> (Duration, u64, u64) {
         let counts = self.counts.lock();
-        (counts.upstream, counts.hits)
+        (counts.upstream, counts.throttled, counts.hits)
     }
 }
 
@@ -133,13 +137,18 @@ impl Callers {
             self.keep_credential(&row.name, sender);
         }
 
-        let waited = (request.caller.credentials.share.as_ref())
-            .map_or(Duration::ZERO, |it| it.upstream_time());
+        let share = request.caller.credentials.share.as_ref();
+        let dry_run = share.and_then(|it| it.over_dry_run.get());
         let mut counts = row.counts.lock();
-        counts.upstream += waited;
+        counts.upstream += share.map_or(Duration::ZERO, |it| it.upstream_time());
+        counts.would_throttle += u64::from(dry_run.is_some());
+        if let Some(limit) = request.limit.as_ref().or(dry_run) {
+            counts.limit = Some(limit.clone());
+        }
         counts.last = Some((Instant::now(), request.address));
         match source {
-            Some(Source::Hit | Source::Bounded) => counts.hits += 1,
+            _ if request.limit.is_some() => counts.throttled += 1,
+            Some(it) if it.is_hit() => counts.hits += 1,
             _ => counts.forwarded += 1,
         }
         // One that was given up before the proxy had chosen has no reason.
@@ -209,9 +218,10 @@ impl Callers {
     }
 
     /// Asks the apiserver who the costliest callers without a name are.
-    pub async fn name_costliest(self: Arc<Self>, only_forwarded_reads: bool) {
+    pub async fn name_costliest(self: Arc<Self>, only_for_status: bool) {
         let mut rows = self.costliest();
-        rows.retain(|(_, row)| !only_forwarded_reads || !row.counts.lock().reasons.is_empty());
+        let is_in_status = |counts: &Counts| !counts.reasons.is_empty() || counts.limit.is_some();
+        rows.retain(|(_, row)| !only_for_status || is_in_status(&row.counts.lock()));
         rows.retain(|(_, row)| row.name.credential.lock().is_some());
         let ask = async |name: &Name| {
             let caller = name.credential.lock().as_ref().map(|it| it.0.clone())?;
@@ -239,6 +249,9 @@ impl Callers {
                 resource: row.resource.clone(),
                 hits: counts.hits,
                 forwarded: counts.forwarded,
+                throttled: counts.throttled,
+                would_throttle: counts.would_throttle,
+                limit: counts.limit.clone(),
                 bytes: row.bytes.load(Relaxed),
                 upstream_seconds: counts.upstream.as_secs_f64(),
                 reasons: (reasons.map(|(it, reads)| (it.name().to_owned(), *reads))).collect(),

@@ -29,6 +29,14 @@ pub struct CallerLoad {
     pub resource: String,
     pub hits: u64,
     pub forwarded: u64,
+    /// Refused by the proxy with 429. A replica of an earlier release does not say.
+    #[serde(default)]
+    pub throttled: u64,
+    /// Those that a rule would have refused, but for its dry run.
+    #[serde(default)]
+    pub would_throttle: u64,
+    /// The last limit that did either.
+    pub limit: Option<String>,
     /// Of the replies, as they were sent.
     pub bytes: u64,
     /// Until the apiserver's replies began, those to reviews included.
@@ -55,6 +63,9 @@ impl CallerLoad {
             };
             sum.hits += row.hits;
             sum.forwarded += row.forwarded;
+            sum.throttled += row.throttled;
+            sum.would_throttle += row.would_throttle;
+            sum.limit = sum.limit.take().or(row.limit);
             sum.bytes += row.bytes;
             sum.upstream_seconds += row.upstream_seconds;
             for (reason, reads) in row.reasons {
@@ -63,9 +74,9 @@ impl CallerLoad {
         }
         let mut rows: Vec<_> = merged.into_values().collect();
         rows.sort_by(|a, b| {
-            b.upstream_seconds
-                .total_cmp(&a.upstream_seconds)
-                .then((b.forwarded, b.bytes).cmp(&(a.forwarded, a.bytes)))
+            b.upstream_seconds.total_cmp(&a.upstream_seconds).then(
+                (b.forwarded + b.throttled, b.bytes).cmp(&(a.forwarded + a.throttled, a.bytes)),
+            )
         });
         rows
     }

@@ -22,6 +22,8 @@ pub struct OpenRequest<'a> {
     pub(super) address: IpAddr,
     /// `None` unless it is a read.
     pub source: Option<Source>,
+    /// The limit that has refused it.
+    pub limit: Option<String>,
 }
 
 impl Callers {
@@ -38,6 +40,7 @@ impl Callers {
             info,
             address,
             source: None,
+            limit: None,
         }
     }
 }

@@ -37,6 +37,8 @@ pub struct Metrics {
     pub reads: Reads,
     requests: Family<RequestLabels, Counter>,
     forwarded: Family<Labels<1>, Counter>,
+    throttled: Family<[(&'static str, String); 2], Counter>,
+    stale_reads: Counter,
     latency: Latencies<Labels<2>>,
     proofs: Latencies<Labels<1>>,
     filters: Family<Labels<2>, Counter>,
@@ -79,6 +81,8 @@ impl Metrics {
         let metrics = Self {
             requests: add(r, "requests", "Requests, by where their answer came from"),
             forwarded: add(r, "forwarded_reads", "Reads that no store served, by reason"),
+            throttled: add(r, "throttled_requests", "Requests that a limit refused, or would have"),
+            stale_reads: add(r, "stale_reads", "Reads that were answered through an outage"),
             latency: add_latencies(r, "request_duration_seconds", "Time until a reply begins"),
             proofs: add_latencies(r, "proof_wait_seconds", "Time that reads wait for a proof"),
             filters: add(r, "filter_actions", "What the filters did"),
@@ -103,7 +107,7 @@ impl Metrics {
         Arc::new(metrics)
     }
 
-    /// `source` is that of a read. Returns the label of the resource.
+    /// `source` is that of a read, or of a request that was throttled.
     pub fn count_request(
         &self,
         info: Option<&RequestInfo>,
@@ -119,8 +123,12 @@ impl Metrics {
                 .get_or_create(&[("reason", reason.name())])
                 .inc();
         }
+        if source == Some(Source::Stale) {
+            self.stale_reads.inc();
+        }
         let source = match source {
-            Some(Source::Hit | Source::Bounded) => "cache",
+            Some(Source::Throttled) => "throttled",
+            Some(it) if it.is_hit() => "cache",
             _ => "upstream",
         };
         let labels = RequestLabels {
@@ -134,6 +142,14 @@ impl Metrics {
         self.latency
             .get_or_create(&labels)
             .observe(elapsed.as_secs_f64());
+    }
+
+    pub fn count_throttled(&self, limit: &str, is_dry_run: bool) {
+        let labels = [
+            ("limit", limit.to_owned()),
+            ("dry_run", is_dry_run.to_string()),
+        ];
+        self.throttled.get_or_create(&labels).inc();
     }
 
     pub fn count_proof(&self, proof: &'static str, waited: Duration) {

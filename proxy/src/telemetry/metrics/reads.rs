@@ -39,9 +39,9 @@ struct Counts {
 impl Counts {
     fn count(&self, source: Option<Source>) {
         match source {
-            Some(Source::Hit | Source::Bounded) => drop(self.hits.fetch_add(1, Ordering::Relaxed)),
+            Some(it) if it.is_hit() => drop(self.hits.fetch_add(1, Ordering::Relaxed)),
             Some(Source::Forwarded(why)) => *self.forwarded.lock().entry(why).or_default() += 1,
-            None => {}
+            _ => {}
         }
     }
 }

@@ -8,14 +8,14 @@ use kubeveil_filters::BadTerm;
 
 use super::CachedRead;
 use crate::handlers::ApiError;
-use crate::handlers::read::costly::turn_of;
+use crate::handlers::read::costly::{scan, turn_of};
 
 impl CachedRead<'_> {
     pub(super) async fn index(&self) -> Result<(), ApiError> {
         let (read, served, selector) = (self.read, &self.served, &self.parsed.selector);
         for (label, _) in &selector.computed {
             if !served.store.uses_index(label.key()) {
-                let _turn = turn_of(&read.request.caller).await;
+                let _turn = turn_of(read.request).await;
                 // One at a time: concurrent readers then build their index once, and take one core at most.
                 let permit = served.description.indexing.clone().lock_owned().await;
                 if !served.store.uses_index(label.key()) {
@@ -43,8 +43,7 @@ impl CachedRead<'_> {
                     is_composite = matches!(it.computed(&**label), ComputedValue::Composite);
                     !is_composite
                 };
-                let (costly, caller) = (&read.handler.costly, &read.request.caller);
-                (costly.scan(caller, (&snapshot, &readable), None, visit)).await;
+                scan(read.request, (&snapshot, &readable), None, visit).await;
                 if is_composite {
                     return Err(BadTerm::Composite(label.key().to_string()).into());
                 }

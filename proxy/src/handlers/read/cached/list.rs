@@ -11,6 +11,7 @@ use super::{CachedRead, ReplyState};
 use crate::body::{self, Body};
 use crate::gzip::mark_gzipped;
 use crate::handlers::read::Miss;
+use crate::handlers::read::costly::scan;
 use crate::render::{ListReply, SegmentedList};
 use crate::request::Verb;
 use crate::telemetry::cache_status::Bypass;
@@ -54,8 +55,13 @@ impl CachedRead<'_> {
             shard.as_ref().is_some_and(|it| !it.contains(object))
                 || page.offer(object, paging.limit)
         };
-        let (costly, caller) = (&self.read.handler.costly, &self.read.request.caller);
-        (costly.scan(caller, (snapshot, selector), paging.after.as_deref(), visit)).await;
+        scan(
+            self.read.request,
+            (snapshot, selector),
+            paging.after.as_deref(),
+            visit,
+        )
+        .await;
         page
     }
 
