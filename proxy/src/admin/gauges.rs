@@ -54,6 +54,12 @@ pub(super) fn scrape(admin: &Admin) -> String {
     let mut gauge = |name, help, it| registry.register(name, help, ConstGauge::new(it as f64));
     let is_ready = super::unready(admin).is_none();
     gauge("ready", "Whether /readyz succeeds", usize::from(is_ready));
+    let help = "Whether an apiserver answers, and reaches etcd";
+    gauge(
+        "apiserver_up",
+        help,
+        (!services.upstream.outage.is_on()).into(),
+    );
     let help = "Watches and other long-running requests, cached or not";
     gauge("open_watches", help, watches as usize);
     let help = "Whether a user's tokens share access decisions";

@@ -92,7 +92,11 @@ async fn serve(admin: Arc<Admin>, listener: Arc<TcpListener>) {
 fn unready(admin: &Admin) -> Option<String> {
     let is_stopping = admin.services.shutdown.stopping.is_cancelled();
     let stopping = || is_stopping.then(|| "shutting down".to_owned());
-    (dead_task(&admin.services.tasks).or_else(stopping)).or_else(|| admin.registry.unready())
+    let was_reached = admin.services.upstream.outage.availability().was_reached;
+    let unreached = || (!was_reached).then(|| "no apiserver has answered yet".to_owned());
+    (dead_task(&admin.services.tasks).or_else(stopping))
+        .or_else(unreached)
+        .or_else(|| admin.registry.unready())
 }
 
 fn dead_task(tasks: &Tasks) -> Option<String> {

@@ -50,6 +50,8 @@ pub struct Report {
     pub ready: bool,
     /// Why `/readyz` fails, if it does.
     pub unready_cause: Option<String>,
+    /// For how long no apiserver has been of use, while none is.
+    pub outage_seconds: Option<f64>,
     /// Why the configuration file was rejected, while older rules apply.
     pub config_error: Option<String>,
     /// Why each rule that applies to nothing does so.
@@ -105,6 +107,7 @@ impl Report {
         throttled.retain(|row| row.limit.is_some());
         throttled.sort_by_key(|row| Reverse(row.throttled + row.would_throttle));
         throttled.truncate(TOP);
+        let down_since = admin.services.upstream.outage.availability().down_since;
         let unshared = admin.authorizer.why_unshared();
         let (entries, unready_cause) = (admin.registry.entries(), super::unready(admin));
         Self {
@@ -112,6 +115,7 @@ impl Report {
             upstream: admin.services.upstream.server(),
             ready: unready_cause.is_none(),
             unready_cause,
+            outage_seconds: down_since.map(|it| it.elapsed().as_secs_f64()),
             config_error: admin.services.rules.rejection.lock().clone(),
             unmatched_rules: admin.services.rules.unmatched.lock().clone(),
             freshness: freshness(admin),

@@ -55,6 +55,10 @@ fn summary(report: &Report) -> Vec<String> {
         format!("Memory:\t{used} of {}", mebibytes(report.max_memory_bytes)),
         format!("Hit rate:\t{rate} ({hits} hits, {forwarded} forwarded)"),
     ];
+    lines.extend(
+        (report.outage_seconds)
+            .map(|it| format!("Outage:\tthe apiserver has been down for {it:.0}s")),
+    );
     if let Some(error) = &report.config_error {
         let cause = Vec::from_iter(error.lines().map(printable)).join("\n\t");
         let verdict = "rejected, and the older rules apply";

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderValue, StatusCode};
+use jiff::Timestamp;
 use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
 use parking_lot::Mutex;
@@ -18,10 +19,11 @@ use super::recent::Recent;
 use super::reviews::{OnFailure, Reviews};
 use super::service_accounts::ServiceAccounts;
 use super::stores::Reader;
-use super::token::Token;
+use super::token::{Token, stated_expiry};
 use super::{
     AuthError, Caller, ClientCertificate, Fingerprint, KEEP, OwnToken, Result, fingerprint,
 };
+use crate::resource::Registry;
 use crate::services::Services;
 use crate::upstream::Credentials;
 
@@ -64,7 +66,7 @@ pub struct Authenticator {
     services: Arc<Services>,
     pub(super) reviews: Reviews,
     own_token: Option<OwnToken>,
-    service_accounts: ServiceAccounts,
+    pub(super) service_accounts: ServiceAccounts,
     /// Only those that have been verified or accepted, so strangers cannot fill it.
     credentials: Cache<Fingerprint, Arc<Credential>>,
 }
@@ -213,6 +215,7 @@ impl Authenticator {
     pub async fn identity(&self, caller: &Caller) -> Option<Arc<Identity>> {
         match &caller.identity {
             Some(it) if !matches!(it.verification, Verification::Review) => Some(it.clone()),
+            last if caller.stale_if_error.is_some() => last.clone(),
             _ => {
                 self.review(caller, &self.entry(caller.fingerprint), KEEP)
                     .await
@@ -230,7 +233,7 @@ impl Authenticator {
 
     /// Whom a caller's credential stands for, as was shown at any time. `None` if nobody will say.
     pub async fn user(&self, caller: &Caller) -> Option<Arc<Identity>> {
-        if caller.identity.is_some() || caller.is_anonymous() {
+        if caller.identity.is_some() || caller.is_anonymous() || caller.stale_if_error.is_some() {
             return caller.identity.clone();
         }
         let _turn = self.reviews.turn_of(caller, OnFailure::GoOn).await.ok()?;
@@ -254,6 +257,30 @@ impl Authenticator {
             async move { Some(Arc::new(reviews.user(&caller).await.ok()?)) }
         };
         known.reviewed.get(max_age, ask).await
+    }
+
+    /// Whether a caller's credential holds in an outage, by stores that were proven within `max_age`.
+    pub(super) fn was_valid(
+        &self,
+        caller: &Caller,
+        registry: &Registry,
+        max_age: Duration,
+    ) -> bool {
+        let Some(known) = &caller.known else {
+            return caller.credentials.is_own && caller.impersonator.is_none();
+        };
+        let verified = known.local.get().and_then(|it| match &it.verification {
+            Verification::Signature(token) => {
+                self.service_accounts.was_valid(token, registry, max_age)
+            }
+            _ => Some(true),
+        });
+        let was_accepted = || {
+            let headers = HeaderMap::from_iter(caller.credentials.headers.clone());
+            let expiry = bearer_token(&headers).and_then(stated_expiry);
+            !caller.is_new && expiry.is_none_or(|it| (Timestamp::now().as_second() as f64) < it)
+        };
+        !known.is_refused.load(Relaxed) && verified.unwrap_or_else(was_accepted)
     }
 
     /// Whether the apiserver would have taken the caller for `identity` within [`KEEP`].

@@ -57,8 +57,50 @@ impl Authorizer {
         tokio::join!(
             self.decisions.rbac.watch(),
             self.decisions.check_samples(),
-            self.decisions.sharing.check_statement()
+            self.decisions.sharing.check_statement(),
+            self.renew_for_outage()
         );
+    }
+
+    /// With `cache.staleIfError`, keeps current what all callers' stale answers rest on.
+    async fn renew_for_outage(&self) {
+        let registry = &self.decisions.registry;
+        loop {
+            if let Some(interval) = registry.services.renewal_interval() {
+                let accounts = &self.authenticator.service_accounts;
+                accounts.keep_for_outage(registry, interval).await;
+                self.decisions.sharing.chain_within(interval).await;
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    /// With `cache.staleIfError`, gets the decisions that the caller of an allowed read would need
+    /// to make it again in an outage. One who watches lists first when it restarts.
+    async fn keep_for_outage(&self, caller: &Caller, read: &Attributes<'_>) {
+        let services = &self.decisions.registry.services;
+        let Some((interval, stale_if_error)) =
+            services.renewal_interval().zip(services.stale_if_error())
+        else {
+            return;
+        };
+        let list = (read.verb == "watch").then_some(Attributes {
+            verb: "list",
+            ..*read
+        });
+        for read in [*read].into_iter().chain(list) {
+            let ages = [interval.max(KEEP), stale_if_error];
+            let is_at_hand = || self.decisions.outlasts_outage(caller, &read, ages);
+            if caller.impersonator.is_none()
+                && !is_at_hand().await
+                && let Ok(false) =
+                    Box::pin(self.review(caller, &read, OnFailure::GoOn, is_at_hand)).await
+            {
+                self.denials
+                    .insert((caller.fingerprint, read.fingerprint()), ())
+                    .await;
+            }
+        }
     }
 
     /// Has [`why_unshared`](Self::why_unshared) go by the chain of authorizers as it is now.
@@ -87,8 +129,12 @@ impl Authorizer {
 
     /// Whether the cache may answer a get, a list or a watch. After no or an error, it is forwarded.
     pub async fn allows_read(&self, caller: &Caller, read: &Attributes<'_>) -> Result<bool> {
-        Ok(self.can_be_reviewed(caller, OnFailure::GoOn).await?
-            && self.decide(caller, read, OnFailure::GoOn).await?)
+        let is_allowed = self.can_be_reviewed(caller, OnFailure::GoOn).await?
+            && self.decide(caller, read, OnFailure::GoOn).await?;
+        if is_allowed {
+            self.keep_for_outage(caller, read).await;
+        }
+        Ok(is_allowed)
     }
 
     /// As [`allows`](Self::allows), with a 403 for no.
@@ -136,8 +182,16 @@ impl Authorizer {
 
     /// Whether a decision that is at hand allows it.
     pub async fn has_allowed(&self, caller: &Caller, asked: &Attributes<'_>) -> bool {
-        let deadline = Instant::now() + MAX_WAIT_FOR_PROOFS;
-        self.decisions.is_covered(caller, asked, deadline).await
+        self.is_covered(caller, asked, Instant::now() + MAX_WAIT_FOR_PROOFS)
+            .await
+    }
+
+    async fn is_covered(&self, caller: &Caller, asked: &Attributes<'_>, deadline: Instant) -> bool {
+        let Some(max_age) = caller.stale_if_error else {
+            return self.decisions.is_covered(caller, asked, deadline).await;
+        };
+        (self.authenticator).was_valid(caller, &self.decisions.registry, max_age)
+            && Box::pin(self.decisions.outlasts_outage(caller, asked, [max_age; 2])).await
     }
 
     /// Records that the apiserver allowed this very request, which was `sent` as the caller's.
@@ -145,13 +199,14 @@ impl Authorizer {
         let key = (caller.fingerprint, asked.fingerprint());
         self.decisions.record(key, sent).await;
         self.denials.invalidate(&key).await;
+        self.keep_for_outage(caller, asked).await;
     }
 
     /// Records that the apiserver refused this read, so that the next one costs it no review.
     pub async fn record_denied(&self, caller: &Caller, read: &Attributes<'_>) {
-        self.denials
-            .insert((caller.fingerprint, read.fingerprint()), ())
-            .await;
+        let key = (caller.fingerprint, read.fingerprint());
+        self.decisions.forget(&key).await;
+        self.denials.insert(key, ()).await;
     }
 
     async fn decide(
@@ -161,29 +216,29 @@ impl Authorizer {
         on_failure: OnFailure,
     ) -> Result<bool> {
         let deadline = Instant::now() + MAX_WAIT_FOR_PROOFS;
-        if self.decisions.is_covered(caller, asked, deadline).await {
-            return Ok(true);
+        let is_covered = || self.is_covered(caller, asked, deadline);
+        Ok(is_covered().await
+            || (caller.stale_if_error.is_none()
+                && Box::pin(self.review(caller, asked, on_failure, is_covered)).await?))
+    }
+
+    /// Asks the apiserver, unless those of its user who came first have brought a decision.
+    async fn review<F: Future<Output = bool>>(
+        &self,
+        caller: &Caller,
+        asked: &Attributes<'_>,
+        on_failure: OnFailure,
+        is_covered: impl Fn() -> F,
+    ) -> Result<bool> {
+        let key = (caller.fingerprint, asked.fingerprint());
+        if on_failure == OnFailure::GoOn && self.denials.contains_key(&key) {
+            return Ok(false);
         }
-        let review = async {
-            let key = (caller.fingerprint, asked.fingerprint());
-            if on_failure == OnFailure::GoOn && self.denials.contains_key(&key) {
-                return Ok(false);
-            }
-            let _turn = self
-                .authenticator
-                .reviews
-                .turn_of(caller, on_failure)
-                .await?;
-            // Those of its user who came first may have brought a decision.
-            Ok(self.decisions.is_covered(caller, asked, deadline).await
-                || self.review_scopes(caller, asked, on_failure).await?
-                || self
-                    .decisions
-                    .review(caller, asked, on_failure)
-                    .await?
-                    .is_some())
-        };
-        Box::pin(review).await
+        let reviews = &self.authenticator.reviews;
+        let _turn = reviews.turn_of(caller, on_failure).await?;
+        Ok(is_covered().await
+            || self.review_scopes(caller, asked, on_failure).await?
+            || (self.decisions.review(caller, asked, on_failure).await?).is_some())
     }
 
     /// Asks about the whole cluster and then the namespace, once there have been enough reads there.

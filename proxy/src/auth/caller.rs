@@ -1,6 +1,7 @@
 //! The credentials that a request came with, as they are passed on.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use aws_lc_rs::digest::{Context, SHA256};
 use futures::{StreamExt, TryStreamExt};
@@ -46,6 +47,8 @@ pub struct Caller {
     /// Anyone can make up tokens. So until its token is verified or accepted, its requests count
     /// against the client's address too.
     pub is_unverified: bool,
+    /// Set for an answer in an outage: nothing is asked about it, and what was proven so recently holds.
+    pub stale_if_error: Option<Duration>,
     /// Who it is without its `Impersonate-*` headers, if it sent any.
     pub impersonator: Option<Box<Caller>>,
 }
@@ -67,6 +70,7 @@ impl Caller {
             is_new: false,
             known: None,
             is_unverified: false,
+            stale_if_error: None,
             impersonator: None,
         }
     }

@@ -3,11 +3,13 @@
 //! - A decision holds for its own credential and request for [`KEEP`], or until RBAC revokes it.
 //! - Where nothing before RBAC can deny, one about a whole scope covers every read in it.
 //! - There, one that RBAC made also holds for the user's other credentials, until its grant ends.
+//! - In an outage, the last one holds for as long as the last state of RBAC bears it out.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use moka::future::Cache;
+use moka::policy::EvictionPolicy;
 use tokio::time::timeout_at;
 
 use super::chain::{AuthorizationArgs, Chain};
@@ -23,8 +25,6 @@ use crate::upstream::{AUTHORIZER_LAG, Result, UpstreamError};
 
 /// While RBAC is not watched, or has just changed and the apiserver's authorizer may lag.
 const KEEP_BRIEFLY: Duration = Duration::from_millis(500);
-/// A shared decision that nobody uses for this long is forgotten.
-const KEEP_UNUSED: Duration = Duration::from_secs(3600);
 pub(super) const MAX_KEPT: u64 = 50_000;
 
 /// Stands for a credential or a subject of RBAC, and for what it asks.
@@ -46,6 +46,8 @@ pub(super) struct Decisions {
     pub rbac: Rbac,
     by_credential: Cache<Key, Arc<Decision>>,
     by_subject: Cache<Key, Arc<Decision>>,
+    /// With `cache.staleIfError`, the last review of each request by each credential.
+    for_outage: Cache<Key, Arc<Decision>>,
 }
 
 impl Decisions {
@@ -55,13 +57,20 @@ impl Decisions {
         registry: Arc<Registry>,
     ) -> Self {
         let (services, reviews) = (registry.services.clone(), authenticator.reviews.clone());
-        let by_subject = Cache::builder().time_to_idle(KEEP_UNUSED);
+        // An informer lists once, and may not do so again for weeks.
+        let lasting = || {
+            Cache::builder()
+                .eviction_policy(EvictionPolicy::lru())
+                .max_capacity(MAX_KEPT)
+                .build()
+        };
         Self {
             sharing: Sharing::new(args, services, reviews),
             samples: Samples::default(),
             rbac: Rbac::new(registry.clone()),
             by_credential: expiring(MAX_KEPT, KEEP),
-            by_subject: by_subject.max_capacity(MAX_KEPT).build(),
+            by_subject: lasting(),
+            for_outage: lasting(),
             authenticator,
             registry,
         }
@@ -171,6 +180,51 @@ impl Decisions {
         None
     }
 
+    /// Whether one of them would allow it in an outage. One that RBAC's last state does not bear
+    /// out holds for `max_age`, and that state for `stale_if_error`.
+    pub async fn outlasts_outage(
+        &self,
+        caller: &Caller,
+        asked: &Attributes<'_>,
+        [max_age, stale_if_error]: [Duration; 2],
+    ) -> bool {
+        let chain = match self.sharing.is_trusted() {
+            true => self.sharing.last_chain(),
+            false => Chain::Unknown,
+        };
+        let is_granted = |decision: &Decision, scope| {
+            (self.rbac).check_last(decision.grant.as_ref()?, &scope, stale_if_error)
+        };
+        let identity = caller.identity.as_ref().filter(|it| it.is_confirmed_by(it));
+        for scope in asked.scopes().chain([*asked]) {
+            let question = scope.fingerprint();
+            if let Some(identity) = identity.filter(|_| chain.lets_rbac_decide())
+                && let Some(shared) = self.by_subject.get(&(identity.subject, question)).await
+                && is_granted(&shared, scope) == Some(true)
+            {
+                return true;
+            }
+            let Some(own) = self.for_outage.get(&(caller.fingerprint, question)).await else {
+                continue;
+            };
+            let is_exact = scope == *asked
+                || (chain == Chain::NoWebhook && scope.namespace == asked.namespace);
+            let holds = match is_granted(&own, scope) {
+                Some(is_granted) => is_granted && (is_exact || chain.lets_rbac_decide()),
+                None => is_exact && own.sent.elapsed() < max_age,
+            };
+            if holds {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// The apiserver has refused this credential's request.
+    pub async fn forget(&self, key: &Key) {
+        self.for_outage.invalidate(key).await;
+    }
+
     /// One new decision for all who ask the same with one credential. `None` is a denial.
     pub async fn review(
         &self,
@@ -179,10 +233,12 @@ impl Decisions {
         on_failure: OnFailure,
     ) -> Result<Option<Arc<Decision>>> {
         let (arrived, question) = (Instant::now(), asked.fingerprint());
+        let key = (caller.fingerprint, question);
         let review = async || {
             let answer = self.authenticator.reviews.access(caller, asked, on_failure);
             let answer = answer.await.map_err(Some)?;
             if !answer.is_allowed {
+                self.forget(&key).await;
                 return Err(None::<UpstreamError>);
             }
             // Whoever impersonates needs that right too.
@@ -196,12 +252,13 @@ impl Decisions {
                     .insert((subject, question), decision.clone())
                     .await;
             }
+            if self.registry.services.stale_if_error().is_some() {
+                self.for_outage.insert(key, decision.clone()).await;
+            }
             Ok(decision)
         };
         loop {
-            let joined = self
-                .by_credential
-                .try_get_with((caller.fingerprint, question), review());
+            let joined = self.by_credential.try_get_with(key, review());
             match Box::pin(joined).await.map_err(Arc::unwrap_or_clone) {
                 Ok(decision) if decision.sent >= arrived => return Ok(Some(decision)),
                 Err(error) => return error.map_or(Ok(None), Err),

@@ -4,14 +4,14 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kubeveil_cache::Object;
 use kubeveil_cache::selector::Selector;
 use parking_lot::{Mutex, RwLock};
 
 use super::grant::Grant;
-use super::stores::Reader;
+use super::stores::{Reader, last_state};
 use super::{Attributes, KEEP};
 use crate::request::Resource;
 use crate::resource::Registry;
@@ -99,7 +99,29 @@ impl Rbac {
             let view = self.registry.entry(store)?.view();
             view.live(Form::Whole)?.state.get(namespace, name).cloned()
         };
+        Self::judge(grant, asked, self.objects(&grant.grant).map(find))
+    }
+
+    /// Whether they allow it in stores that were proven within `max_age`. `None` without such stores.
+    pub fn check_last(
+        &self,
+        grant: &CheckedGrant,
+        asked: &Attributes<'_>,
+        max_age: Duration,
+    ) -> Option<bool> {
+        let find = |(store, namespace, name)| {
+            let state = last_state(&self.registry, store, Form::Whole, max_age)?;
+            Some(state.get(namespace, name).cloned())
+        };
         let [binding, role] = self.objects(&grant.grant).map(find);
+        Some(Self::judge(grant, asked, [binding?, role?]).is_some())
+    }
+
+    fn judge(
+        grant: &CheckedGrant,
+        asked: &Attributes<'_>,
+        [binding, role]: [Option<Arc<Object>>; 2],
+    ) -> Option<[u64; 2]> {
         let (binding, role) = (binding?, role?);
         let (mut checked, objects) = (grant.checked.lock(), [&binding, &role]);
         if checked.0.each_ref().map(Weak::as_ptr) != objects.map(Arc::as_ptr) {

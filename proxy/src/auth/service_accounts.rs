@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use kubeveil_cache::Snapshot;
 use kubeveil_cache::wire::proto::{self, meta};
 use kubeveil_cache::wire::{Document, Encoding, FieldPath};
 use moka::sync::Cache;
@@ -15,10 +16,11 @@ use serde::Deserialize;
 use super::identity::{Identity, UserInfo, Verification};
 use super::recent::Recent;
 use super::reviews::Reviews;
-use super::stores::Reader;
+use super::stores::{Reader, in_use, last_state};
 use super::token::{Claims, Key, Reference, Token};
 use super::{Caller, Fingerprint, KEEP, fingerprint};
 use crate::request::Resource;
+use crate::resource::Registry;
 use crate::services::Services;
 use crate::upstream::{Collection, Form, UpstreamError, UpstreamRequest};
 
@@ -27,6 +29,9 @@ const MAX_ISSUERS: u64 = 1000;
 /// All that the apiserver's configuration decides about a token, and does not publish: its key, and
 /// the fingerprint of its issuer, its audiences and whether it is bound to a node.
 type Issuer = (Arc<Key>, Fingerprint);
+
+/// An object that a token is bound to, with its namespace.
+type Object<'a> = (&'a str, &'a Reference);
 
 pub(super) struct SignedToken {
     claims: Claims,
@@ -159,24 +164,69 @@ impl ServiceAccounts {
         reader: Reader<'_>,
         signed: (&Arc<Identity>, &SignedToken),
     ) -> bool {
-        let (token, [accounts, pods, nodes]) = (signed.1, &self.stores);
-        let bound = &token.claims.bound;
-        let objects = [
-            (accounts, &*bound.namespace, Some(&bound.serviceaccount)),
-            (pods, &*bound.namespace, bound.pod.as_ref()),
-            (nodes, "", SignedToken::node(&token.claims)),
-        ];
-        for (store, namespace, reference) in objects {
-            let Some(reference) = reference else { continue };
-            let state = reader.proven(reader.in_use(store), Form::Metadata).await;
-            let object = (state.as_ref()).and_then(|it| it.get(namespace, &reference.name));
-            if object.is_none_or(|it| self.is_alive(it.document(), &reference.uid) != Some(true)) {
+        let token = signed.1;
+        for (store, object) in self.bound_objects(token) {
+            let state = reader
+                .proven(in_use(reader.registry, store), Form::Metadata)
+                .await;
+            if !state.is_some_and(|it| self.has_alive(&it, object)) {
                 return false;
             }
         }
         token.is_within_its_time()
             && (self.keys(KEEP).await).is_some_and(|it| it.keys.contains(&token.key))
             && self.confirm_issuer(reader.caller, signed, KEEP).await
+    }
+
+    /// The same in an outage, by stores that were proven within `max_age`. `None` if they cannot tell.
+    pub fn was_valid(
+        &self,
+        token: &SignedToken,
+        registry: &Registry,
+        max_age: Duration,
+    ) -> Option<bool> {
+        let has_key = (self.keys.last()).is_some_and(|it| it.keys.contains(&token.key));
+        let mut verdict = token.has_trusted_issuer().then_some(true);
+        for (store, object) in self.bound_objects(token) {
+            match last_state(registry, &in_use(registry, store), Form::Metadata, max_age) {
+                Some(state) if self.has_alive(&state, object) => {}
+                Some(_) => return Some(false),
+                None => verdict = None,
+            }
+        }
+        if has_key && token.is_within_its_time() {
+            verdict
+        } else {
+            Some(false)
+        }
+    }
+
+    /// Holds the stores and the keys that an outage calls for, the keys no older than `max_age`.
+    pub async fn keep_for_outage(&self, registry: &Arc<Registry>, max_age: Duration) {
+        let rules = self.services.rules.get();
+        for store in (self.stores.iter()).filter(|it| rules.may_cache(it.resource.name())) {
+            // Without one, only tokens that were accepted before are taken.
+            let _ = registry.open(&in_use(registry, store), Form::Metadata);
+        }
+        self.keys(max_age).await;
+    }
+
+    fn bound_objects<'a>(
+        &'a self,
+        token: &'a SignedToken,
+    ) -> impl Iterator<Item = (&'a Collection, Object<'a>)> + Send {
+        let (bound, [accounts, pods, nodes]) = (&token.claims.bound, &self.stores);
+        let objects = [
+            Some((accounts, (&*bound.namespace, &bound.serviceaccount))),
+            (bound.pod.as_ref()).map(|it| (pods, (&*bound.namespace, it))),
+            SignedToken::node(&token.claims).map(|it| (nodes, ("", it))),
+        ];
+        objects.into_iter().flatten()
+    }
+
+    fn has_alive(&self, state: &Snapshot, (namespace, reference): Object<'_>) -> bool {
+        let object = state.get(namespace, &reference.name);
+        object.and_then(|it| self.is_alive(it.document(), &reference.uid)) == Some(true)
     }
 
     /// The apiserver accepts a token until a minute after the `deletionTimestamp` of its object.

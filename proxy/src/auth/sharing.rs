@@ -100,6 +100,14 @@ impl Sharing {
 
     /// As it was within [`KEEP`]: a reload of the apiserver's configuration can change it.
     pub async fn chain(&self) -> Chain {
+        self.chain_within(KEEP).await
+    }
+
+    pub fn last_chain(&self) -> Chain {
+        self.chain.last().map_or(Chain::Unknown, |it| it.0)
+    }
+
+    pub async fn chain_within(&self, max_age: Duration) -> Chain {
         let review = || {
             let (reviews, stated, last) = (self.reviews.clone(), self.stated, self.chain.last());
             let namespace = self.services.upstream.default_namespace.clone();
@@ -116,7 +124,7 @@ impl Sharing {
                 Some((chain, is_contradicted))
             }
         };
-        (self.chain.get(KEEP, review).await).map_or(Chain::Unknown, |it| it.0)
+        (self.chain.get(max_age, review).await).map_or(Chain::Unknown, |it| it.0)
     }
 
     /// So that a wrong `--authorization-mode` is logged at the start.
@@ -128,7 +136,7 @@ impl Sharing {
 
     /// By the chain as it was last seen.
     pub fn why_unshared(&self, is_rbac_watched: bool) -> Option<Unshared> {
-        let chain = self.chain.last().map_or(Chain::Unknown, |it| it.0);
+        let chain = self.last_chain();
         let is_paid = is_paid(*self.paid_until.lock(), Instant::now());
         (self.disagreement.get().cloned())
             .or_else(|| objection(chain, &self.services.upstream.default_namespace))

@@ -1,7 +1,7 @@
 //! Reading the stores that a shared decision rests on.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kubeveil_cache::Snapshot;
 use kubeveil_cache::wire::Encoding;
@@ -18,17 +18,32 @@ pub(super) struct Reader<'a> {
     pub otherwise: Forwarded,
 }
 
-impl Reader<'_> {
-    /// `store` in the encoding that clients read, so that no second one is filled.
-    pub fn in_use(&self, store: &Collection) -> Collection {
-        let encoded = [Encoding::Protobuf, Encoding::Json].map(|it| store.encoded(it));
-        let widest = encoded.into_iter().max_by_key(|key| {
-            let view = self.registry.entry(key)?.view();
-            Some((view.serving.is_some(), view.wanted?))
-        });
-        widest.unwrap_or_else(|| store.clone())
-    }
+/// `store` in the encoding that clients read, so that no second one is filled.
+pub(super) fn in_use(registry: &Registry, store: &Collection) -> Collection {
+    let encoded = [Encoding::Protobuf, Encoding::Json].map(|it| store.encoded(it));
+    let widest = encoded.into_iter().max_by_key(|key| {
+        let view = registry.entry(key)?.view();
+        Some((view.serving.is_some(), view.wanted?))
+    });
+    widest.unwrap_or_else(|| store.clone())
+}
 
+/// What `store` holds in any health, if it was proven within `max_age`.
+pub(super) fn last_state(
+    registry: &Registry,
+    store: &Collection,
+    form: Form,
+    max_age: Duration,
+) -> Option<Arc<Snapshot>> {
+    let view = registry.entry(store)?.view();
+    Some(
+        view.proven_within(form, max_age, Instant::now())?
+            .state
+            .clone(),
+    )
+}
+
+impl Reader<'_> {
     /// A state with every write that finished over [`KEEP`] ago. `None` if there is none, or a
     /// proof would cost the apiserver more than it saves.
     pub async fn proven(&self, store: Collection, form: Form) -> Option<Arc<Snapshot>> {

@@ -126,6 +126,12 @@ impl<'a> Token<'a> {
     }
 }
 
+/// When any JWT says that it expires, in seconds since the epoch. Nothing is verified.
+pub fn stated_expiry(token: &[u8]) -> Option<f64> {
+    let claims = std::str::from_utf8(token).ok()?.split('.').nth(1)?;
+    decode_json::<serde_json::Value>(claims)?["exp"].as_f64()
+}
+
 impl Claims {
     /// `now` is in seconds since the epoch. The apiserver accepts a token for a minute longer.
     pub fn is_valid_at(&self, now: i64) -> bool {

@@ -8,6 +8,7 @@ mod forward;
 mod limits;
 mod new_object;
 mod read;
+mod stale;
 mod webhook;
 mod write;
 

@@ -62,11 +62,22 @@ pub async fn fetch(registry: &Registry, name: &str) -> Result<Option<Arc<Object>
     Ok(Some(Arc::new(namespace)))
 }
 
+/// In an outage, the last state does for a read that takes any.
+fn lookup<'a>(
+    registry: &'a Arc<Registry>,
+    entry: &StoreEntry,
+    need: Need<'a>,
+    otherwise: Forwarded,
+) -> Lookup<'a> {
+    let max_age = (registry.services.stale_now()).filter(|_| matches!(need, Need::AtLeast(0)));
+    Lookup::own(registry, entry, need, otherwise).stale(max_age)
+}
+
 /// Reads the store for a reply that cannot do without. After a break, it waits for the feed.
 async fn read(registry: &Arc<Registry>, need: Need<'_>) -> Result<Served> {
     let entry = entry(registry);
     let read = async |need| {
-        let mut lookup = Lookup::own(registry, &entry, need, Forwarded::Unfiltered);
+        let mut lookup = lookup(registry, &entry, need, Forwarded::Unfiltered);
         lookup.answer(WAIT).await
     };
     let served = match read(need).await {
@@ -85,8 +96,8 @@ async fn read(registry: &Arc<Registry>, need: Need<'_>) -> Result<Served> {
 /// learn from a get than from a proof of them all.
 async fn read_one(registry: &Arc<Registry>, name: &str, need: Need<'_>) -> Result<Found> {
     let entry = entry(registry);
-    let mut lookup = Lookup::own(registry, &entry, need, Forwarded::Object);
-    if if_live(&entry).is_some()
+    let mut lookup = lookup(registry, &entry, need, Forwarded::Object);
+    if (if_live(&entry).is_some() || registry.services.stale_now().is_some())
         && let Ok(served) = lookup.answer(WAIT).await
         && served.state.get("", name).is_some()
     {

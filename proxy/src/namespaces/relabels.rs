@@ -13,7 +13,7 @@ use crate::freshness::probe;
 use crate::memory::expiring;
 use crate::request::{Query, Resource, name_selector};
 use crate::resource::{Description, Registry};
-use crate::upstream::{Result, UpstreamError};
+use crate::upstream::{Result, Upstream, UpstreamError};
 
 /// Without etcd, another replica may have sent an event before it learned of a relabel just before
 /// it. So the relabels of this many revisions before a version count too.
@@ -68,11 +68,19 @@ impl Relabels {
         }
     }
 
+    /// A stale answer must not wait for an apiserver that is frozen.
+    fn upstream(&self) -> Result<&Upstream> {
+        match self.registry.services.stale_now() {
+            Some(_) => Err(UpstreamError::TIMEOUT),
+            None => Ok(&self.registry.services.upstream),
+        }
+    }
+
     /// Whether versions of `resource` can be compared with those of Namespaces. They cannot if it
     /// lies in another etcd, which shows in that its version is not between two of theirs.
     pub async fn shares_versions(&self, resource: &Resource) -> bool {
         let compare = async {
-            let (upstream, namespaces) = (&self.registry.services.upstream, Resource::namespaces());
+            let (upstream, namespaces) = (self.upstream()?, Resource::namespaces());
             let before = probe(upstream, &namespaces, false, "").await?;
             let version = match probe(upstream, resource, true, "").await {
                 Err(error) if matches!(error.code(), Some(403..=405)) => return Ok(false),
@@ -96,7 +104,7 @@ impl Relabels {
             .at_exactly(namespace.version().saturating_sub(1));
         let read = async {
             let outgoing = namespaces.key.request(namespaces.form, &query);
-            let reply = self.registry.services.upstream.fetch_own(outgoing).await?;
+            let reply = self.upstream()?.fetch_own(outgoing).await?;
             let reply = match reply.success() {
                 Err(gone) if gone.code() == Some(410) => return Ok(Err(gone)),
                 reply => reply?,

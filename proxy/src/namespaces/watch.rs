@@ -249,7 +249,8 @@ impl NamespaceWatch {
         let version = self.comparable(version);
         let has_version = |view: &View| view.serving.iter().any(|it| it.state.version() >= version);
         let (registry, view) = (&self.relabels.registry, self.entry.view());
-        if has_version(&view) {
+        // In an outage no relabel can be learned of. One that shows afterwards still ends the watch.
+        if has_version(&view) || registry.services.upstream.outage.is_on() {
             return self.drain();
         }
         if view.live(Form::Metadata).is_none() {

@@ -41,7 +41,8 @@ impl Registry {
     /// may show each caller something else.
     pub fn is_local(self: &Arc<Self>, resource: &Resource) -> bool {
         let view = self.api_services().view();
-        let Some(services) = view.live(Form::Whole) else {
+        let last = || self.services.stale_now().and(view.serving(Form::Whole));
+        let Some(services) = view.live(Form::Whole).or_else(last) else {
             return resource.is_built_in();
         };
         let service = services.state.get("", &api_service_name(resource));

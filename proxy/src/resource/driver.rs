@@ -84,8 +84,15 @@ impl Driver {
     async fn run(mut self, inbox: &mut mpsc::UnboundedReceiver<Input>) {
         let mut timer = Box::pin(tokio::time::sleep_until(Instant::now().into()));
         let (mut wake_at, mut asked) = (None, Vec::new());
+        let upstream = self.registry.services.upstream.clone();
+        let mut outages = std::pin::pin!(async_stream::stream! {
+            for is_on in [true, false].into_iter().cycle() {
+                yield upstream.outage.until(is_on).await;
+            }
+        });
         loop {
             tokio::select! {
+                _ = outages.next() => asked.push(Input::Tick),
                 count = inbox.recv_many(&mut asked, 256) => if count == 0 { return },
                 Some(answer) = self.answers.next() => asked.push(answer),
                 () = &mut timer, if wake_at.is_some() => {
@@ -114,6 +121,7 @@ impl Driver {
         let of_others = total.load(Relaxed).saturating_sub(self.bytes);
         let room = cache.max_memory.saturating_sub(of_others);
         let mut cx = Context::new(Instant::now(), room, *cache.verify_interval);
+        cx.availability = self.registry.services.upstream.outage.availability();
         // Those who wait need not hear of one more like them, nor of each part of a list.
         let mut is_news = false;
         for input in inputs {
@@ -164,7 +172,7 @@ impl Driver {
         let key = || self.published.key.encoded(encoding);
         if let Some(serving) = &view.serving {
             let (before, proof) = (before.serving.as_ref(), serving.proof);
-            if before.is_none() {
+            if before.is_none_or(|it| !Arc::ptr_eq(&it.description, &serving.description)) {
                 tracing::info!("caching {}: {} objects", key(), serving.state.len());
             }
             if let Some(mark) = self.published.mark.get()

@@ -27,6 +27,8 @@ pub struct Served {
     pub description: Arc<Description>,
     pub state: Arc<Snapshot>,
     pub is_bounded: bool,
+    /// When its last proof began.
+    pub proven_at: Instant,
     /// No object of `state` has a wider form.
     pub widest: Form,
 }
@@ -64,6 +66,8 @@ impl<'a> Lookup<'a> {
             has_etcd: false,
             load: Load::default(),
             shown: None,
+            is_kept_for_outage: false,
+            stale_if_error: None,
         };
         Self {
             registry,
@@ -93,6 +97,17 @@ impl<'a> Lookup<'a> {
 
     pub fn by(self, caller: CallerId) -> Self {
         Self { caller, ..self }
+    }
+
+    /// With a `max_age`, it takes the last state if that was proven so recently, and waits for nothing.
+    pub fn stale(mut self, max_age: Option<Duration>) -> Self {
+        self.read.stale_if_error = max_age;
+        self
+    }
+
+    /// Has this one read open its store, so that the next can be answered in an outage.
+    pub fn keep_for_outage(&mut self) {
+        self.read.is_kept_for_outage = true;
     }
 
     /// That of the store, if it had one in the wanted form when the read was last planned.
@@ -179,6 +194,7 @@ impl<'a> Lookup<'a> {
             description: serving.description.clone(),
             state: answer.state,
             is_bounded: answer.is_bounded,
+            proven_at: serving.proof.began,
             widest: serving.history.widest,
         })
     }

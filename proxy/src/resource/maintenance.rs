@@ -93,7 +93,7 @@ impl Registry {
             self.evict_idle(&rules);
             self.fit(*rules.config().cache.max_memory);
             self.preload(&rules).await;
-            self.look_for_lag();
+            self.renew_proofs();
             // The allocator gives memory back only as it is used, so an idle proxy would keep its peak.
             mimalloc::collect(true);
             tokio::time::sleep(Duration::from_secs(1)).await;
@@ -115,15 +115,20 @@ impl Registry {
         }
     }
 
-    /// A store that lacks a change which etcd has shown is proven even if nobody reads it, so that
-    /// its lag shows and a stalled feed is opened again.
-    fn look_for_lag(&self) {
-        let Some(etcd) = &self.etcd else { return };
+    /// Proves stores even if nobody reads them: all for `cache.staleIfError`, and one that lacks a
+    /// change which etcd has shown, so that its lag shows and a stalled feed is opened again.
+    fn renew_proofs(&self) {
+        let (interval, now) = (self.services.renewal_interval(), Instant::now());
         for (entry, serving) in self.serving() {
-            if etcd.last_change(&entry.published.location) > Some(serving.state.version()) {
+            let last_change =
+                (self.etcd.as_ref()).and_then(|it| it.last_change(&entry.published.location));
+            let is_behind = last_change > Some(serving.state.version());
+            let is_due = interval.is_some_and(|it| now - serving.proof.began > it);
+            if is_behind || (is_due && serving.unproven_since.is_none()) {
+                let has_etcd = is_behind || self.has_etcd(&entry.key, Some(&entry));
                 entry.tell(FeedInput::Prove(Want {
-                    since: Instant::now(),
-                    method: Method::Etcd,
+                    since: now,
+                    method: Method::for_store(serving.state.len(), has_etcd),
                     may_compare: false,
                 }));
             }
@@ -134,7 +139,7 @@ impl Registry {
         for entry in self.entries() {
             if let Some(form) = entry.pinned() {
                 self.pin(&entry.key, form);
-            } else if entry.view().has_watchers() {
+            } else if entry.view().has_watchers() || self.services.upstream.outage.is_on() {
                 entry.touch();
             }
             let _changing = self.changing.lock();

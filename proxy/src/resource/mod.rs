@@ -186,6 +186,7 @@ impl Registry {
         match view {
             Some(view) if view.refusal(read.form).is_some() => READS_IN_DOUBT,
             Some(view) if view.wanted >= Some(read.form) => 0,
+            _ if read.is_kept_for_outage && !self.is_full() => 1,
             None if !key.namespace.is_empty() || self.is_full() => READS_IN_DOUBT,
             _ if read.needs_own_request() => READS_IN_DOUBT,
             _ => READS_TO_OPEN,
@@ -220,7 +221,8 @@ impl Registry {
     }
 
     /// Starts the fill of a store that a client wants, unless it has that form or has just failed.
-    fn open(self: &Arc<Self>, key: &Collection, form: Form) -> Result<(), Bypass> {
+    /// That counts as a use of it.
+    pub fn open(self: &Arc<Self>, key: &Collection, form: Form) -> Result<(), Bypass> {
         let _changing = self.changing.lock();
         let entry = match self.entry(key) {
             Some(entry) => entry,

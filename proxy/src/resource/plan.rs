@@ -82,6 +82,10 @@ pub struct Read<'a> {
     pub load: Load,
     /// What this replica has shown of the resource. Without it, no read is bounded.
     pub shown: Option<Level>,
+    /// The next such read may come in an outage, and is then to be answered.
+    pub is_kept_for_outage: bool,
+    /// In an outage, how old a proof may be.
+    pub stale_if_error: Option<Duration>,
 }
 
 pub enum Plan {
@@ -121,6 +125,10 @@ impl Wait {
 }
 
 pub fn plan(read: &Read<'_>, view: &View, now: Instant) -> Plan {
+    if let Some(max_age) = read.stale_if_error {
+        let serving = view.proven_within(read.form, max_age, now);
+        return serving.map_or(Plan::Forward(Bypass::FeedDown), |it| stale(read, it));
+    }
     let Some(serving) = view.serving(read.form) else {
         return match view.refusal(read.form) {
             Some(refusal) => Plan::Forward(refusal.reason),
@@ -130,10 +138,14 @@ pub fn plan(read: &Read<'_>, view: &View, now: Instant) -> Plan {
         };
     };
     let (state, history) = (&serving.state, &serving.history);
-    let is_unwell = (serving.health.unwell_since()).is_some_and(|it| now - it > MAX_TIME_UNWELL);
+    let unwell_for = serving.health.unwell_since().map(|since| match read.need {
+        // After an outage the apiserver may have forgotten the version, and the store has not.
+        Need::ChangesAfter(_) => view.availability.up_for(since, now),
+        _ => now - since,
+    });
     match read.need {
         Need::Fresh { .. } | Need::Recent(_) => fresh(read, serving, now),
-        _ if is_unwell => Plan::Forward(Bypass::FeedDown),
+        _ if unwell_for > Some(MAX_TIME_UNWELL) => fresh(read, serving, now),
         Need::Exactly(version) | Need::ChangesAfter(version)
             if version < history.complete_since[read.form as usize] =>
         {
@@ -147,6 +159,22 @@ pub fn plan(read: &Read<'_>, view: &View, now: Instant) -> Plan {
         Need::Exactly(_) if !read.has_etcd => Plan::Forward(Bypass::Unproven),
         _ if serving.proven_since() >= Some(read.arrived) => Plan::Forward(Bypass::History),
         _ => fresh(read, serving, now),
+    }
+}
+
+/// In an outage the last state stands for the present one, but for no version that it lacks.
+fn stale(read: &Read<'_>, serving: &Serving) -> Plan {
+    let (history, reached) = (&serving.history, serving.state.version());
+    let oldest = history.complete_since[read.form as usize];
+    let has_version = match read.need {
+        Need::Fresh { .. } | Need::Recent(_) => true,
+        Need::AtLeast(version) => version <= reached,
+        Need::Exactly(version) => (oldest..=reached).contains(&version),
+        Need::ChangesAfter(version) => version >= oldest.max(history.oldest),
+    };
+    match has_version {
+        true => serve(&serving.state),
+        false => Plan::Forward(Bypass::History),
     }
 }
 
@@ -202,11 +230,7 @@ fn fresh(read: &Read<'_>, serving: &Serving, now: Instant) -> Plan {
         Forwarded::Unfiltered if state.len() <= COMPARISON_PAGE => true,
         _ => read.load.in_flight >= pages,
     };
-    let method = match pages {
-        _ if read.has_etcd => Method::Etcd,
-        1 => Method::Comparison,
-        _ => Method::Probe,
-    };
+    let method = Method::for_store(state.len(), read.has_etcd);
     let want = |since, may_compare| Want {
         since,
         method,
@@ -280,7 +304,7 @@ impl Read<'_> {
 
     /// No number of such gets is worth a list, unless they come at once.
     pub fn may_open_store(&self) -> bool {
-        !self.needs_own_request() || self.forwarded != Forwarded::Object
+        self.is_kept_for_outage || !self.needs_own_request() || self.forwarded != Forwarded::Object
     }
 
     /// A crowd waits for one list, and so does a read that would cost the apiserver as much.
@@ -344,6 +368,8 @@ mod tests {
             arrived: began + Duration::from_secs(age),
             has_waited: false,
             has_etcd: false,
+            is_kept_for_outage: false,
+            stale_if_error: None,
             load: Load {
                 in_flight: 1,
                 since_proof: 1,

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use kubeveil_cache::{Snapshot, Store, Watermark};
 
-use super::Description;
+use super::{Description, PAGE};
 use crate::telemetry::cache_status::Bypass;
-use crate::upstream::Form;
+use crate::upstream::{Availability, Form};
 
 #[derive(Clone, Default)]
 pub struct View {
@@ -15,6 +15,7 @@ pub struct View {
     pub wanted: Option<Form>,
     pub serving: Option<Serving>,
     pub refusal: Option<Refusal>,
+    pub availability: Availability,
 }
 
 /// Why a form, and every wider one, could not be filled.
@@ -89,6 +90,15 @@ pub enum Method {
 }
 
 impl Method {
+    /// The cheapest for a store of so many objects.
+    pub fn for_store(objects: usize, has_etcd: bool) -> Self {
+        match objects {
+            _ if has_etcd => Self::Etcd,
+            ..=PAGE => Self::Comparison,
+            _ => Self::Probe,
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Etcd => "etcd",
@@ -130,6 +140,12 @@ impl View {
     /// The same, if its feed is up and verified.
     pub fn live(&self, form: Form) -> Option<&Serving> {
         self.serving(form).filter(|it| it.health == Health::Live)
+    }
+
+    /// The same in any health, if it was proven within `max_age`.
+    pub fn proven_within(&self, form: Form, max_age: Duration, now: Instant) -> Option<&Serving> {
+        self.serving(form)
+            .filter(|it| now - it.proof.began <= max_age)
     }
 
     /// Why it does not have `form`, unless that is only a matter of time.

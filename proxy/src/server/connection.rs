@@ -1,6 +1,5 @@
 //! One client's connection: TLS, HTTP/2 or HTTP/1.1, and its end.
 
-use std::convert::Infallible;
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -84,8 +83,8 @@ pub(super) async fn serve(
         let (router, peer, over_limit) = (router.clone(), peer.clone(), over_limit.cloned());
         // Boxed, so that a watch keeps none of the memory that starting it took.
         Box::pin(async move {
-            Ok::<_, Infallible>(match (over_limit, port) {
-                (None, Port::Api) => router.handle(peer, abort, request.map(body::boxed)).await,
+            Ok::<_, route::Unreachable>(match (over_limit, port) {
+                (None, Port::Api) => router.handle(peer, abort, request.map(body::boxed)).await?,
                 (None, Port::Webhooks) => {
                     Box::pin(router.review(peer, abort, request.map(body::boxed))).await
                 }

@@ -7,7 +7,7 @@ use std::time::Instant;
 use futures::future::AbortHandle;
 use http::header::{CONNECTION, COOKIE, UPGRADE};
 use http::request::Parts;
-use http::{HeaderMap, HeaderValue, Request, Response};
+use http::{HeaderMap, HeaderValue, Request, Response, Version};
 use hyper::body::Body as _;
 use kubeveil_filters::Rules;
 
@@ -29,6 +29,12 @@ use crate::telemetry::cache_status::{Bypass, Source};
 pub const MAX_HEAD_BYTES: usize = (1 << 20) + 4096;
 pub const MAX_HEADERS: usize = 512;
 
+/// The connection is closed with no reply, as the apiserver's would be. Some clients retry that for
+/// ever, and exit on a 503. In HTTP/2 it would end the client's open watches too, so that gets a 503.
+#[derive(Debug, thiserror::Error)]
+#[error("the apiserver is down")]
+pub(super) struct Unreachable;
+
 pub struct Router {
     pub services: Arc<Services>,
     pub authenticator: Arc<Authenticator>,
@@ -46,8 +52,8 @@ impl Router {
         peer: Arc<Peer>,
         abort: Option<AbortHandle>,
         request: Request<Body>,
-    ) -> Response<TrackedBody> {
-        let started = Instant::now();
+    ) -> Result<Response<TrackedBody>, Unreachable> {
+        let (started, version) = (Instant::now(), request.version());
         let mut activity = peer.begin_request(abort);
         let (mut head, body) = request.into_parts();
         tidy_headers(&mut head, &peer);
@@ -119,6 +125,7 @@ impl Router {
             }
         };
         let limit = result.as_ref().err().and_then(ApiError::limit);
+        let is_unavailable = result.as_ref().is_err_and(|it| it.status().code == 503);
         let mut response = result.unwrap_or_else(|error| error.into_response(accept));
 
         let throttled = limit.as_ref().map(|_| Source::Throttled);
@@ -145,6 +152,15 @@ impl Router {
             tracing::debug!(path, code, reason = reason.name(), from = %peer.address, "forwarded a read");
         }
         let row = open.as_mut().and_then(|it| it.close(Some(status)));
+        let outage = &self.services.upstream.outage;
+        // Before any apiserver has answered, the cause may be a wrong setting, which a Status names.
+        if is_unavailable
+            && version < Version::HTTP_2
+            && outage.availability().was_reached
+            && Box::pin(outage.confirm()).await
+        {
+            return Err(Unreachable);
+        }
         // Someone who pages through a log may pause for as long as they like.
         let is_stream = info.is_some_and(|it| it.is_long_running() && !it.carries_object());
         activity.must_keep_reading = !(is_stream && status.is_success());
@@ -161,7 +177,10 @@ impl Router {
                 drop(seat);
             }));
         }
-        response.map(|body| TrackedBody::new(body, activity, seat, seats.share).counted_in(row))
+        Ok(
+            response
+                .map(|body| TrackedBody::new(body, activity, seat, seats.share).counted_in(row)),
+        )
     }
 
     /// The sender of an AdmissionReview is not authenticated, so its address is charged for it.
@@ -277,7 +296,7 @@ fn tidy_headers(head: &mut Parts, peer: &Peer) {
         headers.remove(UPGRADE);
     }
     // HTTP/2 may split the header, and HTTP/1.1 may not (RFC 9113, 8.2.3).
-    if head.version == http::Version::HTTP_2 && headers.get_all(COOKIE).iter().count() > 1 {
+    if head.version == Version::HTTP_2 && headers.get_all(COOKIE).iter().count() > 1 {
         let crumbs: Vec<_> = headers
             .get_all(COOKIE)
             .iter()

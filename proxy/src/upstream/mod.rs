@@ -15,6 +15,7 @@ mod kubeconfig_file;
 mod lending;
 mod multiplexed;
 mod oidc;
+mod outage;
 mod pages;
 mod queue;
 mod refusals;
@@ -47,6 +48,7 @@ pub use kube::{api_resource, refusal_code};
 pub use kubeconfig::KubeconfigArgs;
 pub use kubeconfig_file::read_kubeconfig;
 pub use lending::Unauthenticated;
+pub use outage::{Availability, Outage};
 pub use pages::{EndOfPage, Part};
 pub use queue::{Flow, Seats};
 pub use refusals::AUTHORIZER_LAG;
@@ -70,6 +72,7 @@ pub struct Upstream {
     /// Every write is recorded in them as it passes.
     pub marks: HighWaterMarks,
     pub queue: queue::Queue,
+    pub outage: Outage,
     refusals: refusals::Refusals,
     servers: servers::Servers,
     renewal: Arc<Renewal>,
@@ -88,6 +91,7 @@ impl Upstream {
             default_namespace,
             marks: HighWaterMarks::default(),
             queue: queue::Queue::default(),
+            outage: Outage::default(),
             refusals: refusals::Refusals::default(),
             servers,
             renewal,

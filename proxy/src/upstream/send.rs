@@ -3,6 +3,7 @@
 //! Only a read is ever repeated once it may have reached a server.
 
 use std::error::Error;
+use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -17,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::headers::{identify, remove_hop_headers};
 use super::queue::List;
 use super::renewal::Cause;
-use super::servers::{Readiness, Server};
+use super::servers::{CHECK_INTERVAL, Readiness, Server};
 use super::transport::{NoDescriptor, Transport};
 use super::{
     Credentials, FeedConnection, REQUEST_TIMEOUT, Reply, Result, Unauthenticated, Upstream,
@@ -170,6 +171,25 @@ impl Upstream {
         reply.map_or(Readiness::Down, |it| Readiness::of(&it))
     }
 
+    /// Has the servers checked if `sent` is slow or fails.
+    async fn minding_outage(
+        &self,
+        sent: impl Future<Output = Result<Response<Body>, Failure>>,
+    ) -> Result<Response<Body>, Failure> {
+        let mut sent = pin!(sent);
+        let outcome = loop {
+            match timeout(CHECK_INTERVAL, &mut sent).await {
+                Ok(outcome) => break outcome,
+                Err(_) => self.outage.suspicion.notify_one(),
+            }
+        };
+        match &outcome {
+            Ok(response) if !response.status().is_server_error() => self.outage.note_reached(),
+            _ => self.outage.suspicion.notify_one(),
+        }
+        outcome
+    }
+
     async fn exchange(
         &self,
         credentials: &Credentials,
@@ -211,6 +231,7 @@ impl Upstream {
                 let way = (credentials, purpose, is_shared);
                 attempt(&transport, way, &request, body).await
             };
+            let sent = self.minding_outage(sent);
             let wait = credentials.share.as_deref().map(Share::wait_for_upstream);
             let outcome = match servers > 1 && (is_get || is_review) {
                 false => sent.await,
@@ -245,7 +266,7 @@ impl Upstream {
                 return Err(UpstreamError::unreachable(&*failure.cause));
             }
             if failure.is_unsent {
-                (self.servers).set_readiness(server, Readiness::Down, Instant::now());
+                self.set_readiness(server, Readiness::Down, Instant::now());
             }
             // A kept connection may turn out dead, and so may a server.
             let is_safe = match failure.is_unsent {

@@ -12,10 +12,10 @@ use super::lending::Lending;
 use super::{Reply, Upstream};
 
 /// Together they bound how long a frozen server goes unnoticed.
-const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+pub(super) const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const CHECK_TIMEOUT: Duration = Duration::from_millis(2500);
-/// How `/readyz` reports a failed check of etcd.
-const LOST_ETCD: &[u8] = b"[-]etcd";
+/// How often a lone server is checked while no request to it fails or is slow.
+const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,9 +30,11 @@ pub enum Readiness {
 impl Readiness {
     /// By the reply to `/readyz`, which a gateway may not pass on.
     pub fn of(reply: &Reply) -> Self {
+        let says = |text: &str| memchr::memmem::find(&reply.body, text.as_bytes()).is_some();
         match reply.status.as_u16() {
             200 | 404 => Self::Ready,
-            _ if memchr::memmem::find(&reply.body, LOST_ETCD).is_some() => Self::Down,
+            // An error that names no failed check comes from a gateway.
+            500.. if says("[-]etcd") || !says("[-]") => Self::Down,
             _ => Self::Unready,
         }
     }
@@ -95,11 +97,14 @@ impl Servers {
         &self.all
     }
 
+    fn best(&self) -> Readiness {
+        (self.all.iter().map(Server::readiness).min()).unwrap_or(Readiness::Down)
+    }
+
     /// One of the healthiest. If none answers, that is any of them.
     pub fn choose(&self, is_own_work: bool) -> &Server {
-        let best = self.all.iter().map(Server::readiness).min();
-        let healthiest =
-            || (0..self.all.len()).filter(|it| Some(self.all[*it].readiness()) <= best);
+        let best = self.best();
+        let healthiest = || (0..self.all.len()).filter(|it| self.all[*it].readiness() <= best);
         let home = self.home.load(Relaxed);
         if is_own_work && healthiest().any(|it| it == home) {
             return &self.all[home];
@@ -112,11 +117,7 @@ impl Servers {
         &self.all[chosen]
     }
 
-    /// Records what a check found that `began` then.
-    pub fn set_readiness(&self, server: &Server, readiness: Readiness, began: Instant) {
-        if self.all.len() == 1 {
-            return;
-        }
+    fn set_readiness(&self, server: &Server, readiness: Readiness, began: Instant) {
         let mut all: Vec<_> = self.all.iter().map(|it| it.checks.lock()).collect();
         for (_, checks) in (self.all.iter().zip(&mut all)).filter(|it| std::ptr::eq(it.0, server)) {
             if checks.readiness != readiness {
@@ -144,18 +145,25 @@ impl Servers {
 }
 
 impl Upstream {
-    /// Runs for ever. A lone server is not checked, since there is nowhere else to go.
+    /// Records what a check found that `began` then.
+    pub(super) fn set_readiness(&self, server: &Server, readiness: Readiness, began: Instant) {
+        self.servers.set_readiness(server, readiness, began);
+        (self.outage).note_check(self.servers.best(), began.into_std());
+    }
+
+    /// Runs for ever.
     pub async fn check_servers(self: Arc<Self>) {
-        if self.servers.all.len() == 1 {
-            return std::future::pending().await;
-        }
         let this = &*self;
         let follow = |server| async move {
             loop {
+                // With nowhere else to go, a request that is slow or fails shows an outage soon enough.
+                if this.servers.all.len() == 1 && !this.outage.is_on() {
+                    drop(timeout(IDLE_CHECK_INTERVAL, this.outage.suspicion.notified()).await);
+                }
                 let began = Instant::now();
                 let checked = timeout(CHECK_TIMEOUT, this.check(server)).await;
                 let readiness = checked.unwrap_or(Readiness::Down);
-                this.servers.set_readiness(server, readiness, began);
+                this.set_readiness(server, readiness, began);
                 sleep(CHECK_INTERVAL).await;
             }
         };

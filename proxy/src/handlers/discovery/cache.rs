@@ -14,6 +14,7 @@ use flate2::write::GzEncoder;
 use http::header::{ACCEPT, CONTENT_LENGTH, ETAG};
 use http::{HeaderMap, HeaderValue, StatusCode};
 use moka::future::Cache;
+use moka::policy::EvictionPolicy;
 use parking_lot::Mutex;
 
 use crate::resource::{Registry, StoreEntry};
@@ -91,7 +92,7 @@ impl DiscoveryCache {
             u32::try_from(size + key.target.len() + 1024).unwrap_or(u32::MAX)
         };
         let cache = Cache::builder().weigher(weigh).max_capacity(MAX_BYTES);
-        let documents = cache.time_to_idle(Duration::from_secs(3600)).build();
+        let documents = cache.eviction_policy(EvictionPolicy::lru()).build();
         Arc::new(Self {
             registry,
             documents,
@@ -122,6 +123,19 @@ impl DiscoveryCache {
         }
         let prove = async |entry| self.registry.prove_by_etcd(entry).await.is_some();
         tokio::join!(prove(&definitions), prove(&services)) == (true, true) && is_settled()
+    }
+
+    /// Until when `document` is known to have been current. Its CRDs and APIServices vouch for it
+    /// with their own proofs, unless it `needs_proof` and one of them has changed since.
+    pub fn proven_at(&self, document: &DiscoveryDocument, needs_proof: bool) -> Instant {
+        let confirmed = *document.confirmed.lock();
+        let vouched = |entry: Arc<StoreEntry>| {
+            let view = entry.view();
+            let serving = view.serving(Form::Metadata)?;
+            (!needs_proof || confirmed > serving.changed_at + SETTLE).then_some(serving.proof.began)
+        };
+        let both = vouched(self.registry.definitions()).min(vouched(self.registry.api_services()));
+        both.map_or(confirmed, |it| it.max(confirmed))
     }
 
     /// Gets the document with `credentials` and the headers in `audited`, which must not change it.

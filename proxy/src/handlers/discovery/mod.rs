@@ -6,7 +6,7 @@
 mod cache;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use http::header::{ACCEPT, CONTENT_TYPE, ETAG, IF_NONE_MATCH, USER_AGENT};
 use http::request::Parts;
@@ -14,7 +14,7 @@ use http::{HeaderMap, Method, Response, StatusCode};
 
 use super::audit::AUDIT_ID;
 use super::error::{ApiError, Result};
-use super::{ReadHandler, forward};
+use super::{ReadHandler, forward, stale};
 use crate::auth::{Attributes, Authorizer, Caller};
 use crate::body::{self, Body};
 use crate::gzip::{is_large, mark_gzipped};
@@ -94,6 +94,51 @@ impl<'a> DiscoveryRequest<'a> {
     /// Answers it, and says in `source` where from, also when it fails.
     pub async fn serve(
         &self,
+        parts: (&ReadHandler, &Authorizer),
+        caller: &Caller,
+        gzips: bool,
+        source: &mut Source,
+    ) -> Result<Response<Body>> {
+        let (services, fresh) = (&parts.0.services, self.answer(parts, caller, gzips, source));
+        let may_be_stale = |_: &Duration| !stale::must_be_fresh(&self.head.headers, "");
+        let Some(max_age) = services.stale_if_error().filter(may_be_stale) else {
+            return fresh.await;
+        };
+        let stale = self.answer_stale(parts, (caller, max_age), gzips);
+        let (answer, stale) =
+            stale::fresh_or_stale(&services.upstream.outage, Box::pin(fresh), stale).await;
+        *source = stale.unwrap_or(*source);
+        answer
+    }
+
+    async fn answer_stale(
+        &self,
+        (handler, authorizer): (&ReadHandler, &Authorizer),
+        (caller, max_age): (&Caller, Duration),
+        gzips: bool,
+    ) -> Option<Response<Body>> {
+        let (documents, caller) = (&handler.documents, stale::caller(caller, max_age)?);
+        let kept = documents
+            .document(&self.key(handler, &caller).ok()?)
+            .await?;
+        let proven_at = documents.proven_at(&kept, self.needs_proof);
+        let is_usable = !kept.is_too_large && proven_at.elapsed() <= max_age;
+        (is_usable && authorizer.has_allowed(&caller, &self.attributes()).await).then_some(())?;
+        let mut response = self.respond(kept, gzips).await;
+        stale::warn(&mut response, proven_at);
+        Some(response)
+    }
+
+    fn attributes(&self) -> Attributes<'_> {
+        Attributes {
+            verb: "get",
+            path: self.head.uri.path(),
+            ..Attributes::default()
+        }
+    }
+
+    async fn answer(
+        &self,
         (handler, authorizer): (&ReadHandler, &Authorizer),
         caller: &Caller,
         gzips: bool,
@@ -115,12 +160,7 @@ impl<'a> DiscoveryRequest<'a> {
             }
         };
         *source = Source::Forwarded(kept.as_ref().map_or(Bypass::Filling, |_| Bypass::Unproven));
-        let path = self.head.uri.path();
-        let attributes = Attributes {
-            verb: "get",
-            path,
-            ..Attributes::default()
-        };
+        let attributes = self.attributes();
         // The audit log here has no such events, so with one the apiserver must see each request.
         let answer = match kept.as_ref().filter(|_| handler.audit.is_none()) {
             Some(kept) => {

@@ -12,7 +12,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use http::Response;
-use http::header::CACHE_CONTROL;
 use kubeveil_cache::Snapshot;
 use kubeveil_cache::selector::{BadSelector, Selector, parse_labels};
 use kubeveil_filters::{CONTROLLER_MANAGER, Plan, Status};
@@ -21,7 +20,7 @@ pub(super) use forwarded::VERSION_AND_PAGING;
 
 use self::options::{Version, VersionAndPaging};
 use super::error::{ApiError, Result};
-use super::{Audit, ForwardedLimits, RequestContext};
+use super::{Audit, ForwardedLimits, RequestContext, stale};
 use crate::auth::{Attributes, fingerprint};
 use crate::body::Body;
 use crate::gzip::{GzipArgs, compress};
@@ -78,13 +77,64 @@ impl ReadHandler {
         body: Body,
         source: &mut Source,
     ) -> Result<Response<Body>> {
+        let Some(max_age) = stale_if_error(request) else {
+            return self.answer(request, body, source).await;
+        };
+        let either = async {
+            let (fresh, stale) = (
+                self.answer(request, body, source),
+                self.answer_stale(request, max_age),
+            );
+            stale::fresh_or_stale(&request.upstream.outage, Box::pin(fresh), Box::pin(stale)).await
+        };
+        let (answer, stale) = Box::pin(either).await;
+        *source = stale.unwrap_or(*source);
+        answer
+    }
+
+    /// An error is never given from the last state, and so neither is NotFound.
+    async fn answer_stale(
+        self: &Arc<Self>,
+        request: &RequestContext,
+        max_age: Duration,
+    ) -> Option<Response<Body>> {
+        let request = RequestContext {
+            caller: stale::caller(&request.caller, max_age)?,
+            ..request.clone()
+        };
+        let read = Read::new(self, &request, self.plan_to_show(&request).await.ok()?);
+        let parsed = cached::parse(&read).ok()?;
+        let lookup = parsed.lookup(&read);
+        cached::serve(&read, &mut (parsed, lookup), &mut Source::Stale)
+            .await
+            .ok()
+    }
+
+    /// What the read's selector asks for, less what is hidden from its caller.
+    async fn plan_to_show(&self, request: &RequestContext) -> Result<Plan> {
+        let mut plan = plan(request).await?;
+        if request.info.verb != Verb::Get && plan.can_hide() && !sees_uninitialized(request).await {
+            plan.hide();
+        }
+        if plan.has_derived_terms() {
+            (self.services.metrics).count_filter("derived-labels", "selected");
+        }
+        Ok(plan)
+    }
+
+    async fn answer(
+        self: &Arc<Self>,
+        request: &RequestContext,
+        body: Body,
+        source: &mut Source,
+    ) -> Result<Response<Body>> {
         if !request.info.carries_object() {
             *source = Source::Forwarded(Bypass::Subresource);
             let forwarded =
                 async { miss::record_shown(request, request.forward(body).await?).await };
             return Box::pin(self.within_limits(request, forwarded)).await;
         }
-        let mut plan = match plan(request).await {
+        let plan = match self.plan_to_show(request).await {
             Err(ApiError::Selector(BadSelector::Syntax(_))) => {
                 *source = Source::Forwarded(Bypass::Selector);
                 let forwarded = forwarded::with_invalid_selector(request, body);
@@ -92,14 +142,6 @@ impl ReadHandler {
             }
             planned => planned?,
         };
-        if request.info.verb != Verb::Get && plan.can_hide() && !sees_uninitialized(request).await {
-            plan.hide();
-        }
-        if plan.has_derived_terms() {
-            self.services
-                .metrics
-                .count_filter("derived-labels", "selected");
-        }
         let read = Read::new(self, request, plan);
         let mut cacheable = cached::parse(&read).map(|parsed| {
             let lookup = parsed.lookup(&read);
@@ -126,6 +168,13 @@ impl ReadHandler {
         let asked = (&request.head, Some(&request.info));
         self.limits.apply(&request.caller, asked, forward).await
     }
+}
+
+/// How old an answer to this read may be in an outage. `None` if it gets none.
+fn stale_if_error(request: &RequestContext) -> Option<Duration> {
+    let max_age = *request.rules.config().cache.stale_if_error;
+    (!max_age.is_zero() && !stale::must_be_fresh(&request.head.headers, request.resource()))
+        .then_some(max_age)
 }
 
 /// What the request's label selector asks for, uninitialized objects included.
@@ -202,15 +251,8 @@ impl<'a> Read<'a> {
     fn max_staleness(&self, resource: &str) -> Duration {
         let request = self.request;
         let allowed = *request.rules.config().cache.max_staleness;
-        let wants_proof = || {
-            let values = request.head.headers.get_all(CACHE_CONTROL).iter();
-            let mut directives = values.flat_map(|it| it.to_str().unwrap_or("").split(','));
-            directives.any(|it| it.trim().eq_ignore_ascii_case("no-cache"))
-        };
-        // Two holders of one Lease must never both believe it.
         match allowed.is_zero()
-            || resource == "leases.coordination.k8s.io"
-            || wants_proof()
+            || stale::must_be_fresh(&request.head.headers, resource)
             || (request.upstream.marks).is_in_doubt(&request.caller.credentials, resource)
         {
             true => Duration::ZERO,
@@ -218,7 +260,14 @@ impl<'a> Read<'a> {
         }
     }
 
+    fn is_stale(&self) -> bool {
+        self.request.caller.stale_if_error.is_some()
+    }
+
     fn fresh_namespaces(&self) -> Need<'static> {
+        if self.is_stale() {
+            return Need::AtLeast(0);
+        }
         Need::Fresh {
             max_staleness: self.max_staleness("namespaces"),
             object: None,
@@ -241,7 +290,7 @@ impl<'a> Read<'a> {
             return Ok(Namespaces::default());
         }
         let need = match version {
-            Some(version) if relabels.shares_versions(&info.resource).await => {
+            Some(version) if !self.is_stale() && relabels.shares_versions(&info.resource).await => {
                 Need::AtLeast(version)
             }
             _ => self.fresh_namespaces(),

@@ -11,12 +11,10 @@ use super::store::ServingStore;
 use super::watch::Watch;
 use super::{Context, Effect, FeedInput, Loss, Request, Retry, Slot};
 use crate::resource::describe::FillError;
-use crate::resource::view::{Refusal, View};
+use crate::resource::view::{Health, Refusal, Serving, View};
 use crate::telemetry::cache_status::Bypass;
 use crate::upstream::Form;
 
-/// History and watchers are kept through an apiserver's restart, which takes a minute.
-pub(super) const MAX_OUTAGE: Duration = Duration::from_secs(90);
 /// What cannot be cached by its nature is looked at again after this long.
 const UNCACHEABLE_PAUSE: Duration = Duration::from_secs(60);
 /// What did not fit is measured again after this long, in case it has shrunk.
@@ -28,7 +26,7 @@ const STABLE: Duration = Duration::from_secs(30);
 pub(super) enum Phase {
     Empty,
     Serving(Box<ServingStore>),
-    /// It serves no read. Its watchers stay until the next fill shows what they have missed.
+    /// Its watchers stay until the next fill shows what they have missed.
     Lost(Box<ServingStore>, Loss, Instant),
 }
 
@@ -58,7 +56,7 @@ pub(super) struct Feed {
     wanted: Option<Form>,
     pub pinned: Option<Form>,
     pub refusal: Option<Refused>,
-    fills: Retry,
+    pub fills: Retry,
 }
 
 pub(super) struct Refused {
@@ -217,7 +215,7 @@ impl Feed {
         // An apiserver that has just started refuses lists for a moment.
         let may_return = matches!(error, FillError::Failed(_)) && reason != Bypass::Uncacheable;
         if let Phase::Lost(_, loss, since) = self.phase
-            && !(may_return && loss == Loss::Expired && cx.now - since < MAX_OUTAGE)
+            && !(may_return && loss == Loss::Expired && !cx.has_failed_too_long(since))
         {
             self.close_store();
         }
@@ -250,9 +248,17 @@ impl Feed {
             wanted: self.wanted,
             serving: match &self.phase {
                 Phase::Serving(serving) => Some(serving.view(prover, now)),
+                // Nothing is known against it. A watch that resumes now, and has missed nothing,
+                // would get 410 from an apiserver that has restarted.
+                Phase::Lost(old, Loss::Expired, since) => Some(Serving {
+                    health: Health::Verifying(old.health.unwell_since().unwrap_or(*since)),
+                    has_failed_proof: self.refusal.is_some(),
+                    ..old.view(prover, now)
+                }),
                 _ => None,
             },
             refusal: self.refusal.as_ref().map(|it| it.shown.clone()),
+            ..View::default()
         }
     }
 }

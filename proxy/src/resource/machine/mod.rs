@@ -24,9 +24,12 @@ use super::describe::FillError;
 use super::view::{Method, View};
 use crate::freshness::Revision;
 use crate::tasks::backoff::Backoff;
-use crate::upstream::{EndOfPage, Form};
+use crate::upstream::{Availability, EndOfPage, Form};
 use feed::Feed;
 use prover::Prover;
+
+/// History and watchers are kept through any outage, and for this long while an apiserver answers.
+const MAX_TIME_FAILING: Duration = Duration::from_secs(90);
 
 pub const ENCODINGS: [Encoding; 2] = [Encoding::Json, Encoding::Protobuf];
 
@@ -40,7 +43,7 @@ pub enum Input {
     Listed(Method, Option<Watermark>),
     /// `None` if etcd cannot tell.
     Revision(Option<Revision>),
-    /// Time has passed, or a reader has indexed a store.
+    /// Time has passed, an outage has begun or ended, or a reader has indexed a store.
     Tick,
 }
 
@@ -161,6 +164,7 @@ pub struct Context {
     /// The part of `cache.maxMemory` that other resources leave.
     pub room: usize,
     pub verify_interval: Duration,
+    pub availability: Availability,
     pub effects: Vec<Effect>,
     /// When [`Input::Tick`] is due.
     pub wake_at: Option<Instant>,
@@ -172,6 +176,7 @@ impl Context {
             now,
             room,
             verify_interval,
+            availability: Availability::default(),
             effects: Vec::new(),
             wake_at: None,
         }
@@ -183,6 +188,11 @@ impl Context {
             self.wake_at = Some(self.wake_at.map_or(time, |it| it.min(time)));
         }
         time <= self.now
+    }
+
+    /// Whether a store that has been unwell `since` then is to be given up.
+    fn has_failed_too_long(&self, since: Instant) -> bool {
+        self.availability.up_for(since, self.now) > MAX_TIME_FAILING
     }
 
     fn send(&mut self, slot: Slot, request: Request) {
@@ -209,11 +219,18 @@ impl Retry {
     fn pause(&mut self, now: Instant) {
         self.at = now + self.backoff.next().unwrap_or_default();
     }
+
+    /// What has failed in an outage says nothing of the time after it.
+    fn hasten(&mut self, now: Instant) {
+        self.backoff.reset();
+        self.at = self.at.min(now);
+    }
 }
 
 pub struct Machine {
     feeds: [Feed; 2],
     prover: Prover,
+    availability: Availability,
 }
 
 impl Machine {
@@ -221,10 +238,21 @@ impl Machine {
         Self {
             feeds: ENCODINGS.map(|encoding| Feed::new(encoding, now)),
             prover: Prover::new(now),
+            availability: Availability::default(),
         }
     }
 
     pub fn step(&mut self, input: Input, cx: &mut Context) {
+        let before = std::mem::replace(&mut self.availability, cx.availability);
+        if before.recovered_at != cx.availability.recovered_at {
+            let of_feeds = self
+                .feeds
+                .iter_mut()
+                .flat_map(|it| [&mut it.fills, &mut it.watch.retry]);
+            of_feeds
+                .chain(&mut self.prover.retries)
+                .for_each(|it| it.hasten(cx.now));
+        }
         match input {
             Input::Feed(encoding, input) => {
                 let own = &self.feeds[index(encoding)];
@@ -243,7 +271,10 @@ impl Machine {
     }
 
     pub fn view(&self, encoding: Encoding, now: Instant) -> View {
-        self.feeds[index(encoding)].view(&self.prover, now)
+        View {
+            availability: self.availability,
+            ..self.feeds[index(encoding)].view(&self.prover, now)
+        }
     }
 
     /// The room that its objects take, or are about to.

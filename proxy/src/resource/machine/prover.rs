@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use kubeveil_cache::Watermark;
 
-use super::feed::{Feed, MAX_OUTAGE};
+use super::feed::Feed;
 use super::store::{ServingStore, Trail, Wanted};
 use super::watch::SHORT_WATCH;
 use super::{Context, Loss, Request, Retry, Slot};
@@ -67,7 +67,7 @@ struct Answer {
 
 pub(super) struct Prover {
     rounds: [Option<Round>; 2],
-    retries: [Retry; 2],
+    pub retries: [Retry; 2],
     /// The last proof of either store, which the other may reach a moment later.
     latest: Option<Proof>,
     no_bookmarks_until: Instant,
@@ -175,7 +175,7 @@ impl Prover {
             match store.health.unwell_since() {
                 // A verification in the background waits for its next turn.
                 None => store.needs_comparison = false,
-                Some(since) if cx.now - since > MAX_OUTAGE => feed.lose(Loss::Outage, cx),
+                Some(since) if cx.has_failed_too_long(since) => feed.lose(Loss::Outage, cx),
                 Some(_) => {}
             }
         }

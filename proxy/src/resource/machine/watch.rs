@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use kubeveil_cache::Change;
 
-use super::feed::{Feed, Listing, MAX_OUTAGE, Phase};
+use super::feed::{Feed, Listing, Phase};
 use super::prover::QUIET;
 use super::{Context, Effect, End, Loss, Request, Retry, Slot};
 use crate::resource::Description;
@@ -24,7 +24,7 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(10);
 
 pub(super) struct Watch {
     state: WatchState,
-    retry: Retry,
+    pub retry: Retry,
 }
 
 #[derive(Clone, Copy)]
@@ -204,7 +204,7 @@ impl Feed {
         // and pruning change objects with no event. So do gateways, and the CRD tells which it was.
         let is_unreadable =
             description.definition.is_none() && !description.key.resource.is_built_in();
-        let down_for = serving.health.unwell_since().map(|it| cx.now - it);
+        let since = serving.health.unwell_since().unwrap_or(cx.now);
         match end {
             // Even if nothing was written: a restarted apiserver may have other gates, and so other defaults.
             End::Expired(_) => return Some(Loss::Expired),
@@ -212,8 +212,10 @@ impl Feed {
             End::Clean if is_unreadable || serving.is_newly_defined => {
                 return Some(Loss::DefinitionChanged);
             }
-            End::Forbidden if down_for > Some(MAX_FORBIDDEN) => return Some(Loss::Outage),
-            _ if down_for > Some(MAX_OUTAGE) => return Some(Loss::Outage),
+            End::Forbidden if cx.availability.up_for(since, cx.now) > MAX_FORBIDDEN => {
+                return Some(Loss::Outage);
+            }
+            _ if cx.has_failed_too_long(since) => return Some(Loss::Outage),
             _ if is_clean => serving.schedule_check(),
             _ => {
                 if let Some(since) = serving.health.unwell_since() {

@@ -250,6 +250,8 @@ impl Proxy {
             has_etcd: self.setup.has_etcd,
             load: Load::default(),
             shown: None,
+            is_kept_for_outage: false,
+            stale_if_error: None,
         };
         self.tally.reads += 1;
         self.readers.push(Reader {

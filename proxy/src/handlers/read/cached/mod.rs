@@ -17,7 +17,7 @@ use kubeveil_filters::Status;
 use super::options::Version;
 use super::{Miss, Read};
 use crate::body::{self, Body};
-use crate::handlers::ApiError;
+use crate::handlers::{ApiError, stale};
 use crate::memory::{Charge, NoRoom};
 use crate::render::{Encoder, Renderer, failed_watch};
 use crate::request::Verb;
@@ -65,6 +65,13 @@ pub(super) async fn serve(
         Err(reason) => return expire(reason.into()),
     };
     parsed.check_fit(read, &served.description)?;
+    let info = &read.request.info;
+    if read.is_stale()
+        && info.verb == Verb::Get
+        && served.state.get(&info.namespace, &info.name).is_none()
+    {
+        return Err(Bypass::FeedDown.into());
+    }
     let mut cached_read = CachedRead {
         read,
         parsed,
@@ -183,6 +190,9 @@ impl CachedRead<'_> {
         };
         for warning in &self.served.description.warnings {
             response.headers_mut().append(WARNING, warning.clone());
+        }
+        if self.read.is_stale() {
+            stale::warn(&mut response, self.served.proven_at);
         }
         Ok(response)
     }

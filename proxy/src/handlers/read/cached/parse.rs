@@ -4,8 +4,8 @@
 use kubeveil_cache::selector::{NAME_FIELD, NAMESPACE_FIELD, Selector, Term};
 use kubeveil_cache::wire::Encoding;
 
-use crate::handlers::read::Read;
 use crate::handlers::read::options::{Options, Version, VersionAndPaging};
+use crate::handlers::read::{Read, stale_if_error};
 use crate::render::RowObject;
 use crate::request::{Format, Offer, Verb, View};
 use crate::resource::{Description, Forwarded, Lookup, Need, PAGE};
@@ -110,8 +110,15 @@ impl Parsed<'_> {
             },
         };
         let (store, forwarded) = ((self.key.clone(), self.form), self.forwarded(read));
-        Lookup::new(read.registry(), store, &info.namespace, need, forwarded)
-            .by(request.caller.fingerprint)
+        let mut lookup = Lookup::new(read.registry(), store, &info.namespace, need, forwarded);
+        if stale_if_error(request).is_some() {
+            lookup.keep_for_outage();
+            // A forwarded watch would end with the apiserver.
+            if info.verb == Verb::Watch {
+                lookup.insist();
+            }
+        }
+        (lookup.by(request.caller.fingerprint)).stale(request.caller.stale_if_error)
     }
 
     fn forwarded(&self, read: &Read<'_>) -> Forwarded {

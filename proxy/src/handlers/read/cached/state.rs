@@ -92,7 +92,8 @@ impl CachedRead<'_> {
     /// watch for ever. One proof serves all who list again after a relabel.
     async fn past_relabels(&mut self) -> Result<ReplyState, Miss> {
         let (read, selector) = (self.read, &self.parsed.selector);
-        let mut needs = [Need::AtLeast(0), Need::LINEARIZABLE].into_iter();
+        let needs = [Need::AtLeast(0), Need::LINEARIZABLE].into_iter();
+        let mut needs = needs.filter(|_| !read.is_stale());
         loop {
             let state = &self.served.state;
             let mut watch = read.watch_namespaces(Seen::State(state.version())).await?;
