@@ -34,6 +34,11 @@ rbac:
   # More rules for the ClusterRole.
   extraRules: []
 
+# Keeps the proxy's own feeds and proofs out of the apiserver's queue for other ServiceAccounts.
+flowSchema:
+  enabled: true
+  priorityLevel: workload-high
+
 # Has the apiserver demand the verb `initialize` of clients that bypass the proxy. Needs Kubernetes 1.30.
 admissionPolicy:
   enabled: false
@@ -41,7 +46,7 @@ admissionPolicy:
   actions: [Deny]
 
 webhooks:
-  # Routes the new pods of namespaces labelled kubeveil.io/route=true. It always fails open.
+  # Routes the new pods of namespaces labelled kubeveil.io/route=true or opt-in. It always fails open.
   route:
     enabled: false
   # Applies config.initializers to creates that bypass the proxy.

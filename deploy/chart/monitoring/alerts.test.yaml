@@ -7,6 +7,7 @@ tests:
       - {series: 'up{job="kubeveil", instance="a"}', values: 1x9 0 1x30}
       - {series: 'up{job="other", instance="b"}', values: 0x40}
       - {series: 'kubeveil_ready{instance="a"}', values: 0x5 1x35}
+      - {series: 'kubeveil_apiserver_up{instance="a"}', values: 1x9 0 1x30}
       - {series: 'kubeveil_requests_total{instance="a", code="200"}', values: 0+100x40}
       - {series: 'kubeveil_requests_total{instance="a", code="404"}', values: 0+100x40}
       - {series: 'kubeveil_requests_total{instance="a", code="503"}', values: 0+5x40}
@@ -42,6 +43,7 @@ tests:
       - {series: 'up{job="kubeveil", instance="healthy"}', values: 1x30}
       - {series: 'up{job="kubeveil", instance="down"}', values: 0x30}
       - {series: 'kubeveil_ready{instance="unready"}', values: 0x30}
+      - {series: 'kubeveil_apiserver_up{instance="outage"}', values: 0x30}
       - {series: 'kubeveil_requests_total{instance="failing", code="200"}', values: 0+90x30}
       - {series: 'kubeveil_requests_total{instance="failing", code="503"}', values: 0+10x30}
       - {series: 'kubeveil_requests_total{instance="healthy", code="200"}', values: 0+9000x30}
@@ -64,6 +66,7 @@ tests:
         exp_samples:
           - {labels: '{alertname="KubeveilReplicaDown", instance="down"}', value: 1}
           - {labels: '{alertname="KubeveilNotReady", instance="unready"}', value: 1}
+          - {labels: '{alertname="KubeveilApiserverDown", instance="outage"}', value: 1}
           - {labels: '{alertname="KubeveilErrors", instance="failing"}', value: 1}
           - {labels: '{alertname="KubeveilStoreLagging", instance="behind"}', value: 1}
           - {labels: '{alertname="KubeveilStoreUnavailable", instance="cut-off"}', value: 1}

@@ -19,7 +19,13 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} has not filled what it preloads. Its /readyz says why."
+          summary: "{{ $labels.instance }} has never reached the apiserver, or has not filled what it preloads. Its /readyz says why."
+      - alert: KubeveilApiserverDown
+        expr: kubeveil_apiserver_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} reaches no apiserver that has its etcd. Only cache.staleIfError answers reads meanwhile."
       - alert: KubeveilErrors
         expr: >-
           sum by (job, instance) (rate(kubeveil_requests_total{code=~"5.."}[5m]))
@@ -84,7 +90,7 @@ groups:
         annotations:
           summary: "Objects waited too long for {{ $labels.initializer }}. `kubeveil pending` lists those that still wait."
       - alert: KubeveilFilterFailing
-        expr: rate(kubeveil_filter_actions_total{action=~"upkeep-failed|failed"}[10m]) > 0
+        expr: rate(kubeveil_filter_actions_total{action=~"upkeep-failed|fallback-failed|failed"}[10m]) > 0
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -24,6 +24,18 @@
 {{- include (eq .Values.service.type "ClusterIP" | ternary "kubeveil.name" "kubeveil.ownWebhookService") . -}}
 {{- end -}}
 
+{{/*
+The Service of routed pods. It has the port 443, which some programs take for granted, and no load
+balancer, which would publish the apiserver while no replica is ready.
+*/}}
+{{- define "kubeveil.routeService" -}}
+{{- if and (eq .Values.service.type "ClusterIP") (eq (int .Values.service.port) 443) -}}
+  {{- include "kubeveil.name" . -}}
+{{- else -}}
+  {{- include "kubeveil.name" . | trunc 57 | trimSuffix "-" }}-route
+{{- end -}}
+{{- end -}}
+
 {{- define "kubeveil.selector" -}}
 app.kubernetes.io/name: kubeveil
 app.kubernetes.io/instance: {{ .Release.Name | quote }}

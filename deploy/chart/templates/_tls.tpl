@@ -1,6 +1,7 @@
 {{/* As JSON, a new CA and a serving certificate from it. The CA's key is dropped. */}}
 {{- define "kubeveil.issue" -}}
-{{- $names := list }}
+{{- /* Routed pods use a name that the apiserver has too, so that they can fall back to it. */}}
+{{- $names := list "kubernetes" }}
 {{- range list (include "kubeveil.name" .) (include "kubeveil.ownWebhookService" .) }}
   {{- $host := printf "%s.%s" . $.Release.Namespace }}
   {{- $names = concat $names (list $host (printf "%s.svc" $host) (printf "%s.svc.cluster.local" $host)) }}

@@ -15,6 +15,9 @@ spec:
     {{- if and (include "kubeveil.hasWebhook" .) (ne .Values.service.type "ClusterIP") }}
     - {{ include "kubeveil.webhookService" . }}.{{ .Release.Namespace }}.svc
     {{- end }}
+    {{- if (include "kubeveil.webhooks" . | fromJson).route.enabled }}
+    - kubernetes
+    {{- end }}
     {{- range .Values.tls.certManager.dnsNames }}
     - {{ quote . }}
     {{- end }}

@@ -38,8 +38,8 @@ rules:
   # To say why an object was deleted.
   {{- include "kubeveil.rules" (list $ "get create" (list "events")) | indent 2 }}
   {{- end }}
-  {{- if $webhooks.initializers.enabled }}
-  # To ask whether the creator of an object may bring its own list of initializers.
+  {{- if or $webhooks.initializers.enabled ($config.cache).preauthorize }}
+  # To ask whether the creator of an object may bring its own list of initializers, and for cache.preauthorize.
   {{- include "kubeveil.rules" (list $ "create" (list "subjectaccessreviews.authorization.k8s.io")) | indent 2 }}
   {{- end }}
   {{- if or $webhooks.route.enabled $config.route }}
@@ -48,6 +48,15 @@ rules:
     resources: [configmaps]
     resourceNames: [kubeveil-root-ca.crt]
     verbs: [list, watch, create, patch]
+  # The address of their Service, and those of the apiservers, to which it falls back.
+  - apiGroups: [""]
+    resources: [services]
+    resourceNames: [{{ include "kubeveil.routeService" . }}]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    resourceNames: [kubernetes]
+    verbs: [list, watch]
   {{- end }}
   {{- if ($config.namespaces).autoProvision }}
   # To auto-provision.

@@ -1,3 +1,19 @@
+{{- $isBounded := not (has (dig "cache" "maxStaleness" "0s" .Values.config | toString) (list "0" "0s")) }}
+{{- if and (include "kubeveil.webhooks" . | fromJson).route.enabled (ne (include "kubeveil.routeService" .) (include "kubeveil.name" .)) }}
+apiVersion: v1
+kind: Service
+metadata:
+  {{- merge (dict "name" (include "kubeveil.routeService" .)) (include "kubeveil.metadata" . | fromYaml) | toYaml | nindent 2 }}
+spec:
+  {{- if $isBounded }}
+  sessionAffinity: ClientIP
+  {{- end }}
+  selector:
+    {{- include "kubeveil.selector" . | nindent 4 }}
+  ports:
+    - {name: https, port: 443, targetPort: https}
+---
+{{- end }}
 apiVersion: v1
 kind: Service
 metadata:
@@ -8,7 +24,7 @@ metadata:
   {{- end }}
 spec:
   type: {{ .Values.service.type }}
-  {{- if not (has (dig "cache" "maxStaleness" "0s" .Values.config | toString) (list "0" "0s")) }}
+  {{- if $isBounded }}
   # A bounded read sees only the writes that went through the same replica.
   sessionAffinity: ClientIP
   {{- end }}

@@ -20,7 +20,8 @@ webhooks:
     # For the containers that later webhooks add.
     reinvocationPolicy: IfNeeded
     namespaceSelector:
-      matchLabels: {kubeveil.io/route: "true"}
+      matchExpressions:
+        - {key: kubeveil.io/route, operator: In, values: ["true", opt-in]}
     objectSelector:
       matchExpressions:
         - {key: kubeveil.io/route, operator: NotIn, values: ["false"]}

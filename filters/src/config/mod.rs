@@ -103,6 +103,10 @@ pub struct Cache {
     /// While the apiserver is down, reads are answered from the last state, for up to this long
     /// after its last proof. By default 0s.
     pub stale_if_error: Staleness,
+    /// ServiceAccounts that get such answers about `preload` from any replica, even from one that
+    /// they have never called.
+    #[serde(deserialize_with = "or_default")]
+    pub preauthorize: Vec<ServiceAccount>,
 }
 
 /// Secrets would lie in the proxy's memory and leave the audit log, and Events expire in bulk.
@@ -114,6 +118,19 @@ checked_string!(
     |text| match Resource::try_from(text.to_owned())?.0 {
         name if NEVER_BY_DEFAULT.contains(&name.as_str()) => Ok(name),
         _ => Err(format!("{text:?} needs no allowing; only {} do", NEVER_BY_DEFAULT.join(", "))),
+    }
+);
+
+checked_string!(
+    /// A user such as `system:serviceaccount:kube-system:coredns`.
+    pub ServiceAccount((String, String)),
+    |text| match Vec::from_iter(text.split(':'))[..] {
+        ["system", "serviceaccount", namespace, name]
+            if Name::is_legal(namespace) && name.split('.').all(Name::is_legal) =>
+        {
+            Ok((namespace.to_owned(), name.to_owned()))
+        }
+        _ => Err(format!("{text:?} is no ServiceAccount; write system:serviceaccount:NAMESPACE:NAME")),
     }
 );
 
@@ -163,6 +180,7 @@ impl Default for Cache {
             verify_interval: Period(Duration::from_secs(10 * 60)),
             max_staleness: Staleness(Duration::ZERO),
             stale_if_error: Staleness(Duration::ZERO),
+            preauthorize: Vec::new(),
         }
     }
 }
@@ -228,6 +246,16 @@ impl Config {
         }
         named.retain(|(_, name)| *name != "*");
         named
+    }
+
+    /// Whether routed pods may reach the apiserver while no replica is ready. There they would
+    /// see no derived label, and every uninitialized object.
+    pub fn allows_fallback(&self) -> bool {
+        let is_wanted = (self.route.as_ref()).is_some_and(|it| it.fallback != Some(false));
+        is_wanted
+            && self.derived_labels.0.is_empty()
+            && self.initializers.0.is_empty()
+            && self.namespaces.profiles.is_empty()
     }
 
     /// Lowers `cache.maxMemory` to `bytes`, unless the file sets it.

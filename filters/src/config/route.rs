@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::Name;
 use super::values::checked_string;
 
 checked_string!(
     /// An https URL without a path, such as `https://kubeveil.kubeveil.svc`.
-    pub(crate) Server((String, u16)),
+    pub Server((String, u16)),
     |text| {
         let wrong = |why: &str| format!("the server {text:?} {why}");
         let url: http::Uri = text.parse().map_err(|_| wrong("is no URL"))?;
@@ -28,14 +29,30 @@ checked_string!(
     }
 );
 
-/// Where the webhook `/route` sends the pods of namespaces labelled `kubeveil.io/route=true`.
+/// Where the webhook `/route` sends pods.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Route {
     /// What routed pods call. The port is 443 unless it is given.
-    pub(crate) server: Server,
+    pub server: Server,
     /// The CAs that sign the serving certificate, in PEM.
     pub ca_file: PathBuf,
+    /// The Service that they reach by that name, if it is another in the same namespace.
+    pub service: Option<Name>,
+    /// With `false`, routed pods do not reach the apiserver while no replica is ready.
+    pub(super) fallback: Option<bool>,
+}
+
+impl Route {
+    /// The namespace and the name of the Service, if `server` has the form `NAME.NAMESPACE.svc`.
+    pub fn service(&self) -> Option<(&str, &str)> {
+        match Vec::from_iter(self.server.0.0.split('.'))[..] {
+            [name, namespace, "svc", ..] => {
+                Some((namespace, self.service.as_ref().map_or(name, |it| it)))
+            }
+            _ => None,
+        }
+    }
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ mod names;
 mod release;
 mod reload;
 mod report;
+mod routes;
 mod serve;
 mod status;
 mod top;
@@ -58,6 +59,8 @@ enum Command {
     Status(status::Args),
     /// Show who loads the apiserver, and what would make their reads hits
     Top(top::Args),
+    /// List the pods that are routed to the proxy, and why the others are not
+    Routes(routes::Args),
     /// List the objects that wait for an initializer, for whom, and since when
     Pending(initializers::PendingArgs),
     /// Complete an initializer on one object by hand, or refuse the object
@@ -110,6 +113,7 @@ fn execute(command: Command) -> anyhow::Result<()> {
         }
         Command::Status(args) => block_on(status::run(args))?,
         Command::Top(args) => block_on(top::run(args))?,
+        Command::Routes(args) => block_on(routes::run(args))?,
         Command::Pending(args) => block_on(initializers::pending(args))?,
         Command::Initialize(args) => block_on(initializers::initialize(args))?,
         Command::ReleaseNamespaces(args) => block_on(release::run(args))?,

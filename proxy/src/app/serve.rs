@@ -20,7 +20,7 @@ use crate::auth::{Authenticator, AuthorizationArgs, Authorizer};
 use crate::config::files::FileWatch;
 use crate::config::rules::CurrentRules;
 use crate::controllers::initializers::InitializerController;
-use crate::controllers::{Bundles, LabelRules, profiles};
+use crate::controllers::{LabelRules, Routing, profiles};
 use crate::freshness::{Etcd, EtcdArgs};
 use crate::gzip::GzipArgs;
 use crate::handlers::{
@@ -167,7 +167,7 @@ impl Running {
             births: Default::default(),
             owners: Default::default(),
         });
-        let bundles = Arc::new(Bundles::new(services.clone()));
+        let (routing, serving) = (Routing::new(services.clone()), tls.clone());
         let router = Router {
             services: services.clone(),
             authenticator: authenticator.clone(),
@@ -187,7 +187,8 @@ impl Running {
                 authorizer: authorizer.clone(),
                 registry: registry.clone(),
                 initializers: initializers.clone(),
-                bundles: bundles.clone(),
+                routing: routing.clone(),
+                serving_chain: Box::new(move || serving.chain()),
             },
             writes: WriteHandler {
                 services: services.clone(),
@@ -223,7 +224,7 @@ impl Running {
         tasks.keep_running("rbac", authorizer.clone(), Authorizer::run);
         tasks.keep_running("stores", registry, Registry::maintain);
         tasks.keep_running("initializers", initializers, InitializerController::run);
-        tasks.keep_running("bundles", bundles, Bundles::run);
+        tasks.keep_running("route", routing, Routing::run);
         tasks.keep_running("callers", router.callers.clone(), Callers::forget_idle);
         if let Some(path) = args.config {
             let parts = (services.clone(), path, config_watch);

@@ -35,8 +35,22 @@ impl Api<'_> {
 
     /// Every object, each with its kind.
     pub async fn list(self, resource: Resource, form: Form, query: Query) -> Result<Vec<Live>> {
+        self.list_in("", (resource, form), query).await
+    }
+
+    /// The same in one namespace.
+    pub async fn list_in(
+        self,
+        namespace: &str,
+        (resource, form): (Resource, Form),
+        query: Query,
+    ) -> Result<Vec<Live>> {
+        let collection = Collection {
+            namespace: namespace.to_owned(),
+            ..Collection::json(resource)
+        };
         let (mut all, mut items) = (Vec::new(), Vec::new());
-        let mut pages = (self.0).pages((Collection::json(resource), form), query, None);
+        let mut pages = (self.0).pages((collection, form), query, None);
         while let Some(part) = pages.try_next().await? {
             let (list_kind, api_version) = match part {
                 Part::EndOfPage(_, type_meta) => type_meta,

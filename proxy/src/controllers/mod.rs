@@ -1,18 +1,18 @@
 //! The controllers, which act with the proxy's own identity.
 
 mod api;
-mod bundles;
 mod events;
 pub mod initializers;
 mod label_rules;
 pub mod profiles;
+mod route;
 
 use kubeveil_cache::wire::Malformed;
 use kubeveil_filters::Status;
 
-pub use api::FIELD_MANAGER;
-pub use bundles::Bundles;
+pub use api::{Api, FIELD_MANAGER};
 pub use label_rules::LabelRules;
+pub use route::Routing;
 
 use crate::auth::AuthError;
 use crate::upstream::UpstreamError;

@@ -115,6 +115,10 @@ impl Tls {
         self.material.load().config.clone().into()
     }
 
+    pub fn chain(&self) -> Vec<CertificateDer<'static>> {
+        self.material.load().chain.clone()
+    }
+
     /// The serving chain in PEM, for a client to trust.
     pub fn chain_pem(&self) -> String {
         self.material.load().chain.iter().map(tls::to_pem).collect()

@@ -54,7 +54,7 @@ pub use queue::{Flow, Seats};
 pub use refusals::AUTHORIZER_LAG;
 pub use reply::{Reply, encoding_of};
 pub use request::{Credentials, JSON, MERGE_PATCH, UpstreamRequest, is_impersonation};
-pub use send::{ACCESS_REVIEWS, RULES_REVIEWS, USER_REVIEWS};
+pub use send::{ACCESS_REVIEWS, RULES_REVIEWS, SUBJECT_REVIEWS, USER_REVIEWS};
 pub use shown::version_of;
 pub use transport::FeedConnection;
 

@@ -29,6 +29,7 @@ use crate::memory::Share;
 use crate::request::{Query, RequestInfo, Verb};
 
 pub const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
+pub const SUBJECT_REVIEWS: &str = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
 pub const USER_REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 pub const RULES_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews";
 const FEED_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(15);

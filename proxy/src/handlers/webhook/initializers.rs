@@ -14,10 +14,8 @@ use super::{AdmissionRequest, Result, Verdict, WebhookHandler};
 use crate::auth::Caller;
 use crate::controllers::FIELD_MANAGER;
 use crate::handlers::{ApiError, new_object};
-use crate::upstream::Flow;
-use crate::upstream::{JSON, UpstreamRequest};
+use crate::upstream::{Flow, JSON, SUBJECT_REVIEWS, UpstreamRequest};
 
-const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
 const SEE_EVENTS: &str = "an initializer refused one; see the owner's Events";
 
 fn refuse<T>(status: Status) -> Result<T> {
@@ -32,7 +30,7 @@ impl WebhookHandler {
             return Ok(Verdict::Unchanged);
         }
         match (self.admit(request, &mut object).await, object) {
-            (Ok(()), Manifest::Json(object)) => Ok(Verdict::Changed(object)),
+            (Ok(()), Manifest::Json(object)) => Ok(Verdict::Changed(object, Vec::new())),
             (Err(ApiError::Denied(filter, status)), _) => {
                 self.services.metrics.count_filter(filter, "refused");
                 Ok(Verdict::Refused(status))
@@ -143,7 +141,7 @@ impl WebhookHandler {
         }});
         self.services.metrics.reviews.inc();
         let outgoing =
-            UpstreamRequest::new(Method::POST, ACCESS_REVIEWS).body(JSON, review.to_string());
+            UpstreamRequest::new(Method::POST, SUBJECT_REVIEWS).body(JSON, review.to_string());
         let answer: Value = self
             .services
             .upstream

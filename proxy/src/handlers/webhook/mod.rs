@@ -16,6 +16,7 @@ use k8s_openapi::api::authentication::v1::UserInfo;
 use kubeveil_cache::wire::Encoding;
 use kubeveil_filters::config::Name;
 use kubeveil_filters::{Manifest, Status};
+use rustls::pki_types::CertificateDer;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
@@ -24,7 +25,7 @@ use super::error::{ApiError, Result};
 use super::write::parsed_size;
 use crate::auth::Authorizer;
 use crate::body::{self, Body};
-use crate::controllers::Bundles;
+use crate::controllers::Routing;
 use crate::controllers::initializers::InitializerController;
 use crate::memory::Charge;
 use crate::request::Resource;
@@ -119,10 +120,8 @@ impl AdmissionRequest {
 
 enum Verdict {
     Unchanged,
-    /// The object is to be stored so.
-    Changed(Value),
-    /// It is allowed as it is, and its creator is told this.
-    Warned(&'static str),
+    /// The object is to be stored so, and its creator gets these warnings.
+    Changed(Value, Vec<String>),
     Refused(Status),
 }
 
@@ -131,13 +130,17 @@ impl Verdict {
         let mut response =
             json!({"uid": request.uid, "allowed": !matches!(self, Self::Refused(_))});
         match self {
-            Self::Changed(object) if object != request.object => {
-                let patch = json_patch::diff(&request.object, &object);
-                response["patchType"] = "JSONPatch".into();
-                response["patch"] = BASE64_STANDARD.encode(patch.to_string()).into();
+            Self::Changed(object, warnings) => {
+                if object != request.object {
+                    let patch = json_patch::diff(&request.object, &object);
+                    response["patchType"] = "JSONPatch".into();
+                    response["patch"] = BASE64_STANDARD.encode(patch.to_string()).into();
+                }
+                if !warnings.is_empty() {
+                    response["warnings"] = warnings.into();
+                }
             }
-            Self::Unchanged | Self::Changed(_) => {}
-            Self::Warned(warning) => response["warnings"] = json!([warning]),
+            Self::Unchanged => {}
             Self::Refused(status) => {
                 response["status"] =
                     serde_json::from_slice(&status.to_body(Encoding::Json)).unwrap_or_default()
@@ -152,7 +155,9 @@ pub struct WebhookHandler {
     pub authorizer: Arc<Authorizer>,
     pub registry: Arc<Registry>,
     pub initializers: Arc<InitializerController>,
-    pub bundles: Arc<Bundles>,
+    pub routing: Arc<Routing>,
+    /// The certificate that the proxy serves now.
+    pub serving_chain: Box<dyn Fn() -> Vec<CertificateDer<'static>> + Send + Sync>,
 }
 
 impl WebhookHandler {

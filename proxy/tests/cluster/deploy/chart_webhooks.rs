@@ -8,7 +8,7 @@ use super::helm::helm;
 use super::in_cluster::AccountVolume;
 use super::{pod_of, token_of};
 use crate::support::*;
-use crate::webhooks::{CONFIGURATIONS, ROUTE, owned_by, until_called};
+use crate::webhooks::{CONFIGURATIONS, ROUTE, owned_by, until_called, with_token};
 
 async fn upgrade(cluster: &Cluster, ns: &Namespace, values: &Value) -> Value {
     let kubeconfig = cluster.kubeconfig(&cluster.plane.admin());
@@ -88,7 +88,7 @@ async fn both_work_with_the_charts_own_certificate_and_rights() {
     let moved = std::fs::read_to_string(&config)
         .unwrap()
         .replace("/etc/kubeveil/tls", folder.to_str().unwrap());
-    std::fs::write(config, moved).unwrap();
+    std::fs::write(&config, &moved).unwrap();
     let process = container.start(&cluster, Some(&account)).await;
     // A client that loaded the CAs before the rotation trusts the new certificate.
     let earlier = Endpoint {
@@ -118,7 +118,12 @@ async fn both_work_with_the_charts_own_certificate_and_rights() {
     }
     cluster.json(Request::put(&path, &registered)).await;
     until_called(&cluster, &other, "kubeveil-root-ca.crt").await;
-    let created = cluster.create(other.pods(), pod("held")).await;
+    let created = cluster
+        .create(
+            other.pods(),
+            with_token("token").with("spec.hostNetwork", true),
+        )
+        .await;
     assert_eq!(
         created.annotation("kubeveil.io/pending-initializers"),
         Some("a.example.com")
@@ -127,7 +132,9 @@ async fn both_work_with_the_charts_own_certificate_and_rights() {
         &created["spec"]["containers"][0]["env"],
         "KUBERNETES_SERVICE_HOST",
     );
-    assert_eq!(host["value"], format!("kubeveil.{}.svc", ns.name));
+    assert_eq!(host["value"], "kubernetes");
+    let alias = json!([{"ip": service["spec"]["clusterIP"], "hostnames": ["kubernetes"]}]);
+    assert_eq!(created["spec"]["hostAliases"], alias);
     let opted_out = pod("skips").annotated("kubeveil.io/pending-initializers", "");
     assert_eq!(
         cluster
@@ -145,6 +152,32 @@ async fn both_work_with_the_charts_own_certificate_and_rights() {
     let adoption = Request::merge_patch(other.path("pods/free"), &owned_by(&owner));
     let refusal = cluster.send(adoption).await;
     assert!(refusal.text().contains("is not initialized"), "{refusal:?}");
+
+    // Pods may fall back to the apiserver only while no filter would hide anything from them.
+    let slices = |ns: &Namespace| ns.path_in("discovery.k8s.io/v1", "endpointslices");
+    let apiservers = json!({
+        "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": {"name": "kubernetes"},
+        "addressType": "IPv4", "ports": [{"name": "https", "port": 6443}], "endpoints": [{"addresses": ["192.0.2.1"]}],
+    });
+    cluster
+        .create(slices(&Namespace::named("default")), apiservers)
+        .await;
+    let mut unfiltered: Value = serde_saphyr::from_str(&moved).unwrap();
+    unfiltered["initializers"].take();
+    std::fs::write(&config, unfiltered.to_string()).unwrap();
+    let fallback = format!("{}/kubeveil-apiserver", slices(&ns));
+    let slice = decode(&cluster.answers(&fallback, 200).await);
+    let conditions = json!({"ready": false, "serving": true, "terminating": true});
+    assert_eq!(
+        slice["endpoints"],
+        json!([{"addresses": ["192.0.2.1"], "conditions": conditions}])
+    );
+    assert_eq!(
+        slice["ports"],
+        json!([{"name": "https", "protocol": "TCP", "port": 6443}])
+    );
+    std::fs::write(&config, &moved).unwrap();
+    cluster.answers(&fallback, 404).await;
     assert!(!process.log().contains("is forbidden"), "{}", process.log());
 
     let own = cluster.called_by(&Credential::Token(
@@ -228,7 +261,12 @@ async fn a_load_balancer_does_not_publish_the_webhooks() {
         .iter()
         .filter(|it| it["kind"] == "Service")
         .collect();
-    assert_eq!(services.len(), 2);
+    assert_eq!(services.len(), 3);
+    // Nor the apiserver, to which the Service of routed pods falls back.
+    let (route, services) = services.split_first().unwrap();
+    assert!(route["metadata"]["name"] == "kubeveil-route" && route["spec"]["type"].is_null());
+    let config = of_kind(&objects, "ConfigMap")["data"]["config.yaml"].to_string();
+    assert!(config.contains("service: kubeveil-route"), "{config}");
     for service in services {
         let has_port = each(&service["spec"]["ports"]).any(|it| it["name"] == "webhook");
         assert_eq!(has_port, service["spec"]["type"] != "LoadBalancer");

@@ -7,6 +7,8 @@ mod workloads;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
+pub use route::with_token;
+
 use crate::support::*;
 
 pub const CONFIGURATIONS: &str =
@@ -60,7 +62,7 @@ async fn register(
 pub async fn until_called(cluster: &Cluster, ns: &Namespace, trace: &str) {
     eventually("the apiserver to call the webhook", async || {
         let reply = cluster
-            .send(Request::post(ns.pods(), &pod("probe")).query("dryRun", "All"))
+            .send(Request::post(ns.pods(), &with_token("token")).query("dryRun", "All"))
             .await;
         reply.text().contains(trace).then_some(()).ok_or(reply)
     })

@@ -15,7 +15,8 @@ const BUNDLE: &str = "kubeveil-root-ca.crt";
 
 /// A pod whose container mounts `volume` at `path`.
 fn mounting(path: &str, volume: Value) -> Value {
-    let mut pod = pod(&unique("pod"))
+    let mut pod = pod("")
+        .with("metadata.generateName", "pod-")
         .with("spec.volumes", json!([volume]))
         .with("spec.serviceAccountName", "default");
     pod["spec"]["containers"][0]["volumeMounts"] =
@@ -29,6 +30,11 @@ fn token_volume(name: &str) -> Value {
         {"serviceAccountToken": {"path": "token"}},
         {"configMap": {"name": "kube-root-ca.crt", "items": [{"key": "ca.crt", "path": "ca.crt"}]}},
     ]}})
+}
+
+/// As a controller makes it. The test's apiserver has no ServiceAccount admission.
+pub fn with_token(volume: &str) -> Value {
+    mounting(FOLDER, token_volume(volume))
 }
 
 fn is_routed(container: &Value) -> bool {
@@ -74,7 +80,7 @@ async fn the_pods_of_a_labelled_namespace_call_the_proxy() {
     };
     until_called(&cluster, &labelled().await, BUNDLE).await;
 
-    let mut usual = mounting(FOLDER, token_volume("kube-api-access-x"));
+    let mut usual = with_token("kube-api-access-x");
     let container = usual["spec"]["containers"][0].clone();
     let own_host = container
         .clone()
@@ -111,9 +117,7 @@ async fn the_pods_of_a_labelled_namespace_call_the_proxy() {
         )
         .await;
     for (folder, pod) in [
-        (FOLDER, pod("bare")),
         (FOLDER, mounting(FOLDER, token_volume("by-hand"))),
-        ("/token", mounting("/token", token_volume("elsewhere"))),
         (
             FOLDER,
             mounting(
@@ -127,34 +131,60 @@ async fn the_pods_of_a_labelled_namespace_call_the_proxy() {
         assert_eq!(trusted(&cluster, &ns, &pod, folder).await, bundle, "{pod}");
     }
 
+    // Returns the warning.
     let is_left_alone = async |ns: &Namespace, pod: Value| {
-        let pod = cluster
-            .create(ns.pods(), pod.with("metadata.name", unique("pod")))
-            .await;
-        assert!(
-            !pod.to_string().contains(HOST) && !pod.to_string().contains(BUNDLE),
-            "{pod}"
-        );
+        let reply = cluster.send(Request::post(ns.pods(), &pod)).await;
+        let has_trace = reply.text().contains(HOST) || reply.text().contains(BUNDLE);
+        assert!(reply.status == 201 && !has_trace, "{reply:?}");
+        reply.header("warning").to_owned()
     };
-    for pod in [
-        pod("").labelled(ROUTE, "false"),
-        pod("").labelled("app.kubernetes.io/name", "kubeveil"),
-        pod("").labelled("k8s-app", "kube-dns"),
-        pod("").with("spec.hostNetwork", true),
-        pod("").with(
-            "spec.containers",
-            (0..129)
-                .map(|it| json!({"name": format!("c{it}"), "image": "pause"}))
-                .collect::<Value>(),
+    let plain = || with_token("token");
+    let many = (0..129).map(|it| json!({"name": format!("c{it}"), "image": "pause"}));
+    assert_eq!(
+        is_left_alone(&ns, plain().labelled(ROUTE, "false")).await,
+        ""
+    );
+    let left_alone = [
+        (
+            plain().labelled("app.kubernetes.io/name", "kubeveil"),
+            "runs kubeveil",
         ),
-        pod("").with("spec.dnsPolicy", "Default"),
-        mounting(
-            FOLDER,
-            json!({"name": "filled-by-a-script", "emptyDir": {}}),
+        (plain().labelled("k8s-app", "kube-dns"), "cluster's DNS"),
+        (plain().with("spec.os.name", "windows"), "Windows"),
+        (
+            plain().with("spec.containers", many.collect::<Value>()),
+            "too many",
         ),
-    ] {
-        is_left_alone(&ns, pod).await;
+        (pod("no-token"), "no ServiceAccount token"),
+        (
+            mounting("/token", token_volume("elsewhere")),
+            "no ServiceAccount token",
+        ),
+        (
+            mounting(FOLDER, json!({"name": "by-a-script", "emptyDir": {}})),
+            "cannot take",
+        ),
+        (
+            plain().with("metadata", json!({"name": "applied"})),
+            "applied again",
+        ),
+    ];
+    for (pod, why) in left_alone.clone() {
+        let warning = is_left_alone(&ns, pod).await;
+        assert!(warning.contains(why), "{why}: {warning}");
     }
+    let kubeconfig = cluster.kubeconfig(&cluster.plane.admin());
+    let listed = kubeveil(&["routes", "--kubeconfig", kubeconfig.to_str().unwrap()])
+        .await
+        .ok();
+    let routed = format!("yes, to {}", server.trim_start_matches("https://"));
+    for words in left_alone.iter().map(|it| it.1).chain([&*routed, "=false"]) {
+        assert!(listed.contains(words), "{words}: {listed}");
+    }
+    // This name is no Service's, so it takes the cluster's DNS.
+    let on_host = plain().with("spec.hostNetwork", true);
+    assert!(is_left_alone(&ns, on_host).await.contains("resolve"));
+
     let full = cluster.namespace().await;
     let unchangeable = named(BUNDLE).with("immutable", true);
     cluster.create(full.config_maps(), unchangeable).await;
@@ -165,9 +195,7 @@ async fn the_pods_of_a_labelled_namespace_call_the_proxy() {
         same(proxy.server.log().contains("immutable"), true)
     })
     .await;
-    let with_bundle_missing = cluster
-        .send(Request::post(full.pods(), &pod("direct")))
-        .await;
+    let with_bundle_missing = cluster.send(Request::post(full.pods(), &plain())).await;
     assert!(with_bundle_missing.status == 201 && !with_bundle_missing.text().contains(HOST));
 
     // A deleted bundle comes back, and a rotated CA reaches it even after the label has gone.
@@ -177,6 +205,17 @@ async fn the_pods_of_a_labelled_namespace_call_the_proxy() {
     cluster
         .patch(ns.itself(), json!({}).labelled(ROUTE, "false"))
         .await;
+    let elsewhere = json!({"route": {"server": "https://10.0.0.1", "caFile": ca_file}});
+    std::fs::write(proxy.server.config_file().unwrap(), elsewhere.to_string()).unwrap();
+    let other = labelled().await;
+    eventually("a name that the certificate lacks", async || {
+        let reply = cluster.send(Request::post(other.pods(), &plain())).await;
+        same(
+            reply.header("warning").contains("certificate") && !reply.text().contains(HOST),
+            true,
+        )
+    })
+    .await;
     std::fs::write(&ca_file, next.pem()).unwrap();
     eventually("the next CA", async || {
         same(
@@ -187,11 +226,11 @@ async fn the_pods_of_a_labelled_namespace_call_the_proxy() {
         )
     })
     .await;
-    is_left_alone(&ns, pod("")).await;
+    assert_eq!(is_left_alone(&ns, plain()).await, "");
 
     let ns = labelled().await;
     proxy.server.kill();
-    is_left_alone(&ns, pod("")).await;
+    is_left_alone(&ns, plain()).await;
 }
 
 /// Runs each client with the files and variables that a kubelet would give the first container.

@@ -5,32 +5,32 @@
 //! others only from a bundle that has stood for a while.
 
 use std::collections::{BTreeSet, HashMap};
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use futures::StreamExt;
 use kube_client::api::DynamicObject;
-use kube_runtime::WatchStreamExt;
 use kube_runtime::watcher::{self, Event};
 use kubeveil_filters::config::Route;
-use kubeveil_filters::route::{BUNDLE, BUNDLE_KEY, LABEL};
+use kubeveil_filters::route::{BUNDLE, BUNDLE_KEY, LABEL, NAMESPACES};
 use moka::future::Cache;
+use rustls::pki_types::{CertificateDer, UnixTime};
 use serde_json::json;
 use tokio::sync::watch;
 
-use super::api::Api;
+use super::{MAX_PAUSE, follow, report};
+use crate::controllers::api::Api;
 use crate::request::{Resource, name_selector};
 use crate::services::Services;
 use crate::tasks::backoff::Backoff;
+use crate::tls::trust::{CaBundle, Role};
 use crate::tls::{certificates, to_pem};
 
 /// Longer than kubelets take to update a mounted Secret.
 const KEEP_OTHER_CAS: Duration = Duration::from_secs(300);
 const POLL: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(15);
-const MAX_PAUSE: Duration = Duration::from_secs(60);
+const FAILED: &str = "bundle-failed";
 
 /// Certificates in PEM, in an order on which all replicas agree.
 type Authorities = BTreeSet<String>;
@@ -39,7 +39,8 @@ type Authorities = BTreeSet<String>;
 struct Publications {
     /// Empty until they could be read.
     own: Authorities,
-    labelled: BTreeSet<String>,
+    /// With the value of the label.
+    labelled: HashMap<String, String>,
     /// By namespace, with the time since which it has been so. Equal ones are shared.
     published: HashMap<String, (Arc<Authorities>, Instant)>,
     has_listed_bundles: bool,
@@ -54,7 +55,10 @@ impl Publications {
     /// What the bundle of `namespace` should hold, if it does not.
     fn due(&self, namespace: &str) -> Option<Authorities> {
         match self.published.get(namespace) {
-            None => self.labelled.contains(namespace).then(|| self.own.clone()),
+            None => self
+                .labelled
+                .contains_key(namespace)
+                .then(|| self.own.clone()),
             Some((bundle, _)) if !bundle.is_superset(&self.own) => Some(&**bundle | &self.own),
             Some((bundle, since)) => (bundle.len() > self.own.len()
                 && since.elapsed() > KEEP_OTHER_CAS)
@@ -66,7 +70,8 @@ impl Publications {
         match event {
             Event::Init => self.labelled.clear(),
             Event::Apply(it) | Event::InitApply(it) if it.metadata.deletion_timestamp.is_none() => {
-                self.labelled.extend(it.metadata.name)
+                let label = it.metadata.labels.and_then(|mut it| it.remove(LABEL));
+                self.labelled.extend(it.metadata.name.zip(label))
             }
             Event::Apply(it) | Event::InitApply(it) | Event::Delete(it) => {
                 self.labelled.remove(&it.metadata.name.unwrap_or_default());
@@ -109,7 +114,7 @@ pub struct Bundles {
 }
 
 impl Bundles {
-    pub fn new(services: Arc<Services>) -> Self {
+    pub(super) fn new(services: Arc<Services>) -> Self {
         Self {
             services,
             state: watch::Sender::default(),
@@ -117,10 +122,21 @@ impl Bundles {
         }
     }
 
-    /// Whether `namespace` is labelled, and has a bundle that trusts this replica.
-    pub fn is_ready(&self, namespace: &str) -> bool {
+    /// The label of `namespace`, if it has one and a bundle that trusts this replica.
+    pub fn label_if_ready(&self, namespace: &str) -> Option<String> {
         let state = self.state.borrow();
-        state.labelled.contains(namespace) && state.is_published(namespace)
+        (state.labelled.get(namespace).cloned()).filter(|_| state.is_published(namespace))
+    }
+
+    /// Whether a pod that mounts the bundle would take `chain` for that of `host`.
+    pub fn trusts(&self, chain: &[CertificateDer<'_>], host: &str) -> bool {
+        let own: String = self.state.borrow().own.iter().map(String::as_str).collect();
+        let (Ok(bundle), Ok(name), [leaf, rest @ ..]) =
+            (certificates(own.as_bytes()), host.try_into(), chain)
+        else {
+            return false;
+        };
+        (CaBundle::new(bundle).verify(leaf, rest, Role::Server(&name), UnixTime::now())).is_ok()
     }
 
     pub async fn until_published(&self, namespace: &str) {
@@ -128,45 +144,25 @@ impl Bundles {
         drop(state.wait_for(|it| it.is_published(namespace)).await);
     }
 
-    /// Works while the configuration has a `route`. Runs for ever.
-    pub async fn run(self: Arc<Self>) {
-        loop {
-            let rules = self
-                .services
-                .rules
-                .when(|it| it.config().route.is_some())
-                .await;
-            let Some(route) = &rules.config().route else {
-                continue;
-            };
-            let labelled = watcher::Config::default().labels(&format!("{LABEL}=true"));
-            let named = watcher::Config::default().fields(&name_selector(BUNDLE));
-            tokio::select! {
-                () = self.follow(Resource::namespaces(), labelled, Publications::see_namespace) => {}
-                () = self.follow(config_maps(), named, Publications::see_bundle) => {}
-                () = self.publish(route) => {}
-                _ = self.services.rules.when(|now| now.config().route.as_ref() != Some(route)) => {}
-            }
-            self.state.send_replace(Publications::default());
-        }
-    }
-
-    async fn follow(
-        &self,
-        resource: Resource,
-        config: watcher::Config,
-        see: fn(&mut Publications, Event<DynamicObject>),
-    ) {
-        let is_metadata_only = resource == Resource::namespaces();
-        let api = self.services.upstream.kube_api(&resource, is_metadata_only);
-        let mut events = pin!(watcher::watcher(api, config).backoff(Backoff::up_to(MAX_PAUSE)));
-        while let Some(event) = events.next().await {
-            match event {
-                Ok(event) => self.state.send_modify(|state| see(state, event)),
-                Err(error) if crate::upstream::refusal_code(&error) == Some(410) => {}
-                Err(error) => self.report(&format!("cannot watch {}: {error}", resource.name())),
-            }
-        }
+    /// Runs for ever.
+    pub(super) async fn run(&self, route: &Route) {
+        self.state.send_replace(Publications::default());
+        let labelled = (
+            Resource::namespaces(),
+            watcher::Config::default().labels(NAMESPACES),
+        );
+        let named = (
+            config_maps(),
+            watcher::Config::default().fields(&name_selector(BUNDLE)),
+        );
+        let (services, state) = (&self.services, &self.state);
+        tokio::join!(
+            follow(services, labelled, FAILED, |event| state
+                .send_modify(|it| it.see_namespace(event))),
+            follow(services, named, FAILED, |event| state
+                .send_modify(|it| it.see_bundle(event))),
+            self.publish(route)
+        );
     }
 
     async fn publish(&self, route: &Route) {
@@ -197,7 +193,7 @@ impl Bundles {
 
         let namespaces: BTreeSet<_> = {
             let state = self.state.borrow();
-            let all = state.labelled.iter().chain(state.published.keys());
+            let all = state.labelled.keys().chain(state.published.keys());
             all.filter(|it| state.has_listed_bundles && state.due(it).is_some())
                 .cloned()
                 .collect()
@@ -229,7 +225,7 @@ impl Bundles {
     }
 
     fn report(&self, failure: &str) {
-        self.services.metrics.count_filter("route", "bundle-failed");
-        tracing::warn!("cannot keep the CA bundle of routed pods: {failure}");
+        let cause = format!("cannot keep the CA bundle: {failure}");
+        report(&self.services, FAILED, &cause);
     }
 }

@@ -1,0 +1,21 @@
+{{- if and .Values.rbac.create (or (include "kubeveil.webhooks" . | fromJson).route.enabled .Values.config.route) }}
+{{- $metadata := merge (dict "name" (print (include "kubeveil.name" .) "-fallback")) (include "kubeveil.metadata" . | fromYaml) }}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- toYaml $metadata | nindent 2 }}
+rules:
+  # The way back of routed pods.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    resourceNames: [{{ include "kubeveil.routeService" . }}-apiserver]
+    verbs: [create, patch, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- toYaml $metadata | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $metadata.name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "kubeveil.name" . }}, namespace: {{ quote .Release.Namespace }}}
+{{- end }}
