@@ -129,16 +129,18 @@ impl Compare {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum SoakPart {
+pub enum SoakPart {
     /// Churn and reconnects
     Churn,
+    /// Lists of Secrets, beside a bystander's writes
+    Flood,
     /// The overload cases
     Overload,
 }
 
 #[derive(Args)]
 pub struct Soak {
-    /// The one part to run [default: both]
+    /// The one part to run [default: all]
     #[arg(long, value_name = "PART")]
     only: Option<SoakPart>,
     /// How many objects stand in the store during the churn
@@ -147,10 +149,10 @@ pub struct Soak {
     /// How long the churn goes on
     #[arg(long, default_value = "10", value_parser = |text: &str| duration(text, 60.0))]
     pub minutes: Duration,
-    /// Run only these overload cases, joined by commas, and no churn
+    /// Run only these overload cases, joined by commas, and nothing else
     #[arg(long, value_delimiter = ',', value_name = "CASES")]
     case: Vec<Case>,
-    /// How long each overload case goes on
+    /// How long each overload case, and each round of the flood, goes on
     // The writers of longer cases would fill etcd.
     #[arg(long, default_value_t = 12, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=120))]
     pub case_seconds: u64,
@@ -163,16 +165,17 @@ pub struct Soak {
 }
 
 impl Soak {
-    pub fn has_churn(&self) -> bool {
-        self.only != Some(SoakPart::Overload) && self.case.is_empty()
+    /// For the churn and the flood.
+    pub fn has(&self, part: SoakPart) -> bool {
+        self.only.is_none_or(|it| it == part) && self.case.is_empty()
     }
 
     /// The overload cases to run, or why these options do not go together.
     pub fn cases(&self) -> Result<Vec<Case>> {
-        if self.only == Some(SoakPart::Churn) {
+        if self.only.is_some_and(|it| it != SoakPart::Overload) {
             ensure!(
                 self.case.is_empty() && !self.memory_cap,
-                "--case and --memory-cap are for the overload cases, which --only churn leaves out"
+                "--case and --memory-cap are for the overload cases, which this --only leaves out"
             );
             return Ok(Vec::new());
         }
@@ -295,7 +298,7 @@ mod tests {
         let Some(Command::Soak(options)) = Cli::try_parse_from(words)?.command else {
             panic!("another command");
         };
-        Ok((options.has_churn(), options.cases()?))
+        Ok((options.has(SoakPart::Churn), options.cases()?))
     }
 
     #[test]

@@ -34,7 +34,7 @@ use tokio::runtime::Builder;
 
 use crate::{
     cgroup::Hierarchy,
-    cli::{Cli, Command, Common, Compare, Soak},
+    cli::{Cli, Command, Common, Compare, Soak, SoakPart},
     cluster::Cluster,
     progress::Progress,
     report::Report,
@@ -170,9 +170,14 @@ async fn soak(options: Soak, common: &Common) -> Result<Report> {
     // Before any child is started, and so that a want of rights shows at once.
     let cgroups = options.memory_cap.then(Hierarchy::open).transpose()?;
     let (mut session, _plane) = own_cluster(common).await?;
-    if options.has_churn() {
+    if options.has(SoakPart::Churn) {
         let outcome = scenarios::soak::run(&mut session, options.objects, options.minutes).await;
         session.survive("soak", outcome);
+    }
+    if options.has(SoakPart::Flood) {
+        let time = Duration::from_secs(options.case_seconds);
+        let outcome = scenarios::flood::run(&mut session, time).await;
+        session.survive("flood", outcome);
     }
     if !cases.is_empty() {
         let settings = scenarios::overload::Settings {

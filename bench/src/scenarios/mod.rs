@@ -6,6 +6,7 @@ pub mod everyday;
 mod fanout;
 pub mod feed;
 pub mod fleet;
+pub mod flood;
 mod follow;
 pub mod growth;
 mod gzip_list;
