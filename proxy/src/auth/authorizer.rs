@@ -32,8 +32,8 @@ const IMPERSONATION_REVIEWS_PER_READ: usize = 4;
 /// one that is starting up leave no trace.
 pub struct Authorizer {
     pub authenticator: Arc<Authenticator>,
-    decisions: Decisions,
-    denials: Cache<Key, ()>,
+    pub(super) decisions: Decisions,
+    pub(super) denials: Cache<Key, ()>,
     /// By scope, the first few different reads in the time that a decision lasts.
     reads: Cache<Key, Arc<Mutex<Vec<Fingerprint>>>>,
 }
@@ -60,47 +60,6 @@ impl Authorizer {
             self.decisions.sharing.check_statement(),
             self.renew_for_outage()
         );
-    }
-
-    /// With `cache.staleIfError`, keeps current what all callers' stale answers rest on.
-    async fn renew_for_outage(&self) {
-        let registry = &self.decisions.registry;
-        loop {
-            if let Some(interval) = registry.services.renewal_interval() {
-                let accounts = &self.authenticator.service_accounts;
-                accounts.keep_for_outage(registry, interval).await;
-                self.decisions.sharing.chain_within(interval).await;
-            }
-            tokio::time::sleep(Duration::from_secs(1)).await;
-        }
-    }
-
-    /// With `cache.staleIfError`, gets the decisions that the caller of an allowed read would need
-    /// to make it again in an outage. One who watches lists first when it restarts.
-    async fn keep_for_outage(&self, caller: &Caller, read: &Attributes<'_>) {
-        let services = &self.decisions.registry.services;
-        let Some((interval, stale_if_error)) =
-            services.renewal_interval().zip(services.stale_if_error())
-        else {
-            return;
-        };
-        let list = (read.verb == "watch").then_some(Attributes {
-            verb: "list",
-            ..*read
-        });
-        for read in [*read].into_iter().chain(list) {
-            let ages = [interval.max(KEEP), stale_if_error];
-            let is_at_hand = || self.decisions.outlasts_outage(caller, &read, ages);
-            if caller.impersonator.is_none()
-                && !is_at_hand().await
-                && let Ok(false) =
-                    Box::pin(self.review(caller, &read, OnFailure::GoOn, is_at_hand)).await
-            {
-                self.denials
-                    .insert((caller.fingerprint, read.fingerprint()), ())
-                    .await;
-            }
-        }
     }
 
     /// Has [`why_unshared`](Self::why_unshared) go by the chain of authorizers as it is now.
@@ -223,7 +182,7 @@ impl Authorizer {
     }
 
     /// Asks the apiserver, unless those of its user who came first have brought a decision.
-    async fn review<F: Future<Output = bool>>(
+    pub(super) async fn review<F: Future<Output = bool>>(
         &self,
         caller: &Caller,
         asked: &Attributes<'_>,

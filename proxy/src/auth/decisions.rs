@@ -14,11 +14,11 @@ use tokio::time::timeout_at;
 
 use super::chain::{AuthorizationArgs, Chain};
 use super::rbac::{CheckedGrant, Rbac};
-use super::reviews::OnFailure;
+use super::reviews::{Answer, OnFailure};
 use super::samples::Samples;
 use super::sharing::Sharing;
 use super::stores::Reader;
-use super::{Attributes, Authenticator, Caller, Fingerprint, KEEP};
+use super::{Attributes, Authenticator, Caller, Fingerprint, Identity, KEEP};
 use crate::memory::expiring;
 use crate::resource::{Forwarded, Registry};
 use crate::upstream::{AUTHORIZER_LAG, Result, UpstreamError};
@@ -81,6 +81,14 @@ impl Decisions {
         self.by_credential
             .insert(key, self.decision(sent, None))
             .await;
+    }
+
+    /// Has the next [`review`](Self::review) ask, although the apiserver has just allowed the request.
+    pub async fn forget_recorded(&self, caller: &Caller, asked: &Attributes<'_>) {
+        (self
+            .by_credential
+            .invalidate(&(caller.fingerprint, asked.fingerprint())))
+        .await;
     }
 
     /// Whether one of them allows it. It waits for the proofs that this takes until `deadline`.
@@ -195,7 +203,10 @@ impl Decisions {
         let is_granted = |decision: &Decision, scope| {
             (self.rbac).check_last(decision.grant.as_ref()?, &scope, stale_if_error)
         };
-        let identity = caller.identity.as_ref().filter(|it| it.is_confirmed_by(it));
+        let identity = caller
+            .identity
+            .as_deref()
+            .filter(|it| it.is_confirmed_by(it));
         for scope in asked.scopes().chain([*asked]) {
             let question = scope.fingerprint();
             if let Some(identity) = identity.filter(|_| chain.lets_rbac_decide())
@@ -214,6 +225,8 @@ impl Decisions {
                 None => is_exact && own.sent.elapsed() < max_age,
             };
             if holds {
+                // Its user may not have been known when it was made.
+                self.share(identity, question, &own).await;
                 return true;
             }
         }
@@ -243,15 +256,8 @@ impl Decisions {
             }
             // Whoever impersonates needs that right too.
             let grant = answer.grant.filter(|_| caller.impersonator.is_none());
-            let granted = caller.identity.as_ref().zip(grant.as_ref());
-            let subject =
-                granted.and_then(|(it, grant)| grant.is_for(&it.user).then_some(it.subject));
             let decision = self.decision(answer.sent, grant.map(Into::into));
-            if let Some(subject) = subject {
-                self.by_subject
-                    .insert((subject, question), decision.clone())
-                    .await;
-            }
+            (self.share(caller.identity.as_deref(), question, &decision)).await;
             if self.registry.services.stale_if_error().is_some() {
                 self.for_outage.insert(key, decision.clone()).await;
             }
@@ -269,6 +275,47 @@ impl Decisions {
                 return Ok(Some(decision));
             }
         }
+    }
+
+    /// Whether a shared decision allows `user` this, for which the proxy asks if there is none.
+    pub async fn review_user(&self, user: &Identity, asked: &Attributes<'_>) -> bool {
+        let key = (user.subject, asked.fingerprint());
+        if (self.by_subject.get(&key).await).is_some_and(|it| self.is_granted(&it, asked)) {
+            return true;
+        }
+        let answer = self
+            .authenticator
+            .reviews
+            .access_of(&user.user, asked)
+            .await;
+        let answer = answer.inspect_err(|error| tracing::warn!("cache.preauthorize: {error}"));
+        let Ok(Answer {
+            sent,
+            is_allowed: true,
+            grant: Some(grant),
+        }) = answer
+        else {
+            return false;
+        };
+        let decision = self.decision(sent, Some(grant.into()));
+        self.share(Some(user), key.1, &decision).await && self.is_granted(&decision, asked)
+    }
+
+    /// Keeps `decision` for all credentials of `user`, if its grant is to them. Returns whether it is.
+    async fn share(
+        &self,
+        user: Option<&Identity>,
+        question: Fingerprint,
+        decision: &Arc<Decision>,
+    ) -> bool {
+        let user = user
+            .filter(|user| (decision.grant.as_ref()).is_some_and(|it| it.grant.is_for(&user.user)));
+        if let Some(user) = user {
+            self.by_subject
+                .insert((user.subject, question), decision.clone())
+                .await;
+        }
+        user.is_some()
     }
 
     fn decision(&self, sent: Instant, grant: Option<CheckedGrant>) -> Arc<Decision> {

@@ -78,13 +78,20 @@ impl UserInfo {
         }
         let id = claims.jti.as_ref().map(|it| vec![format!("JTI={it}")]);
         extra.extend(id.map(|it| (CREDENTIAL_ID.to_owned(), it)));
-        let in_namespace = format!("system:serviceaccounts:{}", bound.namespace);
+        Self {
+            uid: bound.serviceaccount.uid.clone(),
+            extra,
+            ..Self::of_service_account(&bound.namespace, &bound.serviceaccount.name)
+        }
+    }
+
+    pub(super) fn of_service_account(namespace: &str, name: &str) -> Self {
+        let in_namespace = format!("system:serviceaccounts:{namespace}");
         let groups = ["system:serviceaccounts", &in_namespace, AUTHENTICATED];
         Self {
-            username: service_account_name(&bound.namespace, &bound.serviceaccount.name),
-            uid: bound.serviceaccount.uid.clone(),
+            username: service_account_name(namespace, name),
             groups: groups.map(String::from).into(),
-            extra,
+            ..Self::default()
         }
     }
 }

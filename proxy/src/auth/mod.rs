@@ -11,6 +11,7 @@ mod decisions;
 mod grant;
 mod identity;
 mod impersonation;
+mod outage;
 mod rbac;
 mod recent;
 mod reviews;

@@ -21,8 +21,8 @@ use super::{Attributes, Caller, Fingerprint};
 use crate::memory::expiring;
 use crate::services::Services;
 use crate::upstream::{
-    ACCESS_REVIEWS, Flow, JSON, RULES_REVIEWS, Reply, Result, Seats, USER_REVIEWS, UpstreamError,
-    UpstreamRequest,
+    ACCESS_REVIEWS, Flow, JSON, RULES_REVIEWS, Reply, Result, SUBJECT_REVIEWS, Seats, USER_REVIEWS,
+    UpstreamError, UpstreamRequest,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -45,6 +45,16 @@ pub(super) struct Answer {
     pub sent: Instant,
     pub is_allowed: bool,
     pub grant: Option<Grant>,
+}
+
+impl Answer {
+    fn of((sent, status): (Instant, Value)) -> Self {
+        Self {
+            sent,
+            is_allowed: status["allowed"] == true,
+            grant: status["reason"].as_str().and_then(Grant::parse),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -114,12 +124,16 @@ impl Reviews {
         on_failure: OnFailure,
     ) -> Result<Answer> {
         let review = (ACCESS_REVIEWS, asked.review());
-        let (sent, status) = self.send(caller, review, on_failure).await?;
-        Ok(Answer {
-            sent,
-            is_allowed: status["allowed"] == true,
-            grant: status["reason"].as_str().and_then(Grant::parse),
-        })
+        self.send(caller, review, on_failure).await.map(Answer::of)
+    }
+
+    /// The same about another user, with the proxy's own identity.
+    pub async fn access_of(&self, user: &UserInfo, asked: &Attributes<'_>) -> Result<Answer> {
+        let mut review = asked.review();
+        (review["spec"]["user"], review["spec"]["groups"]) =
+            (json!(user.username), json!(user.groups));
+        let review = (SUBJECT_REVIEWS, review);
+        (self.send(&Caller::own(), review, OnFailure::GoOn).await).map(Answer::of)
     }
 
     pub async fn user(&self, caller: &Caller) -> Result<Identity> {

@@ -172,7 +172,7 @@ impl Driver {
         let key = || self.published.key.encoded(encoding);
         if let Some(serving) = &view.serving {
             let (before, proof) = (before.serving.as_ref(), serving.proof);
-            if before.is_none_or(|it| !Arc::ptr_eq(&it.description, &serving.description)) {
+            if before.is_none_or(|it| it.is_expired && !serving.is_expired) {
                 tracing::info!("caching {}: {} objects", key(), serving.state.len());
             }
             if let Some(mark) = self.published.mark.get()

@@ -61,6 +61,12 @@ impl Registry {
         None
     }
 
+    /// The resources in `cache.preload` that the apiserver has been found to serve.
+    pub fn preloaded(&self) -> Vec<Resource> {
+        let (rules, known) = (self.services.rules.get(), self.preloaded.lock());
+        (preloaded(&rules).filter_map(|it| known.get(it)?.clone().ok())).collect()
+    }
+
     fn serving(&self) -> Vec<(Arc<StoreEntry>, Serving)> {
         let with_store =
             |entry: Arc<StoreEntry>| Some((entry.clone(), entry.view().serving.clone()?));

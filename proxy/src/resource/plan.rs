@@ -387,6 +387,7 @@ mod tests {
             store,
             description,
             health: Health::Live,
+            is_expired: false,
             changed_at: began,
             unproven_since: None,
             has_failed_proof: false,
@@ -402,11 +403,30 @@ mod tests {
         (read, serving)
     }
 
+    #[test]
+    fn a_stale_answer_needs_a_proof_within_the_limit_and_every_version_that_is_named() {
+        for (age, need, expected) in [
+            (600, Need::LINEARIZABLE, "hit"),
+            (601, Need::LINEARIZABLE, "feed-down"),
+            (601, Need::AtLeast(0), "feed-down"),
+            (600, Need::AtLeast(10), "hit"),
+            (600, Need::AtLeast(11), "history"),
+            (600, Need::Exactly(11), "history"),
+            (600, Need::ChangesAfter(10), "hit"),
+            (600, Need::ChangesAfter(9), "history"),
+        ] {
+            let (mut read, mut serving) = case(1, age, Duration::ZERO);
+            (read.need, read.stale_if_error) = (need, Some(Duration::from_secs(600)));
+            serving.health = Health::Down(serving.proof.began);
+            assert_eq!(outcome(&(read, serving)), expected, "{age} {need:?}");
+        }
+    }
+
     fn outcome((read, serving): &(Read<'_>, Serving)) -> &'static str {
         let view = View {
             wanted: Some(Form::Whole),
             serving: Some(serving.clone()),
-            refusal: None,
+            ..View::default()
         };
         match plan(read, &view, read.arrived) {
             Plan::Serve(it) if it.renewal.is_some() => "bounded, and renewed",

@@ -34,6 +34,8 @@ pub struct Serving {
     /// Its objects, at the newest version that they are known to hold for.
     pub state: Arc<Snapshot>,
     pub health: Health,
+    /// Its feed cannot go on, so a new fill will take its place.
+    pub is_expired: bool,
     pub proof: Proof,
     /// When the feed last delivered a change, or else when the store was filled.
     pub changed_at: Instant,

@@ -101,6 +101,7 @@ pub(super) async fn serve(
     let finished = async {
         tokio::select! {
             () = draining.cancelled() => End::Polite,
+            () = peer.go_away.cancelled() => End::Polite,
             () = peer.idle(time_limit), if over_limit.is_none() => End::Polite,
             () = peer.has_sent_request(), if over_limit.is_some() => End::Polite,
         }

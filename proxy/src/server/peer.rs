@@ -40,6 +40,8 @@ pub struct Peer {
     pub account: Fingerprint,
     /// Cancelling it cuts the connection.
     pub cut: CancellationToken,
+    /// Cancelling it has the client send its next request on a new connection.
+    pub go_away: CancellationToken,
     tls: Arc<Tls>,
     chain: Vec<CertificateDer<'static>>,
     verified: Mutex<Option<(Instant, ClientCertificate)>>,
@@ -67,6 +69,7 @@ impl Peer {
             account: account_of(address),
             address_header: header.unwrap_or(HeaderValue::from_static("unknown")),
             cut: CancellationToken::new(),
+            go_away: CancellationToken::new(),
             tls,
             chain,
             verified: Mutex::new(None),

@@ -154,12 +154,12 @@ impl Router {
         let row = open.as_mut().and_then(|it| it.close(Some(status)));
         let outage = &self.services.upstream.outage;
         // Before any apiserver has answered, the cause may be a wrong setting, which a Status names.
-        if is_unavailable
-            && version < Version::HTTP_2
-            && outage.availability().was_reached
-            && Box::pin(outage.confirm()).await
-        {
-            return Err(Unreachable);
+        if is_unavailable && outage.availability().was_reached && Box::pin(outage.confirm()).await {
+            // Another replica may have what this one lacks, or still reach the apiserver.
+            peer.go_away.cancel();
+            if version < Version::HTTP_2 {
+                return Err(Unreachable);
+            }
         }
         // Someone who pages through a log may pause for as long as they like.
         let is_stream = info.is_some_and(|it| it.is_long_running() && !it.carries_object());

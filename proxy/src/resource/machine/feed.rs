@@ -252,6 +252,7 @@ impl Feed {
                 // would get 410 from an apiserver that has restarted.
                 Phase::Lost(old, Loss::Expired, since) => Some(Serving {
                     health: Health::Verifying(old.health.unwell_since().unwrap_or(*since)),
+                    is_expired: true,
                     has_failed_proof: self.refusal.is_some(),
                     ..old.view(prover, now)
                 }),

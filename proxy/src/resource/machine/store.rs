@@ -221,6 +221,7 @@ impl ServingStore {
             description: self.description.clone(),
             state,
             health: self.health,
+            is_expired: false,
             proof: self.proof,
             changed_at: self.changed_at,
             unproven_since: self.wanted.map(|it| it.waiting_since),

@@ -17,8 +17,8 @@ use crate::resource::machine::{
 };
 use crate::resource::plan::{Answer, Forwarded, Load, Need, Plan, Read, Wait, plan};
 use crate::resource::view::{Method, View};
-use crate::upstream::Form;
 use crate::upstream::high_water::{Level, Shown};
+use crate::upstream::{Availability, Form};
 
 const VERIFY_INTERVAL: Duration = Duration::from_secs(600);
 
@@ -69,6 +69,7 @@ pub struct Proxy {
     pub apiserver: Apiserver,
     pub setup: Setup,
     pub tally: Tally,
+    pub availability: Availability,
     machine: Machine,
     wake_at: Option<Instant>,
     views: [View; 2],
@@ -93,6 +94,7 @@ impl Proxy {
             apiserver: Apiserver::new(now),
             setup,
             tally: Tally::default(),
+            availability: Availability::default(),
             machine: Machine::new(now),
             wake_at: None,
             views: Default::default(),
@@ -140,6 +142,7 @@ impl Proxy {
     pub fn step(&mut self, input: Input) -> Result<()> {
         let listed = self.note(&input);
         let mut cx = Context::new(self.now, self.setup.room, VERIFY_INTERVAL);
+        cx.availability = self.availability;
         self.machine.step(input, &mut cx);
         self.wake_at = self.wake_at.into_iter().chain(cx.wake_at).min();
         for effect in cx.effects {
@@ -180,7 +183,10 @@ impl Proxy {
                 });
             }
             FeedInput::Described(_) => *added = 0,
-            FeedInput::Items(objects) if self.views[index(*encoding)].serving.is_none() => {
+            FeedInput::Items(objects)
+                if (self.views[index(*encoding)].serving.as_ref())
+                    .is_none_or(|it| it.is_expired) =>
+            {
                 let known = old.upgrade().map(|it| objects_of(&it.snapshot()));
                 let is_new = |(name, it)| known.as_ref().and_then(|it| it.get(&name)) != Some(&it);
                 let new = objects.iter().filter(|it| is_new(entry_of(it)));
@@ -200,7 +206,8 @@ impl Proxy {
             return;
         };
         let old = &mut self.fills[index(encoding)].0;
-        match &before.serving {
+        match before.serving.as_ref().filter(|it| !it.is_expired) {
+            None if serving.is_expired => {}
             None => self.tally.relists += usize::from(old.as_ptr() == Arc::as_ptr(&serving.store)),
             Some(it) => {
                 self.tally.widenings += usize::from(it.description.form < serving.description.form)

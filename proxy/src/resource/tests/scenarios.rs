@@ -8,7 +8,7 @@ use kubeveil_cache::wire::Encoding;
 use super::apiserver::Condition;
 use super::proxy::{Proxy, Setup};
 use super::{BOUND, NAMES, fresh};
-use crate::resource::machine::End;
+use crate::resource::machine::{End, Input};
 use crate::resource::plan::{Forwarded, Need};
 use crate::upstream::Form;
 
@@ -105,6 +105,23 @@ fn a_cut_costs_one_list_which_serves_those_who_wait() -> Result<()> {
     }
     proxy.work(20.0, None, true)?;
     assert_eq!((proxy.tally.bounded, proxy.apiserver.lists), (4, 1));
+    Ok(())
+}
+
+#[test]
+fn a_store_outlasts_any_outage_but_not_a_feed_that_fails_alone() -> Result<()> {
+    for is_outage in [true, false] {
+        let mut proxy = warm()?;
+        proxy.apiserver.condition = Condition::Down;
+        proxy.availability.down_since = is_outage.then_some(proxy.now);
+        proxy.cut();
+        proxy.pass(seconds(3600.0))?;
+        proxy.heal();
+        proxy.availability.recovered_at = proxy.availability.down_since.take().map(|_| proxy.now);
+        proxy.step(Input::Tick)?;
+        proxy.work(1.0, None, true)?;
+        assert_eq!(proxy.tally.events, if is_outage { 10 } else { 0 });
+    }
     Ok(())
 }
 

@@ -283,6 +283,40 @@ mod tests {
         }
     }
 
+    #[tokio::test(start_paused = true)]
+    async fn small_and_first_lists_go_together_and_costly_ones_are_few() {
+        let queue = Queue::default();
+        // How many of these lists are seated at once, each by its user and its resource.
+        let seated = async |lists: Vec<(u8, usize)>, estimate: Option<u32>| {
+            let seat = async |(user, resource): (u8, usize)| {
+                let (resource, max_wait) = (resource.to_string(), Duration::from_secs(1));
+                let key = ([user; 32], queue.flows.hasher().hash_one(&resource));
+                if let Some(seats) = estimate {
+                    let since = Instant::now();
+                    queue.estimates.0.insert(key, Estimate { seats, since });
+                }
+                let stream = crate::memory::Stream {
+                    abort: None,
+                    close_connection: Default::default(),
+                };
+                (queue
+                    .seat(List { resource, max_wait }, &Share::new(key.0, stream))
+                    .await)
+                    .ok()
+            };
+            let all = futures::future::join_all(lists.into_iter().map(seat)).await;
+            all.iter().flatten().count()
+        };
+        let of_many_resources = |user| Vec::from_iter((0..60).map(|it| (user, it)));
+        assert_eq!(seated(of_many_resources(1), None).await, 60);
+        assert_eq!(seated(of_many_resources(2), Some(COSTLY)).await, 4);
+        assert_eq!(seated(vec![(3, 0); 40], None).await, 2);
+        assert_eq!(seated(vec![(4, 0); 40], Some(1)).await, 32);
+        assert_eq!(seated(vec![(5, 0); 40], Some(OVERLOADED)).await, 1);
+        let floods = (10..20).flat_map(|user| [(user, 0); 40]).collect();
+        assert_eq!(seated(floods, Some(COSTLY)).await, 8);
+    }
+
     #[test]
     fn an_estimate_rises_at_once_and_falls_only_after_a_while() {
         let start = Instant::now();

@@ -5,6 +5,7 @@ mod control_plane;
 mod divergence;
 mod feed;
 mod new_defaults;
+mod outage;
 mod refusals;
 mod restarts;
 mod several_servers;

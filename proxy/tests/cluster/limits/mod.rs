@@ -1,7 +1,9 @@
 //! Past a limit the refusal names it, and nobody else pays.
 
+mod forwarded;
 mod input;
 mod memory;
+mod queue;
 mod stalls;
 mod stores;
 mod strangers;

@@ -129,7 +129,7 @@ impl Veil<'_> {
             let series = series.replace('"', "");
             let parts: Vec<_> = series.split(['{', ',', '}']).collect();
             let is_wanted = parts[0] == name && labels.iter().all(|label| parts.contains(label));
-            is_wanted.then(|| value.parse::<u64>().unwrap())
+            is_wanted.then(|| value.parse::<f64>().unwrap() as u64)
         };
         metrics.text().lines().filter_map(value).sum()
     }

@@ -1,0 +1,85 @@
+//! Getting beforehand the decisions that `cache.staleIfError` needs, since none can be had in an outage.
+
+use std::time::Duration;
+
+use super::identity::{Identity, UserInfo, Verification};
+use super::reviews::OnFailure;
+use super::{Attributes, Authorizer, Caller, KEEP};
+
+impl Authorizer {
+    /// With `cache.staleIfError`, keeps current what all callers' stale answers rest on.
+    pub(super) async fn renew_for_outage(&self) {
+        let registry = &self.decisions.registry;
+        loop {
+            if let Some(interval) = registry.services.renewal_interval() {
+                let accounts = &self.authenticator.service_accounts;
+                accounts.keep_for_outage(registry, interval).await;
+                self.decisions.sharing.chain_within(interval).await;
+                self.preauthorize().await;
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    /// With `cache.staleIfError`, gets the decisions that the caller of an allowed read would need
+    /// to make it again in an outage. One who watches lists first when it restarts.
+    pub(super) async fn keep_for_outage(&self, caller: &Caller, read: &Attributes<'_>) {
+        let services = &self.decisions.registry.services;
+        let Some((interval, stale_if_error)) =
+            services.renewal_interval().zip(services.stale_if_error())
+        else {
+            return;
+        };
+        let list = (read.verb == "watch").then_some(Attributes {
+            verb: "list",
+            ..*read
+        });
+        for read in [*read].into_iter().chain(list) {
+            let ages = [interval.max(KEEP), stale_if_error];
+            let is_at_hand = || self.decisions.outlasts_outage(caller, &read, ages);
+            if caller.impersonator.is_some() || is_at_hand().await {
+                continue;
+            }
+            self.decisions.forget_recorded(caller, &read).await;
+            if let Ok(false) =
+                Box::pin(self.review(caller, &read, OnFailure::GoOn, is_at_hand)).await
+            {
+                self.denials
+                    .insert((caller.fingerprint, read.fingerprint()), ())
+                    .await;
+            }
+        }
+    }
+
+    /// Asks what the accounts in `cache.preauthorize` may read of the preloaded resources. A client
+    /// that restarts in an outage may come to a replica that it has never called.
+    async fn preauthorize(&self) {
+        let (decisions, registry) = (&self.decisions, &self.decisions.registry);
+        let (rules, resources) = (registry.services.rules.get(), registry.preloaded());
+        let mut reads = Vec::new();
+        for resource in &resources {
+            let read = |verb, name| Attributes {
+                verb,
+                group: resource.group(),
+                version: resource.version(),
+                resource: resource.plural(),
+                name,
+                ..Attributes::default()
+            };
+            reads.extend([read("list", ""), read("watch", "")]);
+            reads.extend(read("get", "any").scopes());
+        }
+        for account in &rules.config().cache.preauthorize {
+            let (namespace, name) = &**account;
+            let user = UserInfo::of_service_account(namespace, name);
+            let identity = Identity::new(user, Verification::Review);
+            for read in &reads {
+                let key = (identity.subject, read.fingerprint());
+                if !self.denials.contains_key(&key) && !decisions.review_user(&identity, read).await
+                {
+                    self.denials.insert(key, ()).await;
+                }
+            }
+        }
+    }
+}
