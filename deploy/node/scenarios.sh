@@ -99,9 +99,12 @@ scenario_kubeadm() {
 scenario_route() {
   local host=(kubectl -n shop exec deploy/watcher -- env)
   follow guides/managed-cluster.md "Install the proxy" "Start a client" "Route its namespace"
-  eventually prints '^KUBERNETES_SERVICE_HOST=kubeveil.kubeveil.svc$' "${host[@]}"
+  eventually prints '^KUBERNETES_SERVICE_HOST=kubernetes$' "${host[@]}"
   follow guides/managed-cluster.md "See the result"
   has_hits system:serviceaccount:shop:default kubeveil top -n kubeveil
+
+  pods_of_every_kind_work
+  a_flood_is_held
 
   # The pod that is running trusts the next certificate already.
   follow deployment.md "Certificates"
@@ -120,6 +123,7 @@ scenario_route() {
   done
   kubectl label namespace kube-system kubeveil kubeveil.io/route-
 
+  routed_pods_fall_back
   follow guides/managed-cluster.md "Go back"
   eventually prints '^KUBERNETES_SERVICE_HOST=10.96.0.1$' "${host[@]}"
   prints watcher kubectl -n shop exec deploy/watcher -- kubectl get pods
