@@ -5,10 +5,10 @@ kind: Role
 metadata:
   {{- toYaml $metadata | nindent 2 }}
 rules:
-  # The way back of routed pods.
+  # The way back of routed pods. It must be taken from a Service that has just become a load balancer.
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
-    resourceNames: [{{ include "kubeveil.routeService" . }}-apiserver]
+    resourceNames: {{ list (print (include "kubeveil.routeService" .) "-apiserver") (print (include "kubeveil.name" .) "-apiserver") | uniq | toJson }}
     verbs: [create, patch, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -109,9 +109,9 @@ impl ForwardedRule {
             && any_or_none(&self.agents, |it| it.matches(product) || it.matches(agent))
     }
 
-    /// Whether it is about a caller who has these names.
-    pub fn matches_user(&self, names: &[&str]) -> bool {
-        any_or_none(&self.users, |glob| names.iter().any(|it| glob.matches(it)))
+    /// Whether it is about a caller of this name, or about one who has none.
+    pub fn matches_user(&self, name: Option<&str>) -> bool {
+        any_or_none(&self.users, |glob| name.is_some_and(|it| glob.matches(it)))
     }
 }
 
@@ -244,10 +244,10 @@ mod tests {
             assert_eq!(found, matches, "{keys}");
         }
         let of_logging = rule(r#"users: ["system:serviceaccount:logging:*"]"#).unwrap();
-        assert!(of_logging.matches_user(&["alice", "system:serviceaccount:logging:agent"]));
-        assert!(!of_logging.matches_user(&["system:serviceaccount:logging2:agent"]));
-        assert!(!of_logging.matches_user(&[]));
-        assert!(rule("inFlight: 1").unwrap().matches_user(&[]));
+        assert!(of_logging.matches_user(Some("system:serviceaccount:logging:agent")));
+        assert!(!of_logging.matches_user(Some("system:serviceaccount:logging2:agent")));
+        assert!(!of_logging.matches_user(None));
+        assert!(rule("inFlight: 1").unwrap().matches_user(None));
     }
 
     #[test]

@@ -10,6 +10,7 @@ use crate::initializers::MIRROR_POD;
 /// Routing takes the product of these in time, and anyone can send a review.
 const MAX_CONTAINERS: usize = 128;
 const MAX_MOUNTS_AND_SOURCES: usize = 2048;
+const MAX_BYTES_TIMES_CONTAINERS: usize = 8 << 20;
 const PROXIES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy"];
 
 /// Why a pod or a container goes on calling the apiserver.
@@ -22,7 +23,7 @@ pub enum Obstacle {
     Static,
     #[error("it runs kubeveil")]
     Kubeveil,
-    #[error("it has too many containers, mounts or volumes")]
+    #[error("it is too large, or has too many containers, mounts or volumes")]
     TooLarge,
     #[error("it runs on Windows")]
     Windows,
@@ -63,7 +64,8 @@ pub fn of_pod(pod: &Value) -> Option<Obstacle> {
     let sources =
         each(&spec["volumes"]).flat_map(|it| each(&it["projected"]["sources"]).chain([it]));
     let is_too_large = containers(pod).count() > MAX_CONTAINERS
-        || mounts.chain(sources).count() > MAX_MOUNTS_AND_SOURCES;
+        || mounts.chain(sources).count() > MAX_MOUNTS_AND_SOURCES
+        || containers(pod).count() * pod.to_string().len() > MAX_BYTES_TIMES_CONTAINERS;
     let is_kubeveil = labels["app.kubernetes.io/name"] == "kubeveil"
         || containers(pod).any(|it| it["name"] == "kubeveil");
     let is_dns = ["k8s-app", "app.kubernetes.io/name"].iter().any(|key| {

@@ -342,8 +342,8 @@ mod tests {
             let file = format!("limits:\n  forwarded:\n  {}", text.lines().last().unwrap());
             let config = kubeveil_filters::config::Config::parse(file.as_bytes()).unwrap();
             let rule = &config.limits.forwarded[0];
-            assert!(rule.matches_request("", "list", "secrets") && rule.matches_user(&[user]));
-            assert!(!rule.matches_user(&["https://idp/#axb c"]));
+            assert!(rule.matches_request("", "list", "secrets") && rule.matches_user(Some(user)));
+            assert!(!rule.matches_user(Some("https://idp/#axb c")));
         }
     }
 

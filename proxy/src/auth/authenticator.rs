@@ -12,7 +12,7 @@ use moka::sync::Cache;
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use super::bearer::{bearer_token, protocol_token, remove_protocol_token};
+use super::bearer::{bearer_token, protocol_token, remove_protocol_token, spell_scheme_plainly};
 use super::caller::fingerprint_of;
 use super::identity::{Identity, Verification};
 use super::recent::Recent;
@@ -60,6 +60,14 @@ impl Credential {
         let identity = local.cloned().or_else(|| self.reviewed.last());
         identity.filter(|_| !self.is_refused.load(Relaxed))
     }
+}
+
+pub(super) enum Standing {
+    Verified,
+    /// Only the apiserver can say.
+    Unknown,
+    /// It has expired or been refused, or what it is bound to is gone.
+    Invalid,
 }
 
 pub struct Authenticator {
@@ -112,6 +120,7 @@ impl Authenticator {
             remove_protocol_token(headers);
             return Ok(Caller::own());
         }
+        spell_scheme_plainly(headers);
         let token = bearer_token(headers);
         if !matches!(certificate, ClientCertificate::Absent)
             && token.is_none()
@@ -233,8 +242,9 @@ impl Authenticator {
 
     /// Whom a caller's credential stands for, as was shown at any time. `None` if nobody will say.
     pub async fn user(&self, caller: &Caller) -> Option<Arc<Identity>> {
-        if caller.identity.is_some() || caller.is_anonymous() || caller.stale_if_error.is_some() {
-            return caller.identity.clone();
+        let at_hand = (caller.identity.clone()).or_else(|| caller.known.as_ref()?.identity());
+        if at_hand.is_some() || caller.is_anonymous() || caller.stale_if_error.is_some() {
+            return at_hand;
         }
         let _turn = self.reviews.turn_of(caller, OnFailure::GoOn).await.ok()?;
         let known = self
@@ -259,28 +269,36 @@ impl Authenticator {
         known.reviewed.get(max_age, ask).await
     }
 
-    /// Whether a caller's credential holds in an outage, by stores that were proven within `max_age`.
-    pub(super) fn was_valid(
+    /// What can be said of a caller's credential without the apiserver, by stores that were proven
+    /// within `max_age`.
+    pub(super) fn standing(
         &self,
         caller: &Caller,
         registry: &Registry,
         max_age: Duration,
-    ) -> bool {
-        let Some(known) = &caller.known else {
-            return caller.credentials.is_own && caller.impersonator.is_none();
-        };
-        let verified = known.local.get().and_then(|it| match &it.verification {
-            Verification::Signature(token) => {
-                self.service_accounts.was_valid(token, registry, max_age)
+    ) -> Standing {
+        let known = caller.known.as_deref();
+        if known.is_some_and(|it| it.is_refused.load(Relaxed)) {
+            return Standing::Invalid;
+        }
+        match known
+            .and_then(|it| it.local.get())
+            .map(|it| &it.verification)
+        {
+            Some(Verification::Signature(token)) => {
+                self.service_accounts.standing(token, registry, max_age)
             }
-            _ => Some(true),
-        });
-        let was_accepted = || {
-            let headers = HeaderMap::from_iter(caller.credentials.headers.clone());
-            let expiry = bearer_token(&headers).and_then(stated_expiry);
-            !caller.is_new && expiry.is_none_or(|it| (Timestamp::now().as_second() as f64) < it)
-        };
-        !known.is_refused.load(Relaxed) && verified.unwrap_or_else(was_accepted)
+            Some(Verification::Certificate) => Standing::Verified,
+            _ => {
+                let headers = HeaderMap::from_iter(caller.credentials.headers.clone());
+                match bearer_token(&headers).and_then(stated_expiry) {
+                    Some(expiry) if expiry <= Timestamp::now().as_second() as f64 => {
+                        Standing::Invalid
+                    }
+                    _ => Standing::Unknown,
+                }
+            }
+        }
     }
 
     /// Whether the apiserver would have taken the caller for `identity` within [`KEEP`].

@@ -149,8 +149,13 @@ impl Authorizer {
         let Some(max_age) = caller.stale_if_error else {
             return self.decisions.is_covered(caller, asked, deadline).await;
         };
-        (self.authenticator).was_valid(caller, &self.decisions.registry, max_age)
-            && Box::pin(self.decisions.outlasts_outage(caller, asked, [max_age; 2])).await
+        // A decision's age counts until the outage began, since it could not be renewed after that.
+        let availability = (self.decisions.registry.services.upstream.outage).availability();
+        let down_for = availability
+            .down_since
+            .map_or(Duration::ZERO, |it| it.elapsed());
+        Box::pin((self.decisions).outlasts_outage(caller, asked, [max_age + down_for, max_age]))
+            .await
     }
 
     /// Records that the apiserver allowed this very request, which was `sent` as the caller's.
@@ -163,9 +168,11 @@ impl Authorizer {
 
     /// Records that the apiserver refused this read, so that the next one costs it no review.
     pub async fn record_denied(&self, caller: &Caller, read: &Attributes<'_>) {
-        let key = (caller.fingerprint, read.fingerprint());
-        self.decisions.forget(&key).await;
-        self.denials.insert(key, ()).await;
+        self.decisions.forget(caller, read).await;
+        (self
+            .denials
+            .insert((caller.fingerprint, read.fingerprint()), ()))
+        .await;
     }
 
     async fn decide(

@@ -64,6 +64,16 @@ pub(super) fn remove_protocol_token(headers: &mut HeaderMap) {
     }
 }
 
+/// Python's client writes `bearer`. In the usual spelling, a gateway sees the same caller as the proxy.
+pub(super) fn spell_scheme_plainly(headers: &mut HeaderMap) {
+    if let Some(value) = headers.get_mut(AUTHORIZATION)
+        && let Some(token) = value.as_bytes().strip_prefix(b"bearer ")
+        && let Ok(plain) = HeaderValue::from_bytes(&[b"Bearer ", token].concat())
+    {
+        *value = plain;
+    }
+}
+
 /// The token as the apiserver finds it, which allows many spellings of the header.
 pub(super) fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
     let header = headers.get(AUTHORIZATION)?.to_str().ok()?;

@@ -3,7 +3,7 @@
 //! - A decision holds for its own credential and request for [`KEEP`], or until RBAC revokes it.
 //! - Where nothing before RBAC can deny, one about a whole scope covers every read in it.
 //! - There, one that RBAC made also holds for the user's other credentials, until its grant ends.
-//! - In an outage, the last one holds for as long as the last state of RBAC bears it out.
+//! - In an outage, such a shared one holds by the last state of RBAC, and any other for a limited time.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,6 +12,7 @@ use moka::future::Cache;
 use moka::policy::EvictionPolicy;
 use tokio::time::timeout_at;
 
+use super::authenticator::Standing;
 use super::chain::{AuthorizationArgs, Chain};
 use super::rbac::{CheckedGrant, Rbac};
 use super::reviews::{Answer, OnFailure};
@@ -188,14 +189,21 @@ impl Decisions {
         None
     }
 
-    /// Whether one of them would allow it in an outage. One that RBAC's last state does not bear
-    /// out holds for `max_age`, and that state for `stale_if_error`.
+    /// Whether one of them would allow it in an outage, by stores that were proven within `stale_if_error`.
+    ///
+    /// A decision also shows that its credential was good, and whom it stood for. So it must be
+    /// younger than `max_age`, unless those stores show that much, and RBAC's allow too.
     pub async fn outlasts_outage(
         &self,
         caller: &Caller,
         asked: &Attributes<'_>,
         [max_age, stale_if_error]: [Duration; 2],
     ) -> bool {
+        let identity = match (self.authenticator).standing(caller, &self.registry, stale_if_error) {
+            Standing::Invalid => return false,
+            Standing::Verified => caller.identity.as_deref(),
+            Standing::Unknown => None,
+        };
         let chain = match self.sharing.is_trusted() {
             true => self.sharing.last_chain(),
             false => Chain::Unknown,
@@ -203,10 +211,6 @@ impl Decisions {
         let is_granted = |decision: &Decision, scope| {
             (self.rbac).check_last(decision.grant.as_ref()?, &scope, stale_if_error)
         };
-        let identity = caller
-            .identity
-            .as_deref()
-            .filter(|it| it.is_confirmed_by(it));
         for scope in asked.scopes().chain([*asked]) {
             let question = scope.fingerprint();
             if let Some(identity) = identity.filter(|_| chain.lets_rbac_decide())
@@ -215,16 +219,15 @@ impl Decisions {
             {
                 return true;
             }
-            let Some(own) = self.for_outage.get(&(caller.fingerprint, question)).await else {
+            let own = self.for_outage.get(&(caller.fingerprint, question)).await;
+            let Some(own) = own.filter(|it| it.sent.elapsed() < max_age) else {
                 continue;
             };
             let is_exact = scope == *asked
                 || (chain == Chain::NoWebhook && scope.namespace == asked.namespace);
-            let holds = match is_granted(&own, scope) {
-                Some(is_granted) => is_granted && (is_exact || chain.lets_rbac_decide()),
-                None => is_exact && own.sent.elapsed() < max_age,
-            };
-            if holds {
+            if is_granted(&own, scope)
+                .map_or(is_exact, |it| it && (is_exact || chain.lets_rbac_decide()))
+            {
                 // Its user may not have been known when it was made.
                 self.share(identity, question, &own).await;
                 return true;
@@ -234,8 +237,13 @@ impl Decisions {
     }
 
     /// The apiserver has refused this credential's request.
-    pub async fn forget(&self, key: &Key) {
-        self.for_outage.invalidate(key).await;
+    pub async fn forget(&self, caller: &Caller, asked: &Attributes<'_>) {
+        for scope in asked.scopes().chain([*asked]) {
+            (self
+                .for_outage
+                .invalidate(&(caller.fingerprint, scope.fingerprint())))
+            .await;
+        }
     }
 
     /// One new decision for all who ask the same with one credential. `None` is a denial.
@@ -251,7 +259,7 @@ impl Decisions {
             let answer = self.authenticator.reviews.access(caller, asked, on_failure);
             let answer = answer.await.map_err(Some)?;
             if !answer.is_allowed {
-                self.forget(&key).await;
+                self.forget(caller, asked).await;
                 return Err(None::<UpstreamError>);
             }
             // Whoever impersonates needs that right too.

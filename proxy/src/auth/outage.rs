@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::authenticator::Standing;
 use super::identity::{Identity, UserInfo, Verification};
 use super::reviews::OnFailure;
 use super::{Attributes, Authorizer, Caller, KEEP};
@@ -30,6 +31,11 @@ impl Authorizer {
         else {
             return;
         };
+        let standing =
+            (self.authenticator).standing(caller, &self.decisions.registry, stale_if_error);
+        if caller.impersonator.is_some() || matches!(standing, Standing::Invalid) {
+            return;
+        }
         let list = (read.verb == "watch").then_some(Attributes {
             verb: "list",
             ..*read
@@ -37,7 +43,7 @@ impl Authorizer {
         for read in [*read].into_iter().chain(list) {
             let ages = [interval.max(KEEP), stale_if_error];
             let is_at_hand = || self.decisions.outlasts_outage(caller, &read, ages);
-            if caller.impersonator.is_some() || is_at_hand().await {
+            if is_at_hand().await {
                 continue;
             }
             self.decisions.forget_recorded(caller, &read).await;

@@ -13,6 +13,7 @@ use kubeveil_cache::wire::{Document, Encoding, FieldPath};
 use moka::sync::Cache;
 use serde::Deserialize;
 
+use super::authenticator::Standing;
 use super::identity::{Identity, UserInfo, Verification};
 use super::recent::Recent;
 use super::reviews::Reviews;
@@ -178,26 +179,28 @@ impl ServiceAccounts {
             && self.confirm_issuer(reader.caller, signed, KEEP).await
     }
 
-    /// The same in an outage, by stores that were proven within `max_age`. `None` if they cannot tell.
-    pub fn was_valid(
+    /// The same in an outage, by stores that were proven within `max_age`.
+    pub fn standing(
         &self,
         token: &SignedToken,
         registry: &Registry,
         max_age: Duration,
-    ) -> Option<bool> {
+    ) -> Standing {
         let has_key = (self.keys.last()).is_some_and(|it| it.keys.contains(&token.key));
-        let mut verdict = token.has_trusted_issuer().then_some(true);
+        let (mut is_valid, mut is_verified) = (
+            has_key && token.is_within_its_time(),
+            token.has_trusted_issuer(),
+        );
         for (store, object) in self.bound_objects(token) {
             match last_state(registry, &in_use(registry, store), Form::Metadata, max_age) {
-                Some(state) if self.has_alive(&state, object) => {}
-                Some(_) => return Some(false),
-                None => verdict = None,
+                Some(state) => is_valid &= self.has_alive(&state, object),
+                None => is_verified = false,
             }
         }
-        if has_key && token.is_within_its_time() {
-            verdict
-        } else {
-            Some(false)
+        match (is_valid, is_verified) {
+            (false, _) => Standing::Invalid,
+            (true, false) => Standing::Unknown,
+            (true, true) => Standing::Verified,
         }
     }
 

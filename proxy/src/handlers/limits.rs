@@ -121,17 +121,27 @@ impl ForwardedLimits {
         let sender = caller.impersonator.as_deref().unwrap_or(caller);
         let user = Box::pin(self.authenticator.user(sender)).await;
         let account = (user.as_ref().map(|it| it.account)).or(sender.charged_account());
-        let claimed = caller.name();
-        let names = [
-            user.as_ref().map(|it| &*it.user.username),
-            claimed.as_deref(),
-        ];
-        let names: Vec<_> = names.into_iter().flatten().collect();
-        let Some(rule) = candidates.into_iter().find(|it| it.matches_user(&names)) else {
-            return Ok(None);
-        };
-        let key = (rule.name.to_string(), account.unwrap_or_default());
-        let usage = self.usage.get_with(key, Arc::default);
+        let first_for = |name: Option<&str>| candidates.iter().find(|it| it.matches_user(name));
+        let own = first_for(user.as_ref().map(|it| &*it.user.username));
+        // So a name that is only claimed can add a limit, and lifts none.
+        let claimed =
+            (caller.impersonator.as_ref()).and_then(|_| first_for(caller.name().as_deref()));
+        let claimed = claimed.filter(|it| own.is_none_or(|own| own.name != it.name));
+        let mut in_flight = Vec::new();
+        for rule in own.into_iter().chain(claimed) {
+            in_flight.extend(self.count(rule, account.unwrap_or_default(), caller)?);
+        }
+        Ok((!in_flight.is_empty()).then(|| Arc::new(in_flight) as InFlight))
+    }
+
+    /// `None` if only a dry run lets the request pass.
+    fn count(
+        &self,
+        rule: &ForwardedRule,
+        account: Fingerprint,
+        caller: &Caller,
+    ) -> Result<Option<InFlight>> {
+        let usage = (self.usage).get_with((rule.name.to_string(), account), Arc::default);
         let taken = usage.lock().take(rule, Instant::now());
         let refusal = match taken {
             Ok(in_flight) => return Ok(Some(in_flight)),

@@ -165,8 +165,9 @@ impl Upstream {
         let transport = self.renewal.transport.load_full();
         let outgoing = UpstreamRequest::get("/readyz");
         let send = || server.fetch(&transport, Credentials::OWN, outgoing.clone());
+        // A kept connection may be dead, and so may one of a balancer's backends.
         let reply = match send().await {
-            Err(failure) if !failure.is_unsent => send().await,
+            Err(_) => send().await,
             reply => reply,
         };
         reply.map_or(Readiness::Down, |it| Readiness::of(&it))
@@ -267,7 +268,7 @@ impl Upstream {
                 return Err(UpstreamError::unreachable(&*failure.cause));
             }
             if failure.is_unsent {
-                self.set_readiness(server, Readiness::Down, Instant::now());
+                (self.servers).set_readiness(server, Readiness::Down, Instant::now());
             }
             // A kept connection may turn out dead, and so may a server.
             let is_safe = match failure.is_unsent {

@@ -34,7 +34,7 @@ impl Readiness {
         match reply.status.as_u16() {
             200 | 404 => Self::Ready,
             // An error that names no failed check comes from a gateway.
-            500.. if says("[-]etcd") || !says("[-]") => Self::Down,
+            500.. if says("[-]etcd ") || says("[-]etcd-readiness ") || !says("[-]") => Self::Down,
             _ => Self::Unready,
         }
     }
@@ -117,7 +117,8 @@ impl Servers {
         &self.all[chosen]
     }
 
-    fn set_readiness(&self, server: &Server, readiness: Readiness, began: Instant) {
+    /// Records what a check found that `began` then.
+    pub fn set_readiness(&self, server: &Server, readiness: Readiness, began: Instant) {
         let mut all: Vec<_> = self.all.iter().map(|it| it.checks.lock()).collect();
         for (_, checks) in (self.all.iter().zip(&mut all)).filter(|it| std::ptr::eq(it.0, server)) {
             if checks.readiness != readiness {
@@ -145,12 +146,6 @@ impl Servers {
 }
 
 impl Upstream {
-    /// Records what a check found that `began` then.
-    pub(super) fn set_readiness(&self, server: &Server, readiness: Readiness, began: Instant) {
-        self.servers.set_readiness(server, readiness, began);
-        (self.outage).note_check(self.servers.best(), began.into_std());
-    }
-
     /// Runs for ever.
     pub async fn check_servers(self: Arc<Self>) {
         let this = &*self;
@@ -163,7 +158,8 @@ impl Upstream {
                 let began = Instant::now();
                 let checked = timeout(CHECK_TIMEOUT, this.check(server)).await;
                 let readiness = checked.unwrap_or(Readiness::Down);
-                this.set_readiness(server, readiness, began);
+                this.servers.set_readiness(server, readiness, began);
+                (this.outage).note_check(this.servers.best(), began.into_std());
                 sleep(CHECK_INTERVAL).await;
             }
         };

@@ -37,13 +37,13 @@ pub struct ProxyService {
     apiservers: watch::Sender<Value>,
 }
 
+fn port_of(service: &Value, port: u16) -> Option<&Value> {
+    (service["spec"]["ports"].as_array()?.iter()).find(|it| it["port"] == port)
+}
+
 /// The slice `name` that gives `service` the `apiservers` behind its `port`.
 fn fallback(name: &str, (service, port): (&Value, u16), apiservers: &Value) -> Option<Value> {
-    let (metadata, spec) = (&service["metadata"], &service["spec"]);
-    let port = spec["ports"]
-        .as_array()?
-        .iter()
-        .find(|it| it["port"] == port)?;
+    let (metadata, port) = (&service["metadata"], port_of(service, port)?);
     let conditions = json!({"ready": false, "serving": true, "terminating": true});
     let endpoints = apiservers["endpoints"]
         .as_array()
@@ -74,10 +74,10 @@ impl ProxyService {
         }
     }
 
-    /// `None` unless `route.server` names a Service that has one, and that the proxy may read.
-    pub fn cluster_ip(&self) -> Option<String> {
+    /// `None` unless `route.server` names a Service that has one and this `port`, and that the proxy may read.
+    pub fn cluster_ip(&self, port: u16) -> Option<String> {
         let service = self.service.borrow();
-        let address = service["spec"]["clusterIP"].as_str()?;
+        let address = port_of(&service, port).and(service["spec"]["clusterIP"].as_str())?;
         address
             .parse::<std::net::IpAddr>()
             .is_ok()

@@ -1,5 +1,6 @@
 //! `/route`: new pods of a labelled namespace call the proxy.
 
+use std::sync::Once;
 use std::time::Duration;
 
 use kubeveil_filters::config::Route;
@@ -83,7 +84,7 @@ impl WebhookHandler {
         let published = timeout(BUNDLE_WAIT, bundles.until_published(namespace)).await;
         published.map_err(|_| Obstacle::NoBundle)?;
         let ((own_name, port), chain) = (&*config.server, (self.serving_chain)());
-        let address = self.routing.service.cluster_ip();
+        let address = self.routing.service.cluster_ip(*port);
         if address.is_none() && config.service.is_some() {
             return Err(Obstacle::Resolver);
         }
@@ -94,6 +95,13 @@ impl WebhookHandler {
         let host = names
             .find(|it| bundles.trusts(&chain, it))
             .ok_or(Obstacle::Certificate)?;
+        if host != APISERVER_NAME
+            && address.is_some()
+            && self.services.rules.get().config().allows_fallback()
+        {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| tracing::warn!("routed pods cannot fall back to the apiserver: the serving certificate lacks the name {APISERVER_NAME}"));
+        }
         Ok(Target {
             host: host.to_owned(),
             port: *port,

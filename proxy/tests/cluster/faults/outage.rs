@@ -116,6 +116,16 @@ async fn reads_go_on_from_the_last_state_for_those_who_could_make_them_before() 
         assert_stale(&unseen.send(path).await);
     }
     assert_stale(&proxy.called_by(&elsewhere.pods[0].1).send(&get).await);
+    let Credential::Token(token) = &agents.pods[1].1 else {
+        unreachable!()
+    };
+    let as_python = Request::get(&get).header("authorization", format!("bearer {token}"));
+    assert_stale(
+        &proxy
+            .called_by(&Credential::Anonymous)
+            .send(as_python)
+            .await,
+    );
     let mut begun = unseen.watch(list.clone().watch_list()).await;
     assert_eq!(begun.watch.header("cache-status"), STALE);
     begun.expect("ADDED", "a").await;

@@ -99,6 +99,7 @@ async fn the_first_rule_that_matches_counts_what_is_forwarded_and_a_dry_run_only
     let user = cluster.user_with(Some(&ns), &rights).await;
     let rules = json!([
         {"name": "spared", "agents": ["spared/*"]},
+        {"name": "admins", "users": ["admin"], "verbs": ["list"]},
         {"name": "trial", "verbs": ["create"], "resources": ["secrets"], "perSecond": 0, "dryRun": true},
         {"name": "watches", "verbs": ["watch"], "inFlight": 1},
         {"name": "rest", "users": [user.name], "perSecond": 0},
@@ -110,6 +111,7 @@ async fn the_first_rule_that_matches_counts_what_is_forwarded_and_a_dry_run_only
     for refused in [
         Request::get(&secrets),
         Request::get(format!("{}/a/log", ns.pods())),
+        Request::get(&secrets).header("impersonate-user", "admin"),
         Request::get("/version"),
         Request::get("/healthz"),
         Request::post(ns.config_maps(), &config_map("a")),
