@@ -39,7 +39,7 @@ pods_of_every_kind_work() {
     [[ $name == no-token ]] || prints watcher kubectl -n shop exec "$name" -- kubectl get pods >/dev/null
     prints " $name .*$expected" kubeveil routes
     kubectl apply -f pod.json
-    kubectl apply --server-side -f pod.json
+    kubectl apply --server-side --force-conflicts -f pod.json
     kubectl -n shop delete pod "$name" --wait=false
   done <<'END'
 usual|routed|(main.env = [{name: "A", value: "a"}]) | .spec.hostAliases = [{ip: "10.0.0.1", hostnames: ["db"]}]

@@ -225,6 +225,8 @@ impl Running {
         tasks.keep_running("stores", registry, Registry::maintain);
         tasks.keep_running("initializers", initializers, InitializerController::run);
         tasks.keep_running("route", routing, Routing::run);
+        let documents = router.reads.documents.clone();
+        tasks.keep_running("discovery", documents, DiscoveryCache::renew_for_outage);
         tasks.keep_running("callers", router.callers.clone(), Callers::forget_idle);
         if let Some(path) = args.config {
             let parts = (services.clone(), path, config_watch);

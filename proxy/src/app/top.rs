@@ -220,10 +220,15 @@ fn rule(row: &CallerLoad) -> Option<Value> {
     let plural = row.resource.split('.').next()?;
     let name = format!("{}-{plural:.20}-{words:.25}", row.verb);
     let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-    Some(json!({
+    let mut rule = json!({
         "name": name.trim_end_matches('-'), "users": [literal_glob(user)],
-        "verbs": [row.verb], "resources": [row.resource], "perSecond": 1, "inFlight": 1,
-    }))
+        "verbs": [row.verb], "resources": [row.resource], "perSecond": 1,
+    });
+    // Each pod of an account needs its own watch open.
+    if row.verb != "watch" {
+        rule["inFlight"] = 1.into();
+    }
+    Some(rule)
 }
 
 /// With an `earlier` sum of the same proxies, the rows that have cost most since then come first,

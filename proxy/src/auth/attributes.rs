@@ -48,6 +48,15 @@ impl<'a> Attributes<'a> {
         path: "",
     };
 
+    /// A get of what is no resource.
+    pub fn of_path(path: &'a str) -> Self {
+        Self {
+            verb: "get",
+            path,
+            ..Self::default()
+        }
+    }
+
     /// What the apiserver authorizes for `info`, selectors aside.
     pub fn to(info: &'a RequestInfo) -> Self {
         let resource = &info.resource;

@@ -6,6 +6,12 @@ use super::authenticator::Standing;
 use super::identity::{Identity, UserInfo, Verification};
 use super::reviews::OnFailure;
 use super::{Attributes, Authorizer, Caller, KEEP};
+use crate::request::Resource;
+
+/// What a client may ask before it reads the group and version at `api_path`.
+fn discovery_of(api_path: &str) -> [Attributes<'_>; 4] {
+    ["/version", "/api", "/apis", api_path].map(Attributes::of_path)
+}
 
 impl Authorizer {
     /// With `cache.staleIfError`, keeps current what all callers' stale answers rest on.
@@ -23,7 +29,7 @@ impl Authorizer {
     }
 
     /// With `cache.staleIfError`, gets the decisions that the caller of an allowed read would need
-    /// to make it again in an outage. One who watches lists first when it restarts.
+    /// to make it again in an outage. One who watches reads discovery and lists when it restarts.
     pub(super) async fn keep_for_outage(&self, caller: &Caller, read: &Attributes<'_>) {
         let services = &self.decisions.registry.services;
         let Some((interval, stale_if_error)) =
@@ -40,7 +46,14 @@ impl Authorizer {
             verb: "list",
             ..*read
         });
-        for read in [*read].into_iter().chain(list) {
+        // Unless they serve all of its user's tokens for good, these are not worth a review each.
+        let is_shared = matches!(standing, Standing::Verified)
+            && self.decisions.sharing.last_chain().lets_rbac_decide();
+        let api_path = (list.filter(|_| is_shared))
+            .map(|it| Resource::new(it.group, it.version, "").api_path());
+        let discovery = api_path.as_deref().map(discovery_of).into_iter().flatten();
+        let reads: Vec<_> = [*read].into_iter().chain(list).chain(discovery).collect();
+        for read in reads {
             let ages = [interval.max(KEEP), stale_if_error];
             let is_at_hand = || self.decisions.outlasts_outage(caller, &read, ages);
             if is_at_hand().await {
@@ -62,7 +75,8 @@ impl Authorizer {
     async fn preauthorize(&self) {
         let (decisions, registry) = (&self.decisions, &self.decisions.registry);
         let (rules, resources) = (registry.services.rules.get(), registry.preloaded());
-        let mut reads = Vec::new();
+        let api_paths: Vec<_> = resources.iter().map(Resource::api_path).collect();
+        let mut reads: Vec<_> = api_paths.iter().flat_map(|it| discovery_of(it)).collect();
         for resource in &resources {
             let read = |verb, name| Attributes {
                 verb,

@@ -76,6 +76,9 @@ async fn follow(
 }
 
 fn report(services: &Services, action: &'static str, cause: &str) {
-    services.metrics.count_filter("route", action);
-    tracing::warn!("routing: {cause}");
+    // An outage is reported by itself.
+    if !services.upstream.outage.is_on() {
+        services.metrics.count_filter("route", action);
+        tracing::warn!("routing: {cause}");
+    }
 }

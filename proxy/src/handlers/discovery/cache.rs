@@ -22,7 +22,7 @@ use crate::tasks::batch::Batch;
 use crate::upstream::{Credentials, Form, Result, UpstreamRequest};
 
 /// How long the apiserver may take to bring its documents into line with a change.
-const SETTLE: Duration = Duration::from_secs(5);
+pub(super) const SETTLE: Duration = Duration::from_secs(5);
 /// This bounds how long a change with no event goes unseen, such as an upgrade of the apiserver.
 const MAX_AGE: Duration = Duration::from_secs(10);
 const MAX_BYTES: u64 = 32 << 20;
@@ -53,7 +53,7 @@ pub struct DiscoveryDocument {
     pub is_too_large: bool,
     gzipped: OnceLock<Bytes>,
     /// When the last request was sent that showed it to be current.
-    confirmed: Mutex<Instant>,
+    pub(super) confirmed: Mutex<Instant>,
     revalidations: Batch<Result<Fetched>>,
 }
 
@@ -80,7 +80,7 @@ impl DiscoveryDocument {
 }
 
 pub struct DiscoveryCache {
-    registry: Arc<Registry>,
+    pub(super) registry: Arc<Registry>,
     documents: Cache<DiscoveryKey, Arc<DiscoveryDocument>>,
 }
 
@@ -123,19 +123,6 @@ impl DiscoveryCache {
         }
         let prove = async |entry| self.registry.prove_by_etcd(entry).await.is_some();
         tokio::join!(prove(&definitions), prove(&services)) == (true, true) && is_settled()
-    }
-
-    /// Until when `document` is known to have been current. Its CRDs and APIServices vouch for it
-    /// with their own proofs, unless it `needs_proof` and one of them has changed since.
-    pub fn proven_at(&self, document: &DiscoveryDocument, needs_proof: bool) -> Instant {
-        let confirmed = *document.confirmed.lock();
-        let vouched = |entry: Arc<StoreEntry>| {
-            let view = entry.view();
-            let serving = view.serving(Form::Metadata)?;
-            (!needs_proof || confirmed > serving.changed_at + SETTLE).then_some(serving.proof.began)
-        };
-        let both = vouched(self.registry.definitions()).min(vouched(self.registry.api_services()));
-        both.map_or(confirmed, |it| it.max(confirmed))
     }
 
     /// Gets the document with `credentials` and the headers in `audited`, which must not change it.

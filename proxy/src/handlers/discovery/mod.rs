@@ -4,6 +4,7 @@
 //! allowed, a conditional request as the caller both authorizes them and confirms the copy.
 
 mod cache;
+mod outage;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -119,22 +120,15 @@ impl<'a> DiscoveryRequest<'a> {
     ) -> Option<Response<Body>> {
         let (documents, caller) = (&handler.documents, stale::caller(caller, max_age)?);
         let kept = documents
-            .document(&self.key(handler, &caller).ok()?)
+            .acceptable(self.key(handler, &caller).ok()?)
             .await?;
+        let attributes = Attributes::of_path(self.head.uri.path());
         let proven_at = documents.proven_at(&kept, self.needs_proof);
         let is_usable = !kept.is_too_large && proven_at.elapsed() <= max_age;
-        (is_usable && authorizer.has_allowed(&caller, &self.attributes()).await).then_some(())?;
+        (is_usable && authorizer.has_allowed(&caller, &attributes).await).then_some(())?;
         let mut response = self.respond(kept, gzips).await;
         stale::warn(&mut response, proven_at);
         Some(response)
-    }
-
-    fn attributes(&self) -> Attributes<'_> {
-        Attributes {
-            verb: "get",
-            path: self.head.uri.path(),
-            ..Attributes::default()
-        }
     }
 
     async fn answer(
@@ -160,7 +154,7 @@ impl<'a> DiscoveryRequest<'a> {
             }
         };
         *source = Source::Forwarded(kept.as_ref().map_or(Bypass::Filling, |_| Bypass::Unproven));
-        let attributes = self.attributes();
+        let attributes = Attributes::of_path(self.head.uri.path());
         // The audit log here has no such events, so with one the apiserver must see each request.
         let answer = match kept.as_ref().filter(|_| handler.audit.is_none()) {
             Some(kept) => {

@@ -76,7 +76,7 @@ async fn reads_go_on_from_the_last_state_for_those_who_could_make_them_before() 
     let mut open = seen.watch(&list).await.served(Hit);
     open.expect("ADDED", "a").await;
     let (get, lease) = (format!("{maps}/a"), format!("{leases}/a"));
-    for path in [&get, &lease, "/version", "/apis", "/api/v1"] {
+    for path in [&get, &lease, "/apis"] {
         seen.json(path).await;
     }
     assert_eq!(seen.send(format!("{maps}/b")).await.status, 404);
@@ -115,7 +115,10 @@ async fn reads_go_on_from_the_last_state_for_those_who_could_make_them_before() 
     for path in [&get, "/version", "/apis", "/api/v1"] {
         assert_stale(&unseen.send(path).await);
     }
-    assert_stale(&proxy.called_by(&elsewhere.pods[0].1).send(&get).await);
+    for path in [&get, "/version", "/api/v1"] {
+        let request = Request::get(path).accept(&format!("{PROTOBUF}, */*"));
+        assert_stale(&proxy.called_by(&elsewhere.pods[0].1).send(request).await);
+    }
     let Credential::Token(token) = &agents.pods[1].1 else {
         unreachable!()
     };
