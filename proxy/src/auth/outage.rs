@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::authenticator::Standing;
 use super::identity::{Identity, UserInfo, Verification};
 use super::reviews::OnFailure;
-use super::{Attributes, Authorizer, Caller, KEEP};
+use super::{Attributes, Authorizer, Caller, ClientCertificate, Fingerprint, KEEP};
 use crate::request::Resource;
 
 /// What a client may ask before it reads the group and version at `api_path`.
@@ -22,6 +22,15 @@ impl Authorizer {
                 let accounts = &self.authenticator.service_accounts;
                 accounts.keep_for_outage(registry, interval).await;
                 self.decisions.sharing.chain_within(interval).await;
+                // In a pod, the proxy's own token has the issuer of all others. So a replica comes
+                // to trust that even if nobody calls it.
+                let mut own = registry.services.upstream.own_headers();
+                let (none, address) = (&ClientCertificate::Absent, Fingerprint::default());
+                drop(
+                    self.authenticator
+                        .authenticate(none, address, &mut own)
+                        .await,
+                );
                 self.preauthorize().await;
             }
             tokio::time::sleep(Duration::from_secs(1)).await;

@@ -35,7 +35,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use http::Method;
+use http::{HeaderMap, Method};
 use percent_encoding::percent_decode_str;
 use tokio::sync::watch;
 
@@ -108,6 +108,11 @@ impl Upstream {
     /// The kubeconfig's CAs, in PEM.
     pub fn authority(&self) -> Option<Vec<u8>> {
         self.renewal.transport.load().authority.clone()
+    }
+
+    /// The headers that state the proxy's own identity.
+    pub fn own_headers(&self) -> HeaderMap {
+        self.renewal.transport.load().own_headers.clone()
     }
 
     pub fn minor_version(&self) -> u32 {

@@ -239,3 +239,45 @@ async fn stale_answers_end_with_the_limit_and_with_the_token() {
         503
     );
 }
+
+#[tokio::test]
+async fn a_replica_that_nobody_has_called_answers_an_account_that_is_preauthorized() {
+    let cluster = cluster().await;
+    let ns = cluster.namespace().await;
+    let ((own, own_token), (agent, token)) = (
+        cluster.service_account(&ns).await,
+        cluster.service_account(&ns).await,
+    );
+    cluster.grant("User", &own, None, &[rule("*", "*.*")]).await;
+    cluster
+        .grant("User", &agent, None, &[rule("list", "services")])
+        .await;
+    let relay = Relay::to(cluster.plane.apiserver().endpoint()).await;
+    let kubeconfig = cluster
+        .plane
+        .write_kubeconfig(relay.endpoint(), &Credential::Token(own_token));
+    let config =
+        json!({"cache": {"staleIfError": "1h", "preload": ["services"], "preauthorize": [agent]}});
+    let options = ProxyOptions {
+        config: Some(config.to_string()),
+        kubeconfig: Some(kubeconfig.unwrap()),
+        ..ProxyOptions::default()
+    };
+    let proxy = cluster.proxy_with(options).await;
+    // The chain, the issuer, four paths of discovery and three verbs, of which the list comes first.
+    eventually("its reviews", async || {
+        same(proxy.counted("reviews_total", &[]).await >= 9, true)
+    })
+    .await;
+    until_live(&proxy).await;
+    relay.down();
+    let caller = proxy.called_by(&Credential::Token(token));
+    assert_stale(&caller.send(ns.path("services")).await);
+    assert_eq!(
+        caller
+            .send(Request::get(ns.path("services")).watching())
+            .await
+            .status,
+        503
+    );
+}
