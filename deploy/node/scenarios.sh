@@ -156,7 +156,8 @@ scenario_sidecar() {
   kubectl create namespace controller
   kubectl -n controller create rolebinding view --clusterrole view --serviceaccount controller:default
   kubectl -n controller create deployment manager --image "$TOOLS_IMAGE" --dry-run=client -o json \
-    -- sh -c 'kubectl get pods || exit; trap exit TERM; kubectl get pods --watch & wait' |
+    -- sh -c 'kubectl get pods || exit; trap exit TERM
+      while sleep 1; do kubectl get --raw "/api/v1/namespaces/controller/pods?resourceVersion=0" >/dev/null; done' |
     jq '.metadata.labels["kubeveil.io/sidecar"] = "true" | .spec.template.spec.containers[0].name = "manager"' >controller.yaml
   { blocks deployment.md yaml "Beside a controller"; echo "namespace: controller"; } |
     sed "s|registry.example.com/kubeveil|$REPOSITORY|" >kustomization.yaml

@@ -41,11 +41,20 @@ impl Authorizer {
     /// to make it again in an outage. One who watches reads discovery and lists when it restarts.
     pub(super) async fn keep_for_outage(&self, caller: &Caller, read: &Attributes<'_>) {
         let services = &self.decisions.registry.services;
-        let Some((interval, stale_if_error)) =
-            services.renewal_interval().zip(services.stale_if_error())
-        else {
-            return;
-        };
+        if let Some(stale_if_error) = services.stale_if_error()
+            && let Some(interval) = services.renewal_interval()
+        {
+            Box::pin(self.review_for_outage(caller, read, [interval.max(KEEP), stale_if_error]))
+                .await;
+        }
+    }
+
+    async fn review_for_outage(
+        &self,
+        caller: &Caller,
+        read: &Attributes<'_>,
+        ages @ [_, stale_if_error]: [Duration; 2],
+    ) {
         let standing =
             (self.authenticator).standing(caller, &self.decisions.registry, stale_if_error);
         if caller.impersonator.is_some() || matches!(standing, Standing::Invalid) {
@@ -63,7 +72,6 @@ impl Authorizer {
         let discovery = api_path.as_deref().map(discovery_of).into_iter().flatten();
         let reads: Vec<_> = [*read].into_iter().chain(list).chain(discovery).collect();
         for read in reads {
-            let ages = [interval.max(KEEP), stale_if_error];
             let is_at_hand = || self.decisions.outlasts_outage(caller, &read, ages);
             if is_at_hand().await {
                 continue;
