@@ -3,9 +3,9 @@
 
 NODE_IP=10.244.0.1
 
-# Repeats a command until it succeeds, for two minutes at most.
+# Repeats a command until it succeeds, for two minutes at most, or for PATIENCE seconds.
 eventually() {
-  local deadline=$((SECONDS + 120)) output
+  local deadline=$((SECONDS + ${PATIENCE:-120})) output
   until output=$("$@" 2>&1); do
     ((SECONDS < deadline)) || { echo "gave up waiting for: $*"$'\n'"$output" >&2; return 1; }
     sleep 1

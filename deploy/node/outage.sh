@@ -64,7 +64,8 @@ survive() {
   done
   "end_$1"
 
-  eventually kubectl get --raw /readyz --request-timeout 2s
+  # The apiserver's own clients of etcd have backed off for minutes by now.
+  PATIENCE=360 eventually kubectl get --raw /readyz --request-timeout 5s
   eventually kubectl -n outage create service clusterip "$name" --tcp 80
   start=$SECONDS
   for server in "$dns" "$late"; do eventually resolves "$name" "$server"; done
