@@ -45,7 +45,15 @@ async fn the_pods_of_a_daemon_set_cost_few_reviews_and_later_next_to_none() {
         }
         proxy.counted("reviews_total", &[]).await - before
     };
-    // The first ten callers are too few to share.
+    // Otherwise the count would go by how soon a busy machine gets enough callers through.
+    let other = cluster
+        .create(ns.path("serviceaccounts"), named("other"))
+        .await;
+    let (anonymous, signer) = (
+        proxy.called_by(&Credential::Anonymous),
+        cluster.signer().await,
+    );
+    crowd(&anonymous, &signer, &other, &list(&ns)).await;
     let first = reviews_of_round().await;
     assert!(first < 60, "{first} reviews for 240 reads");
     assert_eq!(why_unshared(&proxy).await, None);
