@@ -27,7 +27,7 @@ fn updater<'a>(pods: &'a Pods, store: &'a Store) -> impl FnMut() + 'a {
     let mut item = Versioned::new(pods.item(0, "stable"));
     move || {
         let object = pods.ingest.object(item.at(store.position() + 1)).unwrap();
-        store.apply([Change::Put(object)]).unwrap();
+        store.apply([Change::Put(object.into())]).unwrap();
     }
 }
 

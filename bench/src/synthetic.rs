@@ -143,14 +143,14 @@ impl Pods {
             objects
                 .iter()
                 .enumerate()
-                .map(|(n, object)| (object.document().bytes, n == 0))
+                .map(|(n, object)| (object.item(), n == 0))
         };
         let size = items()
-            .map(|(item, first)| self.shape.list_item_size(item.len(), first))
+            .map(|(item, first)| self.shape.list_item_size(item.bytes().len(), first))
             .sum();
         let (head, tail) = self.shape.list_ends(&ListMeta::default(), size);
         out.extend(head);
-        items().for_each(|(item, first)| self.shape.write_list_item(out, item, first));
+        items().for_each(|(item, first)| self.shape.write_list_item(out, item.bytes(), first));
         out.extend(tail);
     }
 }

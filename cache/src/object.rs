@@ -1,98 +1,61 @@
-//! An object in the form in which it is kept and served, and how bytes become one.
+//! An object in the form in which it is kept and served.
 
-use std::fmt::Debug;
+use std::borrow::Cow;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
+use lz4_flex::block;
 use parking_lot::Mutex;
 
-use crate::Pairs;
-use crate::fields::Fields;
-use crate::selector::SelectableField;
-use crate::wire::{Document, Encoding, FieldPath, Found, Malformed};
+use crate::memory::Counted;
+use crate::wire::{Document, Encoding, Malformed};
+use crate::{Computed, ComputedValue, Pairs, SharedPairs};
 
-/// How many computed labels a store indexes.
-pub(crate) const MAX_INDEXED: usize = 8;
-/// How many the watchers of one namespace select on, and how many those of the whole cluster do.
+/// How many labels and fields a store indexes.
+pub(crate) const MAX_INDEXED: usize = 16;
+/// How many computed labels the watchers of one namespace select on, and how many those of the
+/// whole cluster do.
 pub(crate) const MAX_WATCHED: usize = 16;
 /// How many an object remembers: all that an event can need, so that it works out each once.
 const MAX_COMPUTED: usize = MAX_INDEXED + 2 * MAX_WATCHED;
-
-/// Changes how objects look on read. It runs once per change of an object.
-pub trait Derive: Debug + Send + Sync {
-    /// The paths whose values [`derive`](Self::derive) gets, in the same order.
-    fn paths(&self) -> Vec<&FieldPath>;
-
-    /// The changes for one object, whose stored labels are `labels`.
-    fn derive<'a>(&'a self, found: &[Found<'_>], labels: &Pairs, object: Document<'_>) -> Edit<'a>;
-}
-
-/// What a [`Derive`] changes.
-#[derive(Debug, Default)]
-pub struct Edit<'a> {
-    /// Labels to set, or with `None` to drop. Sorted by key.
-    pub labels: Vec<(&'a str, Option<String>)>,
-    /// A member to add to the metadata of a JSON object: its name, and its value as JSON.
-    pub json_member: Option<(&'static str, String)>,
-}
-
-/// A label that is worked out from an object only when a request names it.
-pub trait Computed: Debug + Send + Sync {
-    /// The label's key. Equal keys must compute equal values.
-    fn key(&self) -> &Arc<str>;
-
-    /// The label's value for one object.
-    fn compute(&self, object: Document<'_>) -> ComputedValue;
-}
-
-/// The result of a [`Computed`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum ComputedValue {
-    /// The object has no such label.
-    Absent,
-    /// A legal label value.
-    Label(Arc<str>),
-    /// The source is a map or a list, which no label can stand for.
-    Composite,
-}
-
-impl ComputedValue {
-    /// The label's value, if there is one.
-    pub fn label(&self) -> Option<&str> {
-        match self {
-            Self::Label(value) => Some(value),
-            Self::Absent | Self::Composite => None,
-        }
-    }
-}
 
 /// One version of one object.
 #[derive(Debug)]
 pub struct Object {
     key: Arc<str>,
-    name_start: usize,
+    name_start: u32,
     version: u64,
     encoding: Encoding,
-    item: Box<[u8]>,
+    /// The item, or with a dictionary its LZ4 block.
+    bytes: Box<[u8]>,
+    item_size: u32,
+    /// An object that has none itself.
+    dictionary: Option<Arc<Object>>,
     attachment: Box<[u8]>,
     labels: Pairs,
-    shadowed: Pairs,
-    fields: Fields,
-    computed: Mutex<Vec<(Arc<str>, ComputedValue)>>,
-    /// Its part of [`live_bytes`].
-    counted: usize,
+    fields: Pairs,
+    /// For labels and for fields: whether it holds only those that its dictionary lacks.
+    shares: [bool; 2],
+    /// The stored values of the labels that were derived. `=` tells an empty value from none.
+    shadowed: Option<Box<Pairs>>,
+    computed: Mutex<ComputedValues>,
+    size: Counted,
 }
 
-static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
+type ComputedValues = Box<[(Arc<str>, ComputedValue)]>;
 
-/// About how much memory all objects take, whoever holds them: a store, a fill or a slow reader.
-pub fn live_bytes() -> usize {
-    LIVE_BYTES.load(Ordering::Relaxed)
-}
+/// An object as it is served, in the form that it has inside a list.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Item<'a>(Encoding, Cow<'a, [u8]>);
 
-impl Drop for Object {
-    fn drop(&mut self) {
-        LIVE_BYTES.fetch_sub(self.counted, Ordering::Relaxed);
+impl Item<'_> {
+    /// For reading and splicing it.
+    pub fn document(&self) -> Document<'_> {
+        Document::new(self.0, &self.1)
+    }
+
+    /// Its bytes.
+    pub fn bytes(&self) -> &[u8] {
+        &self.1
     }
 }
 
@@ -103,7 +66,36 @@ pub(crate) fn key(namespace: &str, name: &str) -> String {
     }
 }
 
+fn length(bytes: usize) -> Result<u32, Malformed> {
+    u32::try_from(bytes).or(Err(Malformed("object")))
+}
+
 impl Object {
+    pub(crate) fn new(
+        (namespace, name, version): (&str, &str, u64),
+        (encoding, item): (Encoding, Vec<u8>),
+        (labels, shadowed): (Pairs, Option<Pairs>),
+        fields: Pairs,
+    ) -> Result<Self, Malformed> {
+        let object = Self {
+            key: key(namespace, name).into(),
+            name_start: length(namespace.len() + usize::from(!namespace.is_empty()))?,
+            version,
+            encoding,
+            item_size: length(item.len())?,
+            bytes: item.into(),
+            dictionary: None,
+            attachment: Box::default(),
+            labels,
+            fields,
+            shares: [false; 2],
+            shadowed: shadowed.map(Box::new),
+            computed: Mutex::default(),
+            size: Counted::default(),
+        };
+        Ok(object.recounted())
+    }
+
     /// `namespace/name`, or `name`. Lists are in the byte order of keys, as in etcd.
     pub fn key(&self) -> &Arc<str> {
         &self.key
@@ -111,12 +103,12 @@ impl Object {
 
     /// The object's name.
     pub fn name(&self) -> &str {
-        &self.key[self.name_start..]
+        &self.key[self.name_start as usize..]
     }
 
     /// The object's namespace; empty if it has none.
     pub fn namespace(&self) -> &str {
-        &self.key[..self.name_start.saturating_sub(1)]
+        &self.key[..self.name_start.saturating_sub(1) as usize]
     }
 
     /// Its resourceVersion; 0 if it has none that is a number.
@@ -124,26 +116,71 @@ impl Object {
         self.version
     }
 
-    /// The object as it is served, in the form that it has inside a list.
-    pub fn document(&self) -> Document<'_> {
-        Document::new(self.encoding, &self.item)
+    /// How its item is encoded.
+    pub fn encoding(&self) -> Encoding {
+        self.encoding
+    }
+
+    /// How many bytes its item has.
+    pub fn item_size(&self) -> usize {
+        self.item_size as usize
+    }
+
+    /// Its item, decompressed if need be.
+    pub fn item(&self) -> Item<'_> {
+        if self.dictionary.is_none() {
+            return Item(self.encoding, Cow::Borrowed(&self.bytes));
+        }
+        let mut buffer = Vec::new();
+        self.document(&mut buffer);
+        Item(self.encoding, buffer.into())
+    }
+
+    /// As [`item`](Self::item), with a `buffer` that can serve many objects.
+    pub fn document<'a>(&'a self, buffer: &'a mut Vec<u8>) -> Document<'a> {
+        let Some(dictionary) = &self.dictionary else {
+            return Document::new(self.encoding, &self.bytes);
+        };
+        buffer.resize(self.item_size(), 0);
+        let written = block::decompress_into_with_dict(&self.bytes, buffer, &dictionary.bytes);
+        // The block was made here, against these very bytes.
+        assert_eq!(written.ok(), Some(buffer.len()), "a block is corrupt");
+        Document::new(self.encoding, buffer)
+    }
+
+    /// Whether both have the same item and attachment.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.version == other.version
+            && self.attachment == other.attachment
+            && self.item() == other.item()
+    }
+
+    /// The LZ4 block of `item`, with this whole object as its dictionary.
+    pub(crate) fn compress(&self, item: &[u8]) -> Box<[u8]> {
+        // A copy, since the allocator would not shrink the large buffer.
+        block::compress_with_dict(item, &self.bytes)[..].into()
+    }
+
+    /// This whole object, held as the `block` that `dictionary` made of it.
+    pub(crate) fn compressed(mut self, block: Box<[u8]>, dictionary: Arc<Self>) -> Self {
+        self.shares = [
+            self.labels.share(&dictionary.labels),
+            self.fields.share(&dictionary.fields),
+        ];
+        (self.bytes, self.dictionary) = (block, Some(dictionary));
+        self.recounted()
+    }
+
+    /// The whole object that it keeps alive, if it is compressed.
+    pub fn dictionary(&self) -> Option<&Self> {
+        self.dictionary.as_deref()
     }
 
     /// The same object, with bytes that the store keeps beside it and does not read.
     #[must_use]
-    pub fn with_attachment(mut self, attachment: Vec<u8>) -> Self {
+    pub fn with_attachment(mut self, attachment: &[u8]) -> Self {
         self.attachment = attachment.into();
         self.recounted()
-    }
-
-    fn recounted(mut self) -> Self {
-        let size = self.size();
-        LIVE_BYTES.fetch_add(size, Ordering::Relaxed);
-        LIVE_BYTES.fetch_sub(
-            std::mem::replace(&mut self.counted, size),
-            Ordering::Relaxed,
-        );
-        self
     }
 
     /// What [`with_attachment`](Self::with_attachment) gave it, such as the cells of its row.
@@ -152,20 +189,22 @@ impl Object {
     }
 
     /// Its labels as served, derived ones included.
-    pub fn labels(&self) -> &Pairs {
-        &self.labels
+    pub fn labels(&self) -> SharedPairs<'_> {
+        let shared = self.dictionary().filter(|_| self.shares[0]);
+        self.labels.over(shared.map(|it| &it.labels))
     }
 
     /// The value that etcd holds for a label, whatever was derived in its place.
     pub fn stored_label(&self, key: &str) -> Option<&str> {
-        match self.shadowed.get(key) {
+        match self.shadowed.as_ref().and_then(|it| it.get(key)) {
             Some(marked) => marked.strip_prefix('='),
-            None => self.labels.get(key),
+            None => self.labels().get(key),
         }
     }
 
-    pub(crate) fn fields(&self) -> &Fields {
-        &self.fields
+    pub(crate) fn fields(&self) -> SharedPairs<'_> {
+        let shared = self.dictionary().filter(|_| self.shares[1]);
+        self.fields.over(shared.map(|it| &it.fields))
     }
 
     /// The value of a computed label. It is worked out once, for all readers.
@@ -174,137 +213,56 @@ impl Object {
         if let Some((_, value)) = known.iter().find(|(key, _)| key == label.key()) {
             return value.clone();
         }
-        if known.len() == MAX_COMPUTED {
-            known.remove(0);
-        }
-        let value = label.compute(self.document());
-        known.reserve_exact(1);
-        known.push((label.key().clone(), value.clone()));
+        let value = label.compute(self.item().document());
+        let kept = known.iter().skip(usize::from(known.len() == MAX_COMPUTED));
+        *known = (kept.cloned())
+            .chain([(label.key().clone(), value.clone())])
+            .collect();
         value
     }
 
-    /// About how much memory it takes, with its entries in the indexes.
+    /// About how much memory it takes in a store, without its dictionary.
     pub fn size(&self) -> usize {
-        const PER_INDEX_ENTRY: usize = 40;
-        size_of::<Self>()
-            + self.item.len()
-            + self.attachment.len()
+        self.size.get()
+    }
+
+    fn recounted(mut self) -> Self {
+        /// Its entry in a half-full tree, and the counts of its two `Arc`s.
+        const OVERHEAD: usize = 2 * 24 + 2 * 16;
+        let shadowed = self.shadowed.as_deref();
+        let asked = size_of::<Self>()
+            + OVERHEAD
             + self.key.len()
+            + self.bytes.len()
+            + self.attachment.len()
             + self.labels.heap_size()
             + self.fields.heap_size()
-            + PER_INDEX_ENTRY * (2 + self.labels.len() + self.fields.len())
+            + shadowed.map_or(0, |it| size_of::<Pairs>() + it.heap_size());
+        // The allocator rounds each size up, by an eighth on average.
+        self.size.set(asked + asked / 8);
+        self
     }
 
     /// The same object at the version of the event that took it out of a watch.
     pub fn at_version(&self, version: u64) -> Result<Self, Malformed> {
-        Ok(Self {
+        let item = self.item().document().with_version(version)?;
+        let object = Self {
             key: self.key.clone(),
-            name_start: self.name_start,
             version,
-            encoding: self.encoding,
-            item: self.document().with_version(version)?.into(),
+            item_size: length(item.len())?,
+            bytes: match &self.dictionary {
+                Some(dictionary) => dictionary.compress(&item),
+                None => item.into(),
+            },
+            dictionary: self.dictionary.clone(),
             attachment: self.attachment.clone(),
             labels: self.labels.clone(),
-            shadowed: self.shadowed.clone(),
             fields: self.fields.clone(),
+            shadowed: self.shadowed.clone(),
             computed: Mutex::new(self.computed.lock().clone()),
-            counted: 0,
-        }
-        .recounted())
-    }
-}
-
-/// Turns the items of one resource into [`Object`]s.
-#[derive(Debug)]
-pub struct Ingest {
-    encoding: Encoding,
-    identity: [FieldPath; 3],
-    /// Sorted by name, as `field_names` is.
-    fields: Vec<SelectableField>,
-    field_names: Arc<[String]>,
-    derive: Option<Arc<dyn Derive>>,
-}
-
-impl Ingest {
-    /// Objects will be selectable by `fields`, and look as `derive` says.
-    pub fn new(
-        encoding: Encoding,
-        mut fields: Vec<SelectableField>,
-        derive: Option<Arc<dyn Derive>>,
-    ) -> Self {
-        fields.sort_by(|a, b| a.name().cmp(b.name()));
-        fields.dedup_by(|a, b| a.name() == b.name());
-        let identity = ["namespace", "name", "resourceVersion"];
-        Self {
-            encoding,
-            identity: identity.map(|key| FieldPath::of(["metadata", key])),
-            field_names: fields.iter().map(|it| it.name().to_owned()).collect(),
-            fields,
-            derive,
-        }
-    }
-
-    /// Reads an item, and keeps a copy of it with derived labels spliced in.
-    pub fn object(&self, item: &[u8]) -> Result<Object, Malformed> {
-        let document = Document::new(self.encoding, item);
-        let mut paths = self.derive.as_ref().map_or_else(Vec::new, |d| d.paths());
-        let derived_paths = paths.len();
-        paths.extend(&self.identity);
-        paths.extend(self.fields.iter().flat_map(SelectableField::paths));
-        let found = document.read_all(&paths)?;
-        let (for_derive, rest) = found.split_at(derived_paths);
-        let mut rest = rest.iter().map(|found| found.scalar().unwrap_or(""));
-        let [namespace, name, version] = [(); 3].map(|()| rest.next().unwrap_or(""));
-        let fields = self.fields.iter().map(|field| field.value(&mut rest));
-
-        let mut object = Object {
-            key: key(namespace, name).into(),
-            name_start: namespace.len() + usize::from(!namespace.is_empty()),
-            version: version.parse().unwrap_or(0),
-            encoding: self.encoding,
-            item: Box::default(),
-            attachment: Box::default(),
-            labels: document.labels()?,
-            shadowed: Pairs::default(),
-            fields: Fields::new(self.field_names.clone(), fields),
-            computed: Mutex::default(),
-            counted: 0,
+            size: Counted::default(),
+            ..*self
         };
-        let edit = match &self.derive {
-            Some(derive) => derive.derive(for_derive, &object.labels, document),
-            None => Edit::default(),
-        };
-        object.item = object.apply(&edit, document)?;
         Ok(object.recounted())
-    }
-}
-
-impl Object {
-    fn apply(&mut self, edit: &Edit<'_>, stored: Document<'_>) -> Result<Box<[u8]>, Malformed> {
-        let changes = || {
-            let all = edit.labels.iter();
-            all.map(|(key, value)| (*key, value.as_deref()))
-                .filter(|(key, value)| self.labels.get(key) != *value)
-        };
-        let mut item = Vec::new();
-        if changes().next().is_none() {
-            item.extend_from_slice(stored.bytes);
-        } else {
-            // `=` tells a stored empty value from none.
-            let marked = |key| self.labels.get(key).map(|value| format!("={value}"));
-            let shadowed = changes().map(|(key, _)| (key, marked(key).unwrap_or_default()));
-            let (shadowed, labels) = (shadowed.collect(), self.labels.changed(changes()).collect());
-            (self.shadowed, self.labels) = (shadowed, labels);
-            item.reserve(stored.bytes.len() + self.labels.heap_size());
-            stored.write_with_labels(&mut item, self.labels.iter())?;
-        }
-        if let Some((name, value)) = &edit.json_member
-            && self.encoding == Encoding::Json
-        {
-            let labelled = std::mem::take(&mut item);
-            let labelled = Document::new(self.encoding, &labelled);
-            labelled.write_with_json_member(&mut item, name, Some(value.as_bytes()))?;
-        }
-        Ok(item.into())
     }
 }

@@ -2,7 +2,7 @@
 
 use itertools::{EitherOrBoth, Itertools};
 
-/// Labels or annotations. Sorted by key.
+/// Labels, annotations or selectable fields. Sorted by key.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pairs {
     text: Box<str>,
@@ -32,23 +32,26 @@ impl Pairs {
         })
     }
 
-    /// These pairs with `changes`, which are sorted by key, applied. `None` removes a key.
-    pub fn changed<'a>(
-        &'a self,
-        changes: impl Iterator<Item = (&'a str, Option<&'a str>)>,
-    ) -> impl Iterator<Item = (&'a str, &'a str)> {
-        self.iter()
-            .merge_join_by(changes, |old, new| old.0.cmp(new.0))
-            .filter_map(|pair| match pair {
-                EitherOrBoth::Left(kept) => Some(kept),
-                EitherOrBoth::Right((key, value)) | EitherOrBoth::Both(_, (key, value)) => {
-                    Some((key, value?))
-                }
-            })
+    /// Leaves out the pairs that `shared` has too, if it has every key of that. Returns whether so.
+    pub(crate) fn share(&mut self, shared: &Self) -> bool {
+        let mut own = Vec::new();
+        for pair in self
+            .iter()
+            .merge_join_by(shared.iter(), |a, b| a.0.cmp(b.0))
+        {
+            match pair {
+                EitherOrBoth::Right(_) => return false,
+                EitherOrBoth::Both(pair, other) if pair == other => {}
+                EitherOrBoth::Left(pair) | EitherOrBoth::Both(pair, _) => own.push(pair),
+            }
+        }
+        *self = own.into_iter().collect();
+        true
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.ends.len()
+    /// These pairs, and those of `shared` that have other keys.
+    pub(crate) fn over<'a>(&'a self, shared: Option<&'a Self>) -> SharedPairs<'a> {
+        SharedPairs { own: self, shared }
     }
 
     pub(crate) fn heap_size(&self) -> usize {
@@ -74,4 +77,46 @@ impl<K: AsRef<str>, V: AsRef<str>> FromIterator<(K, V)> for Pairs {
         let text = text.into_boxed_str();
         Self { text, ends }
     }
+}
+
+/// The labels or the fields of an object, which it may share with another. Sorted by key.
+#[derive(Clone, Copy, Debug)]
+pub struct SharedPairs<'a> {
+    own: &'a Pairs,
+    shared: Option<&'a Pairs>,
+}
+
+impl<'a> SharedPairs<'a> {
+    /// The value of `key`.
+    pub fn get(self, key: &str) -> Option<&'a str> {
+        self.own.get(key).or_else(|| self.shared?.get(key))
+    }
+
+    /// Every key with its value.
+    pub fn iter(self) -> impl Iterator<Item = (&'a str, &'a str)> {
+        let own = self.own.iter().map(|(key, value)| (key, Some(value)));
+        changed(self.shared.into_iter().flat_map(Pairs::iter), own)
+    }
+
+    /// These pairs with `changes`, which are sorted by key, applied. `None` removes a key.
+    pub fn changed(
+        self,
+        changes: impl Iterator<Item = (&'a str, Option<&'a str>)>,
+    ) -> impl Iterator<Item = (&'a str, &'a str)> {
+        changed(self.iter(), changes)
+    }
+}
+
+fn changed<'a>(
+    pairs: impl Iterator<Item = (&'a str, &'a str)>,
+    changes: impl Iterator<Item = (&'a str, Option<&'a str>)>,
+) -> impl Iterator<Item = (&'a str, &'a str)> {
+    pairs
+        .merge_join_by(changes, |old, new| old.0.cmp(new.0))
+        .filter_map(|pair| match pair {
+            EitherOrBoth::Left(kept) => Some(kept),
+            EitherOrBoth::Right((key, value)) | EitherOrBoth::Both(_, (key, value)) => {
+                Some((key, value?))
+            }
+        })
 }

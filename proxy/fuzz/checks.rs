@@ -12,7 +12,7 @@ pub mod token;
 #[path = "../src/auth/token_checks.rs"]
 mod token_checks;
 
-pub use checks::{configuration, object, reply, text, write};
+pub use checks::{configuration, object, reply, store, text, write};
 use request::{Accept, Query, RequestInfo, ShardSelector, name_selector};
 pub use request_checks::request;
 pub use token_checks::token;

@@ -1,11 +1,6 @@
 //! The bodies of requests and replies.
 
-use std::io::Write;
-
-use async_stream::try_stream;
 use bytes::Bytes;
-use flate2::Compression;
-use flate2::write::GzEncoder;
 use futures::{Stream, TryStreamExt};
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderValue, Response};
@@ -55,19 +50,4 @@ pub fn ok(content_type: &'static str, body: Body) -> Response<Body> {
     headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-cache, private"));
     response
-}
-
-/// Compresses chunk by chunk, at the apiserver's level.
-pub fn gzip(body: Body) -> Body {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-    stream::<BoxError>(try_stream! {
-        for await chunk in body.into_data_stream() {
-            for part in chunk?.chunks(CHUNK) {
-                encoder.write_all(part)?;
-                tokio::task::yield_now().await;
-            }
-            yield std::mem::take(encoder.get_mut()).into();
-        }
-        yield encoder.finish()?.into();
-    })
 }

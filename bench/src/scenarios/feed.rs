@@ -57,9 +57,9 @@ fn feed(
         }
         let mut changes = Vec::with_capacity(BATCH);
         while let Some(frame) = stream.pop()? {
-            changes.push(Change::Put(
+            changes.push(Change::Put(std::sync::Arc::new(
                 pods.ingest.object(&pods.shape.item(&frame.object)?)?,
-            ));
+            )));
         }
         store.apply(changes)?;
     }

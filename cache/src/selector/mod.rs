@@ -5,6 +5,8 @@ mod labels;
 mod selectable;
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::mem::discriminant;
 use std::sync::Arc;
 
 pub use fields::parse_fields;
@@ -179,7 +181,33 @@ pub(crate) enum Subject {
     Computed(Arc<dyn Computed>),
 }
 
+/// The term's key tells computed labels apart.
+impl PartialEq for Subject {
+    fn eq(&self, other: &Self) -> bool {
+        discriminant(self) == discriminant(other)
+    }
+}
+
+impl Eq for Subject {}
+
+impl Hash for Subject {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        discriminant(self).hash(state);
+    }
+}
+
 impl Subject {
+    /// The value that `object` has for `key`, unless that must be computed.
+    pub(crate) fn stored_value<'a>(&self, object: &'a Object, key: &str) -> Option<&'a str> {
+        match (self, key) {
+            (Self::Field, NAME_FIELD) => Some(object.name()),
+            (Self::Field, NAMESPACE_FIELD) => Some(object.namespace()),
+            (Self::Field, _) => object.fields().get(key),
+            (Self::Label, _) => object.labels().get(key),
+            (Self::Computed(_), _) => None,
+        }
+    }
+
     /// Calls `read` with the value that `object` has for `key`.
     pub(crate) fn with_value<T>(
         &self,
@@ -188,21 +216,12 @@ impl Subject {
         read: impl FnOnce(Option<&str>) -> T,
     ) -> T {
         match self {
-            Self::Field => read(field_value(object, key)),
-            Self::Label => read(object.labels().get(key)),
+            Self::Field | Self::Label => read(self.stored_value(object, key)),
             Self::Computed(label) => read(object.computed(&**label).label()),
         }
     }
 
     pub(crate) fn meets(&self, object: &Object, term: &Term) -> bool {
         self.with_value(object, &term.key, |value| term.matches(value))
-    }
-}
-
-fn field_value<'a>(object: &'a Object, field: &str) -> Option<&'a str> {
-    match field {
-        NAME_FIELD => Some(object.name()),
-        NAMESPACE_FIELD => Some(object.namespace()),
-        _ => object.fields().get(field),
     }
 }

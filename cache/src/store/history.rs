@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use crate::Object;
 use crate::wire::Malformed;
+use crate::{Object, memory};
 
 /// As long as etcd keeps old revisions by default, so a paged list has as much time here.
 pub(super) const MAX_AGE: Duration = Duration::from_secs(300);
@@ -68,7 +68,7 @@ impl Event {
     }
 
     /// The memory that keeping it costs: its new object is the store's, or a later event's.
-    fn retained(&self) -> usize {
+    pub(super) fn retained(&self) -> usize {
         size_of::<Self>() + 64 + self.before.as_deref().map_or(0, Object::size)
     }
 }
@@ -114,8 +114,12 @@ impl History {
         self.events.is_empty() && self.gaps.is_empty()
     }
 
+    pub fn budget(store_bytes: usize) -> usize {
+        MIN_BYTES.max(store_bytes / 4)
+    }
+
     pub fn trim(&mut self, store_bytes: usize, now: Instant) {
-        self.trim_to(MIN_BYTES.max(store_bytes / 4), now);
+        self.trim_to(Self::budget(store_bytes), now);
     }
 
     pub fn trim_to(&mut self, budget: usize, now: Instant) {
@@ -133,5 +137,12 @@ impl History {
         let start = self.events.partition_point(|(_, e)| e.version <= version);
         let is_known = version >= self.floor && !self.gaps.iter().any(|gap| gap.contains(&version));
         is_known.then(|| self.events.range(start..).map(|(_, event)| event))
+    }
+}
+
+impl Drop for History {
+    fn drop(&mut self) {
+        let count = self.events.len();
+        memory::free(&mut self.events, count);
     }
 }

@@ -1,23 +1,89 @@
-//! From the value of a label or a field to the objects that have it.
+//! From the value of one label or field to the objects that have it.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use imbl::{OrdMap, OrdSet};
-use itertools::{EitherOrBoth, Itertools};
+use parking_lot::Mutex;
 
-use crate::selector::{Operator, Term};
+use crate::memory::{self, Clones};
+use crate::selector::{Operator, Subject, Term};
+use crate::{ComputedValue, Object};
 
 pub(super) type Keys = OrdSet<Arc<str>>;
 
-/// The objects that have one label or field, by its value.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Postings {
-    by_value: OrdMap<Arc<str>, Keys>,
-    objects: usize,
+/// The label or the field that an index is of.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct IndexKey {
+    pub(super) subject: Subject,
+    pub(super) key: String,
 }
 
-impl Postings {
-    pub fn update(&mut self, object: &Arc<str>, old: Option<&str>, new: Option<&str>) {
+impl IndexKey {
+    pub(super) fn of(subject: &Subject, term: &Term) -> Self {
+        let (subject, key) = (subject.clone(), term.key.clone());
+        Self { subject, key }
+    }
+
+    pub(super) fn is_of(&self, subject: &Subject, term: &Term) -> bool {
+        self.key == term.key && self.subject == *subject
+    }
+
+    /// Whether it is a computed label, so that a scan would parse every object.
+    pub fn is_computed(&self) -> bool {
+        matches!(self.subject, Subject::Computed(_))
+    }
+
+    pub(super) fn differs(&self, [old, new]: [Option<&Object>; 2]) -> bool {
+        let (Some(old), Some(new), false) = (old, new, self.is_computed()) else {
+            return true;
+        };
+        self.subject.stored_value(old, &self.key) != self.subject.stored_value(new, &self.key)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Index {
+    pub key: Arc<IndexKey>,
+    /// The same for all its clones.
+    pub used_at: Arc<Mutex<Instant>>,
+    /// How many objects hold a map or a list where a computed label wants a scalar.
+    pub composites: usize,
+    by_value: OrdMap<Arc<str>, Keys>,
+    objects: usize,
+    clones: Clones,
+}
+
+impl Index {
+    pub fn new(key: IndexKey) -> Self {
+        Self {
+            key: key.into(),
+            used_at: Arc::new(Mutex::new(Instant::now())),
+            composites: 0,
+            by_value: OrdMap::new(),
+            objects: 0,
+            clones: Clones::default(),
+        }
+    }
+
+    /// Follows the change of one object, which may lack one of its sides.
+    pub fn update(&mut self, [old, new]: [Option<&Object>; 2]) {
+        let Some(object) = old.or(new).map(Object::key) else {
+            return;
+        };
+        let IndexKey { subject, key } = &*self.key.clone();
+        let Subject::Computed(label) = subject else {
+            let [old, new] = [old, new].map(|it| subject.stored_value(it?, key));
+            return self.move_key(object, old, new);
+        };
+        let [old, new] = [old, new].map(|it| it.map(|it| it.computed(&**label)));
+        self.composites += usize::from(new == Some(ComputedValue::Composite));
+        self.composites -= usize::from(old == Some(ComputedValue::Composite));
+        let [old, new] = [&old, &new].map(|it| it.as_ref()?.label());
+        self.move_key(object, old, new);
+    }
+
+    fn move_key(&mut self, object: &Arc<str>, old: Option<&str>, new: Option<&str>) {
         if old == new {
             return;
         }
@@ -36,6 +102,24 @@ impl Postings {
             }
             self.objects += 1;
         }
+    }
+
+    /// Whether no object has the key.
+    pub fn is_empty(&self) -> bool {
+        self.objects == 0
+    }
+
+    /// About how much memory it takes, in a store of `total` objects.
+    pub fn bytes(&self, total: usize) -> usize {
+        /// A key in a half-full tree.
+        const PER_OBJECT: usize = 48;
+        /// Its text, its entry, and the first node of its own tree.
+        const PER_VALUE: usize = 400;
+        /// Every object remembers its value.
+        const PER_COMPUTED: usize = 96;
+        self.objects * PER_OBJECT
+            + self.by_value.len() * PER_VALUE
+            + usize::from(self.key.is_computed()) * total * PER_COMPUTED
     }
 
     /// Sets that together hold just those of `total` objects that meet `term`, if the index can
@@ -58,44 +142,10 @@ impl Postings {
     }
 }
 
-/// The postings of every key.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Index(OrdMap<Arc<str>, Postings>);
-
-impl Index {
-    /// `entries` are sorted by key.
-    pub fn update<'a, T: PartialEq, I: Iterator<Item = (&'a str, &'a str)>>(
-        &mut self,
-        object: &Arc<str>,
-        [old, new]: [Option<&'a T>; 2],
-        entries: impl Fn(&'a T) -> I,
-    ) {
-        // Most changes touch no label, and then no node of the index is copied.
-        if old == new {
-            return;
+impl Drop for Index {
+    fn drop(&mut self) {
+        if self.clones.leave() {
+            memory::free(&mut self.by_value, self.objects);
         }
-        let [old, new] = [old, new].map(|side| side.into_iter().flat_map(&entries));
-        for pair in old.merge_join_by(new, |a, b| a.0.cmp(b.0)) {
-            let (key, old, new) = match pair {
-                EitherOrBoth::Both(old, new) if old == new => continue,
-                EitherOrBoth::Both((key, old), (_, new)) => (key, Some(old), Some(new)),
-                EitherOrBoth::Left((key, old)) => (key, Some(old), None),
-                EitherOrBoth::Right((key, new)) => (key, None, Some(new)),
-            };
-            if !self.0.contains_key(key) {
-                self.0.insert(key.into(), Postings::default());
-            }
-            if let Some(postings) = self.0.get_mut(key) {
-                postings.update(object, old, new);
-                if postings.objects == 0 {
-                    self.0.remove(key);
-                }
-            }
-        }
-    }
-
-    /// `None` if no object has the key.
-    pub fn get(&self, key: &str) -> Option<&Postings> {
-        self.0.get(key)
     }
 }

@@ -5,6 +5,7 @@
 
 mod history;
 mod index;
+mod indexing;
 mod query;
 mod snapshot;
 mod watcher;
@@ -19,15 +20,15 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
 pub use history::Event;
+pub use index::IndexKey;
 pub use query::Page;
 pub use snapshot::{Digest, Snapshot, Watermark};
 pub use watcher::{Ending, Notice, Watcher};
 
-use crate::object::MAX_INDEXED;
+use crate::Object;
+use crate::memory::Counted;
 use crate::selector::Selector;
-use crate::{Computed, Object};
 use history::History;
-use snapshot::ComputedIndex;
 use watcher::Subscriber;
 use watcher_index::WatcherIndex;
 
@@ -38,9 +39,9 @@ const MAX_HELD: usize = 8;
 #[derive(Debug)]
 pub enum Change {
     /// An object was added or modified.
-    Put(Object),
+    Put(Arc<Object>),
     /// An object was deleted, at the version that this last form of it carries.
-    Delete(Object),
+    Delete(Arc<Object>),
     /// Nothing else has changed up to this version.
     Progress(u64),
 }
@@ -88,6 +89,7 @@ struct Writer {
     watchers: WatcherIndex,
     next_id: u64,
     ending: Option<Ending>,
+    index_bytes: Counted,
 }
 
 /// The cache of one resource in one representation.
@@ -98,25 +100,26 @@ pub struct Store {
     last_change: AtomicU64,
     replaced_bytes: AtomicUsize,
     held: Mutex<VecDeque<(Instant, Arc<Snapshot>)>>,
-    index_uses: Mutex<HashMap<Arc<str>, Instant>>,
+    /// How many objects the queries on each key have had to test, for want of its index.
+    scanned: Mutex<HashMap<IndexKey, usize>>,
 }
 
 impl Store {
     /// A store that starts from a complete list.
     pub fn new(listed: Snapshot) -> Arc<Self> {
-        let newest = listed.iter().map(|object| object.version()).max();
         Arc::new(Self {
             published: ArcSwap::from_pointee(listed.clone()),
-            last_change: AtomicU64::new(newest.unwrap_or(0)),
+            last_change: AtomicU64::new(listed.newest),
             replaced_bytes: AtomicUsize::new(0),
             held: Mutex::default(),
-            index_uses: Mutex::default(),
+            scanned: Mutex::default(),
             writer: Mutex::new(Writer {
                 history: History::new(listed.version),
                 state: listed,
                 watchers: WatcherIndex::default(),
                 next_id: 0,
                 ending: None,
+                index_bytes: Counted::default(),
             }),
         })
     }
@@ -138,7 +141,7 @@ impl Store {
             if let Some(event) = writer.apply(change)? {
                 self.last_change.store(event.version, Ordering::Release);
                 self.note_replaced(event.before.as_deref().map_or(0, Object::size));
-                writer.watchers.offer(&event);
+                (writer.watchers).for_each_concerned(&event, |it| it.offer(&event));
                 writer.history.push(event, now);
                 passed(writer.state.watermark());
             }
@@ -146,7 +149,7 @@ impl Store {
         });
         let bytes = writer.state.bytes();
         writer.history.trim(bytes, now);
-        self.publish(&writer);
+        self.publish(&mut writer);
         drop(writer);
         let mut held = self.held.lock();
         held.retain(|(since, _)| now.duration_since(*since) < history::MAX_AGE);
@@ -155,17 +158,17 @@ impl Store {
 
     /// Puts each of `objects` in place of another form of the same version. That is no change, so
     /// no watcher is told.
-    pub fn replace(&self, objects: impl IntoIterator<Item = Object>) {
+    pub fn replace(&self, objects: Vec<Arc<Object>>) {
         let mut writer = self.writer.lock();
         for object in objects {
             let held = writer.state.by_key(object.key());
             if let Some(held) = held.filter(|it| it.version() == object.version()) {
                 self.note_replaced(held.size());
-                writer.state.insert(Arc::new(object));
+                writer.state.insert(object);
             }
         }
         writer.state.replacements += 1;
-        self.publish(&writer);
+        self.publish(&mut writer);
         // An exact version must now have the new form.
         self.held.lock().clear();
     }
@@ -179,7 +182,7 @@ impl Store {
                 return false;
             }
             writer.state.version = past.state.version;
-            self.publish(&writer);
+            self.publish(&mut writer);
         }
         let bytes = writer.state.bytes();
         writer.history.prepend(&past.history);
@@ -189,42 +192,45 @@ impl Store {
 
     /// Goes on from a later list, when the events up to it are lost. A watcher that began ahead of
     /// the store is retired, since it may have seen an object that came and went in between. Any
-    /// other expires if an object that it selects differs, and else goes on.
+    /// other expires if an object that it selects differs, and else goes on. It fails if more
+    /// differs than the history could hold.
     pub fn relist(&self, listed: Snapshot) -> Result<(), Inconsistent> {
-        let mut writer = self.writer.lock();
-        let (old, version) = (&writer.state, listed.version);
-        if version <= old.version && (version < old.version || old.digest() != listed.digest()) {
-            let (event, position) = (version, old.version);
-            return Err(Inconsistent { event, position });
+        // Only the caller changes the objects, so they are compared without the lock.
+        let (old, version) = (self.snapshot(), listed.version);
+        let position = old.version;
+        let inconsistent = Inconsistent {
+            event: version,
+            position,
+        };
+        if version < position || (version == position && old.digest() != listed.digest()) {
+            return Err(inconsistent);
         }
-        let changed = listed.iter().filter_map(|new| {
-            let old = old.by_key(new.key());
-            // A restored cluster gives the same version to other objects.
-            let is_same = old.is_some_and(|old| old.document().bytes == new.document().bytes);
-            (!is_same).then(|| Event::inferred(version, old.cloned(), Some(new.clone())))
-        });
-        let gone = old.iter().filter(|it| listed.by_key(it.key()).is_none());
-        let gone = gone.map(|it| Event::inferred(version, Some(it.clone()), None));
-        let (events, position): (Vec<_>, _) = (changed.chain(gone).collect(), old.version);
-        for subscriber in writer.watchers.everyone.values() {
-            if subscriber.offered() > position && !subscriber.is_in_step() {
-                subscriber.end(Ending::Retired);
-            } else if subscriber.would_miss(&events) {
-                subscriber.end(Ending::Expired);
-            }
+        let (mut events, mut room) = (Vec::new(), History::budget(old.bytes()));
+        for (before, after) in old.differences(&listed) {
+            let event = Event::inferred(version, before.cloned(), after.cloned());
+            let Some(left) = room.checked_sub(event.retained()) else {
+                return Err(inconsistent);
+            };
+            room = left;
+            events.push(event);
         }
-        let now = Instant::now();
+        let (mut writer, now) = (self.writer.lock(), Instant::now());
+        let ahead = (writer.watchers.everyone.values()).filter(|it| it.offered() > position);
+        (ahead.filter(|it| !it.is_in_step())).for_each(|it| it.end(Ending::Retired));
         for event in events {
+            writer.watchers.for_each_concerned(&event, |subscriber| {
+                if !subscriber.has_ended() && subscriber.would_miss(std::slice::from_ref(&event)) {
+                    subscriber.end(Ending::Expired);
+                }
+            });
             self.note_replaced(event.before.as_deref().map_or(0, Object::size));
             writer.history.push(event, now);
         }
         writer.history.gaps.push(position + 1..version);
         writer.history.trim(listed.bytes(), now);
-        let newest = listed.iter().map(|object| object.version()).max();
-        (self.last_change).store(newest.unwrap_or(0), Ordering::Release);
-        self.index_uses.lock().clear();
+        self.last_change.store(listed.newest, Ordering::Release);
         writer.state = listed;
-        self.publish(&writer);
+        self.publish(&mut writer);
         Ok(())
     }
 
@@ -271,7 +277,8 @@ impl Store {
         self.writer.lock().history.floor
     }
 
-    fn publish(&self, writer: &Writer) {
+    fn publish(&self, writer: &mut Writer) {
+        writer.index_bytes.set(writer.state.index_bytes());
         self.published.store(Arc::new(writer.state.clone()));
     }
 
@@ -303,6 +310,10 @@ impl Store {
         if let Some((_, held)) = self.held.lock().iter().find(|(_, s)| s.version == version) {
             return Some(held.clone());
         }
+        self.undone_to(version).map(Arc::new)
+    }
+
+    fn undone_to(&self, version: u64) -> Option<Snapshot> {
         let writer = self.writer.lock();
         if version > writer.state.version {
             return None;
@@ -316,7 +327,7 @@ impl Store {
                 (None, after) => after.as_ref().and_then(|after| past.remove(after.key())),
             };
         }
-        Some(Arc::new(past))
+        Some(past)
     }
 
     /// Keeps `snapshot` for the later pages of a list, unless objects have been
@@ -374,57 +385,12 @@ impl Store {
         (writer.watchers.everyone.values()).for_each(|subscriber| subscriber.end(ending));
     }
 
-    /// Whether the computed label `key` is indexed. Asking counts as a use of the index.
-    pub fn uses_index(&self, key: &str) -> bool {
-        let mut uses = self.index_uses.lock();
-        uses.get_mut(key).map(|at| *at = Instant::now()).is_some()
-    }
-
-    /// Indexes a computed label, in place of the least recently used if there are too many.
-    /// It reads every object, so call it where blocking is allowed. It gives up once it is not wanted.
-    pub fn index_while(&self, label: &Arc<dyn Computed>, is_wanted: impl Fn() -> bool) {
-        let base = self.snapshot();
-        let mut index = ComputedIndex {
-            label: label.clone(),
-            postings: index::Postings::default(),
-            composites: 0,
-        };
-        for object in base.iter() {
-            if !is_wanted() {
-                return;
-            }
-            index.update(object.key(), None, Some(object));
-        }
-        let mut writer = self.writer.lock();
-        let mut uses = self.index_uses.lock();
-        // If the feed outran the history meanwhile, queries scan until the next one tries again.
-        let Ok(missed) = writer.events_after(base.version) else {
-            return;
-        };
-        if uses.insert(label.key().clone(), Instant::now()).is_some() {
-            return;
-        }
-        for event in &missed {
-            if let Some(object) = event.sides().next() {
-                let (before, after) = (event.before.as_deref(), event.after.as_deref());
-                index.update(object.key(), before, after);
-            }
-        }
-        let indexes = &mut writer.state.computed;
-        indexes.push(index);
-        if indexes.len() > MAX_INDEXED {
-            indexes.sort_by_key(|index| uses.get(index.label.key()).copied());
-            uses.remove(indexes.remove(0).label.key());
-        }
-        self.publish(&writer);
-    }
-
     /// Its size now.
     pub fn stats(&self) -> StoreStats {
         let writer = self.writer.lock();
         StoreStats {
             objects: writer.state.len(),
-            bytes: writer.state.bytes() + writer.history.bytes,
+            bytes: writer.state.bytes() + writer.index_bytes.get() + writer.history.bytes,
             watchers: writer.watchers.everyone.len(),
         }
     }
@@ -449,7 +415,6 @@ impl Writer {
         Ok(Some(Arc::new(if deleted {
             Event::new(event, self.state.remove(object.key()), None)
         } else {
-            let object = Arc::new(object);
             Event::new(event, self.state.insert(object.clone()), Some(object))
         })))
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::index::{Keys, Postings};
+use super::index::{Index, Keys};
 use super::snapshot::{Shard, Snapshot, shard_of};
 use crate::Object;
 use crate::selector::{NAME_FIELD, NAMESPACE_FIELD, Selector, Subject, Term};
@@ -34,13 +34,6 @@ impl Page {
 }
 
 type Objects<'a> = Box<dyn Iterator<Item = &'a Arc<Object>> + 'a>;
-
-/// What the indexes know of a term's key.
-enum Indexed<'a> {
-    In(&'a Postings),
-    OnNoObject,
-    No,
-}
 
 impl Snapshot {
     /// Up to `limit` objects that match, from those whose key sorts after `after`.
@@ -97,6 +90,18 @@ impl Snapshot {
         in_own + others.map(|(_, shard)| shard.len()).sum::<usize>()
     }
 
+    /// How many objects a query for `selector` tests, if no index helps it.
+    pub fn count_in_scope(&self, selector: &Selector) -> usize {
+        match selector.required_field(NAME_FIELD) {
+            Some(_) => 0,
+            None => self.count_in(self.shards_in_scope(selector).as_deref()),
+        }
+    }
+
+    fn count_in(&self, scope: Option<&[(&Arc<str>, &Shard)]>) -> usize {
+        scope.map_or(self.len(), |all| all.iter().map(|(_, it)| it.len()).sum())
+    }
+
     /// `None` for all of them.
     fn shards_in_scope(&self, selector: &Selector) -> Option<Vec<(&Arc<str>, &Shard)>> {
         let shard = |namespace: &str| {
@@ -140,8 +145,7 @@ impl Snapshot {
                 _ => true,
             }));
         }
-        let in_scope = scope.map_or(self.len(), |all| all.iter().map(|(_, s)| s.len()).sum());
-        let Some(sets) = self.take_most_selective(open, in_scope / LOOKUP_COST) else {
+        let Some(sets) = self.take_most_selective(open, self.count_in(scope) / LOOKUP_COST) else {
             let scan = move |(_, shard): (_, &'a Shard)| shard.range::<_, str>((start, Unbounded));
             return Box::new(shards().flat_map(scan).map(|(_, object)| object));
         };
@@ -160,23 +164,8 @@ impl Snapshot {
         }))
     }
 
-    fn indexed(&self, subject: &Subject, term: &Term) -> Indexed<'_> {
-        let postings = match subject {
-            Subject::Field if matches!(&*term.key, NAME_FIELD | NAMESPACE_FIELD) => {
-                return Indexed::No;
-            }
-            Subject::Field => self.fields.get(&term.key),
-            Subject::Label => self.labels.get(&term.key),
-            Subject::Computed(label) => match self.computed_index(label.key()) {
-                Some(index) => Some(&index.postings),
-                None => return Indexed::No,
-            },
-        };
-        postings.map_or(Indexed::OnNoObject, Indexed::In)
-    }
-
     fn all_meet(&self, subject: &Subject, term: &Term) -> bool {
-        term.matches(None) && matches!(self.indexed(subject, term), Indexed::OnNoObject)
+        term.matches(None) && self.index(subject, term).is_some_and(Index::is_empty)
     }
 
     /// Removes the most selective term and returns exactly the keys that meet it, if they are at
@@ -190,11 +179,8 @@ impl Snapshot {
         terms.sort_by_key(|(_, term)| term.allowed().is_none());
         let mut best = None;
         for (position, (subject, term)) in terms.iter().enumerate() {
-            let sets = match self.indexed(subject, term) {
-                Indexed::In(postings) => postings.meeting(term, self.len(), budget),
-                Indexed::OnNoObject => (!term.matches(None)).then(Vec::new),
-                Indexed::No => None,
-            };
+            let index = self.index(subject, term);
+            let sets = index.and_then(|it| it.meeting(term, self.len(), budget));
             let size = sets.iter().flatten().map(|set| set.len()).sum();
             if let Some(sets) = sets.filter(|_| size <= budget) {
                 (best, budget) = (Some((position, sets)), size);

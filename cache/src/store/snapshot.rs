@@ -1,36 +1,18 @@
 //! All objects of a store at one resourceVersion.
 
+use std::cmp::Ordering;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
 
 use imbl::OrdMap;
+use itertools::{EitherOrBoth, Itertools};
 
-use super::index::{Index, Postings};
-use crate::fields::Fields;
-use crate::{Computed, ComputedValue, Object, Pairs};
+use super::index::Index;
+use crate::Object;
+use crate::memory::{self, Clones};
+use crate::selector::{Subject, Term};
 
 pub(super) type Shard = OrdMap<Arc<str>, Arc<Object>>;
-
-/// The index of a computed label.
-#[derive(Clone, Debug)]
-pub(super) struct ComputedIndex {
-    pub label: Arc<dyn Computed>,
-    pub postings: Postings,
-    /// How many objects hold a map or a list where the label wants a scalar.
-    pub composites: usize,
-}
-
-impl ComputedIndex {
-    pub fn update(&mut self, key: &Arc<str>, old: Option<&Object>, new: Option<&Object>) {
-        let [old, new] = [old, new].map(|object| match object {
-            Some(object) => object.computed(&*self.label),
-            None => ComputedValue::Absent,
-        });
-        self.composites += usize::from(new == ComputedValue::Composite);
-        self.composites -= usize::from(old == ComputedValue::Composite);
-        self.postings.update(key, old.label(), new.label());
-    }
-}
 
 /// Equal for two sets of a resource's objects that have the same names at the same versions,
 /// whatever their form. Its key is secret, so no writer can make two sets share one.
@@ -61,14 +43,25 @@ pub struct Snapshot {
     pub(super) version: u64,
     /// By `namespace/`, whose order is that of the keys inside. Cluster-scoped objects are at ``.
     pub(super) shards: OrdMap<Arc<str>, Shard>,
-    pub(super) labels: Index,
-    pub(super) fields: Index,
-    pub(super) computed: Vec<ComputedIndex>,
+    pub(super) indexes: Arc<Vec<Index>>,
+    /// How many objects each whole one stands for or is the dictionary of, by its address.
+    whole: OrdMap<usize, usize>,
+    /// The highest version that any of its objects has had.
+    pub(super) newest: u64,
     /// How often the store has replaced objects with another form of them.
     pub(super) replacements: u64,
     len: usize,
     bytes: usize,
     digest: Digest,
+    pub(super) clones: Clones,
+}
+
+impl Drop for Snapshot {
+    fn drop(&mut self) {
+        if self.clones.leave() {
+            memory::free(&mut self.shards, self.len);
+        }
+    }
 }
 
 pub(super) fn shard_of(key: &str) -> &str {
@@ -116,10 +109,13 @@ impl Snapshot {
         self.version >= watermark.version || watermark.digest == Some(self.digest)
     }
 
-    /// About how much memory its objects and indexes take.
+    /// About how much memory its objects take, with their dictionaries.
     pub fn bytes(&self) -> usize {
-        const PER_COMPUTED_VALUE: usize = 128;
-        self.bytes + self.computed.len() * self.len * PER_COMPUTED_VALUE
+        self.bytes
+    }
+
+    pub(super) fn index_bytes(&self) -> usize {
+        self.indexes.iter().map(|it| it.bytes(self.len)).sum()
     }
 
     /// One object; `namespace` is empty for a cluster-scoped one.
@@ -148,11 +144,34 @@ impl Snapshot {
     /// Whether the computed label `key` is indexed and, if so, whether its source is a map or a
     /// list in some object.
     pub fn names_composite(&self, key: &str) -> Option<bool> {
-        Some(self.computed_index(key)?.composites > 0)
+        let mut computed = self.indexes.iter().filter(|it| it.key.is_computed());
+        Some(computed.find(|it| it.key.key == key)?.composites > 0)
     }
 
-    pub(super) fn computed_index(&self, key: &str) -> Option<&ComputedIndex> {
-        (self.computed.iter()).find(|index| &**index.label.key() == key)
+    pub(super) fn index(&self, subject: &Subject, term: &Term) -> Option<&Index> {
+        self.indexes.iter().find(|it| it.key.is_of(subject, term))
+    }
+
+    /// Each object that differs in `later`, before and after. One that they share is not read.
+    pub(super) fn differences<'a>(
+        &'a self,
+        later: &'a Self,
+    ) -> impl Iterator<Item = (Option<&'a Arc<Object>>, Option<&'a Arc<Object>>)> {
+        let order = |a: &&Arc<Object>, b: &&Arc<Object>| match Arc::ptr_eq(a, b) {
+            true => Ordering::Equal,
+            false => a.key().cmp(b.key()),
+        };
+        let pairs = self.iter().merge_join_by(later.iter(), order);
+        pairs
+            .map(EitherOrBoth::left_and_right)
+            .filter(|pair| match pair {
+                // A restored cluster gives the same version to other objects.
+                (Some(old), Some(new)) => {
+                    !Arc::ptr_eq(old, new)
+                        && (old.version() != new.version() || old.item() != new.item())
+                }
+                _ => true,
+            })
     }
 
     /// Adds or replaces an object, and returns the one it replaced.
@@ -166,7 +185,8 @@ impl Snapshot {
                 None
             }
         };
-        self.reindex(key, old.as_deref(), Some(&object));
+        self.newest = self.newest.max(object.version());
+        self.follow([old.as_deref(), Some(&object)]);
         old
     }
 
@@ -176,19 +196,51 @@ impl Snapshot {
         if shard.is_empty() {
             self.shards.remove(shard_of(key));
         }
-        self.reindex(old.key(), Some(&old), None);
+        self.follow([Some(&old), None]);
         Some(old)
     }
 
-    fn reindex(&mut self, key: &Arc<str>, old: Option<&Object>, new: Option<&Object>) {
+    /// Brings all but the shards up to the change of one object.
+    fn follow(&mut self, sides: [Option<&Object>; 2]) {
+        let [old, new] = sides;
         self.len = self.len + usize::from(new.is_some()) - usize::from(old.is_some());
-        self.bytes = self.bytes + new.map_or(0, Object::size) - old.map_or(0, Object::size);
-        let sides = [old, new];
         (sides.into_iter().flatten()).for_each(|object| self.digest.toggle(object));
-        (self.labels).update(key, sides.map(|it| it.map(Object::labels)), Pairs::iter);
-        (self.fields).update(key, sides.map(|it| it.map(Object::fields)), Fields::iter);
-        for index in &mut self.computed {
-            index.update(key, old, new);
+        self.count_bytes(sides);
+        // Most changes touch no index, and then none is copied.
+        if self.indexes.iter().any(|it| it.key.differs(sides)) {
+            for index in Arc::make_mut(&mut self.indexes) {
+                index.update(sides);
+            }
+        }
+    }
+
+    /// A whole object counts once, whether it is in the snapshot, is a dictionary there, or both.
+    fn count_bytes(&mut self, sides: [Option<&Object>; 2]) {
+        let compressed = sides.map(|it| it.filter(|it| it.dictionary().is_some()));
+        let [freed, added] = compressed.map(|it| it.map_or(0, Object::size));
+        self.bytes = self.bytes + added - freed;
+        let [old, new] = sides.map(|it| it.map(|it| it.dictionary().unwrap_or(it)));
+        let address = |object: &Object| std::ptr::from_ref(object).addr();
+        if old.map(address) == new.map(address) {
+            return;
+        }
+        if let Some(new) = new {
+            match self.whole.get_mut(&address(new)) {
+                Some(users) => *users += 1,
+                None => {
+                    self.whole.insert(address(new), 1);
+                    self.bytes += new.size();
+                }
+            }
+        }
+        if let Some(old) = old {
+            match self.whole.get_mut(&address(old)) {
+                Some(users @ 2..) => *users -= 1,
+                _ => {
+                    self.whole.remove(&address(old));
+                    self.bytes -= old.size();
+                }
+            }
         }
     }
 }

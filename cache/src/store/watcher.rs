@@ -109,6 +109,10 @@ impl Subscriber {
         self.queue.lock().offered
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.queue.lock().ending.is_some()
+    }
+
     pub fn is_in_step(&self) -> bool {
         self.queue.lock().is_in_step
     }
@@ -221,7 +225,7 @@ impl Watcher {
 
     /// Whether no more events will be queued.
     pub fn has_ended(&self) -> bool {
-        self.subscriber.queue.lock().ending.is_some()
+        self.subscriber.has_ended()
     }
 
     /// The version up to which every event has been taken, unless some wait or were dropped.

@@ -3,13 +3,12 @@
 //! Watchers are sharded by namespace, and within it by the values that one of their terms lists.
 
 use std::collections::{BTreeMap, HashMap};
-use std::mem::discriminant;
 use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::Event;
 use super::watcher::Subscriber;
+use super::{Event, IndexKey};
 use crate::Object;
 use crate::object::MAX_WATCHED;
 use crate::selector::{NAME_FIELD, Selector, Subject, Term};
@@ -19,18 +18,13 @@ type Bucket = BTreeMap<u64, Arc<Subscriber>>;
 /// The watchers that route on one label or field.
 #[derive(Debug)]
 struct Route {
-    subject: Subject,
-    key: String,
+    on: IndexKey,
     by_value: HashMap<String, Bucket>,
 }
 
 impl Route {
     fn bucket(&self, object: &Object) -> Option<&Bucket> {
-        (self.subject).with_value(object, &self.key, |value| self.by_value.get(value?))
-    }
-
-    fn is_on(&self, subject: &Subject, term: &Term) -> bool {
-        discriminant(&self.subject) == discriminant(subject) && self.key == term.key
+        (self.on.subject).with_value(object, &self.on.key, |value| self.by_value.get(value?))
     }
 }
 
@@ -90,14 +84,10 @@ impl WatcherIndex {
         let known = shard
             .routes
             .iter()
-            .position(|route| route.is_on(&subject, term));
+            .position(|route| route.on.is_of(&subject, term));
         let position = known.unwrap_or_else(|| {
-            let (key, by_value) = (term.key.clone(), HashMap::new());
-            shard.routes.push(Route {
-                subject,
-                key,
-                by_value,
-            });
+            let (on, by_value) = (IndexKey::of(&subject, term), HashMap::new());
+            shard.routes.push(Route { on, by_value });
             shard.routes.len() - 1
         });
         let by_value = &mut shard.routes[position].by_value;
@@ -120,7 +110,7 @@ impl WatcherIndex {
         shard.computed.retain(|_, terms| *terms > 0);
         shard.unrouted.remove(&subscriber.id);
         if let Some((subject, term, values)) = routing(&subscriber.selector)
-            && let Some(route) = shard.routes.iter_mut().find(|r| r.is_on(&subject, term))
+            && let Some(route) = shard.routes.iter_mut().find(|r| r.on.is_of(&subject, term))
         {
             for value in values {
                 if let Some(bucket) = route.by_value.get_mut(value) {
@@ -137,16 +127,16 @@ impl WatcherIndex {
         }
     }
 
-    pub fn offer(&self, event: &Arc<Event>) {
+    /// Shows `visit` at least the watchers that `event` concerns, some perhaps twice.
+    pub fn for_each_concerned(&self, event: &Event, mut visit: impl FnMut(&Subscriber)) {
         let namespace = event.sides().next().map_or("", |object| object.namespace());
         let own = (!namespace.is_empty()).then_some(namespace);
         for shard in own.iter().chain(&[""]).filter_map(|n| self.shards.get(*n)) {
-            let offer = |bucket: &Bucket| bucket.values().for_each(|s| s.offer(event));
-            offer(&shard.unrouted);
+            let mut visit_all = |bucket: &Bucket| bucket.values().for_each(|it| visit(it));
+            visit_all(&shard.unrouted);
             for route in &shard.routes {
-                let mut buckets: Vec<_> = event.sides().filter_map(|o| route.bucket(o)).collect();
-                buckets.dedup_by(|a, b| std::ptr::eq(*a, *b));
-                buckets.into_iter().for_each(offer);
+                let buckets = event.sides().filter_map(|object| route.bucket(object));
+                (buckets.dedup_by(|a, b| std::ptr::eq(*a, *b))).for_each(&mut visit_all);
             }
         }
     }

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use kubeveil_cache::wire::Malformed;
+use kubeveil_cache::wire::{Document, Malformed};
 use kubeveil_cache::{Computed, ComputedValue, Object};
 
 use super::{NamespaceLabel, ObjectLabel};
@@ -34,11 +34,11 @@ impl Overlay {
             .any(|label| label.value(Some(before)) != label.value(Some(after)))
     }
 
-    /// Writes `object`, which lives in `namespace`, with these labels in place of stored ones.
+    /// Writes the `item` of `object`, which lives in `namespace`, with these labels in place of stored ones.
     pub fn write(
         &self,
         out: &mut Vec<u8>,
-        object: &Object,
+        (object, item): (&Object, Document<'_>),
         namespace: Option<&Object>,
     ) -> Result<(), Malformed> {
         let own = (self.of_object.iter()).map(|label| (&**label.key(), object.computed(&**label)));
@@ -46,11 +46,11 @@ impl Overlay {
         let mut values: Vec<(&str, ComputedValue)> = own.chain(inherited).collect();
         values.retain(|(key, value)| object.labels().get(key) != value.label());
         if values.is_empty() {
-            out.extend_from_slice(object.document().bytes);
+            out.extend_from_slice(item.bytes);
             return Ok(());
         }
         values.sort_unstable_by_key(|(key, _)| *key);
         let changes = values.iter().map(|(key, value)| (*key, value.label()));
-        (object.document()).write_with_labels(out, object.labels().changed(changes))
+        item.write_with_labels(out, object.labels().changed(changes))
     }
 }

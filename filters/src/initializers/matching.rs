@@ -1,6 +1,6 @@
 //! Which initializers a new object waits for.
 
-use kubeveil_cache::Pairs;
+use kubeveil_cache::SharedPairs;
 use kubeveil_cache::wire::proto;
 
 use crate::Manifest;
@@ -85,7 +85,7 @@ pub struct NewObject<'a> {
     /// Empty if it is cluster-scoped.
     pub namespace: &'a str,
     /// The labels of that namespace. Only a rule with a `namespaceSelector` needs them.
-    pub namespace_labels: Option<&'a Pairs>,
+    pub namespace_labels: Option<SharedPairs<'a>>,
     /// The object.
     pub object: &'a Manifest,
 }

@@ -5,9 +5,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use kubeveil_cache::selector::{is_label_value, parse_fields, parse_labels};
+use kubeveil_cache::selector::{SelectableField, is_label_value, parse_fields, parse_labels};
 use kubeveil_cache::wire::{Document, Encoding, FieldPath, Frames, List, json};
-use kubeveil_cache::{ContinueToken, Ingest};
+use kubeveil_cache::{Compressor, ContinueToken, Ingest, Object, Snapshot};
 use kubeveil_filters::config::Config;
 use kubeveil_filters::derived::{DerivedKeys, label_value};
 use kubeveil_filters::{Payload, Plan, Rules, Status};
@@ -56,18 +56,42 @@ pub fn object(bytes: &[u8]) {
         let Ok(object) = ingest.object(bytes) else {
             continue;
         };
-        let (mut cut, mut bare) = (Vec::new(), Vec::new());
-        let _ = object.document().write_metadata_only(&mut cut);
-        let _ = object
-            .document()
-            .write_with_labels(&mut bare, std::iter::empty());
-        let moved = object.at_version(9);
-        let mut outputs = vec![object.document().bytes, &cut, &bare];
-        outputs.extend(moved.iter().map(|it| it.document().bytes));
+        let (item, mut cut, mut bare) = (object.item(), Vec::new(), Vec::new());
+        let _ = item.document().write_metadata_only(&mut cut);
+        let _ = (item.document()).write_with_labels(&mut bare, std::iter::empty());
+        let mut outputs = vec![item.bytes().to_vec(), cut, bare];
+        outputs.extend(object.at_version(9).map(|it| it.item().bytes().to_vec()));
         if encoding == Encoding::Json && serde_json::from_slice::<Value>(bytes).is_ok() {
             for output in outputs.into_iter().filter(|it| !it.is_empty()) {
-                serde_json::from_slice::<Value>(output).unwrap();
+                serde_json::from_slice::<Value>(&output).unwrap();
             }
+        }
+    }
+}
+
+/// Objects with a line break between them, which a store must give back as they came.
+pub fn store(bytes: &[u8]) {
+    for encoding in ENCODINGS {
+        let fields = SelectableField::built_in("pods");
+        let ingest = Ingest::new(encoding, fields, Some(rules().of("pods").clone()));
+        let (compressor, mut snapshot) = (Compressor::default(), Snapshot::default());
+        let mut expected = BTreeMap::new();
+        for item in bytes.split(|it| *it == b'\n') {
+            if let [Ok(kept), Ok(whole)] = [(); 2].map(|()| ingest.object(item)) {
+                snapshot.insert(compressor.compress(kept));
+                expected.insert(whole.key().clone(), whole);
+            }
+        }
+        assert_eq!(snapshot.len(), expected.len());
+        for (key, whole) in &expected {
+            let kept = &**snapshot.by_key(key).unwrap();
+            assert!(kept.is_same_as(whole) && kept.labels().iter().eq(whole.labels().iter()));
+            assert_eq!(kept.stored_label("node"), whole.stored_label("node"));
+            let [kept, whole] = [kept, whole].map(|it| it.at_version(9).ok());
+            assert_eq!(
+                kept.as_ref().map(Object::item),
+                whole.as_ref().map(Object::item)
+            );
         }
     }
 }

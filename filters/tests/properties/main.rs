@@ -152,7 +152,7 @@ proptest! {
             let ingest = Ingest::new(encoding, Vec::new(), Some(checks::rules().of("pods").clone()));
             let object = ingest.object(item).unwrap();
             assert_eq!(object.stored_label("node"), pod.labels.get("node").map(String::as_str));
-            object.document().bytes.to_vec()
+            object.item().bytes().to_vec()
         };
         let text = if is_pretty { format!("{:#}", pod.json()) } else { pod.json().to_string() };
         let shown: Value = serde_json::from_slice(&derive(Encoding::Json, text.as_bytes())).unwrap();
@@ -179,6 +179,17 @@ proptest! {
                 literal => Found::Scalar(literal.to_string().into()),
             });
         }
+    }
+
+    #[test]
+    fn a_store_gives_back_what_it_compressed(pods in vec(pod(), 1..5), last in damaged()) {
+        let shared = "a text that every pod has. ".repeat(40);
+        let items = pods.iter().zip(0..).map(|(pod, number)| {
+            let mut pod = pod.json();
+            (pod["metadata"]["name"], pod["status"]) = (json!(format!("p-{number}")), json!(shared));
+            pod.to_string().into_bytes()
+        });
+        checks::store(&Vec::from_iter(items.chain([last])).join(&b'\n'));
     }
 
     #[test]

@@ -125,10 +125,10 @@ impl Rbac {
         let (binding, role) = (binding?, role?);
         let (mut checked, objects) = (grant.checked.lock(), [&binding, &role]);
         if checked.0.each_ref().map(Weak::as_ptr) != objects.map(Arc::as_ptr) {
-            let [binding, role] = objects.map(|it| it.document().bytes);
+            let [binding, role] = objects.map(|it| it.item());
             *checked = (
                 objects.map(Arc::downgrade),
-                grant.grant.holds(binding, role, asked),
+                grant.grant.holds(binding.bytes(), role.bytes(), asked),
             );
         }
         checked.1.then(|| objects.map(|it| it.version()))

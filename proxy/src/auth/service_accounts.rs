@@ -229,7 +229,7 @@ impl ServiceAccounts {
 
     fn has_alive(&self, state: &Snapshot, (namespace, reference): Object<'_>) -> bool {
         let object = state.get(namespace, &reference.name);
-        object.and_then(|it| self.is_alive(it.document(), &reference.uid)) == Some(true)
+        object.and_then(|it| self.is_alive(it.item().document(), &reference.uid)) == Some(true)
     }
 
     /// The apiserver accepts a token until a minute after the `deletionTimestamp` of its object.

@@ -1,23 +1,26 @@
 //! Which replies are gzipped.
 
+pub mod deflate;
 mod segments;
 
 use std::net::IpAddr;
 
 use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, VARY};
+use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Response};
 use hyper::body::Body as _;
 
 pub use segments::{Piece, Segment, Segments};
 
-use crate::body::{self, Body};
+use crate::body::Body;
+use crate::request::{Query, RequestInfo, Verb};
 
 /// The apiserver compresses what is larger than this.
 pub const MAX_PLAIN: u64 = 128 << 10;
 
 #[derive(Clone, Copy, Debug, Default, clap::Args)]
 pub struct GzipArgs {
-    /// Gzip large replies for clients on loopback too, such as those behind a tunnel
+    /// Gzip large replies and WatchLists for clients on loopback too, such as those behind a tunnel
     #[arg(long)]
     gzip_on_loopback: bool,
 }
@@ -31,6 +34,25 @@ impl GzipArgs {
         };
         (self.gzip_on_loopback || !peer.is_loopback())
             && asked.get(ACCEPT_ENCODING).is_some_and(offers_gzip)
+    }
+
+    /// Whether the request is a WatchList that is to be gzipped. The apiserver is never asked to do
+    /// that: it ends a gzip member at each event, and some clients stop after the first.
+    pub fn take_watch_list(
+        self,
+        peer: IpAddr,
+        (head, info): (&mut Parts, &RequestInfo),
+        query: &Query,
+    ) -> bool {
+        let is_set = |name| query.flag(name) == Some(true);
+        let is_watch_list = info.verb == Verb::Watch
+            && is_set("sendInitialEvents")
+            && is_set("allowWatchBookmarks");
+        let gzips = is_watch_list && self.apply_to(peer, &head.headers);
+        if is_watch_list {
+            head.headers.remove(ACCEPT_ENCODING);
+        }
+        gzips
     }
 }
 
@@ -47,11 +69,19 @@ pub fn mark_gzipped(mut response: Response<Body>) -> Response<Body> {
     response
 }
 
+/// Compresses a watch for its whole life, and leaves a refusal or an upgrade as it is.
+pub fn compress_watch(response: Response<Body>) -> Response<Body> {
+    match response.status() == 200 && !response.headers().contains_key(CONTENT_ENCODING) {
+        true => mark_gzipped(response.map(deflate::stream)),
+        false => response,
+    }
+}
+
 /// Compresses a response as it is sent, unless it is small.
 pub fn compress(response: Response<Body>) -> Response<Body> {
     match response.body().size_hint().exact() {
         Some(..=MAX_PLAIN) => response,
-        _ => mark_gzipped(response.map(body::gzip)),
+        _ => mark_gzipped(response.map(deflate::stream)),
     }
 }
 
@@ -64,6 +94,7 @@ mod tests {
     use http_body_util::BodyExt;
 
     use super::*;
+    use crate::body;
 
     const REMOTE: &str = "192.0.2.1";
 

@@ -208,7 +208,7 @@ impl Encoder {
             metadata["annotations"] = json!({"k8s.io/initial-events-end": "true"});
         }
         let metadata = metadata.to_string().into_bytes();
-        let item = json::with_member(blank.document().bytes, "metadata", Some(&metadata))?;
+        let item = json::with_member(blank.item().bytes(), "metadata", Some(&metadata))?;
         let object = Ingest::new(Encoding::Json, Vec::new(), None).object(&item)?;
         // The annotation must reach even a client that asked for no objects.
         let mut encoder = Self {
@@ -220,7 +220,7 @@ impl Encoder {
                 ..*rows
             }),
         };
-        let object = object.with_attachment(blank.attachment().to_vec());
+        let object = object.with_attachment(blank.attachment());
         rows.has_sent_columns = true;
         encoder.write_event(out, EventType::Bookmark, &object, &Namespaces::default())
     }

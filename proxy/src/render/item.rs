@@ -36,6 +36,7 @@ fn added_by_conversion(resource: &str) -> &'static [&'static str] {
 /// Room for items that are not served as they are kept.
 #[derive(Default)]
 pub struct Scratch {
+    decompressed: Vec<u8>,
     labelled: Vec<u8>,
     cut: Vec<u8>,
     unconverted: Vec<u8>,
@@ -76,10 +77,10 @@ impl Renderer {
         namespaces: &Namespaces,
         scratch: &'a mut Scratch,
     ) -> Result<&'a [u8], Malformed> {
-        let mut item = object.document();
+        let mut item = object.document(&mut scratch.decompressed);
         if !self.overlay.is_empty() {
             scratch.labelled.clear();
-            (self.overlay).write(&mut scratch.labelled, object, namespaces.of(object))?;
+            (self.overlay).write(&mut scratch.labelled, (object, item), namespaces.of(object))?;
             item = Document::new(item.encoding, &scratch.labelled);
         }
         if self.cuts_to_metadata {

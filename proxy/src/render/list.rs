@@ -57,7 +57,7 @@ impl ListReply {
         let (mut buffer, mut scratch) = (Vec::new(), Scratch::default());
         let sizes = items.map(|position| {
             if self.encoder.is_verbatim() {
-                let length = self.objects[position].document().bytes.len();
+                let length = self.objects[position].item_size();
                 return Ok(self.encoder.shape.list_item_size(length, position == 0));
             }
             buffer.clear();
@@ -77,11 +77,7 @@ impl ListReply {
         // Protobuf states its length first. Items that need splicing are spliced once if they
         // are few, and otherwise twice, so that no reply is ever held whole.
         if !self.encoder.is_verbatim() {
-            let stored = self
-                .objects
-                .iter()
-                .take(64)
-                .map(|it| it.document().bytes.len());
+            let stored = self.objects.iter().take(64).map(|it| it.item_size());
             first.reserve(stored.sum::<usize>().min(3 * CHUNK));
             let few = if is_protobuf { 16 * CHUNK } else { 2 * CHUNK };
             next = self.fill(&mut first, 0, few, &mut scratch)?;

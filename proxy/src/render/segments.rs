@@ -1,9 +1,8 @@
 //! A gzipped list, put together from segments that its store keeps compressed.
 //!
-//! Deflate blocks can be joined if each ends on a byte boundary and refers back only to bytes that
-//! do precede it. So each run of objects is compressed with the one object before it as its
-//! dictionary, and is good for as long as those stay the same. Where runs end depends on names
-//! alone, so a new or deleted object changes no other run.
+//! A deflate block may refer back only to bytes that do precede it. So each run of objects is
+//! compressed with the one object before it as its dictionary, and is good for as long as those stay
+//! the same. Where runs end depends on names alone, so a new or deleted object changes no other run.
 //!
 //! The ages in a Table tick, so they are left out. The compressor sees zero bytes in their place,
 //! which JSON cannot refer back to, and each reply fills those gaps with a stored block.
@@ -11,11 +10,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use flate2::{Compress, Compression, Crc, FlushCompress};
+use flate2::Crc;
 use kubeveil_cache::wire::{Encoding, Malformed};
 
 use super::{ListReply, Scratch};
 use crate::body::{self, Body, BoxError, CHUNK};
+use crate::gzip::deflate::{self, Deflater};
 use crate::gzip::{MAX_PLAIN, Piece, Segment};
 use crate::request::fnv1a;
 use crate::resource::Description;
@@ -23,9 +23,6 @@ use crate::resource::Description;
 /// The mean length of a run. A longer one compresses better, and is outdated sooner.
 const OBJECTS_PER_RUN: u64 = 4;
 const MAX_RUN_BYTES: usize = 4 * CHUNK;
-const LEVEL: Compression = Compression::new(2);
-/// With no name and no time, as the apiserver writes it.
-const GZIP_HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
 
 pub struct SegmentedList {
     list: ListReply,
@@ -33,8 +30,6 @@ pub struct SegmentedList {
     form: u64,
     has_gaps: bool,
     inputs: Vec<u64>,
-    /// Made when it is first needed: it takes some hundred kilobytes.
-    compressor: Option<Compress>,
     plain: Vec<u8>,
     scratch: Scratch,
     crc: Crc,
@@ -56,23 +51,23 @@ impl SegmentedList {
             list,
             description,
             inputs: Vec::new(),
-            compressor: None,
             plain: Vec::new(),
             scratch: Scratch::default(),
             crc: Crc::new(),
         });
         let items_size = writer.items_size()?;
         let (head, tail) = writer.list.ends(items_size);
-        let mut chunk = GZIP_HEADER.to_vec();
-        writer.write_stored(&mut chunk, &head, false);
+        let mut chunk = deflate::HEADER.to_vec();
+        // The ends of the list are short, and differ each time.
+        deflate::write_stored(&mut chunk, &mut writer.crc, &head);
         Ok(body::stream::<BoxError>(async_stream::try_stream! {
             let mut next = writer.fill(&mut chunk, 0).await?;
             while next < writer.list.objects.len() {
                 yield std::mem::take(&mut chunk).into();
                 next = writer.fill(&mut chunk, next).await?;
             }
-            writer.write_stored(&mut chunk, &tail, true);
-            chunk.extend([writer.crc.sum(), writer.crc.amount()].map(u32::to_le_bytes).concat());
+            deflate::write_stored(&mut chunk, &mut writer.crc, &tail);
+            deflate::write_end(&mut chunk, &writer.crc);
             yield chunk.into();
         }))
     }
@@ -116,7 +111,7 @@ impl SegmentedList {
             // The multiplication spreads the last letters of a name over the high bits.
             let hash = fnv1a(object.key()).wrapping_mul(0x9e37_79b9_7f4a_7c15);
             (key, end) = (key.rotate_left(7) ^ hash, end + 1);
-            bytes += object.document().bytes.len();
+            bytes += object.item_size();
             if hash < u64::MAX / OBJECTS_PER_RUN || bytes > MAX_RUN_BYTES {
                 break;
             }
@@ -182,45 +177,26 @@ impl SegmentedList {
         // Its first byte may be a separator, which it lacks where it is the first of a list.
         let mut dictionary = dictionary.get(1..).unwrap_or_default();
 
-        let compressor = (self.compressor).get_or_insert_with(|| Compress::new(LEVEL, false));
-        compressor.reset();
         let (mut deflated, mut pieces) = (Vec::new(), Vec::new());
-        while !rest.is_empty() {
-            if !dictionary.is_empty() {
-                compressor.set_dictionary(dictionary)?;
+        Deflater::with(|deflater| {
+            while !rest.is_empty() {
+                deflater.skip(dictionary)?;
+                let gap = self.has_gaps.then(|| memchr::memchr(0, rest)).flatten();
+                let (plain, after) = rest.split_at(gap.unwrap_or(rest.len()));
+                let crc = deflater.write(&mut deflated, plain)?;
+                let end = deflated.len();
+                pieces.push(Piece { end, crc });
+                // As more of the dictionary, the gap counts in distances but is not written.
+                (dictionary, rest) =
+                    after.split_at(after.iter().take_while(|byte| **byte == 0).count());
             }
-            let gap = self.has_gaps.then(|| memchr::memchr(0, rest)).flatten();
-            let (plain, after) = rest.split_at(gap.unwrap_or(rest.len()));
-            // Room for the worst case, so that one call takes all and finishes the flush.
-            deflated.reserve(plain.len() + plain.len() / 4 + 64);
-            compressor.compress_vec(plain, &mut deflated, FlushCompress::Sync)?;
-            if deflated.len() == deflated.capacity() || !deflated.ends_with(&[0, 0, 0xff, 0xff]) {
-                return Err("a segment did not fit its buffer".into());
-            }
-            let (end, mut crc) = (deflated.len(), Crc::new());
-            crc.update(plain);
-            pieces.push(Piece { end, crc });
-            // As more of the dictionary, the gap counts in distances but is not written.
-            (dictionary, rest) =
-                after.split_at(after.iter().take_while(|byte| **byte == 0).count());
-        }
+            Ok::<_, BoxError>(())
+        })?;
         Ok(Arc::new(Segment {
             inputs: self.inputs.as_slice().into(),
             deflated: deflated.as_slice().into(),
             pieces: pieces.into(),
             was_used: true.into(),
         }))
-    }
-
-    /// Writes the ends of the list, which are short and differ each time, as stored blocks.
-    fn write_stored(&mut self, out: &mut Vec<u8>, bytes: &[u8], is_last: bool) {
-        self.crc.update(bytes);
-        let mut blocks = bytes.chunks(u16::MAX.into()).peekable();
-        while let Some(block) = blocks.next() {
-            let length = block.len() as u16;
-            out.push(u8::from(is_last && blocks.peek().is_none()));
-            out.extend([length, !length].map(u16::to_le_bytes).concat());
-            out.extend_from_slice(block);
-        }
     }
 }

@@ -78,7 +78,8 @@ impl ShardSelector {
         let hash = match self.field {
             NAMESPACE => fnv1a(object.namespace()),
             _ => {
-                let uid = object.document().read(&PATH).ok();
+                let item = object.item();
+                let uid = item.document().read(&PATH).ok();
                 fnv1a(uid.as_ref().and_then(|it| it.scalar()).unwrap_or(""))
             }
         };

@@ -47,7 +47,7 @@ impl Registry {
         };
         let service = services.state.get("", &api_service_name(resource));
         let path = FieldPath::of(["spec", "service"]);
-        service.is_some_and(|it| it.document().read(&path) == Ok(Found::Absent))
+        service.is_some_and(|it| it.item().document().read(&path) == Ok(Found::Absent))
     }
 }
 
@@ -97,7 +97,7 @@ async fn until_changed(entry: &StoreEntry, name: &str, is_changed: impl Fn(&Obje
 
 /// Returns when an aggregated API takes over the store's group and version.
 async fn until_aggregated(registry: &Arc<Registry>, resource: &Resource) {
-    let is_aggregated = |it: &Object| names_service(it.document().bytes);
+    let is_aggregated = |it: &Object| names_service(it.item().bytes());
     until_changed(
         &registry.api_services(),
         &api_service_name(resource),
@@ -113,7 +113,8 @@ async fn definition_changed(registry: &Arc<Registry>, description: &Description)
     };
     let paths = ["uid", "generation"].map(|key| FieldPath::of(["metadata", key]));
     let is_changed = |definition: &Object| {
-        let found = definition.document().read_all(&[&paths[0], &paths[1]]);
+        let item = definition.item();
+        let found = item.document().read_all(&[&paths[0], &paths[1]]);
         let found = found.iter().flatten().filter_map(|it| it.scalar());
         found.ne([uid, generation])
     };

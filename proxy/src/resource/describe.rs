@@ -8,7 +8,7 @@ use http::{HeaderValue, StatusCode};
 use jiff::Timestamp;
 use kubeveil_cache::selector::{NAMESPACE_FIELD, SelectableField};
 use kubeveil_cache::wire::{EventType, FieldPath, Frame, Malformed, Shape, json};
-use kubeveil_cache::{Change, Ingest, Object, Snapshot};
+use kubeveil_cache::{Change, Compressor, Ingest, Object, Snapshot};
 use kubeveil_filters::{ResourceRules, Status};
 use serde_json::Value;
 
@@ -83,6 +83,7 @@ pub struct Description {
     pub shape: Arc<Shape>,
     pub table: Option<Arc<Table>>,
     pub(super) ingest: Ingest,
+    pub(super) compressor: Compressor,
     pub segments: Segments,
     /// Held while an index is built.
     pub indexing: Arc<tokio::sync::Mutex<()>>,
@@ -120,8 +121,8 @@ impl Description {
         };
         Ok(match frame.kind {
             EventType::Bookmark => Change::Progress(object.version()),
-            EventType::Deleted => Change::Delete(object),
-            _ => Change::Put(object),
+            EventType::Deleted => Change::Delete(object.into()),
+            _ => Change::Put(self.compressor.compress(object)),
         })
     }
 
@@ -153,7 +154,7 @@ impl Description {
         let differs = |listed: Object| {
             let held = state.by_key(listed.key());
             let held = held.filter(|it| it.version() == listed.version());
-            held.is_some_and(|it| it.document().bytes != listed.document().bytes)
+            held.is_some_and(|it| it.item() != listed.item())
         };
         let items = reply.list()?.items.into_iter();
         Ok(items.flat_map(|it| self.ingest.object(it)).any(differs))
@@ -261,7 +262,7 @@ pub(super) async fn describe(
         let row = (bookmark.as_deref()).and_then(|it| Table::row_of_event(it).ok());
         let plain = Ingest::new(key.encoding, Vec::new(), None);
         let row = row.and_then(|row| made.object_of_row((&plain, &shape), row).ok());
-        bookmark = (row.as_ref()).map(|it| shape.object(it.document().bytes).trim_ascii().into());
+        bookmark = (row.as_ref()).map(|it| shape.object(it.item().bytes()).trim_ascii().into());
         table = Some(Arc::new(made.with_bookmark(row)));
     }
     if let Some(bookmark) = bookmark {
@@ -281,6 +282,7 @@ pub(super) async fn describe(
         shape: Arc::new(shape),
         table,
         ingest,
+        compressor: Compressor::default(),
         segments: Segments::new(room),
         indexing: Arc::default(),
     })

@@ -148,8 +148,12 @@ impl Registry {
             } else if entry.view().has_watchers() || self.services.upstream.outage.is_on() {
                 entry.touch();
             }
+            let timeout = *rules.config().cache.idle_timeout;
+            if (entry.view().serving.as_ref()).is_some_and(|it| it.store.drop_index(timeout)) {
+                entry.republish();
+            }
             let _changing = self.changing.lock();
-            let is_idle = entry.last_used().elapsed() >= *rules.config().cache.idle_timeout;
+            let is_idle = entry.last_used().elapsed() >= timeout;
             let is_unwanted = is_idle || !rules.may_cache(entry.key.resource.name());
             let is_current = (self.entry(&entry.key)).is_some_and(|it| Arc::ptr_eq(&it, &entry));
             if is_unwanted && is_current && entry.pinned().is_none() {
@@ -179,6 +183,12 @@ impl Registry {
         let bytes = || stores.iter().map(|(_, it)| it.bytes()).sum::<usize>();
         let room = max_memory.checked_sub(bytes().max(memory::used()));
         (stores.iter()).for_each(|(_, it)| it.description.segments.trim(room));
+        // Without an index a query only takes longer.
+        for (entry, it) in &stores {
+            while bytes() > max_memory && it.store.drop_index(Duration::ZERO) {
+                entry.republish();
+            }
+        }
         // A burst of writes costs history, and no store whose objects fit.
         let mut excess = bytes().saturating_sub(max_memory);
         for (_, it) in stores.iter().filter(|(entry, _)| entry.pinned().is_none()) {

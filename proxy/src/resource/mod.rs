@@ -89,7 +89,7 @@ impl StoreEntry {
         }
     }
 
-    /// Has its owner publish the store again, after a reader has indexed it.
+    /// Has its owner publish the store again, after its indexes have changed.
     pub fn republish(&self) {
         drop(self.owner.send(Input::Tick));
     }
@@ -324,7 +324,7 @@ impl Registry {
     }
 
     /// What the objects of all stores leave of `cache.maxMemory`.
-    fn room(&self) -> usize {
+    pub fn room(&self) -> usize {
         let max_memory = *self.services.rules.get().config().cache.max_memory;
         max_memory.saturating_sub(self.object_bytes.load(Relaxed))
     }

@@ -348,7 +348,7 @@ mod tests {
     fn case(objects: usize, age: u64, max_staleness: Duration) -> (Read<'static>, Serving) {
         let (began, description) = (Instant::now(), description(Encoding::Json, Form::Whole));
         let mut state = Snapshot::default();
-        let item = String::from_utf8(object(&description, 7, (1, 1)).document().bytes.into());
+        let item = String::from_utf8(object(&description, 7, (1, 1)).item().bytes().into());
         for number in 0..objects {
             let item = item
                 .as_ref()

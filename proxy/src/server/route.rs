@@ -16,6 +16,7 @@ use super::peer::Activity;
 use super::{Callers, Peer, TrackedBody};
 use crate::auth::{Authenticator, Authorizer, Caller};
 use crate::body::Body;
+use crate::gzip::compress_watch;
 use crate::handlers::{
     ApiError, DiscoveryRequest, MAX_BODY, ReadHandler, RequestContext, Tunnel, WebhookHandler,
     WriteHandler, forward,
@@ -77,6 +78,7 @@ impl Router {
         let (address, mut open, limits) = (peer.address.ip(), None, &self.reads.limits);
         let (result, accept, info) = match (caller, info) {
             (Ok(caller), Some(info)) => {
+                let gzips = (self.reads.gzip).take_watch_list(address, (&mut head, &info), &query);
                 request = RequestContext {
                     upstream: self.services.upstream.clone(),
                     authorizer: self.authorizer.clone(),
@@ -98,6 +100,7 @@ impl Router {
                         Box::pin(limits.apply(&request.caller, asked, write)).await
                     }
                 };
+                let result = result.map(|it| if gzips { compress_watch(it) } else { it });
                 (result, &request.accept, Some(&request.info))
             }
             (Ok(caller), None) => {

@@ -179,7 +179,7 @@ impl Table {
         let document = Document::new(Encoding::Json, object);
         let kept = self.with_times(&row[..end], &cells, document);
         let kept = kept.unwrap_or_else(|| [&[0], &row[..end]].concat());
-        Ok(ingest.object(&shape.item(object)?)?.with_attachment(kept))
+        Ok(ingest.object(&shape.item(object)?)?.with_attachment(&kept))
     }
 
     /// `text` as [`Cells`]. `None` if a cell is not what its object's times give.

@@ -17,6 +17,11 @@ const SLICE_EFFORT: usize = 4 * FREE_EFFORT;
 /// With more, looking them up in the indexes is costly already.
 const MAX_FREE_TERMS: usize = 16;
 
+/// Whether testing so many objects against a term takes longer than a moment.
+pub(super) fn is_costly(objects: usize) -> bool {
+    objects > FREE_EFFORT / 5
+}
+
 /// Waits until no other costly work of the caller's account is under way.
 pub(super) async fn turn_of(request: &RequestContext) -> Seats {
     let account = request.caller.charged_account().unwrap_or_default();

@@ -196,7 +196,7 @@ async fn show(
         Namespaces::one(registry, &plan, &request.info.namespace, Need::LINEARIZABLE).await?;
     let shown =
         Renderer::new(request.resource(), &plan, false, false).to_vec(object, &namespaces)?;
-    let labels = Document::new(object.document().encoding, &shown).labels()?;
+    let labels = Document::new(object.encoding(), &shown).labels()?;
     let labels = labels
         .iter()
         .map(|(key, value)| (key.into(), value.into()))

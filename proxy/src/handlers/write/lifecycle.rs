@@ -208,13 +208,13 @@ async fn namespace(
             proven => proven,
         };
         if let Some(namespace) = known.as_ref().and_then(|it| it.get("", name))
-            && Phase::of(namespace.document())? == Phase::Active
+            && Phase::of(namespace.item().document())? == Phase::Active
         {
             return Ok((Phase::Active, Some(namespace.clone())));
         }
     }
     match namespaces::fetch(registry, name).await {
-        Ok(Some(namespace)) => Ok((Phase::of(namespace.document())?, Some(namespace))),
+        Ok(Some(namespace)) => Ok((Phase::of(namespace.item().document())?, Some(namespace))),
         Ok(None) => Ok((Phase::Missing, None)),
         // A proxy that may not read namespaces leaves this to the apiserver's own admission.
         Err(error) if matches!(error.code(), Some(400 | 403)) => Ok((Phase::Active, None)),

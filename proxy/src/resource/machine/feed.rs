@@ -236,8 +236,8 @@ impl Feed {
     pub fn bytes(&self) -> usize {
         let held = (self.phase.store()).map_or(0, |it| it.store.snapshot().bytes());
         match &self.listing {
-            Some(Listing::Fill(fill)) => (held + fill.added).max(fill.expected),
-            Some(Listing::Widening(widening)) => held.max(widening.expected),
+            Some(Listing::Fill(fill)) => (held + fill.added).max(fill.expected.bytes()),
+            Some(Listing::Widening(widening)) => held.max(widening.expected.bytes()),
             Some(Listing::Rewind(rewind)) => held + rewind.added,
             Some(Listing::Describing(_)) | None => held,
         }

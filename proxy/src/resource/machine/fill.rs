@@ -24,8 +24,7 @@ pub(super) struct Fill {
     pub has_broken: bool,
     /// The bytes that it does not share with the store which it replaces.
     pub added: usize,
-    /// The bytes of the whole list, going by its pages so far.
-    pub expected: usize,
+    pub expected: Estimate,
 }
 
 /// The watch moves to the wider form first, and the list then replaces the objects that have not
@@ -34,29 +33,45 @@ pub(super) struct Widening {
     pub description: Arc<Description>,
     pub trail: Trail,
     digest: Digest,
-    /// The objects and the bytes of its items so far.
-    read: (usize, usize),
-    /// As in [`Fill`].
-    pub expected: usize,
+    pub expected: Estimate,
     listed: Option<Watermark>,
 }
 
 /// Puts `object` into `state`, or the same one from `known`, so that two states of a resource share
-/// their memory. Returns the bytes that are not shared.
-pub(super) fn insert_sharing(state: &mut Snapshot, object: Object, known: &Snapshot) -> usize {
-    let same = known.by_key(object.key()).filter(|it| {
-        it.document().bytes == object.document().bytes && it.attachment() == object.attachment()
-    });
-    let added = if same.is_some() { 0 } else { object.size() };
-    state.insert(same.cloned().unwrap_or_else(|| Arc::new(object)));
-    added
+/// their memory. Returns its size, and how much of that is not shared.
+fn insert_sharing(
+    (state, description): (&mut Snapshot, &Description),
+    object: Object,
+    known: &Snapshot,
+) -> (usize, usize) {
+    let same = (known.by_key(object.key())).filter(|it| it.is_same_as(&object));
+    let object = (same.cloned()).unwrap_or_else(|| description.compressor.compress(object));
+    let size = object.size();
+    state.insert(object);
+    (size, if same.is_some() { 0 } else { size })
 }
 
-/// A list begins with the first namespace, whose large objects must not keep all others out. So
-/// those that are yet to come are taken to be no larger than a pod.
-fn extrapolate((objects, bytes): (usize, usize), page: &EndOfPage) -> usize {
-    let mean = (bytes / objects.max(1)).min(8 << 10);
-    bytes.saturating_add(mean.saturating_mul(page.remaining))
+/// How much memory a whole list will take, going by its pages so far.
+#[derive(Default)]
+pub(super) struct Estimate {
+    read: usize,
+    smallest: Option<usize>,
+    remaining: usize,
+}
+
+impl Estimate {
+    fn add(&mut self, size: usize) {
+        self.read += size;
+        self.smallest = Some(self.smallest.map_or(size, |it| it.min(size)));
+        self.remaining = self.remaining.saturating_sub(1);
+    }
+
+    /// A list begins with the first namespace, whose large objects must not keep all others out. So
+    /// those yet to come are taken to be as small as the smallest so far, and as a whole pod.
+    pub fn bytes(&self) -> usize {
+        let each = self.smallest.unwrap_or(0).min(8 << 10);
+        (self.read).saturating_add(each.saturating_mul(self.remaining))
+    }
 }
 
 impl Fill {
@@ -85,8 +100,7 @@ impl Feed {
                     description,
                     trail: Trail::of(&serving.store, cx.now),
                     digest: Digest::default(),
-                    read: (0, 0),
-                    expected: 0,
+                    expected: Estimate::default(),
                     listed: None,
                 })
             }
@@ -98,7 +112,7 @@ impl Feed {
                 position: None,
                 has_broken: false,
                 added: 0,
-                expected: 0,
+                expected: Estimate::default(),
             })),
         });
         self.restart_watch(cx);
@@ -112,19 +126,25 @@ impl Feed {
                 let is_alike = matches!(&self.phase, Phase::Lost(old, ..) if old.description.is_read_as(&fill.description));
                 let known = if is_alike { known } else { Arc::default() };
                 for object in objects {
-                    fill.added += insert_sharing(&mut fill.state, object, &known);
+                    let list = (&mut fill.state, &*fill.description);
+                    let (size, added) = insert_sharing(list, object, &known);
+                    fill.expected.add(size);
+                    fill.added += added;
                 }
             }
             (Some(Listing::Widening(widening)), Phase::Serving(serving)) => {
+                let compressor = &widening.description.compressor;
+                let objects = Vec::from_iter(objects.into_iter().map(|it| compressor.compress(it)));
                 for object in &objects {
                     widening.digest.toggle(object);
-                    widening.read = (widening.read.0 + 1, widening.read.1 + object.size());
+                    widening.expected.add(object.size());
                 }
                 serving.store.replace(objects);
             }
-            (Some(Listing::Rewind(rewind)), _) => {
+            (Some(Listing::Rewind(rewind)), Phase::Serving(serving)) => {
                 for object in objects {
-                    rewind.added += insert_sharing(&mut rewind.state, object, &known);
+                    let list = (&mut rewind.state, &*serving.description);
+                    rewind.added += insert_sharing(list, object, &known).1;
                 }
             }
             _ => {}
@@ -160,11 +180,11 @@ impl Feed {
     pub(super) fn end_page(&mut self, page: EndOfPage, room: usize, cx: &mut Context) {
         match &mut self.listing {
             Some(Listing::Fill(fill)) => {
-                fill.expected = extrapolate((fill.state.len(), fill.state.bytes()), &page);
+                fill.expected.remaining = page.remaining;
                 fill.position = fill.position.or(Some(page.version));
             }
             Some(Listing::Widening(widening)) => {
-                widening.expected = extrapolate(widening.read, &page);
+                widening.expected.remaining = page.remaining;
                 widening.listed = page.is_last.then_some(Watermark {
                     version: page.version,
                     digest: Some(widening.digest),
@@ -271,15 +291,14 @@ mod tests {
 
     #[test]
     fn a_first_page_shows_many_objects_but_large_ones_count_only_for_themselves() {
-        let page = |remaining| EndOfPage {
-            version: 1,
-            remaining,
-            is_last: false,
+        let estimate = |sizes: [usize; 2], remaining| {
+            let mut estimate = Estimate::default();
+            (sizes.repeat(100).into_iter()).for_each(|size| estimate.add(size));
+            estimate.remaining = remaining;
+            estimate.bytes()
         };
-        assert_eq!(
-            extrapolate((200, 200 * 6000), &page(999_800)),
-            6_000_000_000
-        );
-        assert!(extrapolate((200, 200 * 100_000), &page(19_800)) < 200 << 20);
+        assert_eq!(estimate([6000; 2], 999_800), 6_000_000_000);
+        assert_eq!(estimate([6000, 1000], 999_800), 1_000_500_000);
+        assert!(estimate([100_000; 2], 19_800) < 200 << 20);
     }
 }

@@ -43,7 +43,7 @@ pub enum Input {
     Listed(Method, Option<Watermark>),
     /// `None` if etcd cannot tell.
     Revision(Option<Revision>),
-    /// Time has passed, an outage has begun or ended, or a reader has indexed a store.
+    /// Time has passed, an outage has begun or ended, or a store's indexes have changed.
     Tick,
 }
 

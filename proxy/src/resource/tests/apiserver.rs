@@ -215,8 +215,8 @@ impl Apiserver {
             );
             watch.position = write.version;
             changes.push(match write.is_deletion {
-                true => Change::Delete(object),
-                false => Change::Put(object),
+                true => Change::Delete(object.into()),
+                false => Change::Put(watch.description.compressor.compress(object)),
             });
         }
         let reached = later

@@ -112,6 +112,7 @@ pub fn description(encoding: Encoding, form: Form) -> Arc<Description> {
         table: None,
         // The machine never reads an object's bytes, so both feeds get JSON.
         ingest: Ingest::new(Encoding::Json, Vec::new(), None),
+        compressor: Default::default(),
         segments: Segments::new(0),
         indexing: Arc::default(),
     })
@@ -127,14 +128,14 @@ pub fn object(description: &Description, name: u8, (version, serial): (u64, u32)
     );
     let object = description.object(json.as_bytes()).unwrap();
     match description.form {
-        Form::Table => object.with_attachment(b"cells".into()),
+        Form::Table => object.with_attachment(b"cells"),
         _ => object,
     }
 }
 
 pub fn form_of(object: &Object) -> Form {
     match object.attachment().is_empty() {
-        true => Form::of(!object.document().bytes.ends_with(br#""spec":{}}"#)),
+        true => Form::of(!object.item().bytes().ends_with(br#""spec":{}}"#)),
         false => Form::Table,
     }
 }

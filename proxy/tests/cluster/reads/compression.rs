@@ -1,8 +1,10 @@
-//! A gzipped list inflates to the plain one, whatever changed since its segments were kept.
+//! A gzipped list inflates to the plain one, whatever changed since its segments were kept, and
+//! a gzipped WatchList can be read as it arrives.
 
-use std::io::Read;
+use std::io::{Read, Write};
 
 use flate2::read::GzDecoder;
+use http_body_util::BodyExt;
 
 use crate::support::*;
 
@@ -143,4 +145,87 @@ async fn ages_tick_in_a_gzipped_table() {
         )
     })
     .await;
+}
+
+/// Reads a watch as a client does that knows only one gzip member.
+struct GzippedWatch {
+    body: hyper::body::Incoming,
+    decoder: flate2::write::GzDecoder<Vec<u8>>,
+    received: usize,
+}
+
+impl GzippedWatch {
+    /// `None` at its end, which must be that of the member.
+    async fn next(&mut self) -> Option<Value> {
+        loop {
+            let plain = self.decoder.get_mut();
+            if let Some(end) = plain.iter().position(|it| *it == b'\n') {
+                return Some(serde_json::from_slice(plain.drain(..=end).as_slice()).unwrap());
+            }
+            let Some(frame) = self.body.frame().await else {
+                self.decoder.try_finish().unwrap();
+                return None;
+            };
+            let data = frame.unwrap().into_data().unwrap();
+            self.received += data.len();
+            self.decoder.write_all(&data).unwrap();
+            self.decoder.flush().unwrap();
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_watch_list_is_one_gzip_member_that_can_be_read_as_it_arrives() {
+    let cluster = cluster().await;
+    let gateway = Stub::in_front_of(cluster.plane.apiserver().endpoint(), |request| {
+        // A newer apiserver would send a member for each event.
+        if request.headers.iter().any(|it| it.0 == "accept-encoding") {
+            request.target = "/asked-for-gzip".into();
+        }
+    })
+    .await;
+    let proxy = cluster.proxy_via(&gateway.endpoint, gzipping()).await;
+    let ns = cluster.namespace().await;
+    let text = "the same words again. ".repeat(400);
+    for (path, source) in [
+        (ns.path("podtemplates"), Hit),
+        (ns.path("secrets"), Forwarded),
+    ] {
+        let mut object = named("a").annotated("text", text.as_str());
+        if source == Hit {
+            object["template"] = json!({"spec": pod("a")["spec"]});
+        }
+        let created = cluster.create(&path, object).await;
+        if source == Hit {
+            proxy.warm(Request::get(&path).at(created.version())).await;
+        }
+        let watch =
+            (Request::get(&path).at(created.version()).watch_list()).query("timeoutSeconds", "5");
+        let direct = cluster.client.open(&watch).await.unwrap().status();
+        let gzipped = watch.header("accept-encoding", "gzip");
+        let (head, body) = proxy.client.open(gzipped).await.unwrap().into_parts();
+        // An apiserver without WatchList refuses it, and a refusal is not compressed.
+        let is_gzipped = head.headers.contains_key("content-encoding");
+        assert_eq!((head.status, is_gzipped), (direct, direct == 200));
+        if !is_gzipped {
+            continue;
+        }
+        (source.check(head.headers["cache-status"].to_str().unwrap())).unwrap();
+        let mut watch = GzippedWatch {
+            body,
+            decoder: flate2::write::GzDecoder::new(Vec::new()),
+            received: 0,
+        };
+        let first = watch.next().await.unwrap();
+        // On an old etcd the apiserver fails every WatchList with an event.
+        if source == Hit || first["type"] != "ERROR" {
+            assert_eq!(first["object"], created);
+            assert_eq!(watch.next().await.unwrap()["type"], "BOOKMARK");
+            let patch = named("a").labelled("a", "b");
+            let changed = cluster.patch(format!("{path}/a"), patch).await;
+            while watch.next().await.unwrap()["object"] != changed {}
+            assert!(watch.received < text.len(), "{}", watch.received);
+        }
+        while watch.next().await.is_some() {}
+    }
 }

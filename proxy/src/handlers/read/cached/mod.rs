@@ -147,9 +147,7 @@ pub(super) async fn take_over(read: &Read<'_>, has_sent: bool) -> Result<Respons
 
 impl CachedRead<'_> {
     async fn answer(&mut self) -> Result<Response<Body>, Miss> {
-        if !self.parsed.selector.computed.is_empty() {
-            Box::pin(self.index()).await?;
-        }
+        self.index().await?;
         match self.state().await {
             Ok(state) => {
                 let page = self.select(&state).await;

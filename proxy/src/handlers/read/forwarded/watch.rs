@@ -238,7 +238,7 @@ impl Stream {
     }
 
     fn remember(&mut self, object: Arc<Object>) {
-        let size = object.document().bytes.len();
+        let size = object.item_size();
         let fits = self.remembered_bytes.load(Relaxed) + size <= MAX_REMEMBERED_BYTES
             && memory::used() + size <= memory::limit() / 8 * 7;
         self.remembered_bytes
@@ -347,7 +347,7 @@ impl Stream {
         }
         let before = self.matching.remove(object.key());
         let last_form = before.clone().flatten();
-        let size = last_form.as_ref().map_or(0, |it| it.document().bytes.len());
+        let size = last_form.as_ref().map_or(0, |it| it.item_size());
         self.remembered_bytes.fetch_sub(size, Relaxed);
         self.charge.shrink(before.as_ref().map_or(0, |_| PER_KEY));
         let matches =
@@ -364,12 +364,12 @@ impl Stream {
 /// `before` at the version of `now`, and with its type, which an item of a list leaves out.
 fn as_departed(before: &Object, now: &Object) -> Result<Object> {
     let departed = before.at_version(now.version())?;
-    let (mut bytes, typed) = (departed.document().bytes.to_vec(), now.document());
-    if typed.encoding == Encoding::Protobuf {
+    let (mut bytes, typed) = (departed.item().bytes().to_vec(), now.item());
+    if now.encoding() == Encoding::Protobuf {
         return Ok(departed);
     }
     for key in ["apiVersion", "kind"] {
-        bytes = json::with_member(&bytes, key, json::member(typed.bytes, key)?)?;
+        bytes = json::with_member(&bytes, key, json::member(typed.bytes(), key)?)?;
     }
     // Its labels are derived already.
     Ok(kubeveil_cache::Ingest::new(Encoding::Json, Vec::new(), None).object(&bytes)?)

@@ -2,66 +2,25 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use kubeveil_cache::selector::{SelectableField, Selector, parse_fields, parse_labels};
-use kubeveil_cache::wire::{Document, Encoding, EventType, FieldPath};
-use kubeveil_cache::{
-    Change, Computed, ComputedValue, ContinueToken, Ending, Ingest, Object, Snapshot, Store,
-    Watcher,
-};
+use kubeveil_cache::selector::{Selector, parse_fields, parse_labels};
+use kubeveil_cache::wire::EventType;
+use kubeveil_cache::{Change, Compressor, ContinueToken, Object, Snapshot, Store, Watcher};
 use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 use proptest::test_runner::RngSeed;
-use serde_json::{Value, json};
+use serde_json::Value;
+
+use crate::{Pod, SOURCES, index_for, item, object, zone};
 
 /// Their order as `namespace/` differs from their order as names.
 const NAMESPACES: [&str; 3] = ["a", "a-b", "a0"];
 const VALUES: [&str; 7] = ["", "1", "2", "30", "x", "y", "z"];
-/// The last stands for a field, and the one before it for a computed label.
-const SOURCES: [&str; 4] = ["app", "tier", "zone", "spec.nodeName"];
-
-#[derive(Clone, Debug, PartialEq)]
-struct Pod {
-    version: u64,
-    values: [Option<&'static str>; 4],
-}
 
 type Model = BTreeMap<String, Pod>;
-
-fn object(key: &str, pod: &Pod) -> Object {
-    let (namespace, name) = key.split_once('/').unwrap();
-    let labels = SOURCES.iter().zip(pod.values).take(2);
-    let labels: BTreeMap<_, _> = labels.filter_map(|(k, v)| Some((k, v?))).collect();
-    let version = pod.version.to_string();
-    let item = json!({
-        "metadata": {"name": name, "namespace": namespace, "resourceVersion": version, "labels": labels},
-        "spec": {"zone": pod.values[2], "nodeName": pod.values[3]},
-    });
-    let ingest = Ingest::new(Encoding::Json, SelectableField::built_in("pods"), None);
-    ingest.object(item.to_string().as_bytes()).unwrap()
-}
-
-#[derive(Debug)]
-struct Zone(Arc<str>);
-
-impl Computed for Zone {
-    fn key(&self) -> &Arc<str> {
-        &self.0
-    }
-
-    fn compute(&self, object: Document<'_>) -> ComputedValue {
-        let found = object.read(&FieldPath::of(["spec", &self.0])).unwrap();
-        found
-            .scalar()
-            .map_or(ComputedValue::Absent, |it| ComputedValue::Label(it.into()))
-    }
-}
-
-fn zone() -> Arc<dyn Computed> {
-    Arc::new(Zone("zone".into()))
-}
 
 #[derive(Clone, Debug)]
 struct Query {
@@ -168,23 +127,27 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
 
 /// Plays `steps` into a store, and returns the model at each version from 1 on.
 fn play(
-    steps: &[Step],
+    (steps, queries): (&[Step], &[Query]),
     mut before_step: impl FnMut(usize, &Arc<Store>),
 ) -> (Arc<Store>, Vec<Model>) {
     let store = Store::new(Snapshot::default().at_version(1));
-    let mut models = vec![Model::new()];
+    let (mut models, compressor) = (vec![Model::new()], Compressor::default());
     for (position, (key, values)) in steps.iter().enumerate() {
         before_step(position, &store);
-        if position == steps.len() / 2 {
-            store.index_while(&zone(), || true);
+        // Some keys come to be indexed on the way, and others never are.
+        if position >= steps.len() / 2 {
+            index_for(&store, &queries[position % 2].selector());
+        }
+        if position % 40 == 39 {
+            store.drop_index(Duration::ZERO);
         }
         let (version, mut model) = (position as u64 + 2, models[position].clone());
         let change = match (*values, model.remove(key)) {
             (Some(values), _) => {
                 model.insert(key.clone(), Pod { version, values });
-                Change::Put(object(key, &model[key]))
+                Change::Put(compressor.compress(object(key, &model[key])))
             }
-            (None, Some(last)) => Change::Delete(object(key, &Pod { version, ..last })),
+            (None, Some(last)) => Change::Delete(object(key, &Pod { version, ..last }).into()),
             (None, None) => Change::Progress(version),
         };
         store.apply([change]).unwrap();
@@ -194,7 +157,7 @@ fn play(
 }
 
 fn seen(object: &Object) -> (String, u64) {
-    let body: Value = serde_json::from_slice(object.document().bytes).unwrap();
+    let body: Value = serde_json::from_slice(object.item().bytes()).unwrap();
     assert_eq!(
         body["metadata"]["resourceVersion"],
         object.version().to_string()
@@ -221,11 +184,19 @@ proptest! {
     fn pages_of_any_past_version_add_up_to_the_model(
         steps in steps(), queries in queries(), limit in 1..6_usize, past: prop::sample::Index,
     ) {
-        let (store, models) = play(&steps, |_, _| {});
+        let (store, models) = play((&steps, &queries), |_, _| {});
         for position in [past.index(models.len()), models.len() - 1] {
             let (version, model) = (position as u64 + 1, &models[position]);
             let snapshot = store.snapshot_at(version).unwrap();
             prop_assert_eq!(snapshot.len(), model.len());
+            let mut sizes = BTreeMap::new();
+            for (held, (key, pod)) in snapshot.iter().zip(model) {
+                prop_assert_eq!(held.item().bytes().to_vec(), item(key, pod));
+                prop_assert!(held.labels().iter().eq(object(key, pod).labels().iter()));
+                let alive = held.dictionary().into_iter().chain([&**held]);
+                sizes.extend(alive.map(|it| (std::ptr::from_ref(it), it.size())));
+            }
+            prop_assert_eq!(snapshot.bytes(), sizes.values().sum::<usize>());
             for query in &queries {
                 let matching = model.iter().filter(|(key, pod)| query.holds(key, pod));
                 let expected: Vec<_> = matching.map(|(key, pod)| (key.clone(), pod.version)).collect();
@@ -251,7 +222,7 @@ proptest! {
     ) {
         let (opened, from) = (opened.index(steps.len()), from.index(steps.len()));
         let mut watchers = Vec::new();
-        let (store, models) = play(&steps, |position, store| {
+        let (store, models) = play((&steps, &queries), |position, store| {
             for query in queries.iter().filter(|_| position == opened) {
                 watchers.push(store.watch(query.selector(), from as u64 + 1).unwrap());
             }
@@ -274,125 +245,4 @@ proptest! {
         drop(watchers);
         prop_assert_eq!(store.stats().watchers, 0);
     }
-}
-
-fn large(version: u64) -> Change {
-    let metadata = json!({"name": "big", "resourceVersion": version.to_string()});
-    let item = format!(
-        r#"{{"metadata":{metadata},"data":"{}"}}"#,
-        "x".repeat(1 << 20)
-    );
-    let ingest = Ingest::new(Encoding::Json, Vec::new(), None);
-    Change::Put(ingest.object(item.as_bytes()).unwrap())
-}
-
-#[test]
-fn history_and_a_stalled_watcher_hold_bounded_memory() {
-    let store = Store::new(Snapshot::default().at_version(1));
-    let stalled = store.watch(Selector::default(), 1).unwrap();
-    let reading = store.watch(Selector::default(), 1).unwrap();
-    for version in 2..40 {
-        store.apply([large(version)]).unwrap();
-        assert_eq!(reading.try_next().unwrap().event.version, version);
-    }
-    let context = std::task::Context::from_waker(std::task::Waker::noop());
-    assert_eq!(
-        stalled.poll_next(&context).map(Result::err),
-        Some(Ending::Overflowed).into()
-    );
-    assert_eq!(
-        stalled.caught_up(),
-        None,
-        "a bookmark would skip the dropped events"
-    );
-    assert!(store.stats().bytes < 10 << 20);
-    let oldest = store.watch(Selector::default(), 2).unwrap_err().oldest;
-    assert!(store.snapshot_at(oldest - 1).is_none());
-    assert!(store.watch(Selector::default(), oldest).is_ok());
-}
-
-#[test]
-fn after_a_relist_only_watchers_of_what_differs_or_from_in_between_are_ended() {
-    let list = |version: u64, objects: &[(&str, u64)]| {
-        let mut snapshot = Snapshot::default();
-        for &(key, version) in objects {
-            let values = [None; 4];
-            snapshot.insert(Arc::new(object(key, &Pod { version, values })));
-        }
-        snapshot.at_version(version)
-    };
-    let of = |namespace: &str| Selector {
-        namespaces: Some(vec![namespace.to_owned()]),
-        ..Selector::default()
-    };
-    let before = list(10, &[("same/a", 1), ("changed/a", 2), ("gone/a", 3)]);
-    let store = Store::new(before.clone());
-    let starts = [
-        ("same", 10),
-        ("changed", 10),
-        ("gone", 10),
-        ("new", 10),
-        ("same", 15),
-    ];
-    let watchers = starts.map(|(namespace, version)| store.watch(of(namespace), version).unwrap());
-    let after = list(20, &[("same/a", 1), ("changed/a", 12), ("new/a", 13)]);
-    store.relist(after.clone()).unwrap();
-
-    let expected = [false, true, true, true, true];
-    assert_eq!(watchers.each_ref().map(Watcher::has_ended), expected);
-    assert_eq!(
-        starts.map(|(namespace, version)| store.watch(of(namespace), version).is_err()),
-        expected
-    );
-    assert_eq!(store.snapshot_at(10).unwrap().digest(), before.digest());
-    assert_ne!(before.digest(), after.digest());
-    assert!(store.snapshot_at(15).is_none() && store.relist(before).is_err());
-}
-
-#[test]
-fn no_state_from_before_a_replacement_is_held_for_later_pages() {
-    let pod = |version, zone| {
-        let values = [None, None, zone, None];
-        object("a/p", &Pod { version, values })
-    };
-    let store = Store::new(Snapshot::default());
-    store.apply([Change::Put(pod(1, None))]).unwrap();
-    let narrow = store.snapshot();
-    store.hold(&narrow);
-    // The second is not the version that the store has.
-    store.replace([pod(1, Some("x")), pod(7, Some("y"))]);
-    store.hold(&narrow);
-    store.apply([Change::Put(pod(2, Some("z")))]).unwrap();
-    let then = store.snapshot_at(1).unwrap();
-    let bytes = then.get("a", "p").unwrap().document().bytes;
-    assert_eq!(bytes, pod(1, Some("x")).document().bytes);
-}
-
-#[test]
-fn a_change_that_does_not_follow_is_refused() {
-    let store = Store::new(Snapshot::default().at_version(5));
-    let pod = |version| {
-        object(
-            "a/p",
-            &Pod {
-                version,
-                values: [None; 4],
-            },
-        )
-    };
-    assert!(store.apply([Change::Put(pod(5))]).is_err());
-    assert!(store.apply([Change::Delete(pod(6))]).is_err());
-    assert_eq!((store.position(), store.snapshot().len()), (5, 0));
-}
-
-#[test]
-fn indexes_on_demand_are_bounded_and_the_least_used_goes() {
-    let store = Store::new(Snapshot::default().at_version(1));
-    for number in 0..20 {
-        store.index_while(&(Arc::new(Zone(format!("k{number}").into())) as _), || true);
-        assert!(store.uses_index("k0"));
-    }
-    let snapshot = store.snapshot();
-    let kept = (0..20).filter(|number| snapshot.names_composite(&format!("k{number}")).is_some());
-    assert_eq!(kept.collect::<Vec<_>>(), [0, 13, 14, 15, 16, 17, 18, 19]);
 }
