@@ -3,13 +3,14 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail, ensure};
-use clap::{Args, Parser, Subcommand, ValueEnum, builder::RangedU64ValueParser};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::{
+    arguments::{at_least, duration},
     client::Protocol,
     dataset::{APP_SIZE, NODE_SIZE},
     floor,
-    scenarios::{Scale, Scenario, everyday::Part, overload::Case},
+    scenarios::{Scale, Scenario, everyday::Part, fleet, overload::Case},
     session::Settings,
     setup::kubeveil_version,
 };
@@ -35,7 +36,7 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Start a DaemonSet, let it run and roll it out, direct and through the proxy
-    Fleet(Fleet),
+    Fleet(fleet::Options),
     /// Have real programs do a day's work, direct and through the proxy
     Everyday {
         /// How many pods to load; nodes and agents scale with it
@@ -70,22 +71,6 @@ pub enum Command {
     },
     #[command(hide = true)]
     Floor(floor::Options),
-}
-
-#[derive(Args)]
-pub struct Fleet {
-    /// How many pods to load, those of the agents included
-    #[arg(long, default_value_t = Scale::FULL, value_parser = at_least(2))]
-    pub pods: usize,
-    /// How many agents there are, each on a node of its own
-    #[arg(long, default_value_t = 2000, value_parser = at_least(1))]
-    pub agents: usize,
-    /// The time over which they start, and for which they then stand; the rollout takes twice that
-    #[arg(long, default_value = "30", value_name = "SECONDS", value_parser = |text: &str| duration(text, 1.0))]
-    pub phase: Duration,
-    /// How often each case is run
-    #[arg(long, default_value_t = 3, value_parser = at_least(1))]
-    pub runs: usize,
 }
 
 #[derive(Args)]
@@ -194,6 +179,9 @@ pub struct Common {
     /// A ready kubeveil binary, with the feature `etcd` [default: build one]
     #[arg(long, global = true, value_name = "FILE")]
     kubeveil: Option<PathBuf>,
+    /// Another kubeveil binary, which takes turns with the first; may be repeated
+    #[arg(long, global = true, value_name = "FILE")]
+    pub baseline: Vec<PathBuf>,
     /// An etcd binary [default: install 3.5]
     #[arg(long, global = true, value_name = "FILE")]
     pub etcd: Option<PathBuf>,
@@ -218,9 +206,13 @@ impl Common {
             .kubeveil
             .clone()
             .unwrap_or_else(|| built(1, "kubeveil"));
+        let builds = [vec![kubeveil], self.baseline.clone()].concat();
         Ok(Settings {
-            kubeveil_version: kubeveil_version(&kubeveil)?,
-            kubeveil,
+            versions: builds
+                .iter()
+                .map(|it| kubeveil_version(it))
+                .collect::<Result<_>>()?,
+            builds,
             time: self.seconds,
             concurrency: self.concurrency,
             protocol: if self.http1 {
@@ -242,10 +234,6 @@ fn built(levels: usize, name: &str) -> PathBuf {
         .join(name)
 }
 
-fn at_least(least: usize) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(least as u64..)
-}
-
 fn pods(text: &str) -> Result<usize> {
     let count: usize = text.parse()?;
     ensure!(
@@ -253,12 +241,6 @@ fn pods(text: &str) -> Result<usize> {
         "a node holds {NODE_SIZE} pods, so give a multiple of that"
     );
     Ok(count)
-}
-
-fn duration(text: &str, unit_seconds: f64) -> Result<Duration> {
-    Ok(Duration::try_from_secs_f64(
-        text.parse::<f64>()? * unit_seconds,
-    )?)
 }
 
 #[cfg(test)]

@@ -1,10 +1,9 @@
 //! A client that owns its connections, so that a scenario decides how many there are.
 
-use std::{io::Read, path::Path, sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
-use flate2::read::MultiGzDecoder;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri, header};
 use http_body_util::{BodyExt, Full};
 use hyper::{
@@ -334,24 +333,6 @@ pub fn succeeded(path: &str, reply: Response<Bytes>) -> Result<Response<Bytes>> 
         String::from_utf8_lossy(reply.body())
     );
     Ok(reply)
-}
-
-pub fn is_gzipped(headers: &HeaderMap) -> bool {
-    headers
-        .get(header::CONTENT_ENCODING)
-        .is_some_and(|coding| coding == "gzip")
-}
-
-/// A reply's body, inflated if it is gzipped. That also verifies its checksum and length.
-pub fn inflated(reply: &Response<Bytes>) -> Result<Bytes> {
-    if !is_gzipped(reply.headers()) {
-        return Ok(reply.body().clone());
-    }
-    let mut plain = Vec::new();
-    MultiGzDecoder::new(&reply.body()[..])
-        .read_to_end(&mut plain)
-        .context("inflating a reply")?;
-    Ok(plain.into())
 }
 
 /// The next piece of a body, or `None` at its end.

@@ -1,6 +1,7 @@
 //! Measures kubeveil beside kube-apiserver. The method is in `bench/README.md`.
 
 mod agent;
+mod arguments;
 mod cgroup;
 mod changes;
 mod check;
@@ -10,6 +11,7 @@ mod cluster;
 mod counters;
 mod dataset;
 mod floor;
+mod gzip;
 mod load;
 mod meter;
 mod process;
@@ -26,7 +28,7 @@ mod watch;
 
 use std::{process::ExitCode, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Parser;
 use kubeveil_local::ControlPlane;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -85,6 +87,11 @@ async fn run(
             .publish(&common.out, name)
             .map(|()| report.faults.is_empty())
     };
+    let has_baselines = matches!(command, None | Some(Command::Fleet(_)));
+    ensure!(
+        has_baselines || common.baseline.is_empty(),
+        "this command measures no --baseline"
+    );
     match command {
         None => publish(&compare(options, &common).await?, "compare"),
         Some(Command::Fleet(options)) => {

@@ -15,12 +15,11 @@ use serde_json::{Value, json};
 
 use crate::{
     cgroup::Cgroup,
-    client::{Endpoint, TIMEOUT},
+    client::{Endpoint, Protocol, TIMEOUT},
     cluster::Cluster,
     dataset,
     process::Process,
-    report::Server,
-    session::Settings,
+    report::{Mode, Server},
 };
 
 const POLL: Duration = Duration::from_millis(25);
@@ -58,7 +57,8 @@ impl Running {
     pub async fn start(
         server: Server,
         cluster: &Cluster,
-        settings: &Settings,
+        builds: &[PathBuf],
+        protocol: Protocol,
         launch: Launch<'_>,
     ) -> Result<Option<Self>> {
         let scratch = Arc::new(Scratch::new()?);
@@ -95,8 +95,8 @@ impl Running {
                 command.arg("--kubeconfig").arg(&cluster.kubeconfig);
                 command
             }
-            Server::Kubeveil | Server::KubeveilEtcd | Server::KubeveilMaxStaleness => {
-                let mut command = serve_tls(Command::new(&settings.kubeveil), "serve")?;
+            Server::Proxy { build, mode } => {
+                let mut command = serve_tls(Command::new(&builds[build]), "serve")?;
                 let admin_address = free_address()?;
                 admin = Some(Endpoint::plain(format!("http://{admin_address}").parse()?));
                 command.arg(format!("--admin-listen={admin_address}"));
@@ -104,7 +104,7 @@ impl Running {
                 let mut rules = launch
                     .configuration
                     .unwrap_or_else(|| dataset::proxy_configuration(cluster.local.is_some()));
-                if server == Server::KubeveilMaxStaleness {
+                if mode == Mode::MaxStaleness {
                     rules["cache"] = json!({"maxStaleness": MAX_STALENESS});
                 }
                 command
@@ -141,7 +141,7 @@ impl Running {
                         .fetch("/readyz", Encoding::Json)
                         .await?;
                 }
-                let endpoint = Endpoint::from_kubeconfig(&kubeconfig, settings.protocol).await?;
+                let endpoint = Endpoint::from_kubeconfig(&kubeconfig, protocol).await?;
                 endpoint.connect().await.map(|_| endpoint)
             };
             match probe.await {

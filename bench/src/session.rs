@@ -15,7 +15,7 @@ use crate::{
     meter::Meter,
     process::Process,
     progress::Progress,
-    report::{Report, Server},
+    report::{Mode, Report, Server},
     servers::{Launch, Running},
 };
 
@@ -23,8 +23,10 @@ const FILL_LIMIT: Duration = Duration::from_secs(60);
 const FILL_POLL: Duration = Duration::from_millis(20);
 
 pub struct Settings {
-    pub kubeveil: PathBuf,
-    pub kubeveil_version: String,
+    /// The proxy under test, and then the baselines.
+    pub builds: Vec<PathBuf>,
+    /// What each of them says that it is.
+    pub versions: Vec<String>,
     /// For one measurement.
     pub time: Duration,
     pub concurrency: usize,
@@ -64,7 +66,11 @@ impl Session {
             "kube-apiserver",
             version["gitVersion"].as_str().unwrap_or_default(),
         );
-        report.describe("kubeveil", &settings.kubeveil_version);
+        report.describe("kubeveil", &settings.versions[0]);
+        for (build, file) in settings.builds.iter().enumerate().skip(1) {
+            let text = format!("{}, {}", settings.versions[build], file.display());
+            report.describe(&format!("baseline {build}"), text);
+        }
         let mut token = None;
         if let Some(local) = &cluster.local {
             report.describe("etcd", local.etcd_version());
@@ -129,6 +135,12 @@ impl Session {
         }
     }
 
+    /// The proxy under test, and then each baseline, in one mode.
+    pub fn builds(&self, mode: Mode) -> Vec<Server> {
+        let builds = 0..self.settings.builds.len();
+        builds.map(|build| Server::Proxy { build, mode }).collect()
+    }
+
     pub async fn start(&self, server: Server) -> Result<Target> {
         self.launch(server, Launch::default()).await
     }
@@ -146,7 +158,10 @@ impl Session {
 
     pub async fn launch(&self, server: Server, launch: Launch<'_>) -> Result<Target> {
         let token = self.token.as_deref();
-        let running = Running::start(server, &self.cluster, &self.settings, launch).await;
+        let Settings {
+            builds, protocol, ..
+        } = &self.settings;
+        let running = Running::start(server, &self.cluster, builds, *protocol, launch).await;
         let running = running.with_context(|| format!("starting {server}"))?;
         let endpoint = running
             .as_ref()

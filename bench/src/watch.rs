@@ -1,10 +1,7 @@
 //! Reads protobuf watches, as client-go makes them.
 
-use std::io::Write;
-
 use anyhow::{Context, Result, ensure};
 use bytes::{Buf, Bytes, BytesMut};
-use flate2::write::MultiGzDecoder;
 use http::Response;
 use hyper::body::Incoming;
 use kubeveil_cache::wire::Encoding;
@@ -12,8 +9,9 @@ use prost::Message;
 
 use crate::{
     check::Source,
-    client::{Connection, is_gzipped, next_chunk},
+    client::{Connection, next_chunk},
     dataset::{POD_DIGITS, POD_PREFIX},
+    gzip::Inflater,
 };
 
 /// How many bytes of a wrong event a fault quotes.
@@ -70,8 +68,8 @@ impl Event {
 
 pub struct Watch {
     body: Incoming,
-    /// Newer apiservers compress a WatchList.
-    inflater: Option<MultiGzDecoder<Vec<u8>>>,
+    /// A WatchList may be compressed.
+    inflater: Inflater,
     buffer: BytesMut,
     pub hit: bool,
 }
@@ -82,7 +80,7 @@ impl Watch {
             .check(reply.status(), reply.headers())
             .context("starting a watch")?;
         Ok(Self {
-            inflater: is_gzipped(reply.headers()).then(|| MultiGzDecoder::new(Vec::new())),
+            inflater: Inflater::of(reply.headers()),
             body: reply.into_body(),
             buffer: BytesMut::new(),
             hit,
@@ -123,15 +121,8 @@ impl Watch {
             let chunk = next_chunk(&mut self.body)
                 .await?
                 .context("the watch ended early")?;
-            match &mut self.inflater {
-                Some(inflater) => {
-                    inflater.write_all(&chunk)?;
-                    inflater.flush()?;
-                    self.buffer.extend_from_slice(inflater.get_ref());
-                    inflater.get_mut().clear();
-                }
-                None => self.buffer.extend_from_slice(&chunk),
-            }
+            self.buffer
+                .extend_from_slice(&self.inflater.inflate(chunk)?);
         }
     }
 

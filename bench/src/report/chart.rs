@@ -19,10 +19,11 @@ const FONT: &str = "sans-serif";
 fn colour(server: Server) -> RGBColor {
     match server {
         Server::Apiserver => RGBColor(213, 94, 0),
-        Server::Kubeveil => RGBColor(86, 180, 233),
-        Server::KubeveilEtcd => RGBColor(0, 114, 178),
-        Server::KubeveilMaxStaleness => RGBColor(204, 121, 167),
-        Server::Floor | Server::KubectlProxy => RGBColor(160, 160, 160),
+        Server::KUBEVEIL => RGBColor(86, 180, 233),
+        Server::WITH_ETCD => RGBColor(0, 114, 178),
+        Server::WITH_MAX_STALENESS => RGBColor(204, 121, 167),
+        Server::Proxy { .. } => RGBColor(0, 158, 115),
+        _ => RGBColor(160, 160, 160),
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod chart;
 mod overload;
+mod server;
 mod table;
 
 use std::{fs, path::Path};
@@ -15,44 +16,10 @@ use crate::{
 };
 
 pub use overload::{Bystander, Endings, Overload};
+pub use server::{Mode, Server};
 pub use table::time;
 
 pub const MIB: f64 = 1024.0 * 1024.0;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Server {
-    Apiserver,
-    Kubeveil,
-    KubeveilEtcd,
-    /// Without etcd, and with `cache.maxStaleness`.
-    KubeveilMaxStaleness,
-    Floor,
-    KubectlProxy,
-}
-
-impl Server {
-    pub fn is_kubeveil(self) -> bool {
-        matches!(self, Self::Kubeveil | Self::KubeveilMaxStaleness) || self.uses_etcd()
-    }
-
-    pub fn uses_etcd(self) -> bool {
-        self == Self::KubeveilEtcd
-    }
-}
-
-impl std::fmt::Display for Server {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.write_str(match self {
-            Self::Apiserver => "kube-apiserver",
-            Self::Kubeveil => "kubeveil",
-            Self::KubeveilEtcd => "kubeveil + etcd",
-            Self::KubeveilMaxStaleness => "kubeveil + maxStaleness",
-            Self::Floor => "floor",
-            Self::KubectlProxy => "kubectl proxy",
-        })
-    }
-}
 
 /// One server doing one kind of work. CPU is for one unit of that work.
 #[derive(Debug, Serialize)]
@@ -227,6 +194,27 @@ impl Report {
         )
     }
 
+    /// This server's CPU over that of each of its baselines.
+    fn over_baselines(&self, scenario: &str, server: Server) -> Vec<(Server, Option<f64>)> {
+        let rows = self.rows.iter().filter(|row| row.scenario == scenario);
+        let baselines = rows.filter(|row| row.server.is_baseline_of(server));
+        let over = |row: &Row| ratio(self.cpu(scenario, server), row.cpu_seconds);
+        baselines.map(|row| (row.server, over(row))).collect()
+    }
+
+    pub fn judge_over_baselines(&mut self, scenario: &str, times: f64) {
+        for (baseline, over) in self.over_baselines(scenario, Server::KUBEVEIL) {
+            let claim = format!("`{scenario}`: CPU over that of {baseline}");
+            self.judge(claim, over, "×", Goal::AtMost(times));
+        }
+    }
+
+    pub fn judge_over_floor(&mut self, scenario: &str, times: f64) {
+        let [proxy, floor] = [Server::KUBEVEIL, Server::Floor].map(|it| self.cpu(scenario, it));
+        let claim = format!("`{scenario}`: CPU over that of the floor");
+        self.judge(claim, ratio(proxy, floor), "×", Goal::AtMost(times));
+    }
+
     pub fn judge(
         &mut self,
         claim: impl Into<String>,
@@ -302,15 +290,15 @@ mod tests {
     fn a_saving_counts_what_the_proxy_causes_upstream() {
         let rows = vec![
             row(Server::Apiserver, 4, 0.0, 8.0),
-            row(Server::Kubeveil, 16, 1.0, 3.0),
+            row(Server::KUBEVEIL, 16, 1.0, 3.0),
         ];
         let mut report = Report {
             rows,
             ..Report::default()
         };
-        report.judge_saving("get", Server::Kubeveil, 8.0);
-        report.judge_saving("get", Server::Kubeveil, 8.1);
-        report.judge_saving("get", Server::KubeveilEtcd, 1.0);
+        report.judge_saving("get", Server::KUBEVEIL, 8.0);
+        report.judge_saving("get", Server::KUBEVEIL, 8.1);
+        report.judge_saving("get", Server::WITH_ETCD, 1.0);
         let outcomes: Vec<_> = report
             .targets
             .iter()
@@ -319,6 +307,31 @@ mod tests {
         assert_eq!(
             outcomes,
             [Outcome::Met, Outcome::Missed, Outcome::NotMeasured]
+        );
+    }
+
+    #[test]
+    fn a_build_is_set_against_each_baseline_of_its_own_mode() {
+        let baseline = |build, mode| Server::Proxy { build, mode };
+        let rows = vec![
+            row(Server::KUBEVEIL, 1, 6.0, 0.0),
+            row(baseline(1, Mode::Default), 1, 4.0, 0.0),
+            row(baseline(1, Mode::Etcd), 1, 1.0, 0.0),
+            row(baseline(2, Mode::Default), 1, 12.0, 0.0),
+        ];
+        let mut report = Report {
+            rows,
+            ..Report::default()
+        };
+        report.judge_over_baselines("get", 1.2);
+        let verdicts: Vec<_> = report
+            .targets
+            .iter()
+            .map(|it| (it.measured, it.outcome))
+            .collect();
+        assert_eq!(
+            verdicts,
+            [(Some(1.5), Outcome::Missed), (Some(0.5), Outcome::Met)]
         );
     }
 
@@ -334,12 +347,12 @@ mod tests {
         };
         assert!(
             report
-                .no_shorter_than_direct(sized(Server::Kubeveil, 100))
+                .no_shorter_than_direct(sized(Server::KUBEVEIL, 100))
                 .is_ok()
         );
         assert!(
             report
-                .no_shorter_than_direct(sized(Server::Kubeveil, 99))
+                .no_shorter_than_direct(sized(Server::KUBEVEIL, 99))
                 .is_err()
         );
     }

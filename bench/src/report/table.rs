@@ -23,6 +23,10 @@ pub fn time(seconds: f64) -> String {
     }
 }
 
+fn times(value: f64) -> String {
+    format!("{}×", figure(value))
+}
+
 fn cell<T>(value: Option<T>, show: impl Fn(T) -> String) -> String {
     value.map(show).unwrap_or_default()
 }
@@ -65,7 +69,7 @@ fn target(verdict: &Verdict) -> Vec<String> {
     ]
 }
 
-const MEASUREMENT_HEAD: [&str; 14] = [
+const MEASUREMENT_HEAD: [&str; 15] = [
     "Scenario",
     "Server",
     "Count",
@@ -73,6 +77,7 @@ const MEASUREMENT_HEAD: [&str; 14] = [
     "of it upstream",
     "Saving",
     "Over floor",
+    "Over baselines",
     "Most a second",
     "p50",
     "p99",
@@ -85,7 +90,7 @@ const MEASUREMENT_HEAD: [&str; 14] = [
 fn measurement(report: &Report, row: &Row) -> Vec<String> {
     let proxied = !matches!(row.server, Server::Apiserver | Server::Floor);
     let if_proxied = |value: Option<f64>| value.filter(|_| proxied);
-    let times = |value| format!("{}×", figure(value));
+    let baselines = report.over_baselines(&row.scenario, row.server);
     let rate = cell(row.paced_per_second, |rate| {
         format!(" at {}/s", figure(rate))
     });
@@ -103,6 +108,7 @@ fn measurement(report: &Report, row: &Row) -> Vec<String> {
             )),
             times,
         ),
+        baselines.iter().map(|it| cell(it.1, times)).join(", "),
         cell(row.per_second, figure),
         cell(row.latency, |latency| time(latency.p50_seconds)),
         cell(row.latency, |latency| time(latency.p99_seconds)),
@@ -140,11 +146,20 @@ fn repeated(report: &Report) -> String {
     let measured = report.repeated.iter().filter(|it| !it.runs.is_empty());
     let cells = measured.map(|it| {
         let [least, median, most] = [0.0, 0.5, 1.0].map(|at| figure(quantile(it.runs.clone(), at)));
-        (
-            &*it.what,
-            it.server,
-            format!("{median} ({least} to {most})"),
-        )
+        let mut text = match it.runs.len() {
+            1 => median,
+            _ => format!("{median} ({least} to {most})"),
+        };
+        let mut all = report.repeated.iter();
+        if let Some(new) =
+            all.find(|new| new.what == it.what && it.server.is_baseline_of(new.server))
+        {
+            let over = quantile(new.runs.clone(), 0.5) / quantile(it.runs.clone(), 0.5);
+            text += &cell(over.is_finite().then_some(over), |over| {
+                format!("; kubeveil has {}", times(over))
+            });
+        }
+        (&*it.what, it.server, text)
     });
     by_server("Median, and the range of the runs", cells.collect())
 }
@@ -196,7 +211,7 @@ mod tests {
         let mut report = Report::default();
         for what in ["a", "b"] {
             report.count(what.into(), Server::Apiserver, 2);
-            report.count(what.into(), Server::Kubeveil, 1);
+            report.count(what.into(), Server::KUBEVEIL, 1);
         }
         assert!(requests(&report).ends_with("| a | 2 | 1 |\n| b | 2 | 1 |"));
     }

@@ -184,8 +184,8 @@ pub async fn run(session: &mut Session, scale: Scale) -> Result<()> {
 
     for server in [
         Server::Apiserver,
-        Server::KubeveilMaxStaleness,
-        Server::KubeveilEtcd,
+        Server::WITH_MAX_STALENESS,
+        Server::WITH_ETCD,
     ] {
         let mut refusals = Some(0);
         for part in [&name, WRITES] {

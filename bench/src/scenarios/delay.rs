@@ -72,7 +72,7 @@ async fn compare(
     let name = scenario.name();
     let direct = start(session, Server::Apiserver).await?;
     let mut added = Vec::new();
-    for server in [Server::Kubeveil, Server::KubectlProxy] {
+    for server in [Server::KUBEVEIL, Server::KubectlProxy] {
         session.progress.say(format_args!("{name}: {server}"));
         let pairs = async { measure(session, &direct, &start(session, server).await?).await }.await;
         let pairs = session.survive(format_args!("{name} on {server}"), pairs);

@@ -109,14 +109,14 @@ pub async fn run(session: &mut Session, agents: &[String]) -> Result<()> {
     let name = Scenario::Fanout.name();
     let mut changer = Changer::create(session).await?;
     let write = changer.bare_cost(&session.meter).await?;
-    for server in [Server::Apiserver, Server::Kubeveil] {
+    for server in [Server::Apiserver, Server::KUBEVEIL] {
         session.progress.say(format_args!("{name}: {server}"));
         let row = measure(session, server, &mut changer, write, agents).await;
         let row = row.and_then(|row| session.report.no_shorter_than_direct(row));
         let row = session.survive(format_args!("{name} on {server}"), row);
         session.report.rows.extend(row);
     }
-    session.report.judge_saving(&name, Server::Kubeveil, 3.0);
+    session.report.judge_saving(&name, Server::KUBEVEIL, 3.0);
     let text = "watchers, protobuf; CPU is for one event to one watcher, less the cost of the same \
                 writes with no watcher and no proxy; latency is from the start of the write";
     session

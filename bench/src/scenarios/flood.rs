@@ -29,7 +29,7 @@ const TOKENS: usize = 10;
 const STREAMS: usize = 40;
 const ROUNDS: usize = 3;
 const PAUSE: Duration = Duration::from_millis(20);
-const SERVERS: [Server; 2] = [Server::Apiserver, Server::Kubeveil];
+const SERVERS: [Server; 2] = [Server::Apiserver, Server::KUBEVEIL];
 
 /// Lists over and over, and obeys `Retry-After`.
 async fn list(endpoint: Endpoint, served: &Cell<usize>) -> Result<Infallible> {

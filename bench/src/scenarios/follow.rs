@@ -71,14 +71,14 @@ async fn measure(session: &Session, server: Server, scale: Scale) -> Result<Row>
 
 pub async fn run(session: &mut Session, scale: Scale) -> Result<()> {
     let name = Scenario::Follow.name();
-    for server in [Server::Apiserver, Server::Kubeveil] {
+    for server in [Server::Apiserver, Server::KUBEVEIL] {
         session.progress.say(format_args!("{name}: {server}"));
         let row = measure(session, server, scale).await;
         let row = session.survive(format_args!("{name} on {server}"), row);
         session.report.rows.extend(row);
     }
     let report = &mut session.report;
-    let proxied = report.row(&name, Server::Kubeveil);
+    let proxied = report.row(&name, Server::KUBEVEIL);
     let own = proxied.and_then(|row| Some(row.cpu_seconds? - row.upstream_cpu_seconds?));
     let share = ratio(own, report.cpu(&name, Server::Apiserver));
     report.judge(

@@ -29,7 +29,7 @@ struct Step {
 async fn step(session: &mut Session, size: usize) -> Result<Step> {
     session.loader().config_maps(size).await?;
     let direct = session.start(Server::Apiserver).await?;
-    let proxy = session.start(Server::Kubeveil).await?;
+    let proxy = session.start(Server::KUBEVEIL).await?;
     let empty = at_rest(&proxy).await?;
     let fill_seconds = proxy
         .fill_store(RESOURCE, Encoding::Json)
@@ -88,7 +88,7 @@ pub async fn run(session: &mut Session, largest: usize) -> Result<()> {
 
     let report = &mut session.report;
     let growth = |read: &str, from: &Step| {
-        let cpu = |step: &Step| report.cpu(&format!("{read}-{}", step.size), Server::Kubeveil);
+        let cpu = |step: &Step| report.cpu(&format!("{read}-{}", step.size), Server::KUBEVEIL);
         ratio(cpu(&large), cpu(from))
     };
     let flat = ["label", "derived"].map(|read| (read, growth(read, &small)));

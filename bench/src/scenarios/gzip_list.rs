@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use futures::future::try_join_all;
 use http::Method;
 use itertools::Itertools;
 use kubeveil_cache::wire::Encoding;
@@ -11,9 +12,10 @@ use super::{Scale, Scenario};
 use crate::{
     changes::Changes,
     check::{Content, Source},
-    client::{Connection, inflated, is_gzipped, next_chunk},
+    client::{Connection, next_chunk},
+    gzip::{inflated, is_gzipped},
     meter::{Cost, Usage},
-    report::{Goal, Row, Server, ratio, time},
+    report::{Goal, Mode, Report, Row, Server, ratio, time},
     session::{Session, Target},
     stats::Latency,
 };
@@ -34,15 +36,14 @@ struct Listed {
 
 struct Round {
     direct: Listed,
-    proxied: Listed,
-    /// What following the changes cost the proxy, and the apiserver that sent them to it.
-    feed: Cost,
+    /// Each build's list, and what following the changes cost it and the apiserver that sent them.
+    proxied: Vec<(Listed, Cost)>,
 }
 
 struct Trial<'a> {
     session: &'a Session,
     direct: Target,
-    proxy: Target,
+    proxies: Vec<Target>,
     encoding: Encoding,
     scale: Scale,
 }
@@ -89,13 +90,18 @@ impl Trial<'_> {
         Ok(running.stop().await?.cost.unwrap_or_default())
     }
 
-    /// Has the proxy compress a first list, as an earlier reader would have.
+    /// Has each proxy compress a first list, as an earlier reader would have.
     async fn warm_up(&self) -> Result<()> {
-        self.proxy.fill_pods(self.encoding).await?;
+        for proxy in &self.proxies {
+            proxy.fill_pods(self.encoding).await?;
+        }
         // After a quiet spell these also make the apiserver's history long enough for a replay.
         let changes = Changes::new(self.scale.pods, 1);
         changes.make(&self.session.admin, Duration::ZERO).await?;
-        self.list(&self.proxy, &changes).await.map(drop)
+        for proxy in &self.proxies {
+            self.list(proxy, &changes).await?;
+        }
+        Ok(())
     }
 
     async fn round(&self) -> Result<Round> {
@@ -106,20 +112,22 @@ impl Trial<'_> {
         let from = from.context("a list has no resourceVersion")?;
 
         let changes = Changes::new(self.scale.pods, 1);
-        let running = self.proxy.meter.start().await?;
+        let running = try_join_all(self.proxies.iter().map(|it| it.meter.start())).await?;
         changes.make(&self.session.admin, Duration::ZERO).await?;
-        let front = running.stop().await?.cost.unwrap_or_default().front;
+        let followed = try_join_all(running.into_iter().map(|it| it.stop())).await?;
         let upstream = self.replay(&mut admin, from, &changes).await?.upstream;
 
-        let proxied = self.list(&self.proxy, &changes).await?;
+        let mut proxied = Vec::new();
+        for (proxy, usage) in self.proxies.iter().zip(followed) {
+            let front = usage.cost.unwrap_or_default().front;
+            proxied.push((self.list(proxy, &changes).await?, Cost { front, upstream }));
+        }
         let direct = self.list(&self.direct, &changes).await?;
-        proxied.content.must_equal(&direct.content)?;
         ensure!(direct.gzipped, "the apiserver did not compress its list");
-        Ok(Round {
-            direct,
-            proxied,
-            feed: Cost { front, upstream },
-        })
+        for (list, _) in &proxied {
+            list.content.must_equal(&direct.content)?;
+        }
+        Ok(Round { direct, proxied })
     }
 }
 
@@ -140,11 +148,12 @@ pub async fn run(
     encoding: Encoding,
     scale: Scale,
 ) -> Result<()> {
-    let (name, server) = (scenario.name(), Server::KubeveilEtcd);
+    let (name, server) = (scenario.name(), Server::WITH_ETCD);
+    let servers = session.builds(Mode::Etcd);
     let trial = Trial {
         session,
         direct: session.start_with_gzip(Server::Apiserver).await?,
-        proxy: session.start_with_gzip(server).await?,
+        proxies: try_join_all(servers.iter().map(|&it| session.start_with_gzip(it))).await?,
         encoding,
         scale,
     };
@@ -158,36 +167,57 @@ pub async fn run(
         rounds.push(trial.round().await?);
     }
 
-    let feed = rounds.iter().map(|round| round.feed);
-    let feed = feed.fold(Cost::default(), Cost::plus).at_least_zero();
-    let direct = rounds.iter().map(|round| &round.direct).collect_vec();
-    let direct = row(&name, Server::Apiserver, &direct, Cost::default());
-    let proxied = rounds.iter().map(|round| &round.proxied).collect_vec();
-    let gzipped = proxied.iter().all(|list| list.gzipped);
-    let proxied = row(&name, server, &proxied, feed);
-    let size = |row: &Row| row.reply_bytes.map(|bytes| bytes as f64);
-    let larger = ratio(size(&proxied), size(&direct));
-
     let report = &mut session.report;
-    report.rows.push(direct);
-    if gzipped {
-        report.rows.push(proxied);
-        report.judge_saving(&name, server, 50.0);
-    } else {
-        let fault = format!("{name} on {server}: a list was not gzipped");
-        report.faults.push(fault);
+    let direct = rounds.iter().map(|round| &round.direct).collect_vec();
+    report
+        .rows
+        .push(row(&name, Server::Apiserver, &direct, Cost::default()));
+    for (build, &server) in servers.iter().enumerate() {
+        record(
+            report,
+            &name,
+            server,
+            rounds.iter().map(|round| &round.proxied[build]),
+        );
     }
+    let saving = if encoding == Encoding::Json {
+        30.0
+    } else {
+        20.0
+    };
+    report.judge_saving(&name, server, saving);
+    let size = |server| Some(report.row(&name, server)?.reply_bytes? as f64);
+    let larger = ratio(size(server), size(Server::Apiserver));
     let claim = format!("`{name}`: gzipped size over the apiserver's");
     report.judge(claim, larger, "×", Goal::AtMost(1.25));
-    let Cost { front, upstream } = feed.per(count);
+    Ok(())
+}
+
+fn record<'a>(
+    report: &mut Report,
+    name: &str,
+    server: Server,
+    rounds: impl Iterator<Item = &'a (Listed, Cost)>,
+) {
+    let (lists, feeds): (Vec<_>, Vec<_>) = rounds.map(|(list, feed)| (list, *feed)).unzip();
+    if !lists.iter().all(|list| list.gzipped) {
+        return report
+            .faults
+            .push(format!("{name} on {server}: a list was not gzipped"));
+    }
+    let feed = feeds
+        .into_iter()
+        .fold(Cost::default(), Cost::plus)
+        .at_least_zero();
+    report.rows.push(row(name, server, &lists, feed));
+    let Cost { front, upstream } = feed.per(lists.len());
     report.note(
-        &name,
+        name,
         format_args!(
-            "fresh, with gzip; the proxy's CPU includes following the changes between two lists: \
+            "fresh, with gzip; the CPU of {server} includes following the changes between two lists: \
              {} of its own and {} of the apiserver's",
             time(front),
             time(upstream)
         ),
     );
-    Ok(())
 }

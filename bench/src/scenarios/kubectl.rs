@@ -116,7 +116,7 @@ pub async fn derived(session: &mut Session, scale: Scale) -> Result<()> {
     let selector = format!("field.kubeveil.io/spec.subdomain={}", dataset::app(0));
     let gets = [
         (Server::Apiserver, "", scale.pods),
-        (Server::Kubeveil, &selector, APP_SIZE),
+        (Server::KUBEVEIL, &selector, APP_SIZE),
     ];
     let gets = gets.map(|(server, selector, rows)| Get {
         server,
@@ -130,7 +130,7 @@ pub async fn derived(session: &mut Session, scale: Scale) -> Result<()> {
 
 /// Fetches the full Table from both servers.
 pub async fn all(session: &mut Session, scale: Scale) -> Result<()> {
-    let gets = [Server::Apiserver, Server::KubeveilEtcd].map(|server| Get {
+    let gets = [Server::Apiserver, Server::WITH_ETCD].map(|server| Get {
         server,
         selector: "",
         rows: scale.pods,

@@ -31,7 +31,7 @@ pub async fn at_rest(proxy: &Target) -> Result<f64> {
 pub async fn resident(session: &mut Session) -> Result<()> {
     let name = Scenario::Memory.name();
     session.progress.say(&name);
-    let proxy = session.start(Server::Kubeveil).await?;
+    let proxy = session.start(Server::KUBEVEIL).await?;
     let fill = proxy
         .fill_store("pods", Encoding::Json)
         .await?
@@ -59,7 +59,7 @@ pub async fn resident(session: &mut Session) -> Result<()> {
 /// The KiB that one idle watch adds, with so many on each agent's connection. It watches a
 /// namespace: that store is small, so no memory freed by its fill hides the watches.
 async fn idle_kibibytes(session: &Session, agents: &[String], each: usize) -> Result<f64> {
-    let proxy = session.start(Server::Kubeveil).await?;
+    let proxy = session.start(Server::KUBEVEIL).await?;
     proxy
         .fill("/api/v1/namespaces?resourceVersion=0", Encoding::Protobuf)
         .await?;

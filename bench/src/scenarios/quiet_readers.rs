@@ -97,7 +97,7 @@ fn record(report: &mut Report, row: Row, reached: u64) {
 
 fn judge(report: &mut Report, name: &str) {
     let median = |server| Some(report.row(name, server)?.latency?.p50_seconds * 1e3);
-    let (direct, proxied) = (median(Server::Apiserver), median(Server::Kubeveil));
+    let (direct, proxied) = (median(Server::Apiserver), median(Server::KUBEVEIL));
     report.judge(
         format!("`{name}`: median latency, against twice the direct one plus 20 ms"),
         direct.and(proxied),
@@ -127,7 +127,7 @@ pub async fn run(session: &mut Session, subjects: &Subjects) -> Result<()> {
     );
     let mut admin = session.admin.connect().await?;
     admin.call(Method::POST, &collection, Some(&object)).await?;
-    for server in [Server::Apiserver, Server::Kubeveil] {
+    for server in [Server::Apiserver, Server::KUBEVEIL] {
         session.progress.say(format_args!("{name}: {server}"));
         let measured = measure(session, server, &read, &written).await;
         if let Some((row, reached)) = session.survive(format_args!("{name} on {server}"), measured)

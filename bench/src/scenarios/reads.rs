@@ -1,14 +1,15 @@
 //! The gets and lists that are measured, and their targets.
 
 use anyhow::Result;
+use futures::future::try_join_all;
 use kubeveil_cache::wire::Encoding;
 
 use super::{Scenario, subjects::Subjects};
 use crate::{
     dataset::DERIVED_LABEL,
     read::{Read, WORKING_SET},
-    report::{Goal, Server, ratio},
-    session::Session,
+    report::{Goal, Mode, Server, ratio},
+    session::{Session, Target},
 };
 
 pub const FRESH_GETS_AT_ONCE: usize = 32;
@@ -64,6 +65,10 @@ fn read_for(session: &Session, subjects: &Subjects, scenario: Scenario) -> Optio
     })
 }
 
+async fn start_builds(session: &Session, mode: Mode) -> Result<Vec<Target>> {
+    try_join_all(session.builds(mode).into_iter().map(|it| session.start(it))).await
+}
+
 /// Runs those of the chosen scenarios that read pods.
 pub async fn pods(session: &mut Session, subjects: &Subjects, chosen: &[Scenario]) -> Result<()> {
     use Scenario::*;
@@ -94,23 +99,23 @@ pub async fn pods(session: &mut Session, subjects: &Subjects, chosen: &[Scenario
     }
 
     let direct = session.start(Server::Apiserver).await?;
-    let proxy = session.start(Server::Kubeveil).await?;
+    let proxies = start_builds(session, Mode::Default).await?;
     let floor = session.start(Server::Floor).await?;
-    let mut with_etcd = None;
+    let mut with_etcd = Vec::new();
     if session.cluster.local.is_some() && reads.iter().any(|(_, read)| read.fresh) {
-        let started = session.start(Server::KubeveilEtcd).await;
-        with_etcd = session.survive("fresh reads", started);
+        let started = start_builds(session, Mode::Etcd).await;
+        with_etcd = session.survive("fresh reads", started).unwrap_or_default();
     }
     for (scenario, read) in reads {
-        proxy.fill_store("pods", read.encoding).await?;
-        let targets = match (scenario, &with_etcd) {
-            (DerivedField | DerivedRule, _) => vec![&proxy],
-            (LabelFresh | GetFresh, Some(with_etcd)) => {
-                with_etcd.fill_store("pods", read.encoding).await?;
-                vec![&direct, &proxy, with_etcd]
-            }
-            _ => vec![&direct, &proxy, &floor],
-        };
+        let mut targets = Vec::from_iter(&proxies);
+        targets.extend(with_etcd.iter().filter(|_| read.fresh));
+        for proxy in &targets {
+            proxy.fill_store("pods", read.encoding).await?;
+        }
+        if read.stand_in.is_none() {
+            targets.insert(0, &direct);
+            targets.extend((!read.fresh || with_etcd.is_empty()).then_some(&floor));
+        }
         read.compare(session, &targets).await;
         judge(session, scenario, &read);
     }
@@ -121,16 +126,16 @@ fn judge(session: &mut Session, scenario: Scenario, read: &Read) {
     use Scenario::*;
     let (report, name) = (&mut session.report, &read.name);
     match scenario {
-        ListJson => report.judge_saving(name, Server::Kubeveil, 15.0),
-        ListProtobuf | Node => report.judge_saving(name, Server::Kubeveil, 10.0),
-        Label => report.judge_saving(name, Server::Kubeveil, 50.0),
-        LabelFresh => report.judge_saving(name, Server::KubeveilEtcd, 20.0),
-        Get => report.judge_saving(name, Server::Kubeveil, 8.0),
-        GetFresh => report.judge_saving(name, Server::KubeveilEtcd, 5.0),
+        ListJson => report.judge_saving(name, Server::KUBEVEIL, 15.0),
+        ListProtobuf | Node => report.judge_saving(name, Server::KUBEVEIL, 10.0),
+        Label => report.judge_saving(name, Server::KUBEVEIL, 50.0),
+        LabelFresh => report.judge_saving(name, Server::WITH_ETCD, 20.0),
+        Get => report.judge_saving(name, Server::KUBEVEIL, 8.0),
+        GetFresh => report.judge_saving(name, Server::WITH_ETCD, 5.0),
         DerivedField | DerivedRule => {
             let over = ratio(
-                report.cpu(name, Server::Kubeveil),
-                report.cpu(&Label.name(), Server::Kubeveil),
+                report.cpu(name, Server::KUBEVEIL),
+                report.cpu(&Label.name(), Server::KUBEVEIL),
             );
             report.judge(
                 format!("`{name}`: CPU over that of `label`"),
@@ -139,6 +144,12 @@ fn judge(session: &mut Session, scenario: Scenario, read: &Read) {
                 Goal::AtMost(1.5),
             );
         }
+        _ => {}
+    }
+    match scenario {
+        ListJson | ListProtobuf => report.judge_over_baselines(name, 1.2),
+        Label => report.judge_over_baselines(name, 1.1),
+        Get => report.judge_over_floor(name, 1.3),
         _ => {}
     }
     if matches!(scenario, Get | GetFresh) {
@@ -153,7 +164,7 @@ fn judge(session: &mut Session, scenario: Scenario, read: &Read) {
 pub async fn no_match(session: &mut Session, count: usize) -> Result<()> {
     session.loader().config_maps(count).await?;
     let direct = session.start(Server::Apiserver).await?;
-    let proxy = session.start(Server::Kubeveil).await?;
+    let proxy = session.start(Server::KUBEVEIL).await?;
     let floor = session.start(Server::Floor).await?;
     let read = Read::by_label(
         session,
@@ -165,7 +176,7 @@ pub async fn no_match(session: &mut Session, count: usize) -> Result<()> {
     read.compare(session, &[&direct, &proxy, &floor]).await;
     session
         .report
-        .judge_saving(&read.name, Server::Kubeveil, 500.0);
+        .judge_saving(&read.name, Server::KUBEVEIL, 500.0);
     session
         .report
         .note(&read.name, format_args!("{count} ConfigMaps"));

@@ -187,7 +187,7 @@ fn late_growth(resident: &[f64]) -> Option<f64> {
 pub async fn run(session: &mut Session, standing: usize, time: Duration) -> Result<()> {
     session.loader().config_maps(standing).await?;
     let tokens = session.loader().tokens(1..CLIENTS + 1).await?;
-    let proxy = session.start(Server::KubeveilEtcd).await?;
+    let proxy = session.start(Server::WITH_ETCD).await?;
     for encoding in [Encoding::Json, Encoding::Protobuf] {
         proxy.fill_store("configmaps", encoding).await?;
     }

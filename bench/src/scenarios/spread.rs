@@ -79,8 +79,8 @@ async fn measure(session: &Session, server: Server, paths: &[String]) -> Result<
 pub async fn run(session: &mut Session, subjects: &Subjects) -> Result<()> {
     let name = Scenario::GetSpread.name();
     let proxy = match session.cluster.local {
-        Some(_) => Server::KubeveilEtcd,
-        None => Server::Kubeveil,
+        Some(_) => Server::WITH_ETCD,
+        None => Server::KUBEVEIL,
     };
     for server in [Server::Apiserver, proxy] {
         session.progress.say(format_args!("{name}: {server}"));
@@ -88,9 +88,7 @@ pub async fn run(session: &mut Session, subjects: &Subjects) -> Result<()> {
         let row = session.survive(format_args!("{name} on {server}"), row);
         session.report.rows.extend(row);
     }
-    session
-        .report
-        .judge_saving(&name, Server::KubeveilEtcd, 6.0);
+    session.report.judge_saving(&name, Server::WITH_ETCD, 6.0);
     let count = subjects.pods.len();
     session.report.note(
         &name,

@@ -38,7 +38,7 @@ pub async fn run(session: &mut Session) -> Result<()> {
         webhooks: Some(address),
         ..Launch::default()
     };
-    let proxy = session.launch(Server::Kubeveil, launch).await?;
+    let proxy = session.launch(Server::KUBEVEIL, launch).await?;
     let ca = proxy
         .running
         .as_ref()

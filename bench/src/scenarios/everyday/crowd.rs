@@ -13,9 +13,10 @@ use super::{SERVERS, agents};
 use crate::{
     agent::waited_out,
     check::{Content, Source},
-    client::{Connection, inflated, succeeded},
+    client::{Connection, succeeded},
     counters::Counters,
     dataset::{self, NODE_SIZE},
+    gzip::inflated,
     meter::Usage,
     read::SIZE_SLACK,
     report::{Goal, Report, Row, Server, time},

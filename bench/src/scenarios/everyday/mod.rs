@@ -30,9 +30,9 @@ use crate::{changes::Changes, counters::Counters, report::Server, session::Sessi
 const NAME: &str = "everyday";
 const SERVERS: [Server; 4] = [
     Server::Apiserver,
-    Server::KubeveilEtcd,
-    Server::KubeveilMaxStaleness,
-    Server::Kubeveil,
+    Server::WITH_ETCD,
+    Server::WITH_MAX_STALENESS,
+    Server::KUBEVEIL,
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]

@@ -154,7 +154,7 @@ pub fn record(report: &mut Report, days: &[Measured], alone: &[f64], scale: Scal
         "each request for discovery, OpenAPI or the version counts as one read; \
          reads of Secrets and Events do not count",
     );
-    let bounded = Server::KubeveilMaxStaleness;
+    let bounded = Server::WITH_MAX_STALENESS;
     report.note(
         NAME,
         format_args!("{bounded} has `cache.maxStaleness: {MAX_STALENESS}` and no etcd"),
@@ -202,8 +202,8 @@ pub fn record(report: &mut Report, days: &[Measured], alone: &[f64], scale: Scal
 
 fn judge(report: &mut Report, days: &[Measured]) {
     for (server, least_hits, saving) in [
-        (Server::KubeveilEtcd, 95.0, 10.0),
-        (Server::KubeveilMaxStaleness, 90.0, 8.0),
+        (Server::WITH_ETCD, 95.0, 10.0),
+        (Server::WITH_MAX_STALENESS, 90.0, 8.0),
     ] {
         let hits = report.row(NAME, server).and_then(|row| row.hit_share);
         report.judge(
@@ -220,10 +220,7 @@ fn judge(report: &mut Report, days: &[Measured]) {
         Some(day.reached_apiserver() as f64)
     };
     // Without etcd or a bound it forwards most lone fresh reads, so it is only asked to add little.
-    for (server, most) in [
-        (Server::KubeveilMaxStaleness, 0.4),
-        (Server::Kubeveil, 1.15),
-    ] {
+    for (server, most) in [(Server::WITH_MAX_STALENESS, 0.4), (Server::KUBEVEIL, 1.15)] {
         report.judge(
             format!("`{NAME}`: requests that reached the apiserver with {server}, over direct"),
             ratio(reached(server), reached(Server::Apiserver)),

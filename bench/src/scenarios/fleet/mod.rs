@@ -2,6 +2,7 @@
 
 mod agent;
 mod daemon_set;
+mod options;
 mod results;
 
 use std::time::Duration;
@@ -14,26 +15,19 @@ use tokio::{
     try_join,
 };
 
-use self::{daemon_set::DaemonSet, results::Measured};
+pub use self::options::Options;
+use self::{
+    daemon_set::DaemonSet,
+    results::{Case, FEW, Measured, NAME},
+};
 use crate::{
     changes::Changes,
-    cli::Fleet,
     client::{Connection, Protocol},
     counters::Counters,
-    report::Server,
+    process::Process,
+    report::{Mode, Server},
     session::{Session, Target},
 };
-
-const NAME: &str = "fleet";
-/// The size of the fleet whose standing requests are set beside those of the whole.
-const FEW: usize = 50;
-
-/// One run: which server how many agents use.
-#[derive(Clone, Copy, PartialEq)]
-struct Case {
-    server: Server,
-    agents: usize,
-}
 
 /// When each part of a run ends.
 struct Schedule {
@@ -88,10 +82,14 @@ async fn measure(
     session: &Session,
     set: &DaemonSet,
     case: Case,
-    phase: Duration,
+    options: &Options,
 ) -> Result<Measured> {
+    let phase = options.phase;
     let local = session.cluster.local.as_ref().context("no control plane")?;
-    let mut target = session.start_with_gzip(case.server).await?;
+    let mut target = match options.no_gzip {
+        true => session.start(case.server).await?,
+        false => session.start_with_gzip(case.server).await?,
+    };
     // A watch and gets share a connection.
     target.endpoint = target.endpoint.with_protocol(Protocol::Http2);
     let has_rollout = case.agents == 0 || case.agents == set.nodes();
@@ -139,7 +137,16 @@ async fn measure(
     let length = schedule.end - schedule.begin;
     let changes = Changes::counted(set.workload, length.as_secs() as usize);
     let changing = changes.make(&session.admin, length);
-    let (_, standing_per_second, ()) = try_join!(try_join_all(agents), standing, changing)?;
+    let proxy_cpu = || target.process().ok().map(Process::cpu).transpose();
+    let before_rollout = async {
+        sleep_until(schedule.stood).await;
+        proxy_cpu()
+    };
+    let (_, standing_per_second, (), before_rollout) =
+        try_join!(try_join_all(agents), standing, changing, before_rollout)?;
+    let rollout = proxy_cpu()?
+        .zip(before_rollout)
+        .map(|(now, then)| now.since(&then));
     let elapsed = schedule.begin.elapsed();
     let cost = running.stop().await?.cost.unwrap_or_default();
     // The apiserver counts a watch when it ends.
@@ -151,16 +158,14 @@ async fn measure(
         requests: (requests().await? - requests_before) as f64,
         standing_per_second,
         cost,
+        rollout_seconds: rollout.unwrap_or_default().as_secs_f64(),
         overrun: elapsed.div_duration_f64(length),
     })
 }
 
-pub async fn run(session: &mut Session, options: &Fleet) -> Result<()> {
-    let &Fleet {
-        pods,
-        agents,
-        phase,
-        runs,
+pub async fn run(session: &mut Session, options: &Options) -> Result<()> {
+    let &Options {
+        pods, agents, runs, ..
     } = options;
     ensure!(
         agents < pods,
@@ -168,20 +173,20 @@ pub async fn run(session: &mut Session, options: &Fleet) -> Result<()> {
     );
     let set = DaemonSet::create(session, pods, agents).await?;
     session.calibrate().await?;
-    let mut cases = vec![
-        (Server::Apiserver, agents),
-        (Server::Apiserver, 0),
-        (Server::KubeveilMaxStaleness, agents),
-        (Server::KubeveilEtcd, agents),
-    ];
-    cases.extend((agents > FEW).then_some((Server::KubeveilMaxStaleness, FEW)));
+    let bounded = session.builds(Mode::MaxStaleness).into_iter();
+    let mut cases: Vec<_> = bounded.map(|server| (server, agents)).collect();
+    if !options.proxy_only {
+        cases.splice(..0, [(Server::Apiserver, agents), (Server::Apiserver, 0)]);
+        cases.push((Server::WITH_ETCD, agents));
+        cases.extend((agents > FEW).then_some((Server::WITH_MAX_STALENESS, FEW)));
+    }
     let mut rounds = Vec::new();
     for round in 1..=runs {
         let mut measured = Vec::new();
         for &(server, agents) in &cases {
             let what = format!("{NAME}, run {round} of {runs}: {agents} agents on {server}");
             session.progress.say(&what);
-            let outcome = measure(session, &set, Case { server, agents }, phase).await;
+            let outcome = measure(session, &set, Case { server, agents }, options).await;
             // It may have left a pod half replaced, which would fail every later run.
             measured.push(outcome.context(what)?);
         }

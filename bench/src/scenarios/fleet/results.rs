@@ -1,13 +1,25 @@
 //! Turns the runs into figures with their spread, and verdicts.
 
-use super::{Case, FEW, NAME, agent::POLL_INTERVAL};
+use itertools::Itertools;
+
+use super::{agent::POLL_INTERVAL, options::Options};
 use crate::{
-    cli::Fleet,
     meter::Cost,
     report::{Goal, MIB, Report, Server},
     servers::MAX_STALENESS,
     stats::median,
 };
+
+pub const NAME: &str = "fleet";
+/// The size of the fleet whose standing requests are set beside those of the whole.
+pub const FEW: usize = 50;
+
+/// One run: which server how many agents use.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Case {
+    pub server: Server,
+    pub agents: usize,
+}
 
 /// A run that takes this much longer than planned had the machine at its limit.
 const OVERRUN: f64 = 1.2;
@@ -19,6 +31,8 @@ pub struct Measured {
     pub standing_per_second: f64,
     pub sent_bytes: f64,
     pub cost: Cost,
+    /// The proxy's own CPU in the last phase.
+    pub rollout_seconds: f64,
     /// Its length over the planned one.
     pub overrun: f64,
 }
@@ -29,12 +43,18 @@ const REQUESTS: Measure = |it| it.requests;
 const STANDING: Measure = |it| it.standing_per_second;
 const UPSTREAM: Measure = |it| it.cost.upstream;
 const FRONT: Measure = |it| it.cost.front;
-const MEASURES: [(&str, Measure); 5] = [
+/// These need no run without agents, as that has no proxy.
+const OF_PROXY: [(&str, Measure); 2] = [
+    ("CPU seconds of the proxy", FRONT),
+    ("CPU seconds of the proxy in the rollout", |it| {
+        it.rollout_seconds
+    }),
+];
+const MEASURES: [(&str, Measure); 4] = [
     ("Requests at the apiserver", REQUESTS),
     ("Requests a second while the fleet stands", STANDING),
     ("MiB that the apiserver sent", |it| it.sent_bytes / MIB),
     ("CPU seconds of apiserver and etcd", UPSTREAM),
-    ("CPU seconds of the proxy", FRONT),
 ];
 
 /// For each round, what `case` cost beyond that round's run without agents.
@@ -53,14 +73,14 @@ fn net_cpu(rounds: &[Vec<Measured>], case: Case) -> Vec<f64> {
     (parts.map(|(front, upstream)| Cost { front, upstream }.at_least_zero().total())).collect()
 }
 
-pub fn record(report: &mut Report, rounds: &[Vec<Measured>], options: &Fleet) {
-    let &Fleet {
+pub fn record(report: &mut Report, rounds: &[Vec<Measured>], options: &Options) {
+    let &Options {
         pods,
         agents,
         phase,
         ..
     } = options;
-    let bounded = Server::KubeveilMaxStaleness;
+    let bounded = Server::WITH_MAX_STALENESS;
     report.note(
         NAME,
         format_args!(
@@ -69,6 +89,30 @@ pub fn record(report: &mut Report, rounds: &[Vec<Measured>], options: &Fleet) {
              {POLL_INTERVAL:?}; {bounded} has `cache.maxStaleness: {MAX_STALENESS}` and no etcd"
         ),
     );
+    let gzip = if options.no_gzip {
+        "do not accept"
+    } else {
+        "accept"
+    };
+    report.note(NAME, format_args!("the agents {gzip} gzip"));
+    let all = || rounds.iter().flatten();
+    for late in all().filter(|it| it.overrun > OVERRUN) {
+        report.warnings.push(format!(
+            "A run on {} took {:.1} times as long as planned. A longer --phase eases the load.",
+            late.case.server, late.overrun
+        ));
+    }
+    let fleets = || all().filter(|it| it.case.agents == agents);
+    let servers = fleets().map(|it| it.case.server).unique().collect_vec();
+    for &server in servers.iter().filter(|it| it.is_kubeveil()) {
+        for (what, measure) in OF_PROXY {
+            let runs = fleets().filter(|it| it.case.server == server).map(measure);
+            report.repeat(what.to_owned(), server, runs.collect());
+        }
+    }
+    if options.proxy_only {
+        return;
+    }
     report.note(
         NAME,
         "each figure is less that of the same round's run without agents",
@@ -78,7 +122,7 @@ pub fn record(report: &mut Report, rounds: &[Vec<Measured>], options: &Fleet) {
         server: bounded,
         agents: FEW,
     };
-    for server in [Server::Apiserver, bounded, Server::KubeveilEtcd] {
+    for server in servers {
         for (what, measure) in MEASURES {
             report.repeat(what.to_owned(), server, net(rounds, whole(server), measure));
         }
@@ -90,19 +134,12 @@ pub fn record(report: &mut Report, rounds: &[Vec<Measured>], options: &Fleet) {
     }
     let what = format!("Requests a second while {FEW} agents stand");
     report.repeat(what, bounded, net(rounds, few, STANDING));
-    let all = || rounds.iter().flatten();
     let alone = all()
         .filter(|it| it.case.agents == 0)
         .map(UPSTREAM)
         .collect();
     let what = "CPU seconds of the run without agents".to_owned();
     report.repeat(what, Server::Apiserver, alone);
-    for late in all().filter(|it| it.overrun > OVERRUN) {
-        report.warnings.push(format!(
-            "A run on {} took {:.1} times as long as planned. A longer --phase eases the load.",
-            late.case.server, late.overrun
-        ));
-    }
 
     let typical = |case, measure| median(net(rounds, case, measure));
     let (direct, proxied) = (whole(Server::Apiserver), whole(bounded));

@@ -150,7 +150,7 @@ pub async fn run(session: &Session, stage: &Stage<'_>, case: Case) -> Result<Fin
         cgroup: cgroup.as_ref(),
         ..Launch::default()
     };
-    let target = session.launch(Server::Kubeveil, launch).await?;
+    let target = session.launch(Server::KUBEVEIL, launch).await?;
     let proxy = target.running.as_ref().context("no proxy")?;
     let watchdog = Watchdog {
         proxy,
