@@ -88,22 +88,15 @@ impl Content {
                     .map_or_else(|| serde_json::from_slice(body).map(|one| vec![one]), Ok)?;
                 Self::sample(&items, |item| Ok(serde_json::from_str(item.get())?))
             }
-            Encoding::Protobuf => {
-                ensure!(
-                    body.starts_with(b"k8s\0"),
-                    "the reply is not Kubernetes protobuf"
-                );
-                let list = ProtobufList::decode(Envelope::decode(body.slice(4..))?.raw)?;
-                Self::sample(&list.items, |item| {
-                    let Object {
-                        metadata,
-                        spec,
-                        status,
-                    } = Object::decode(item.clone())?;
-                    let metadata = metadata.context("an object has no metadata")?;
-                    Ok(json!({"metadata": metadata, "spec": spec, "status": status}))
-                })
-            }
+            Encoding::Protobuf => Self::sample(&protobuf_items(body)?, |item| {
+                let Object {
+                    metadata,
+                    spec,
+                    status,
+                } = Object::decode(item.clone())?;
+                let metadata = metadata.context("an object has no metadata")?;
+                Ok(json!({"metadata": metadata, "spec": spec, "status": status}))
+            }),
         }
     }
 
@@ -143,6 +136,14 @@ impl Content {
         }
         Ok(())
     }
+}
+
+pub fn protobuf_items(list: &Bytes) -> Result<Vec<Bytes>> {
+    ensure!(
+        list.starts_with(b"k8s\0"),
+        "the reply is not Kubernetes protobuf"
+    );
+    Ok(ProtobufList::decode(Envelope::decode(list.slice(4..))?.raw)?.items)
 }
 
 #[derive(Deserialize)]

@@ -9,8 +9,8 @@ use crate::{
     arguments::{at_least, duration},
     client::Protocol,
     dataset::{APP_SIZE, NODE_SIZE},
-    floor,
-    scenarios::{Scale, Scenario, everyday::Part, fleet, overload::Case},
+    generator, https,
+    scenarios::{Scale, Scenario, everyday::Part, fleet, overload::Case, scale},
     session::Settings,
     setup::kubeveil_version,
 };
@@ -37,6 +37,8 @@ pub struct Cli {
 pub enum Command {
     /// Start a DaemonSet, let it run and roll it out, direct and through the proxy
     Fleet(fleet::Options),
+    /// Measure memory, CPU and pauses with a million generated pods
+    Scale(scale::Options),
     /// Have real programs do a day's work, direct and through the proxy
     Everyday {
         /// How many pods to load; nodes and agents scale with it
@@ -70,7 +72,9 @@ pub enum Command {
         pods: usize,
     },
     #[command(hide = true)]
-    Floor(floor::Options),
+    Floor(https::Options),
+    #[command(hide = true)]
+    Generator(generator::Options),
 }
 
 #[derive(Args)]

@@ -273,6 +273,19 @@ impl Connection {
         if let (Protocol::Http1, Some(authority)) = (protocol, url.authority()) {
             out.insert(header::HOST, authority.as_str().try_into()?);
         }
+        self.dispatch(request).await
+    }
+
+    /// Passes on another client's request over HTTP/2, with that client's headers.
+    pub async fn relay(&mut self, mut request: Request<Full<Bytes>>) -> Result<Response<Incoming>> {
+        let mut url = self.endpoint.url.clone().into_parts();
+        url.path_and_query = request.uri().path_and_query().cloned();
+        *request.uri_mut() = url.try_into()?;
+        self.dispatch(request).await
+    }
+
+    async fn dispatch(&mut self, request: Request<Full<Bytes>>) -> Result<Response<Incoming>> {
+        let url = request.uri().clone();
         let reply = async {
             match &mut self.sender {
                 Sender::Http1(sender) => {
@@ -283,7 +296,7 @@ impl Connection {
             }
         };
         let reply = tokio::time::timeout(TIMEOUT, reply).await;
-        Ok(reply.with_context(|| format!("no reply to {path}"))??)
+        Ok(reply.with_context(|| format!("no reply to {url}"))??)
     }
 
     /// Starts a read and leaves its body to the caller.

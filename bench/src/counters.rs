@@ -20,6 +20,20 @@ impl<'a> Series<'a> {
     }
 }
 
+/// The value of a metric that has no labels.
+pub async fn gauge(endpoint: &Endpoint, name: &str) -> Result<f64> {
+    let reply = endpoint
+        .connect()
+        .await?
+        .fetch("/metrics", Encoding::Json)
+        .await?;
+    let mut lines = str::from_utf8(reply.body())?.lines();
+    let value = lines.find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+    Ok(value
+        .with_context(|| format!("/metrics lacks {name}"))?
+        .parse()?)
+}
+
 /// Every labelled counter of a server, by series.
 #[derive(Default)]
 pub struct Counters(BTreeMap<String, u64>);
@@ -35,7 +49,7 @@ impl Counters {
 
     /// Empty unless the target is kubeveil.
     pub async fn of_proxy(target: &Target) -> Result<Self> {
-        match target.running.as_ref().and_then(|it| it.admin.as_ref()) {
+        match target.admin() {
             Some(admin) => Self::read(admin).await,
             None => Ok(Self::default()),
         }

@@ -11,9 +11,12 @@ mod cluster;
 mod counters;
 mod dataset;
 mod floor;
+mod generator;
 mod gzip;
+mod https;
 mod load;
 mod meter;
+mod population;
 mod process;
 mod progress;
 mod read;
@@ -64,7 +67,7 @@ pub fn main() -> Result<ExitCode> {
     )?;
     // The client keeps to one thread and leaves the other cores to the servers.
     let mut runtime = match cli.command {
-        Some(Command::Floor(_)) => Builder::new_multi_thread(),
+        Some(Command::Floor(_) | Command::Generator(_)) => Builder::new_multi_thread(),
         _ => Builder::new_current_thread(),
     };
     let passed = runtime.enable_all().build()?.block_on(run(cli))?;
@@ -87,7 +90,7 @@ async fn run(
             .publish(&common.out, name)
             .map(|()| report.faults.is_empty())
     };
-    let has_baselines = matches!(command, None | Some(Command::Fleet(_)));
+    let has_baselines = matches!(command, None | Some(Command::Fleet(_) | Command::Scale(_)));
     ensure!(
         has_baselines || common.baseline.is_empty(),
         "this command measures no --baseline"
@@ -99,6 +102,12 @@ async fn run(
             let outcome = scenarios::fleet::run(&mut session, &options).await;
             session.survive("fleet", outcome);
             publish(&session.report, "fleet")
+        }
+        Some(Command::Scale(options)) => {
+            let (mut session, plane) = own_cluster(&common).await?;
+            let outcome = scenarios::scale::run(&mut session, &plane, &options).await;
+            session.survive("scale", outcome);
+            publish(&session.report, "scale")
         }
         Some(Command::Everyday { pods, day, only }) => {
             let (mut session, plane) = loaded_cluster(Scale { pods }, &common).await?;
@@ -124,6 +133,7 @@ async fn run(
             scenarios::feed::run(&mut report, pods, common.seconds)?;
             publish(&report, "feed")
         }
+        Some(Command::Generator(options)) => generator::serve(options).await.map(|()| true),
         Some(Command::Floor(options)) => floor::serve(options).await.map(|()| true),
     }
 }

@@ -93,6 +93,10 @@ impl Meter {
         }
     }
 
+    pub fn sees_upstream(&self) -> bool {
+        !self.upstream.is_empty()
+    }
+
     pub fn idle_cores(&self) -> f64 {
         self.idle_cores
     }

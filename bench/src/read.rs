@@ -31,6 +31,8 @@ pub struct Read {
     pub paths: Vec<String>,
     /// What the apiserver is asked for the same objects, where it cannot answer `paths`.
     pub stand_in: Option<String>,
+    /// The size of a reply that the caller has checked, where the apiserver lacks its objects.
+    pub checked_size: Option<usize>,
     pub encoding: Encoding,
     pub concurrency: usize,
     pub fresh: bool,
@@ -44,6 +46,7 @@ impl Read {
             name: name.into(),
             paths: vec![path],
             stand_in: None,
+            checked_size: None,
             encoding: Encoding::Json,
             concurrency: session.settings.concurrency,
             fresh: false,
@@ -94,6 +97,13 @@ impl Read {
             true => Source::Either,
             false => self.source,
         });
+        if let Some(size) = self.checked_size {
+            let expect = Expectation {
+                source,
+                size: size..=size,
+            };
+            return Ok((Load::new(self.paths.clone(), self.encoding, expect), size));
+        }
         if source == Source::Hit {
             target.fill(path, self.encoding).await?;
         }
@@ -192,7 +202,7 @@ impl Read {
             let what = on(trial.target);
             let row = trial.finish(&self.name, rate, time / 2).await;
             if let Some(mut row) = session.survive(what, row) {
-                if session.cluster.local.is_none() {
+                if !session.meter.sees_upstream() {
                     row.upstream_cpu_seconds = None;
                 }
                 session.report.rows.push(row);

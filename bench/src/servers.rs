@@ -2,7 +2,7 @@
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Command, ExitStatus},
     sync::Arc,
     time::{Duration, Instant},
@@ -35,6 +35,10 @@ pub struct Launch<'a> {
     pub cgroup: Option<&'a Cgroup>,
     /// Where it serves its admission webhooks.
     pub webhooks: Option<SocketAddr>,
+    /// A kubeconfig in place of the cluster's.
+    pub upstream: Option<&'a Path>,
+    /// Those of the generator.
+    pub arguments: Vec<String>,
 }
 
 /// A server on loopback, which stops when this is dropped.
@@ -84,6 +88,11 @@ impl Running {
         let command = match server {
             Server::Apiserver => return Ok(None),
             Server::Floor => serve_tls(Command::new(std::env::current_exe()?), "floor")?,
+            Server::Generator => {
+                let mut command = serve_tls(Command::new(std::env::current_exe()?), "generator")?;
+                command.args(launch.arguments);
+                command
+            }
             Server::KubectlProxy => {
                 let mut command = Command::new(&cluster.kubectl);
                 command
@@ -100,7 +109,9 @@ impl Running {
                 let admin_address = free_address()?;
                 admin = Some(Endpoint::plain(format!("http://{admin_address}").parse()?));
                 command.arg(format!("--admin-listen={admin_address}"));
-                command.arg("--kubeconfig").arg(&cluster.kubeconfig);
+                command
+                    .arg("--kubeconfig")
+                    .arg(launch.upstream.unwrap_or(&cluster.kubeconfig));
                 let mut rules = launch
                     .configuration
                     .unwrap_or_else(|| dataset::proxy_configuration(cluster.local.is_some()));

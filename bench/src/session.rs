@@ -19,6 +19,8 @@ use crate::{
     servers::{Launch, Running},
 };
 
+/// Time for the allocator to give back what a fill used for a moment.
+const REST: Duration = Duration::from_secs(2);
 const FILL_LIMIT: Duration = Duration::from_secs(60);
 const FILL_POLL: Duration = Duration::from_millis(20);
 
@@ -210,6 +212,16 @@ impl Target {
             .as_ref()
             .context("the harness did not start this server")?
             .process())
+    }
+
+    /// kubeveil's port for health and metrics.
+    pub fn admin(&self) -> Option<&Endpoint> {
+        self.running.as_ref()?.admin.as_ref()
+    }
+
+    pub async fn resident_at_rest(&self) -> Result<f64> {
+        sleep(REST).await;
+        Ok(self.process()?.resident_bytes()? as f64)
     }
 
     /// Reads until kubeveil answers from its cache, and says how long that took. Without etcd

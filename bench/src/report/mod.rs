@@ -163,6 +163,14 @@ impl Report {
         self.repeated.push(Repeated { what, server, runs });
     }
 
+    /// A measure that is taken once. Only the build under test is held to its goal.
+    pub fn figure(&mut self, what: String, server: Server, value: f64, goal: Option<Goal>) {
+        if let Some(goal) = goal.filter(|_| server == Server::KUBEVEIL) {
+            self.judge(&what, Some(value), "", goal);
+        }
+        self.repeat(what, server, vec![value]);
+    }
+
     pub fn row(&self, scenario: &str, server: Server) -> Option<&Row> {
         self.rows
             .iter()

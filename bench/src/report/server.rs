@@ -12,6 +12,8 @@ pub enum Server {
     },
     Floor,
     KubectlProxy,
+    /// The upstream of `scale`.
+    Generator,
 }
 
 /// How the proxy answers fresh reads.
@@ -55,6 +57,7 @@ impl std::fmt::Display for Server {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match *self {
             Self::Apiserver => out.write_str("kube-apiserver"),
+            Self::Generator => out.write_str("the generator"),
             Self::Floor => out.write_str("floor"),
             Self::KubectlProxy => out.write_str("kubectl proxy"),
             Self::Proxy { build, mode } => {

@@ -161,7 +161,10 @@ fn repeated(report: &Report) -> String {
         }
         (&*it.what, it.server, text)
     });
-    by_server("Median, and the range of the runs", cells.collect())
+    by_server(
+        "Measure: of several runs, the median and the range",
+        cells.collect(),
+    )
 }
 
 pub fn render(report: &Report) -> String {

@@ -5,7 +5,6 @@ use std::time::Duration;
 use anyhow::Result;
 use kubeveil_cache::wire::Encoding;
 
-use super::memory::at_rest;
 use crate::{
     dataset,
     read::Read,
@@ -30,12 +29,12 @@ async fn step(session: &mut Session, size: usize) -> Result<Step> {
     session.loader().config_maps(size).await?;
     let direct = session.start(Server::Apiserver).await?;
     let proxy = session.start(Server::KUBEVEIL).await?;
-    let empty = at_rest(&proxy).await?;
+    let empty = proxy.resident_at_rest().await?;
     let fill_seconds = proxy
         .fill_store(RESOURCE, Encoding::Json)
         .await?
         .as_secs_f64();
-    let filled = at_rest(&proxy).await?;
+    let filled = proxy.resident_at_rest().await?;
 
     // Before any other read, whose freed buffers these would reuse.
     let list = Read::full_list(session, format!("list-{size}"), RESOURCE);

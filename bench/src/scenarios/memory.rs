@@ -1,10 +1,7 @@
 //! Resident memory, each time of a proxy that has done nothing else.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use kubeveil_cache::wire::Encoding;
-use tokio::time::sleep;
 
 use super::Scenario;
 use crate::{
@@ -13,20 +10,13 @@ use crate::{
     dataset::HOME,
     read::Read,
     report::{Goal, MIB, Server},
-    session::{Session, Target},
+    session::Session,
     watch::Watch,
 };
 
-/// Time for the allocator to give back what a fill used for a moment.
-const REST: Duration = Duration::from_secs(2);
 const WATCH_CONNECTIONS: usize = 50;
 /// As many as kube-apiserver allows.
 const WATCHES_A_CONNECTION: usize = 100;
-
-pub async fn at_rest(proxy: &Target) -> Result<f64> {
-    sleep(REST).await;
-    Ok(proxy.process()?.resident_bytes()? as f64)
-}
 
 pub async fn resident(session: &mut Session) -> Result<()> {
     let name = Scenario::Memory.name();
@@ -40,7 +30,7 @@ pub async fn resident(session: &mut Session) -> Result<()> {
         .prepare(session, &proxy)
         .await?;
     let size = size as f64 / MIB;
-    let resident = at_rest(&proxy).await? / MIB;
+    let resident = proxy.resident_at_rest().await? / MIB;
     let peak = proxy.process()?.peak_bytes()? as f64 / MIB;
     let claim = format!("`{name}`: resident, with {size:.1} MiB of JSON cached");
     session.report.judge(
@@ -64,7 +54,7 @@ async fn idle_kibibytes(session: &Session, agents: &[String], each: usize) -> Re
         .fill("/api/v1/namespaces?resourceVersion=0", Encoding::Protobuf)
         .await?;
     let endpoint = proxy.endpoint.with_protocol(Protocol::Http2);
-    let before = at_rest(&proxy).await?;
+    let before = proxy.resident_at_rest().await?;
     let mut watches = Vec::new();
     for token in agents {
         let mut connection = endpoint.with_token(token)?.connect().await?;
@@ -74,7 +64,7 @@ async fn idle_kibibytes(session: &Session, agents: &[String], each: usize) -> Re
             );
         }
     }
-    Ok((at_rest(&proxy).await? - before) / watches.len() as f64 / 1024.0)
+    Ok((proxy.resident_at_rest().await? - before) / watches.len() as f64 / 1024.0)
 }
 
 pub async fn idle_watch(session: &mut Session, agents: &[String]) -> Result<()> {

@@ -15,6 +15,7 @@ mod memory;
 pub mod overload;
 mod quiet_readers;
 mod reads;
+pub mod scale;
 pub mod soak;
 mod spread;
 mod subjects;
