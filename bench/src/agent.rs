@@ -31,27 +31,18 @@ pub async fn waited_out<B>(reply: &Response<B>, start: Instant) -> Result<bool> 
     Ok(true)
 }
 
-/// How one agent fared.
-pub struct Served {
-    pub after: Duration,
-    pub refusals: usize,
-    pub bytes: usize,
-    pub hit: bool,
-}
-
-/// The watch, its first event, and how often it was refused.
+/// The watch and its first event.
 pub async fn start_watch_list(
     connection: &mut Connection,
     node: usize,
     source: Source,
     start: Instant,
-) -> Result<(Watch, Event, usize)> {
+) -> Result<(Watch, Event)> {
     let node = dataset::node(node);
     let path = format!(
         "/api/v1/pods?watch=true&sendInitialEvents=true&resourceVersionMatch=NotOlderThan\
          &allowWatchBookmarks=true&fieldSelector=spec.nodeName%3D{node}"
     );
-    let mut refusals = 0;
     loop {
         let reply = connection.get(&path, Encoding::Protobuf).await?;
         if !waited_out(&reply, start).await? {
@@ -59,10 +50,9 @@ pub async fn start_watch_list(
             let first = watch.next_or_error().await?;
             // client-go starts again at once.
             if !first.says_cache_is_behind() || start.elapsed() > TIMEOUT {
-                return Ok((watch, first, refusals));
+                return Ok((watch, first));
             }
         }
-        refusals += 1;
     }
 }
 
@@ -73,25 +63,17 @@ pub async fn watch_node(
     source: Source,
     start: Instant,
     mut seen: impl FnMut(&Event),
-) -> Result<(Served, Watch)> {
-    let (mut watch, mut event, refusals) =
-        start_watch_list(connection, node, source, start).await?;
+) -> Result<Watch> {
+    let (mut watch, mut event) = start_watch_list(connection, node, source, start).await?;
     let node = dataset::node(node);
-    let (mut names, mut bytes) = (HashSet::new(), 0);
+    let mut names = HashSet::new();
     for _ in 0..NODE_SIZE {
         event.must_be("ADDED", &node)?;
         let name = event.pod_name().context("an event holds no pod")?;
         ensure!(names.insert(name.to_vec()), "a pod of {node} came twice");
-        bytes += event.size();
         seen(&event);
         event = watch.next().await?;
     }
     event.must_be("BOOKMARK", "k8s.io/initial-events-end")?;
-    let served = Served {
-        after: start.elapsed(),
-        refusals,
-        bytes,
-        hit: watch.hit,
-    };
-    Ok((served, watch))
+    Ok(watch)
 }

@@ -8,7 +8,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use crate::{
     arguments::{at_least, duration},
     client::Protocol,
-    dataset::{APP_SIZE, NODE_SIZE},
+    dataset::NODE_SIZE,
     generator, https,
     scenarios::{Scale, Scenario, everyday::Part, fleet, overload::Case, scale},
     session::Settings,
@@ -57,20 +57,8 @@ pub enum Command {
         #[arg(long, default_value_t = Scale::FULL, value_parser = pods)]
         pods: usize,
     },
-    /// Show how cost and memory grow with the store
-    Growth {
-        /// The largest store; the others are a tenth and a hundredth of it
-        #[arg(long, default_value_t = 100_000, value_parser = at_least(100 * APP_SIZE))]
-        objects: usize,
-    },
     /// Check that nothing piles up under churn, and that overload neither swells the proxy nor stalls others
     Soak(Soak),
-    /// Feed one store with synthetic updates while it is read, without a cluster
-    Feed {
-        /// How many pods the store holds
-        #[arg(long, default_value_t = Scale::FULL, value_parser = pods)]
-        pods: usize,
-    },
     #[command(hide = true)]
     Floor(https::Options),
     #[command(hide = true)]
@@ -82,7 +70,7 @@ pub struct Compare {
     /// Scenarios to run, joined by commas [default: all]
     #[arg(long, value_delimiter = ',', value_name = "SCENARIOS")]
     pub only: Vec<Scenario>,
-    /// How many pods to load; nodes, agents, watchers and ConfigMaps scale with it [default: 10000]
+    /// How many pods to load; nodes and watchers scale with it [default: 10000]
     #[arg(long, value_parser = pods)]
     pub pods: Option<usize>,
     /// Use the control plane that `bench/run keep` is holding
@@ -259,11 +247,11 @@ mod tests {
     #[test]
     fn a_users_cluster_is_spared_the_scenarios_that_write() {
         let chosen = scenarios("--kubeconfig=k").unwrap();
-        assert!(chosen.contains(&Scenario::Get) && !chosen.contains(&Scenario::Agents));
+        assert!(chosen.contains(&Scenario::Get) && !chosen.contains(&Scenario::Fanout));
         assert!(scenarios("--kubeconfig=k --only=get,fanout").is_err());
         assert_eq!(
-            scenarios("--only=agents,get").unwrap(),
-            [Scenario::Get, Scenario::Agents]
+            scenarios("--only=fanout,get").unwrap(),
+            [Scenario::Get, Scenario::Fanout]
         );
     }
 
@@ -302,11 +290,6 @@ mod tests {
         let has_it = |arguments| soak(arguments).unwrap().1.contains(&Case::CgroupDefault);
         assert!(has_it("--memory-cap") && !has_it(""));
         assert!(soak("--case=cgroup-default").is_err());
-    }
-
-    #[test]
-    fn a_released_scenario_name_still_works() {
-        assert_eq!(scenarios("--only=herd").unwrap(), [Scenario::Agents]);
     }
 
     #[test]

@@ -47,7 +47,7 @@ use crate::{
     session::Session,
 };
 
-// The proxy's allocator, so that the floor and the feed are comparable with it.
+// The proxy's allocator, so that the floor is comparable with it.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -117,21 +117,9 @@ async fn run(
             publish(&session.report, "everyday")
         }
         Some(Command::Keep { pods }) => keep(Scale { pods }, &common).await.map(|()| true),
-        Some(Command::Growth { objects }) => {
-            let (mut session, _plane) = own_cluster(&common).await?;
-            session.calibrate().await?;
-            let outcome = scenarios::growth::run(&mut session, objects).await;
-            session.survive("growth", outcome);
-            publish(&session.report, "growth")
-        }
         Some(Command::Soak(options)) => {
             let report = soak(options, &common).await?;
             Ok(publish(&report, "soak")? && report.all_met())
-        }
-        Some(Command::Feed { pods }) => {
-            let mut report = setup::blank_report()?;
-            scenarios::feed::run(&mut report, pods, common.seconds)?;
-            publish(&report, "feed")
         }
         Some(Command::Generator(options)) => generator::serve(options).await.map(|()| true),
         Some(Command::Floor(options)) => floor::serve(options).await.map(|()| true),

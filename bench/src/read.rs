@@ -54,35 +54,25 @@ impl Read {
         }
     }
 
-    pub fn full_list(session: &Session, name: impl Into<String>, resource: &str) -> Self {
-        let path = format!("/api/v1/{resource}?resourceVersion=0");
+    pub fn full_list(session: &Session, name: impl Into<String>) -> Self {
+        let path = "/api/v1/pods?resourceVersion=0".to_owned();
         Self {
             concurrency: FULL_LISTS_AT_ONCE,
             ..Self::new(session, name, path)
         }
     }
 
-    pub fn by_label(
-        session: &Session,
-        name: impl Into<String>,
-        resource: &str,
-        term: &str,
-    ) -> Self {
+    pub fn by_label(session: &Session, name: impl Into<String>, term: &str) -> Self {
         Self::new(
             session,
             name,
-            format!("/api/v1/{resource}?resourceVersion=0&labelSelector={term}"),
+            format!("/api/v1/pods?resourceVersion=0&labelSelector={term}"),
         )
     }
 
     /// The same with `resourceVersion` unset.
-    pub fn fresh_by_label(
-        session: &Session,
-        name: impl Into<String>,
-        resource: &str,
-        term: &str,
-    ) -> Self {
-        let path = format!("/api/v1/{resource}?labelSelector={term}");
+    pub fn fresh_by_label(session: &Session, name: impl Into<String>, term: &str) -> Self {
+        let path = format!("/api/v1/pods?labelSelector={term}");
         Self {
             fresh: true,
             ..Self::new(session, name, path)

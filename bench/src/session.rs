@@ -224,9 +224,9 @@ impl Target {
         Ok(self.process()?.resident_bytes()? as f64)
     }
 
-    /// Reads until kubeveil answers from its cache, and says how long that took. Without etcd
-    /// the path must name a `resourceVersion`, as a lone fresh read may never be a hit.
-    pub async fn fill(&self, path: &str, encoding: Encoding) -> Result<Duration> {
+    /// Reads until kubeveil answers from its cache. Without etcd the path must name a
+    /// `resourceVersion`, as a lone fresh read may never be a hit.
+    pub async fn fill(&self, path: &str, encoding: Encoding) -> Result<()> {
         let mut connection = self.endpoint.connect().await?;
         let start = Instant::now();
         while self.server.is_kubeveil() {
@@ -242,7 +242,7 @@ impl Target {
             }
             sleep(FILL_POLL).await;
         }
-        Ok(start.elapsed())
+        Ok(())
     }
 
     /// Fills the store of pods and, with etcd, waits until fresh reads are hits too.
@@ -256,7 +256,7 @@ impl Target {
     }
 
     /// Fills the store of a core resource through a read that is cheap while it is forwarded.
-    pub async fn fill_store(&self, resource: &str, encoding: Encoding) -> Result<Duration> {
+    pub async fn fill_store(&self, resource: &str, encoding: Encoding) -> Result<()> {
         let nothing = format!(
             "/api/v1/namespaces/default/{resource}?resourceVersion=0&labelSelector=kubeveil-bench-nothing"
         );

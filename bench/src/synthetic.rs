@@ -59,7 +59,7 @@ impl Versioned {
 
 /// The pods of the harness, about 5 kB each as JSON.
 pub struct Pods {
-    pub(crate) count: usize,
+    count: usize,
     /// Reads them, and derives one label.
     pub ingest: Ingest,
     /// Writes them as lists and events.
@@ -91,7 +91,7 @@ impl Pods {
     }
 
     /// How many nodes they are on. Pod `n` is on node `n % nodes`.
-    pub(crate) fn nodes(&self) -> usize {
+    fn nodes(&self) -> usize {
         self.count.div_ceil(NODE_SIZE)
     }
 

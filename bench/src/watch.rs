@@ -71,19 +71,17 @@ pub struct Watch {
     /// A WatchList may be compressed.
     inflater: Inflater,
     buffer: BytesMut,
-    pub hit: bool,
 }
 
 impl Watch {
     pub fn from_reply(reply: Response<Incoming>, source: Source) -> Result<Self> {
-        let hit = source
+        source
             .check(reply.status(), reply.headers())
             .context("starting a watch")?;
         Ok(Self {
             inflater: Inflater::of(reply.headers()),
             body: reply.into_body(),
             buffer: BytesMut::new(),
-            hit,
         })
     }
 

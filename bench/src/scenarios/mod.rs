@@ -1,17 +1,14 @@
 //! The kinds of work that are measured, and the order in which they run.
 
-mod agents;
 mod delay;
 pub mod everyday;
 mod fanout;
-pub mod feed;
 pub mod fleet;
 pub mod flood;
 mod follow;
-pub mod growth;
 mod gzip_list;
+mod idle_watch;
 mod kubectl;
-mod memory;
 pub mod overload;
 mod quiet_readers;
 mod reads;
@@ -64,8 +61,6 @@ pub enum Scenario {
     ForwardDelay,
     /// Latency that each admission webhook adds to a create
     WebhookDelay,
-    /// Resident memory with one encoding cached
-    Memory,
     /// Memory of an idle watch
     IdleWatch,
     /// Latency added to an event
@@ -74,11 +69,6 @@ pub enum Scenario {
     Follow,
     /// One event to one of many watchers
     Fanout,
-    /// Agents start a WatchList at once, while someone writes
-    #[value(alias = "herd")]
-    Agents,
-    /// A selector that matches none of many ConfigMaps
-    NoMatch,
 }
 
 impl Scenario {
@@ -103,8 +93,6 @@ impl Scenario {
                 | EventDelay
                 | Follow
                 | Fanout
-                | Agents
-                | NoMatch
         )
     }
 }
@@ -133,20 +121,12 @@ impl Scale {
         self.pods / crate::dataset::NODE_SIZE
     }
 
-    pub fn agents(self) -> usize {
-        self.pods / 10
-    }
-
     fn watchers(self) -> usize {
         self.pods / 20
     }
-
-    fn config_maps(self) -> usize {
-        self.pods * 10
-    }
 }
 
-/// Reads come first, while nothing changes; the ConfigMaps last, as they swell the apiserver.
+/// Reads come first, while nothing changes.
 pub async fn run(session: &mut Session, chosen: &[Scenario]) -> Result<()> {
     let subjects = Subjects::find(session).await?;
     let scale = Scale::of(&subjects, &mut session.report);
@@ -168,13 +148,10 @@ pub async fn run(session: &mut Session, chosen: &[Scenario]) -> Result<()> {
             ListGzipProtobuf => gzip_list::run(session, scenario, Encoding::Protobuf, scale).await,
             ForwardDelay => delay::forwarded_get(session, &subjects).await,
             WebhookDelay => webhooks::run(session).await,
-            Memory => memory::resident(session).await,
-            IdleWatch => memory::idle_watch(session, &agents).await,
+            IdleWatch => idle_watch::run(session, &agents).await,
             EventDelay => delay::event(session).await,
             Follow => follow::run(session, scale).await,
             Fanout => fanout::run(session, &agents).await,
-            Agents => agents::run(session, scale).await,
-            NoMatch => reads::no_match(session, scale.config_maps()).await,
             _ => continue,
         };
         session.survive(scenario.name(), outcome);

@@ -109,7 +109,7 @@ fn judge(report: &mut Report, name: &str) {
 pub async fn run(session: &mut Session, subjects: &Subjects) -> Result<()> {
     let name = Scenario::QuietReaders.name();
     let label = subjects.label.as_ref().context("no pod has a label")?;
-    let read = Read::fresh_by_label(session, &name, "pods", label);
+    let read = Read::fresh_by_label(session, &name, label);
     session.report.note(
         &name,
         format_args!(

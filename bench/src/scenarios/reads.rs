@@ -17,7 +17,7 @@ pub const FRESH_GETS_AT_ONCE: usize = 32;
 /// `None` if the cluster has no pod that suits it, or the scenario is no read of pods.
 fn read_for(session: &Session, subjects: &Subjects, scenario: Scenario) -> Option<Read> {
     let name = scenario.name();
-    let by_label = |term: &str| Read::by_label(session, &name, "pods", term);
+    let by_label = |term: &str| Read::by_label(session, &name, term);
     let derived = |key: &str| {
         let stand_in = by_label(subjects.label.as_ref()?).paths.pop();
         Some(Read {
@@ -35,10 +35,10 @@ fn read_for(session: &Session, subjects: &Subjects, scenario: Scenario) -> Optio
         ..Read::new(session, &name, String::new())
     };
     Some(match scenario {
-        Scenario::ListJson => Read::full_list(session, &name, "pods"),
+        Scenario::ListJson => Read::full_list(session, &name),
         Scenario::ListProtobuf => Read {
             encoding: Encoding::Protobuf,
-            ..Read::full_list(session, &name, "pods")
+            ..Read::full_list(session, &name)
         },
         Scenario::Node => {
             let node = subjects.node.as_ref()?;
@@ -50,9 +50,7 @@ fn read_for(session: &Session, subjects: &Subjects, scenario: Scenario) -> Optio
             }
         }
         Scenario::Label => by_label(subjects.label.as_ref()?),
-        Scenario::LabelFresh => {
-            Read::fresh_by_label(session, &name, "pods", subjects.label.as_ref()?)
-        }
+        Scenario::LabelFresh => Read::fresh_by_label(session, &name, subjects.label.as_ref()?),
         Scenario::DerivedField => derived("field.kubeveil.io/spec.subdomain")?,
         Scenario::DerivedRule => derived(DERIVED_LABEL)?,
         Scenario::Get => gets("?resourceVersion=0"),
@@ -159,26 +157,4 @@ fn judge(session: &mut Session, scenario: Scenario, read: &Read) {
             format_args!("a working set of {pods} pods, {lanes} at once"),
         );
     }
-}
-
-pub async fn no_match(session: &mut Session, count: usize) -> Result<()> {
-    session.loader().config_maps(count).await?;
-    let direct = session.start(Server::Apiserver).await?;
-    let proxy = session.start(Server::KUBEVEIL).await?;
-    let floor = session.start(Server::Floor).await?;
-    let read = Read::by_label(
-        session,
-        Scenario::NoMatch.name(),
-        "configmaps",
-        "app%3Dabsent",
-    );
-    proxy.fill_store("configmaps", read.encoding).await?;
-    read.compare(session, &[&direct, &proxy, &floor]).await;
-    session
-        .report
-        .judge_saving(&read.name, Server::KUBEVEIL, 500.0);
-    session
-        .report
-        .note(&read.name, format_args!("{count} ConfigMaps"));
-    Ok(())
 }

@@ -39,7 +39,7 @@ async fn agent(day: &Day<'_>, number: usize, token: &str) -> Result<()> {
 
     let ours = |change: &usize| changes.pod(*change) % nodes == node;
     let mut awaited: BTreeSet<_> = changes.numbers.clone().filter(ours).collect();
-    let (_, mut watch) = watch_node(&mut connection, node, source, Instant::now(), |event| {
+    let mut watch = watch_node(&mut connection, node, source, Instant::now(), |event| {
         for held in changes.found_in(event.object()) {
             awaited.retain(|&change| change > held || changes.pod(change) != changes.pod(held));
         }

@@ -30,8 +30,7 @@ pub async fn run(
     let endpoint = target.endpoint.with_token(&set.pod(node).token)?;
     let mut connection = endpoint.connect().await?;
     let started = std::time::Instant::now();
-    let (mut watch, mut event, _) =
-        start_watch_list(&mut connection, node, source, started).await?;
+    let (mut watch, mut event) = start_watch_list(&mut connection, node, source, started).await?;
     let (mut pods, expected) = (BTreeSet::new(), set.neighbours(node));
     while !event.is("BOOKMARK") {
         apply(&event, &mut pods)?;

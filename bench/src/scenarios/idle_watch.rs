@@ -1,4 +1,4 @@
-//! Resident memory, each time of a proxy that has done nothing else.
+//! The memory of an idle watch, in a proxy that has done nothing else.
 
 use anyhow::Result;
 use kubeveil_cache::wire::Encoding;
@@ -8,8 +8,7 @@ use crate::{
     check::Source,
     client::Protocol,
     dataset::HOME,
-    read::Read,
-    report::{Goal, MIB, Server},
+    report::{Goal, Server},
     session::Session,
     watch::Watch,
 };
@@ -17,34 +16,6 @@ use crate::{
 const WATCH_CONNECTIONS: usize = 50;
 /// As many as kube-apiserver allows.
 const WATCHES_A_CONNECTION: usize = 100;
-
-pub async fn resident(session: &mut Session) -> Result<()> {
-    let name = Scenario::Memory.name();
-    session.progress.say(&name);
-    let proxy = session.start(Server::KUBEVEIL).await?;
-    let fill = proxy
-        .fill_store("pods", Encoding::Json)
-        .await?
-        .as_secs_f64();
-    let (_, size) = Read::full_list(session, &name, "pods")
-        .prepare(session, &proxy)
-        .await?;
-    let size = size as f64 / MIB;
-    let resident = proxy.resident_at_rest().await? / MIB;
-    let peak = proxy.process()?.peak_bytes()? as f64 / MIB;
-    let claim = format!("`{name}`: resident, with {size:.1} MiB of JSON cached");
-    session.report.judge(
-        claim,
-        Some(resident),
-        "MiB",
-        Goal::AtMost(1.5 * size + 30.0),
-    );
-    session.report.note(
-        &name,
-        format_args!("the fill took {fill:.2} s and peaked at {peak:.0} MiB"),
-    );
-    Ok(())
-}
 
 /// The KiB that one idle watch adds, with so many on each agent's connection. It watches a
 /// namespace: that store is small, so no memory freed by its fill hides the watches.
@@ -67,7 +38,7 @@ async fn idle_kibibytes(session: &Session, agents: &[String], each: usize) -> Re
     Ok((proxy.resident_at_rest().await? - before) / watches.len() as f64 / 1024.0)
 }
 
-pub async fn idle_watch(session: &mut Session, agents: &[String]) -> Result<()> {
+pub async fn run(session: &mut Session, agents: &[String]) -> Result<()> {
     let name = Scenario::IdleWatch.name();
     session.progress.say(&name);
     let few = &agents[..WATCH_CONNECTIONS.min(agents.len())];
