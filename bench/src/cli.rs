@@ -10,7 +10,7 @@ use crate::{
     client::Protocol,
     dataset::NODE_SIZE,
     generator, https,
-    scenarios::{Scale, Scenario, everyday::Part, fleet, overload::Case, scale},
+    scenarios::{Scenario, Sizes, everyday::Part, fleet, overload::Case, scale},
     session::Settings,
     setup::kubeveil_version,
 };
@@ -42,7 +42,7 @@ pub enum Command {
     /// Have real programs do a day's work, direct and through the proxy
     Everyday {
         /// How many pods to load; nodes and agents scale with it
-        #[arg(long, default_value_t = Scale::FULL, value_parser = pods)]
+        #[arg(long, default_value_t = Sizes::FULL, value_parser = pods)]
         pods: usize,
         /// The time over which the work is spread; 1% of the pods change in each second
         #[arg(long, default_value_t = 48, value_name = "SECONDS", value_parser = at_least(1))]
@@ -54,7 +54,7 @@ pub enum Command {
     /// Start and load a control plane, and keep it for runs with --kept
     Keep {
         /// How many pods to load
-        #[arg(long, default_value_t = Scale::FULL, value_parser = pods)]
+        #[arg(long, default_value_t = Sizes::FULL, value_parser = pods)]
         pods: usize,
     },
     /// Check that nothing piles up under churn, and that overload neither swells the proxy nor stalls others

@@ -10,8 +10,10 @@ use itertools::Itertools;
 use kubeveil_local::{Binaries, ControlPlane, Options, User};
 use serde::{Deserialize, Serialize};
 
-use crate::{process::Process, progress::Progress, scenarios::everyday};
+use crate::{process::Process, progress::Progress};
 
+/// The users of the controller manager and the scheduler, who have their stock rights.
+pub const USERS: [&str; 2] = ["system:kube-controller-manager", "system:kube-scheduler"];
 /// From this release on, kube-apiserver serves consistent lists from its own cache.
 const FAIR_ETCD: [u32; 3] = [3, 5, 13];
 
@@ -63,7 +65,7 @@ impl Cluster {
         };
         let plane = ControlPlane::start(Options {
             binaries,
-            users: everyday::USERS.map(|name| User::new(name, &[])).into(),
+            users: USERS.map(|name| User::new(name, &[])).into(),
             ..Options::default()
         })
         .await?;

@@ -103,6 +103,11 @@ pub fn config_map(index: usize) -> Value {
     })
 }
 
+/// A text that no earlier write has used.
+pub fn new_mark() -> String {
+    format!("{:016x}", fastrand::u64(..))
+}
+
 pub fn account(number: usize) -> String {
     format!("agent-{number:04}")
 }

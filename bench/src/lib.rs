@@ -1,33 +1,62 @@
 //! Measures kubeveil beside kube-apiserver. The method is in `bench/README.md`.
+//!
+//! Each module is a layer, and uses only those that are listed after it here.
+
+mod cli;
+
+mod scenarios;
+
+mod read;
+
+mod counters;
+
+mod session;
+
+mod setup;
+
+mod servers;
+
+mod cluster;
+
+mod generator;
+
+mod floor;
+
+mod https;
+
+mod population;
+
+pub mod synthetic;
+
+mod changes;
 
 mod agent;
-mod arguments;
-mod cgroup;
-mod changes;
-mod check;
-mod cli;
-mod client;
-mod cluster;
-mod counters;
-mod dataset;
-mod floor;
-mod generator;
-mod gzip;
-mod https;
-mod load;
-mod meter;
-mod population;
-mod process;
-mod progress;
-mod read;
-mod report;
-mod scenarios;
-mod servers;
-mod session;
-mod setup;
-mod stats;
-pub mod synthetic;
+
 mod watch;
+
+mod load;
+
+mod check;
+
+mod dataset;
+
+mod gzip;
+
+mod client;
+
+mod report;
+
+mod meter;
+
+mod cgroup;
+
+mod process;
+
+mod stats;
+
+mod progress;
+
+mod arguments;
 
 use std::{process::ExitCode, time::Duration};
 
@@ -43,7 +72,7 @@ use crate::{
     cluster::Cluster,
     progress::Progress,
     report::Report,
-    scenarios::Scale,
+    scenarios::Sizes,
     session::Session,
 };
 
@@ -110,13 +139,13 @@ async fn run(
             publish(&session.report, "scale")
         }
         Some(Command::Everyday { pods, day, only }) => {
-            let (mut session, plane) = loaded_cluster(Scale { pods }, &common).await?;
+            let (mut session, plane) = loaded_cluster(Sizes { pods }, &common).await?;
             let outcome = scenarios::everyday::run(&mut session, &plane, day, only).await;
             session.survive("everyday", outcome);
             session.progress.say("done");
             publish(&session.report, "everyday")
         }
-        Some(Command::Keep { pods }) => keep(Scale { pods }, &common).await.map(|()| true),
+        Some(Command::Keep { pods }) => keep(Sizes { pods }, &common).await.map(|()| true),
         Some(Command::Soak(options)) => {
             let report = soak(options, &common).await?;
             Ok(publish(&report, "soak")? && report.all_met())
@@ -132,18 +161,18 @@ async fn own_cluster(common: &Common) -> Result<(Session, ControlPlane)> {
     Ok((Session::open(cluster, settings, progress).await?, plane))
 }
 
-async fn loaded_cluster(scale: Scale, common: &Common) -> Result<(Session, ControlPlane)> {
+async fn loaded_cluster(sizes: Sizes, common: &Common) -> Result<(Session, ControlPlane)> {
     let (session, plane) = own_cluster(common).await?;
     session
         .loader()
-        .pods(scale.pods, Some(scale.nodes()))
+        .pods(sizes.pods, Some(sizes.nodes()))
         .await?;
     Ok((session, plane))
 }
 
 async fn compare(options: Compare, common: &Common) -> Result<Report> {
     let chosen = options.scenarios()?;
-    let pods = options.pods.unwrap_or(Scale::FULL);
+    let pods = options.pods.unwrap_or(Sizes::FULL);
     let attach =
         async |cluster| Session::open(cluster, common.settings()?, Progress::start()).await;
     let (mut session, _plane) = match options.kubeconfig {
@@ -153,7 +182,7 @@ async fn compare(options: Compare, common: &Common) -> Result<Report> {
             None,
         ),
         None => {
-            let (session, plane) = loaded_cluster(Scale { pods }, common).await?;
+            let (session, plane) = loaded_cluster(Sizes { pods }, common).await?;
             (session, Some(plane))
         }
     };
@@ -196,9 +225,9 @@ async fn soak(options: Soak, common: &Common) -> Result<Report> {
     Ok(session.report)
 }
 
-async fn keep(scale: Scale, common: &Common) -> Result<()> {
+async fn keep(sizes: Sizes, common: &Common) -> Result<()> {
     std::fs::create_dir_all(&common.out)?;
-    let (session, _plane) = loaded_cluster(scale, common).await?;
+    let (session, _plane) = loaded_cluster(sizes, common).await?;
     let file = common.out.join(KEPT_FILE);
     session.cluster.keep(&file)?;
     session.progress.say(format_args!(

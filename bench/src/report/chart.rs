@@ -8,8 +8,9 @@ use plotters::{
 };
 
 use super::{
-    Report, Row, Server,
-    table::{figure, time},
+    findings::{Report, Row},
+    server::Server,
+    units::{figure, time},
 };
 
 const WIDTH: u32 = 940;

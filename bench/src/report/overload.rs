@@ -2,10 +2,7 @@
 
 use serde::Serialize;
 
-use super::{
-    MIB,
-    table::{figure, time},
-};
+use super::units::{MIB, figure, time};
 use crate::stats::Latency;
 
 #[derive(Serialize)]

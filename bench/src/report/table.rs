@@ -2,26 +2,13 @@
 
 use itertools::Itertools;
 
-use super::{Goal, MIB, Outcome, Report, Row, Server, Verdict, overload, ratio};
+use super::{
+    findings::{Goal, Outcome, Report, Row, Verdict, ratio},
+    overload,
+    server::Server,
+    units::{MIB, figure, time},
+};
 use crate::stats::quantile;
-
-/// Three significant digits, or all that stand before the point.
-pub fn figure(value: f64) -> String {
-    let decimals = if value == 0.0 {
-        0.0
-    } else {
-        (2.0 - value.abs().log10().floor()).clamp(0.0, 3.0)
-    };
-    format!("{value:.*}", decimals as usize)
-}
-
-pub fn time(seconds: f64) -> String {
-    match seconds {
-        ..1e-3 => format!("{} µs", figure(seconds * 1e6)),
-        ..1.0 => format!("{} ms", figure(seconds * 1e3)),
-        _ => format!("{} s", figure(seconds)),
-    }
-}
 
 fn times(value: f64) -> String {
     format!("{}×", figure(value))
@@ -217,13 +204,5 @@ mod tests {
             report.count(what.into(), Server::KUBEVEIL, 1);
         }
         assert!(requests(&report).ends_with("| a | 2 | 1 |\n| b | 2 | 1 |"));
-    }
-
-    #[test]
-    fn times_keep_three_digits_in_a_fitting_unit() {
-        assert_eq!(
-            [0.0, 31.26e-6, 0.8126, 18.0].map(time),
-            ["0 µs", "31.3 µs", "813 ms", "18.0 s"]
-        );
     }
 }

@@ -6,14 +6,11 @@ use anyhow::{Context, Result};
 use kubeveil_cache::wire::Encoding;
 use tokio::sync::mpsc;
 
-use super::{
-    Scenario,
-    fanout::{Changer, new_mark},
-    subjects::Subjects,
-};
+use super::{fanout::Changer, scenario::Scenario, subjects::Subjects};
 use crate::{
     check::Source,
     client::{Endpoint, Protocol},
+    dataset::new_mark,
     read::Read,
     report::{Goal, Row, Server},
     session::{Session, Target},

@@ -8,11 +8,11 @@ use http::Method;
 use kubeveil_cache::wire::Encoding;
 use serde_json::json;
 
-use super::Scenario;
+use super::scenario::Scenario;
 use crate::{
     check::Source,
     client::{Connection, Endpoint, succeeded},
-    dataset,
+    dataset::{self, new_mark},
     meter::{Cost, Meter, Usage},
     report::{Row, Server},
     session::Session,
@@ -99,10 +99,6 @@ impl Changer {
             .min_by(|a, b| a.total().total_cmp(&b.total()));
         Ok(least.unwrap_or_default().per(BARE_WRITES))
     }
-}
-
-pub fn new_mark() -> String {
-    format!("{:016x}", fastrand::u64(..))
 }
 
 pub async fn run(session: &mut Session, agents: &[String]) -> Result<()> {

@@ -13,11 +13,10 @@ use kubeveil_cache::wire::Encoding;
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::fanout::new_mark;
 use crate::{
     agent::waited_out,
     client::{Endpoint, Protocol, next_chunk},
-    dataset::{CONFIG_MAPS, HOME},
+    dataset::{CONFIG_MAPS, HOME, new_mark},
     report::{Goal, Server, ratio},
     session::Session,
     stats::{median, quantile},

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use kubeveil_cache::wire::Encoding;
 
-use super::{Scale, Scenario};
+use super::{scenario::Scenario, sizes::Sizes};
 use crate::{
     changes::Changes,
     check::Source,
@@ -37,7 +37,7 @@ fn in_each_form(target: &Target) -> Result<Vec<Target>> {
     FORMS.into_iter().map(client).collect()
 }
 
-async fn measure(session: &Session, server: Server, scale: Scale) -> Result<Row> {
+async fn measure(session: &Session, server: Server, sizes: Sizes) -> Result<Row> {
     let target = session.start(server).await?;
     let clients = in_each_form(&target)?;
     for client in &clients {
@@ -45,7 +45,7 @@ async fn measure(session: &Session, server: Server, scale: Scale) -> Result<Row>
     }
     // No pod changes twice, so a list shows every change.
     let count = (CHANGES_A_SECOND * 5.0 * session.settings.time.as_secs_f64()) as usize;
-    let changes = Changes::new(scale.pods, (100 * count / scale.pods).clamp(1, 100));
+    let changes = Changes::new(sizes.pods, (100 * count / sizes.pods).clamp(1, 100));
     let count = changes.numbers.len();
     let time = Duration::from_secs_f64(count as f64 / CHANGES_A_SECOND);
 
@@ -69,11 +69,11 @@ async fn measure(session: &Session, server: Server, scale: Scale) -> Result<Row>
     ))
 }
 
-pub async fn run(session: &mut Session, scale: Scale) -> Result<()> {
+pub async fn run(session: &mut Session, sizes: Sizes) -> Result<()> {
     let name = Scenario::Follow.name();
     for server in [Server::Apiserver, Server::KUBEVEIL] {
         session.progress.say(format_args!("{name}: {server}"));
-        let row = measure(session, server, scale).await;
+        let row = measure(session, server, sizes).await;
         let row = session.survive(format_args!("{name} on {server}"), row);
         session.report.rows.extend(row);
     }

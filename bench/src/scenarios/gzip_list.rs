@@ -8,7 +8,7 @@ use http::Method;
 use itertools::Itertools;
 use kubeveil_cache::wire::Encoding;
 
-use super::{Scale, Scenario};
+use super::{scenario::Scenario, sizes::Sizes};
 use crate::{
     changes::Changes,
     check::{Content, Source},
@@ -45,7 +45,7 @@ struct Trial<'a> {
     direct: Target,
     proxies: Vec<Target>,
     encoding: Encoding,
-    scale: Scale,
+    sizes: Sizes,
 }
 
 impl Trial<'_> {
@@ -96,7 +96,7 @@ impl Trial<'_> {
             proxy.fill_pods(self.encoding).await?;
         }
         // After a quiet spell these also make the apiserver's history long enough for a replay.
-        let changes = Changes::new(self.scale.pods, 1);
+        let changes = Changes::new(self.sizes.pods, 1);
         changes.make(&self.session.admin, Duration::ZERO).await?;
         for proxy in &self.proxies {
             self.list(proxy, &changes).await?;
@@ -111,7 +111,7 @@ impl Trial<'_> {
         let from = before["metadata"]["resourceVersion"].as_str();
         let from = from.context("a list has no resourceVersion")?;
 
-        let changes = Changes::new(self.scale.pods, 1);
+        let changes = Changes::new(self.sizes.pods, 1);
         let running = try_join_all(self.proxies.iter().map(|it| it.meter.start())).await?;
         changes.make(&self.session.admin, Duration::ZERO).await?;
         let followed = try_join_all(running.into_iter().map(|it| it.stop())).await?;
@@ -146,7 +146,7 @@ pub async fn run(
     session: &mut Session,
     scenario: Scenario,
     encoding: Encoding,
-    scale: Scale,
+    sizes: Sizes,
 ) -> Result<()> {
     let (name, server) = (scenario.name(), Server::WITH_ETCD);
     let servers = session.builds(Mode::Etcd);
@@ -155,7 +155,7 @@ pub async fn run(
         direct: session.start_with_gzip(Server::Apiserver).await?,
         proxies: try_join_all(servers.iter().map(|&it| session.start_with_gzip(it))).await?,
         encoding,
-        scale,
+        sizes,
     };
     trial.warm_up().await?;
     let count = LEAST_ROUNDS.max((session.settings.time.as_secs_f64() * ROUNDS_A_SECOND) as usize);

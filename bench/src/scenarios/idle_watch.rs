@@ -3,7 +3,7 @@
 use anyhow::Result;
 use kubeveil_cache::wire::Encoding;
 
-use super::Scenario;
+use super::scenario::Scenario;
 use crate::{
     check::Source,
     client::Protocol,

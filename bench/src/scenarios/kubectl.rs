@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use kubeveil_cache::wire::Encoding;
 use tokio::process::Command;
 
-use super::{Scale, Scenario};
+use super::{scenario::Scenario, sizes::Sizes};
 use crate::{
     counters::Counters,
     dataset::{self, APP_SIZE},
@@ -112,10 +112,10 @@ async fn compare(session: &mut Session, scenario: Scenario, gets: [Get<'_>; 2]) 
 }
 
 /// Selects 20 pods by a field. Without the proxy, kubectl has to fetch the full Table.
-pub async fn derived(session: &mut Session, scale: Scale) -> Result<()> {
+pub async fn derived(session: &mut Session, sizes: Sizes) -> Result<()> {
     let selector = format!("field.kubeveil.io/spec.subdomain={}", dataset::app(0));
     let gets = [
-        (Server::Apiserver, "", scale.pods),
+        (Server::Apiserver, "", sizes.pods),
         (Server::KUBEVEIL, &selector, APP_SIZE),
     ];
     let gets = gets.map(|(server, selector, rows)| Get {
@@ -129,11 +129,11 @@ pub async fn derived(session: &mut Session, scale: Scale) -> Result<()> {
 }
 
 /// Fetches the full Table from both servers.
-pub async fn all(session: &mut Session, scale: Scale) -> Result<()> {
+pub async fn all(session: &mut Session, sizes: Sizes) -> Result<()> {
     let gets = [Server::Apiserver, Server::WITH_ETCD].map(|server| Get {
         server,
         selector: "",
-        rows: scale.pods,
+        rows: sizes.pods,
         gzip: true,
     });
     compare(session, Scenario::KubectlAll, gets).await;

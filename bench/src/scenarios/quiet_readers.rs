@@ -12,11 +12,11 @@ use http::Method;
 use serde_json::json;
 use tokio::time::{MissedTickBehavior, interval};
 
-use super::{Scenario, fanout::new_mark, subjects::Subjects};
+use super::{scenario::Scenario, subjects::Subjects};
 use crate::{
     client::Connection,
     counters::{Counters, Series},
-    dataset,
+    dataset::{self, new_mark},
     read::Read,
     report::{Goal, Report, Row, Server},
     session::{Session, Target},

@@ -4,7 +4,7 @@ use anyhow::Result;
 use futures::future::try_join_all;
 use kubeveil_cache::wire::Encoding;
 
-use super::{Scenario, subjects::Subjects};
+use super::{scenario::Scenario, subjects::Subjects};
 use crate::{
     dataset::DERIVED_LABEL,
     read::{Read, WORKING_SET},

@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use kubeveil_cache::wire::Encoding;
 use memchr::memmem;
 
-use super::{Scenario, reads::FRESH_GETS_AT_ONCE, subjects::Subjects};
+use super::{reads::FRESH_GETS_AT_ONCE, scenario::Scenario, subjects::Subjects};
 use crate::{
     check::{Content, Source},
     client::Connection,

@@ -8,7 +8,7 @@ use http::Method;
 use kubeveil_local::{Authority, Scratch};
 use serde_json::{Value, json};
 
-use super::{Scenario, delay::Pairs};
+use super::{delay::Pairs, scenario::Scenario};
 use crate::{
     client::Connection,
     dataset,

@@ -8,14 +8,14 @@ use kubeveil_cache::wire::Encoding;
 use memchr::memmem;
 
 use super::day::{Clock, Day};
-use crate::{agent::watch_node, check::Source, dataset, scenarios::Scale};
+use crate::{agent::watch_node, check::Source, dataset, scenarios::sizes::Sizes};
 
 const PER_NODE: usize = 2;
 /// Gets of pods, besides one of its node.
 const POD_GETS: usize = 2;
 
-pub fn count(scale: Scale) -> usize {
-    scale.nodes() * PER_NODE
+pub fn count(sizes: Sizes) -> usize {
+    sizes.nodes() * PER_NODE
 }
 
 pub async fn work(day: &Day<'_>, clock: Clock) -> Result<()> {
@@ -33,7 +33,7 @@ pub async fn work(day: &Day<'_>, clock: Clock) -> Result<()> {
 }
 
 async fn agent(day: &Day<'_>, number: usize, token: &str) -> Result<()> {
-    let (changes, nodes) = (&day.changes, day.fixtures.scale.nodes());
+    let (changes, nodes) = (&day.changes, day.fixtures.sizes.nodes());
     let (node, source) = (number % nodes, day.target.source(Source::Either));
     let mut connection = day.target.endpoint.with_token(token)?.connect().await?;
 

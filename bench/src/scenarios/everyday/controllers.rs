@@ -11,10 +11,7 @@ use super::{
     day::Day,
     fixtures::{SPARE_NODE, container, deployment},
 };
-use crate::{check::Source, dataset::HOME, watch::Watch};
-
-/// The users of the controller manager and the scheduler, who have their stock rights.
-pub const USERS: [&str; 2] = ["system:kube-controller-manager", "system:kube-scheduler"];
+use crate::{check::Source, cluster::USERS, dataset::HOME, watch::Watch};
 
 const MANAGER_FLAGS: [&str; 2] = [
     "--use-service-account-credentials",

@@ -9,7 +9,7 @@ use http::{Method, Response};
 use itertools::Itertools;
 use kubeveil_cache::wire::Encoding;
 
-use super::{SERVERS, agents};
+use super::{agents, day::SERVERS};
 use crate::{
     agent::waited_out,
     check::{Content, Source},
@@ -20,7 +20,7 @@ use crate::{
     meter::Usage,
     read::SIZE_SLACK,
     report::{Goal, Report, Row, Server, time},
-    scenarios::Scale,
+    scenarios::sizes::Sizes,
     session::Session,
     stats::Latency,
 };
@@ -37,10 +37,10 @@ struct List {
 }
 
 /// The full lists are spread among the others, so that neither kind has a head start.
-fn lists(scale: Scale) -> Vec<List> {
-    let agents = agents::count(scale);
+fn lists(sizes: Sizes) -> Vec<List> {
+    let agents = agents::count(sizes);
     let of_node = |agent: usize| {
-        let node = dataset::node(agent % scale.nodes());
+        let node = dataset::node(agent % sizes.nodes());
         List {
             path: format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}"),
             pods: NODE_SIZE,
@@ -51,7 +51,7 @@ fn lists(scale: Scale) -> Vec<List> {
         lists.extend((share * agents / FULL_LISTS..(share + 1) * agents / FULL_LISTS).map(of_node));
         lists.push(List {
             path: "/api/v1/pods".to_owned(),
-            pods: scale.pods,
+            pods: sizes.pods,
         });
     }
     lists
@@ -184,15 +184,15 @@ impl Measured {
     }
 }
 
-pub async fn run(session: &mut Session, scale: Scale) {
-    let lists = lists(scale);
+pub async fn run(session: &mut Session, sizes: Sizes) {
+    let lists = lists(sizes);
     session.report.note(
         NAME,
         format_args!(
             "{} fresh lists of one node's pods and {FULL_LISTS} of every pod, sent at once to a \
              newly started proxy, each with its own token and connection, protobuf, accepting \
              gzip; CPU is for them all",
-            agents::count(scale)
+            agents::count(sizes)
         ),
     );
     for server in SERVERS {
@@ -219,11 +219,11 @@ mod tests {
 
     #[test]
     fn every_agent_and_every_full_list_is_in_the_crowd_at_any_scale() {
-        for pods in [300, 1500, Scale::FULL] {
-            let scale = Scale { pods };
-            let sizes = lists(scale).iter().counts_by(|list| list.pods);
-            assert_eq!(sizes[&NODE_SIZE], agents::count(scale));
-            assert_eq!(sizes[&pods], FULL_LISTS);
+        for pods in [300, 1500, Sizes::FULL] {
+            let sizes = Sizes { pods };
+            let by_pods = lists(sizes).iter().counts_by(|list| list.pods);
+            assert_eq!(by_pods[&NODE_SIZE], agents::count(sizes));
+            assert_eq!(by_pods[&pods], FULL_LISTS);
         }
     }
 }

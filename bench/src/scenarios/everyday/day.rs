@@ -7,20 +7,26 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use kubeveil_local::Credential;
 use tokio::{
     process::Command,
     time::{Instant, sleep_until, timeout},
-    try_join,
 };
 
-use super::{agents, cleanup, controllers, fixtures::Fixtures, helm, kubectl, pollers};
+use super::fixtures::Fixtures;
 use crate::{
     changes::Changes,
     client::TIMEOUT,
-    scenarios::fanout::new_mark,
+    report::Server,
     session::{Session, Target},
 };
+
+pub const NAME: &str = "everyday";
+pub const SERVERS: [Server; 4] = [
+    Server::Apiserver,
+    Server::WITH_ETCD,
+    Server::WITH_MAX_STALENESS,
+    Server::KUBEVEIL,
+];
 
 /// How much work there is. It does not depend on how fast a server answers.
 #[derive(Clone, Copy)]
@@ -60,6 +66,13 @@ pub struct Clock {
 }
 
 impl Clock {
+    pub fn start(length: Duration) -> Self {
+        Self {
+            start: Instant::now(),
+            length,
+        }
+    }
+
     pub async fn wait_for_step(self, step: usize, steps: usize) {
         sleep_until(self.start + self.length.mul_f64(step as f64 / steps as f64)).await;
     }
@@ -79,69 +92,7 @@ pub struct Day<'a> {
     pub agent_tokens: Vec<String>,
 }
 
-impl<'a> Day<'a> {
-    /// Its tokens are new, so that no server remembers them.
-    pub async fn prepare(
-        session: &'a Session,
-        fixtures: &'a Fixtures<'a>,
-        target: &'a Target,
-        plan: Plan,
-    ) -> Result<Self> {
-        let programs = 1 + pollers::COUNT;
-        let (loader, agents) = (session.loader(), agents::count(fixtures.scale));
-        let tokens = loader.tokens(0..programs).await?;
-        let agent_tokens = loader.tokens_of(programs, agents).await?;
-        let mut kubeconfigs = tokens
-            .into_iter()
-            .map(|token| fixtures.kubeconfig(target, &Credential::Token(token)))
-            .collect::<Result<Vec<_>>>()?;
-        Ok(Self {
-            session,
-            fixtures,
-            target,
-            plan,
-            changes: Changes::new(fixtures.scale.pods, plan.seconds),
-            mark: new_mark(),
-            developer: kubeconfigs.remove(0),
-            poller_kubeconfigs: kubeconfigs,
-            agent_tokens,
-        })
-    }
-
-    /// A day that fails removes its objects, which would fail the checks of later days.
-    pub async fn work(&self) -> Result<()> {
-        let outcome = self.run_clients().await;
-        if outcome.is_err()
-            && let Err(error) = cleanup::remove_objects(self).await
-        {
-            let progress = &self.session.progress;
-            progress.say(format_args!("cleaning up after a failed day: {error:#}"));
-        }
-        outcome
-    }
-
-    async fn run_clients(&self) -> Result<()> {
-        let length = self.plan.length();
-        let clock = Clock {
-            start: Instant::now(),
-            length,
-        };
-        // Helm comes second, so that the controllers see each of its steps on every server.
-        let controllers_and_helm = async {
-            let controllers = controllers::restart(self).await?;
-            helm::work(self, clock).await?;
-            Ok(controllers)
-        };
-        let (controllers, ..) = try_join!(
-            controllers_and_helm,
-            kubectl::work(self, clock),
-            pollers::work(self),
-            agents::work(self, clock),
-            self.changes.make(&self.session.admin, length),
-        )?;
-        controllers.iter().try_for_each(controllers::must_run)
-    }
-
+impl Day<'_> {
     /// Runs a client, which must succeed, and returns what it printed. It sees none of the user's
     /// settings, and keeps its caches in `home`.
     pub async fn run(

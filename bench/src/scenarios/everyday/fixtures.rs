@@ -16,7 +16,7 @@ use serde_json::{Value, json, value::RawValue};
 
 use crate::{
     dataset::{self, HOME},
-    scenarios::Scale,
+    scenarios::sizes::Sizes,
     session::{Session, Target},
 };
 
@@ -41,7 +41,7 @@ const FILES: [(&str, &str); 3] = [
 
 pub struct Fixtures<'a> {
     pub plane: &'a ControlPlane,
-    pub scale: Scale,
+    pub sizes: Sizes,
     pub helm: PathBuf,
     pub python: PathBuf,
     /// Where the clients run.
@@ -50,7 +50,7 @@ pub struct Fixtures<'a> {
 }
 
 impl<'a> Fixtures<'a> {
-    pub async fn create(session: &Session, plane: &'a ControlPlane, scale: Scale) -> Result<Self> {
+    pub async fn create(session: &Session, plane: &'a ControlPlane, sizes: Sizes) -> Result<Self> {
         let folder = plane.scratch().unique("everyday");
         fs::create_dir_all(folder.join("chart/templates"))?;
         for (name, text) in FILES {
@@ -58,12 +58,12 @@ impl<'a> Fixtures<'a> {
         }
         session.loader().namespaces(&[TEAM.to_owned()]).await?;
         let mut admin = session.admin.connect().await?;
-        for (path, object) in rights().into_iter().chain(standing()).chain(nodes(scale)) {
+        for (path, object) in rights().into_iter().chain(standing()).chain(nodes(sizes)) {
             admin.call(Method::POST, &path, Some(&object)).await?;
         }
         Ok(Self {
             plane,
-            scale,
+            sizes,
             helm: kubeveil_local::helm()?,
             python: kubeveil_local::python()?,
             folder,
@@ -87,7 +87,7 @@ impl<'a> Fixtures<'a> {
     /// The names of the pods in the namespace of pod `index`.
     pub fn neighbours(&self, index: usize) -> Vec<String> {
         let namespace = dataset::namespace(index);
-        let pods = (0..self.scale.pods).filter(|&pod| dataset::namespace(pod) == namespace);
+        let pods = (0..self.sizes.pods).filter(|&pod| dataset::namespace(pod) == namespace);
         pods.map(dataset::pod_name).collect()
     }
 
@@ -198,9 +198,9 @@ fn standing() -> [(String, Value); 3] {
     ]
 }
 
-fn nodes(scale: Scale) -> impl Iterator<Item = (String, Value)> {
+fn nodes(sizes: Sizes) -> impl Iterator<Item = (String, Value)> {
     let full =
-        (0..scale.nodes()).map(|number| json!({"metadata": {"name": dataset::node(number)}}));
+        (0..sizes.nodes()).map(|number| json!({"metadata": {"name": dataset::node(number)}}));
     let spare = json!({"metadata": {"name": SPARE_NODE}, "status": {"capacity": {"pods": "10"}}});
     full.chain([spare])
         .map(|node| ("/api/v1/nodes".to_owned(), node))

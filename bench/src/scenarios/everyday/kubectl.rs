@@ -55,7 +55,7 @@ fn commands(day: &Day, round: usize) -> Result<Vec<(String, Wanted)>> {
     let (fixtures, first) = (day.fixtures, round * APP_SIZE);
     let (app, namespace) = (dataset::app(first), dataset::namespace(first));
     let pod = dataset::pod_name(first);
-    let node = dataset::node(first % fixtures.scale.nodes());
+    let node = dataset::node(first % fixtures.sizes.nodes());
     let pods = |indexes: std::ops::Range<_>| Wanted::Pods(indexes.map(dataset::pod_name).collect());
 
     let value = format!("{}-{round}", day.mark);
@@ -75,7 +75,7 @@ fn commands(day: &Day, round: usize) -> Result<Vec<(String, Wanted)>> {
     Ok(vec![
         ("get namespaces".into(), Wanted::texts(&[&namespace, TEAM])),
         ("get nodes".into(), Wanted::texts(&[&node, SPARE_NODE])),
-        ("get pods -A".into(), pods(0..fixtures.scale.pods)),
+        ("get pods -A".into(), pods(0..fixtures.sizes.pods)),
         (
             format!("get pods -n {namespace} -o wide"),
             Wanted::Pods(fixtures.neighbours(first)),

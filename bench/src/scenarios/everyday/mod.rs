@@ -10,6 +10,7 @@ mod helm;
 mod kubectl;
 mod pollers;
 mod results;
+mod work;
 
 use std::time::{Duration, Instant};
 
@@ -18,22 +19,13 @@ use clap::ValueEnum;
 use kubeveil_cache::wire::Encoding;
 use kubeveil_local::ControlPlane;
 
-pub use self::controllers::USERS;
 use self::{
-    day::{Day, Plan},
+    day::{Day, NAME, Plan, SERVERS},
     fixtures::Fixtures,
     results::Measured,
 };
-use super::{Scale, subjects::Subjects};
+use super::{sizes::Sizes, subjects::Subjects};
 use crate::{changes::Changes, counters::Counters, report::Server, session::Session};
-
-const NAME: &str = "everyday";
-const SERVERS: [Server; 4] = [
-    Server::Apiserver,
-    Server::WITH_ETCD,
-    Server::WITH_MAX_STALENESS,
-    Server::KUBEVEIL,
-];
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Part {
@@ -88,13 +80,13 @@ async fn measure(
 }
 
 /// The CPU seconds that a day's changes cost with no client and no proxy, from a part of a day.
-async fn changes_alone(session: &Session, scale: Scale, day_seconds: usize) -> Result<f64> {
+async fn changes_alone(session: &Session, sizes: Sizes, day_seconds: usize) -> Result<f64> {
     session
         .progress
         .say(format_args!("{NAME}: the changes alone"));
     let seconds = day_seconds.div_ceil(SERVERS.len() + 1);
     let running = session.meter.start().await?;
-    Changes::new(scale.pods, seconds)
+    Changes::new(sizes.pods, seconds)
         .make(&session.admin, Duration::from_secs(seconds as u64))
         .await?;
     let cost = running.stop().await?.cost.unwrap_or_default();
@@ -104,21 +96,21 @@ async fn changes_alone(session: &Session, scale: Scale, day_seconds: usize) -> R
 async fn days(
     session: &mut Session,
     plane: &ControlPlane,
-    scale: Scale,
+    sizes: Sizes,
     seconds: usize,
 ) -> Result<()> {
-    let fixtures = Fixtures::create(session, plane, scale).await?;
+    let fixtures = Fixtures::create(session, plane, sizes).await?;
     session.calibrate().await?;
 
     // Sampled around every day, as the machine's speed drifts.
-    let mut alone = vec![changes_alone(session, scale, seconds).await?];
+    let mut alone = vec![changes_alone(session, sizes, seconds).await?];
     let mut days = Vec::new();
     for server in SERVERS {
         let day = measure(session, &fixtures, server, seconds).await;
         days.extend(session.survive(format_args!("{NAME} on {server}"), day));
-        alone.push(changes_alone(session, scale, seconds).await?);
+        alone.push(changes_alone(session, sizes, seconds).await?);
     }
-    results::record(&mut session.report, &days, &alone, scale, seconds);
+    results::record(&mut session.report, &days, &alone, sizes, seconds);
     Ok(())
 }
 
@@ -129,13 +121,13 @@ pub async fn run(
     seconds: usize,
     only: Option<Part>,
 ) -> Result<()> {
-    let scale = Scale::of(&Subjects::find(session).await?, &mut session.report);
+    let sizes = Sizes::of(&Subjects::find(session).await?, &mut session.report);
     match only {
         Some(Part::Crowd) => session.calibrate().await?,
-        _ => days(session, plane, scale, seconds).await?,
+        _ => days(session, plane, sizes, seconds).await?,
     }
     if only != Some(Part::Day) {
-        crowd::run(session, scale).await;
+        crowd::run(session, sizes).await;
     }
     Ok(())
 }

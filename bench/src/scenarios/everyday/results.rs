@@ -4,12 +4,16 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
-use super::{NAME, agents, day::Plan, pollers};
+use super::{
+    agents,
+    day::{NAME, Plan},
+    pollers,
+};
 use crate::{
     counters::{Counters, Series},
     meter::{Cost, Usage},
     report::{Goal, Report, Row, Server, ratio, time},
-    scenarios::Scale,
+    scenarios::sizes::Sizes,
     servers::MAX_STALENESS,
 };
 
@@ -125,7 +129,7 @@ impl Measured {
 }
 
 /// `alone` holds the samples of what a day's changes cost by themselves.
-pub fn record(report: &mut Report, days: &[Measured], alone: &[f64], scale: Scale, seconds: usize) {
+pub fn record(report: &mut Report, days: &[Measured], alone: &[f64], sizes: Sizes, seconds: usize) {
     let plan = Plan::whole(seconds);
     let changes = Cost {
         front: 0.0,
@@ -146,7 +150,7 @@ pub fn record(report: &mut Report, days: &[Measured], alone: &[f64], scale: Scal
              pods each second; all clients but the two controllers accept gzip",
             plan.kubectl_rounds,
             pollers::COUNT,
-            agents::count(scale),
+            agents::count(sizes),
         ),
     );
     report.note(

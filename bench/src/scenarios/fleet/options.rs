@@ -4,13 +4,16 @@ use std::time::Duration;
 
 use clap::Args;
 
-use crate::arguments::{at_least, duration};
+use crate::{
+    arguments::{at_least, duration},
+    scenarios::sizes::Sizes,
+};
 
 #[derive(Args)]
 #[group(skip)]
 pub struct Options {
     /// How many pods to load, those of the agents included
-    #[arg(long, default_value_t = 10_000, value_parser = at_least(2))]
+    #[arg(long, default_value_t = Sizes::FULL, value_parser = at_least(2))]
     pub pods: usize,
     /// How many agents there are, each on a node of its own
     #[arg(long, default_value_t = 2000, value_parser = at_least(1))]

@@ -4,10 +4,10 @@ use clap::ValueEnum;
 use serde_json::{Value, json};
 
 use super::{
-    Settings, bystander, costly_selectors, fixtures::Fixture, forwarded_watches, slow_readers,
-    strangers,
+    bystander, costly_selectors, fixtures::Fixture, forwarded_watches, settings::Settings,
+    slow_readers, strangers,
 };
-use crate::dataset::DERIVED_LABEL;
+use crate::{arguments::name_of, dataset::DERIVED_LABEL};
 
 const MEBIBYTE: u64 = 1 << 20;
 const CGROUP_DEFAULT_LIMIT: u64 = 200 * MEBIBYTE;
@@ -42,9 +42,7 @@ fn bound(max_memory: u64, connections: usize) -> u64 {
 
 impl Case {
     pub fn name(self) -> String {
-        self.to_possible_value()
-            .map(|value| value.get_name().to_owned())
-            .unwrap_or_default()
+        name_of(&self)
     }
 
     pub(super) fn fixture(self) -> Option<Fixture> {

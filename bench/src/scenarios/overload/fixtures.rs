@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::Settings;
+use super::settings::Settings;
 use crate::dataset::{HOME, Loader};
 
 /// Not the home namespace, whose ConfigMaps are counted.

@@ -7,6 +7,8 @@ mod fixtures;
 mod forwarded_watches;
 mod large_fill;
 mod reply;
+mod runner;
+mod settings;
 mod slow_readers;
 mod strangers;
 mod tally;
@@ -14,29 +16,17 @@ mod trial;
 mod unfinished_pages;
 mod writers;
 
-use std::time::Duration;
-
 use anyhow::{Context, Result};
 
-pub use self::case::Case;
-use self::trial::{Findings, Stage};
+pub use self::{case::Case, settings::Settings};
+use self::{runner::Findings, trial::Stage};
 use crate::{
-    cgroup::Hierarchy,
     meter::Meter,
     report::{Goal, MIB, Report},
     session::Session,
 };
 
 const BYSTANDER_MEDIAN_MILLISECONDS: f64 = 100.0;
-
-pub struct Settings<'a> {
-    /// For one case.
-    pub time: Duration,
-    /// How many ConfigMaps the costly selectors meet.
-    pub small_objects: usize,
-    /// Present if the kernel is to enforce the bounds.
-    pub cgroups: Option<&'a Hierarchy>,
-}
 
 fn record(report: &mut Report, case: Case, Findings { row, notes, .. }: Findings) {
     let name = &row.case;
@@ -100,7 +90,7 @@ pub async fn run(session: &mut Session, cases: &[Case], settings: &Settings<'_>)
             loaded.push(fixture);
         }
         session.progress.say(&name);
-        let findings = trial::run(session, &stage, case).await;
+        let findings = runner::run(session, &stage, case).await;
         if let Some(mut findings) = session.survive(&name, findings) {
             // The figures up to a fault show what led to it.
             session.survive(&name, findings.fault.take().map_or(Ok(()), Err));
