@@ -5,7 +5,7 @@ use std::{hint::black_box, sync::Arc, time::Duration};
 use criterion::{BenchmarkId, Criterion, Throughput};
 use kubeveil_bench::synthetic::{Pods, Versioned};
 use kubeveil_cache::{
-    Change, Store,
+    Change, Compressor, Store,
     selector::{Selector, parse_fields, parse_labels},
     wire::{Document, Encoding, EventType},
 };
@@ -25,9 +25,12 @@ fn labelled(text: &str) -> Selector {
 /// Returns a function that updates the first pod once.
 fn updater<'a>(pods: &'a Pods, store: &'a Store) -> impl FnMut() + 'a {
     let mut item = Versioned::new(pods.item(0, "stable"));
+    let compressor = Compressor::default();
     move || {
         let object = pods.ingest.object(item.at(store.position() + 1)).unwrap();
-        store.apply([Change::Put(object.into())]).unwrap();
+        store
+            .apply([Change::Put(compressor.compress(object))])
+            .unwrap();
     }
 }
 

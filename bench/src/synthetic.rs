@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use kubeveil_cache::{
-    Derive, Edit, Ingest, Object, Pairs, Snapshot, Store,
+    Compressor, Derive, Edit, Ingest, Object, Pairs, Snapshot, Store,
     selector::{SelectableField, Selector, Term},
     wire::{Document, Encoding, FieldPath, Found, List, ListMeta, Shape, proto},
 };
@@ -128,29 +128,34 @@ impl Pods {
         }
     }
 
-    /// A store that holds them all.
+    /// A store that holds them all, with the indexes of their apps and nodes.
     pub fn store(&self) -> Result<Arc<Store>> {
-        let mut snapshot = Snapshot::default();
+        let (mut snapshot, compressor) = (Snapshot::default(), Compressor::default());
         for index in 0..self.count {
-            snapshot.insert(Arc::new(self.ingest.object(&self.item(index, "stable"))?));
+            snapshot.insert(compressor.compress(self.ingest.object(&self.item(index, "stable"))?));
         }
-        Ok(Store::new(snapshot.at_version(FIRST_VERSION)))
+        let store = Store::new(snapshot.at_version(FIRST_VERSION));
+        for selector in [Self::of_app(0), Self::on_node(0)] {
+            let mut missing = Vec::new();
+            while missing.is_empty() {
+                missing = store.missing_indexes(&store.snapshot(), &selector);
+            }
+            (missing.into_iter()).for_each(|key| store.index_while(key, || true));
+        }
+        Ok(store)
     }
 
     /// Writes objects as the body of a list.
     pub fn write_list(&self, out: &mut Vec<u8>, objects: &[Arc<Object>]) {
-        let items = || {
-            objects
-                .iter()
-                .enumerate()
-                .map(|(n, object)| (object.item(), n == 0))
-        };
-        let size = items()
-            .map(|(item, first)| self.shape.list_item_size(item.bytes().len(), first))
+        let size = (objects.iter().enumerate())
+            .map(|(n, object)| self.shape.list_item_size(object.item_size(), n == 0))
             .sum();
         let (head, tail) = self.shape.list_ends(&ListMeta::default(), size);
         out.extend(head);
-        items().for_each(|(item, first)| self.shape.write_list_item(out, item.bytes(), first));
+        let mut buffer = Vec::new();
+        for (n, object) in objects.iter().enumerate() {
+            (self.shape).write_list_item(out, object.document(&mut buffer).bytes, n == 0);
+        }
         out.extend(tail);
     }
 }

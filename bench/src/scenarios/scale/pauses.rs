@@ -10,7 +10,7 @@ use memchr::memmem;
 use tokio::{time::sleep, try_join};
 
 use super::{
-    queries,
+    queries::{self, QUERIES_TO_INDEX},
     scan::bytes_of,
     upstream::{POLL, Upstream, connect, fill, until},
 };
@@ -181,11 +181,14 @@ pub async fn run(session: &mut Session, upstream: &Upstream, server: Server) -> 
         // Pods change meanwhile, so their bytes are not known.
         query.expected.is_exact = false;
         let mut connection = connect(proxy, FORM).await?;
-        let first = async {
-            let reply = connection.get(&query.path, FORM.encoding()).await?;
-            query.expected.check(reply).await.map(drop)
+        let queries = async {
+            for _ in 0..QUERIES_TO_INDEX {
+                let reply = connection.get(&query.path, FORM.encoding()).await?;
+                query.expected.check(reply).await?;
+            }
+            Ok(())
         };
-        trial.during(what, nothing(), first).await?;
+        trial.during(what, nothing(), queries).await?;
     }
 
     let before = upstream.state().await?;

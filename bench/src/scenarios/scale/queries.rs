@@ -8,6 +8,9 @@ use super::{
 };
 use crate::{dataset::APP_SIZE, population::Form};
 
+/// A store indexes a label or a field within so many queries of all its objects.
+pub const QUERIES_TO_INDEX: usize = 12;
+
 pub struct Query<'a> {
     pub path: String,
     pub expected: Expected<'a>,

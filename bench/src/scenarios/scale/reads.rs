@@ -8,7 +8,7 @@ use itertools::Itertools;
 use tokio::time::interval;
 
 use super::{
-    queries::{self, Query},
+    queries::{self, QUERIES_TO_INDEX, Query},
     scan::Expected,
     upstream::{ALL_PODS, Upstream, fill},
 };
@@ -60,7 +60,7 @@ fn row(name: &str, server: Server, replies: &[Timed]) -> Row {
     }
 }
 
-/// The first read may build an index, so it has a row of its own.
+/// The first reads scan and build an index, so they have a row of their own.
 async fn small(
     session: &mut Session,
     targets: &[&Target],
@@ -69,12 +69,15 @@ async fn small(
 ) -> Result<()> {
     let mut size = 0;
     for proxy in targets.iter().filter(|it| it.server.is_kubeveil()) {
-        let first = once(proxy, &proxy.endpoint, &query).await?;
-        size = first.bytes;
+        let mut first = Vec::new();
+        for _ in 0..QUERIES_TO_INDEX {
+            first.push(once(proxy, &proxy.endpoint, &query).await?);
+        }
+        size = first[0].bytes;
         session
             .report
             .rows
-            .push(row(&format!("{name}-first"), proxy.server, &[first]));
+            .push(row(&format!("{name}-first"), proxy.server, &first));
     }
     session.report.note(
         name,
