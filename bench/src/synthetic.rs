@@ -136,11 +136,9 @@ impl Pods {
         }
         let store = Store::new(snapshot.at_version(FIRST_VERSION));
         for selector in [Self::of_app(0), Self::on_node(0)] {
-            let mut missing = Vec::new();
-            while missing.is_empty() {
-                missing = store.missing_indexes(&store.snapshot(), &selector);
-            }
-            (missing.into_iter()).for_each(|key| store.index_while(key, || true));
+            let scan = store.snapshot().scan(&selector, None, usize::MAX, |_| true);
+            let key = (0..self.count).find_map(|_| store.count_scan(&scan));
+            (key.into_iter()).for_each(|key| store.index_while(key, || true));
         }
         Ok(store)
     }

@@ -23,7 +23,7 @@ pub use memory::live_bytes;
 pub use object::{Item, Object};
 pub use pairs::{Pairs, SharedPairs};
 pub use store::{
-    Change, Digest, Ending, Event, Inconsistent, IndexKey, Notice, Page, Snapshot, Store,
+    Change, Digest, Ending, Event, Inconsistent, IndexKey, Notice, Page, Scan, Snapshot, Store,
     StoreStats, TooOld, Watcher, Watermark,
 };
 pub use token::ContinueToken;

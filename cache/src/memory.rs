@@ -37,16 +37,16 @@ impl Drop for Counted {
     }
 }
 
-/// Frees a `collection` of `count` objects on a thread of its own, if they are many.
-pub(crate) fn free<T: Default + Send + 'static>(collection: &mut T, count: usize) {
-    if count > MAX_FREED_AT_ONCE {
-        let taken = std::mem::take(collection);
-        // If there is no thread to be had, it is freed here.
-        let _ = std::thread::Builder::new().spawn(move || drop(taken));
+/// Does `work` that frees `count` objects, on a thread of its own if they are many.
+pub(crate) fn free(count: usize, work: impl FnOnce() + Send + 'static) {
+    if count <= MAX_FREED_AT_ONCE {
+        return work();
     }
+    // If there is no thread to be had, what `work` owns is dropped here.
+    let _ = std::thread::Builder::new().spawn(work);
 }
 
-/// Held by every clone of a persistent tree. Only the last one to go has much to free.
+/// Held by every clone of a persistent tree. The last one to go frees all that they shared.
 #[derive(Clone, Debug)]
 pub(crate) struct Clones(Option<Arc<()>>);
 
@@ -58,7 +58,7 @@ impl Default for Clones {
 
 impl Clones {
     /// Whether both go back to the same tree.
-    pub fn are_with(&self, other: &Self) -> bool {
+    pub fn is_same_tree(&self, other: &Self) -> bool {
         self.0.as_ref().map(Arc::as_ptr) == other.0.as_ref().map(Arc::as_ptr)
     }
 

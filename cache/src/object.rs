@@ -10,10 +10,9 @@ use crate::memory::Counted;
 use crate::wire::{Document, Encoding, Malformed};
 use crate::{Computed, ComputedValue, Pairs, SharedPairs};
 
-/// How many labels and fields a store indexes.
-pub(crate) const MAX_INDEXED: usize = 16;
-/// How many computed labels the watchers of one namespace select on, and how many those of the
-/// whole cluster do.
+/// How many computed labels a store indexes.
+pub(crate) const MAX_INDEXED: usize = 8;
+/// How many the watchers of one namespace select on, and how many those of the whole cluster do.
 pub(crate) const MAX_WATCHED: usize = 16;
 /// How many an object remembers: all that an event can need, so that it works out each once.
 const MAX_COMPUTED: usize = MAX_INDEXED + 2 * MAX_WATCHED;
@@ -28,13 +27,14 @@ pub struct Object {
     /// The item, or with a dictionary its LZ4 block.
     bytes: Box<[u8]>,
     item_size: u32,
-    /// An object that has none itself.
+    /// Always a whole object.
     dictionary: Option<Arc<Object>>,
     attachment: Box<[u8]>,
     labels: Pairs,
     fields: Pairs,
-    /// For labels and for fields: whether it holds only those that its dictionary lacks.
-    shares: [bool; 2],
+    /// Whether it holds only those that differ from its dictionary's.
+    shares_labels: bool,
+    shares_fields: bool,
     /// The stored values of the labels that were derived. `=` tells an empty value from none.
     shadowed: Option<Box<Pairs>>,
     computed: Mutex<ComputedValues>,
@@ -88,7 +88,8 @@ impl Object {
             attachment: Box::default(),
             labels,
             fields,
-            shares: [false; 2],
+            shares_labels: false,
+            shares_fields: false,
             shadowed: shadowed.map(Box::new),
             computed: Mutex::default(),
             size: Counted::default(),
@@ -163,10 +164,8 @@ impl Object {
 
     /// This whole object, held as the `block` that `dictionary` made of it.
     pub(crate) fn compressed(mut self, block: Box<[u8]>, dictionary: Arc<Self>) -> Self {
-        self.shares = [
-            self.labels.share(&dictionary.labels),
-            self.fields.share(&dictionary.fields),
-        ];
+        self.shares_labels = self.labels.share(&dictionary.labels);
+        self.shares_fields = self.fields.share(&dictionary.fields);
         (self.bytes, self.dictionary) = (block, Some(dictionary));
         self.recounted()
     }
@@ -190,7 +189,7 @@ impl Object {
 
     /// Its labels as served, derived ones included.
     pub fn labels(&self) -> SharedPairs<'_> {
-        let shared = self.dictionary().filter(|_| self.shares[0]);
+        let shared = self.dictionary().filter(|_| self.shares_labels);
         self.labels.over(shared.map(|it| &it.labels))
     }
 
@@ -203,7 +202,7 @@ impl Object {
     }
 
     pub(crate) fn fields(&self) -> SharedPairs<'_> {
-        let shared = self.dictionary().filter(|_| self.shares[1]);
+        let shared = self.dictionary().filter(|_| self.shares_fields);
         self.fields.over(shared.map(|it| &it.fields))
     }
 
@@ -219,6 +218,12 @@ impl Object {
             .chain([(label.key().clone(), value.clone())])
             .collect();
         value
+    }
+
+    /// Frees the value of the computed label `key`.
+    pub(crate) fn forget(&self, key: &str) {
+        let mut known = self.computed.lock();
+        *known = (known.iter().filter(|it| *it.0 != *key).cloned()).collect();
     }
 
     /// About how much memory it takes in a store, without its dictionary.

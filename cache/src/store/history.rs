@@ -24,16 +24,20 @@ pub struct Event {
     pub after: Option<Arc<Object>>,
     /// It is a difference between two lists, and stands for any number of unseen events.
     pub(super) is_inferred: bool,
+    /// The memory that keeping it costs: its new object is the store's, or a later event's.
+    pub(super) retained: usize,
     departed: OnceLock<Result<Arc<Object>, Malformed>>,
 }
 
 impl Event {
+    /// `freed` is what the store no longer counts, which may include a dictionary of `before`.
     pub(super) fn new(
         version: u64,
-        before: Option<Arc<Object>>,
-        after: Option<Arc<Object>>,
+        [before, after]: [Option<Arc<Object>>; 2],
+        freed: usize,
     ) -> Self {
         Self {
+            retained: size_of::<Self>() + 64 + freed.max(before.as_deref().map_or(0, Object::size)),
             version,
             before,
             after,
@@ -49,7 +53,7 @@ impl Event {
     ) -> Arc<Self> {
         Arc::new(Self {
             is_inferred: true,
-            ..Self::new(version, before, after)
+            ..Self::new(version, [before, after], 0)
         })
     }
 
@@ -65,11 +69,6 @@ impl Event {
             before.at_version(self.version).map(Arc::new)
         };
         self.departed.get_or_init(splice).as_ref().map_err(|e| *e)
-    }
-
-    /// The memory that keeping it costs: its new object is the store's, or a later event's.
-    pub(super) fn retained(&self) -> usize {
-        size_of::<Self>() + 64 + self.before.as_deref().map_or(0, Object::size)
     }
 }
 
@@ -94,7 +93,7 @@ impl History {
     }
 
     pub fn push(&mut self, event: Arc<Event>, now: Instant) {
-        self.bytes += event.retained();
+        self.bytes += event.retained;
         self.events.push_back((now, event));
     }
 
@@ -102,7 +101,7 @@ impl History {
     pub fn prepend(&mut self, earlier: &Self) {
         let events = earlier.events.iter().rev();
         for (at, event) in events.filter(|(_, it)| it.version <= self.floor) {
-            self.bytes += event.retained();
+            self.bytes += event.retained;
             self.events.push_front((*at, event.clone()));
         }
         self.gaps.splice(..0, earlier.gaps.iter().cloned());
@@ -123,12 +122,15 @@ impl History {
     }
 
     pub fn trim_to(&mut self, budget: usize, now: Instant) {
+        let mut forgotten = Vec::new();
         while let Some((_, event)) = (self.events)
             .pop_front_if(|(at, _)| self.bytes > budget || now.duration_since(*at) > MAX_AGE)
         {
-            self.bytes -= event.retained();
+            self.bytes -= event.retained;
             self.floor = event.version;
+            forgotten.push(event);
         }
+        memory::free(forgotten.len(), move || drop(forgotten));
         self.gaps.retain(|gap| gap.end > self.floor);
     }
 
@@ -142,7 +144,7 @@ impl History {
 
 impl Drop for History {
     fn drop(&mut self) {
-        let count = self.events.len();
-        memory::free(&mut self.events, count);
+        let events = std::mem::take(&mut self.events);
+        memory::free(events.len(), move || drop(events));
     }
 }

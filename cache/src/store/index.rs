@@ -29,8 +29,7 @@ impl IndexKey {
         self.key == term.key && self.subject == *subject
     }
 
-    /// Whether it is a computed label, so that a scan would parse every object.
-    pub fn is_computed(&self) -> bool {
+    pub(super) fn is_computed(&self) -> bool {
         matches!(self.subject, Subject::Computed(_))
     }
 
@@ -145,7 +144,8 @@ impl Index {
 impl Drop for Index {
     fn drop(&mut self) {
         if self.clones.leave() {
-            memory::free(&mut self.by_value, self.objects);
+            let by_value = std::mem::take(&mut self.by_value);
+            memory::free(self.objects, move || drop(by_value));
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The objects of one resource: their current state, recent history and watchers.
 //!
-//! One feed writes. Lists and gets take the published snapshot and no lock. Only a watch that
-//! starts or ends, and a read of the past, briefly take the writer's lock.
+//! One feed writes. Lists and gets take the published snapshot. Only a watch that starts or ends,
+//! a new index and a read of the past briefly take the writer's lock.
 
 mod history;
 mod index;
@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 
 pub use history::Event;
 pub use index::IndexKey;
-pub use query::Page;
+pub use query::{Page, Scan};
 pub use snapshot::{Digest, Snapshot, Watermark};
 pub use watcher::{Ending, Notice, Watcher};
 
@@ -100,8 +100,8 @@ pub struct Store {
     last_change: AtomicU64,
     replaced_bytes: AtomicUsize,
     held: Mutex<VecDeque<(Instant, Arc<Snapshot>)>>,
-    /// How many objects the queries on each key have had to test, for want of its index.
-    scanned: Mutex<HashMap<IndexKey, usize>>,
+    /// How many objects the terms on each key have turned down, for want of its index.
+    rejected: Mutex<HashMap<IndexKey, usize>>,
 }
 
 impl Store {
@@ -112,7 +112,7 @@ impl Store {
             last_change: AtomicU64::new(listed.newest),
             replaced_bytes: AtomicUsize::new(0),
             held: Mutex::default(),
-            scanned: Mutex::default(),
+            rejected: Mutex::default(),
             writer: Mutex::new(Writer {
                 history: History::new(listed.version),
                 state: listed,
@@ -208,7 +208,7 @@ impl Store {
         let (mut events, mut room) = (Vec::new(), History::budget(old.bytes()));
         for (before, after) in old.differences(&listed) {
             let event = Event::inferred(version, before.cloned(), after.cloned());
-            let Some(left) = room.checked_sub(event.retained()) else {
+            let Some(left) = room.checked_sub(event.retained) else {
                 return Err(inconsistent);
             };
             room = left;
@@ -218,11 +218,18 @@ impl Store {
         let ahead = (writer.watchers.everyone.values()).filter(|it| it.offered() > position);
         (ahead.filter(|it| !it.is_in_step())).for_each(|it| it.end(Ending::Retired));
         for event in events {
-            writer.watchers.for_each_concerned(&event, |subscriber| {
-                if !subscriber.has_ended() && subscriber.would_miss(std::slice::from_ref(&event)) {
-                    subscriber.end(Ending::Expired);
-                }
+            let mut expired = Vec::new();
+            writer.watchers.for_each_concerned(&event, |it| {
+                expired.extend(
+                    it.would_miss(std::slice::from_ref(&event))
+                        .then(|| it.clone()),
+                );
             });
+            // Taken out at once, so that no later difference is tested against them.
+            for subscriber in expired {
+                subscriber.end(Ending::Expired);
+                writer.watchers.remove(&subscriber);
+            }
             self.note_replaced(event.before.as_deref().map_or(0, Object::size));
             writer.history.push(event, now);
         }
@@ -412,11 +419,13 @@ impl Writer {
             return Err(Inconsistent { event, position });
         }
         self.state.version = event;
-        Ok(Some(Arc::new(if deleted {
-            Event::new(event, self.state.remove(object.key()), None)
-        } else {
-            Event::new(event, self.state.insert(object.clone()), Some(object))
-        })))
+        let counted = self.state.bytes() + if deleted { 0 } else { object.size() };
+        let sides = match deleted {
+            true => [self.state.remove(object.key()), None],
+            false => [self.state.insert(object.clone()), Some(object)],
+        };
+        let freed = counted.saturating_sub(self.state.bytes());
+        Ok(Some(Arc::new(Event::new(event, sides, freed))))
     }
 
     fn events_after(&self, version: u64) -> Result<Vec<Arc<Event>>, TooOld> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::index::{Index, Keys};
+use super::index::{Index, IndexKey, Keys};
 use super::snapshot::{Shard, Snapshot, shard_of};
 use crate::Object;
 use crate::selector::{NAME_FIELD, NAMESPACE_FIELD, Selector, Subject, Term};
@@ -33,6 +33,15 @@ impl Page {
     }
 }
 
+/// How far a scan has come, and what would have made it cheaper.
+#[derive(Debug, Default)]
+pub struct Scan {
+    /// The key after which to go on, if its effort was used up.
+    pub reached: Option<Arc<str>>,
+    /// The key of the unindexed term that turned down most objects, and how many those were.
+    pub(super) rejected: Option<(IndexKey, usize)>,
+}
+
 type Objects<'a> = Box<dyn Iterator<Item = &'a Arc<Object>> + 'a>;
 
 impl Snapshot {
@@ -45,16 +54,15 @@ impl Snapshot {
         page
     }
 
-    /// Shows `visit` the objects that match after the key `after`, until it returns false. If
-    /// `effort` is used up first, it returns the key after which to go on. An object takes one unit,
-    /// and four for each term that it is tested against.
+    /// Shows `visit` the objects that match after the key `after`, until it returns false or
+    /// `effort` is used up. An object takes one unit, and four for each term that it is tested against.
     pub fn scan(
         &self,
         selector: &Selector,
         after: Option<&str>,
         effort: usize,
         mut visit: impl FnMut(&Arc<Object>) -> bool,
-    ) -> Option<Arc<str>> {
+    ) -> Scan {
         let shards = self.shards_in_scope(selector);
         let start = after.map_or(Unbounded, Excluded);
         let mut open: Vec<_> = selector
@@ -63,19 +71,27 @@ impl Snapshot {
             .collect();
         let candidates = self.candidates(selector, &mut open, shards.as_deref(), start);
         let most = effort / (1 + 4 * open.len());
+        let (mut reached, mut rejected) = (None, vec![0; open.len()]);
         for (seen, object) in candidates.enumerate() {
-            if open
-                .iter()
-                .all(|(subject, term)| subject.meets(object, term))
-                && !visit(object)
-            {
-                break;
+            match (open.iter()).position(|(subject, term)| !subject.meets(object, term)) {
+                Some(term) => rejected[term] += 1,
+                None if visit(object) => {}
+                None => break,
             }
             if seen >= most {
-                return Some(object.key().clone());
+                reached = Some(object.key().clone());
+                break;
             }
         }
-        None
+        let wants_index = |subject: &Subject, term: &Term| match (subject, &*term.key) {
+            (Subject::Field, NAME_FIELD | NAMESPACE_FIELD) => false,
+            _ => self.index(subject, term).is_none(),
+        };
+        let rejected = (open.iter().zip(rejected))
+            .filter(|((subject, term), count)| *count > 0 && wants_index(subject, term))
+            .max_by_key(|(_, count)| *count)
+            .map(|((subject, term), count)| (IndexKey::of(subject, term), count));
+        Scan { reached, rejected }
     }
 
     /// How many objects of `namespace` (empty for all) sort after the key `after`.
@@ -88,18 +104,6 @@ impl Snapshot {
         }
         let others = self.shards.range::<_, str>((Excluded(own), Unbounded));
         in_own + others.map(|(_, shard)| shard.len()).sum::<usize>()
-    }
-
-    /// How many objects a query for `selector` tests, if no index helps it.
-    pub fn count_in_scope(&self, selector: &Selector) -> usize {
-        match selector.required_field(NAME_FIELD) {
-            Some(_) => 0,
-            None => self.count_in(self.shards_in_scope(selector).as_deref()),
-        }
-    }
-
-    fn count_in(&self, scope: Option<&[(&Arc<str>, &Shard)]>) -> usize {
-        scope.map_or(self.len(), |all| all.iter().map(|(_, it)| it.len()).sum())
     }
 
     /// `None` for all of them.
@@ -145,7 +149,8 @@ impl Snapshot {
                 _ => true,
             }));
         }
-        let Some(sets) = self.take_most_selective(open, self.count_in(scope) / LOOKUP_COST) else {
+        let in_scope = scope.map_or(self.len(), |all| all.iter().map(|(_, s)| s.len()).sum());
+        let Some(sets) = self.take_most_selective(open, in_scope / LOOKUP_COST) else {
             let scan = move |(_, shard): (_, &'a Shard)| shard.range::<_, str>((start, Unbounded));
             return Box::new(shards().flat_map(scan).map(|(_, object)| object));
         };

@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
+use std::time::Instant;
 
 use imbl::OrdMap;
 use itertools::{EitherOrBoth, Itertools};
@@ -13,6 +14,9 @@ use crate::memory::{self, Clones};
 use crate::selector::{Subject, Term};
 
 pub(super) type Shard = OrdMap<Arc<str>, Arc<Object>>;
+
+/// A shard's name, its entry, and the first node of its tree.
+const SHARD_BYTES: usize = 512;
 
 /// Equal for two sets of a resource's objects that have the same names at the same versions,
 /// whatever their form. Its key is secret, so no writer can make two sets share one.
@@ -59,13 +63,15 @@ pub struct Snapshot {
 impl Drop for Snapshot {
     fn drop(&mut self) {
         if self.clones.leave() {
-            memory::free(&mut self.shards, self.len);
+            let shards = std::mem::take(&mut self.shards);
+            memory::free(self.len, move || drop(shards));
         }
     }
 }
 
+/// Never the literal `""`, whose dangling pointer sends `memcmp` on a slow path of the processor.
 pub(super) fn shard_of(key: &str) -> &str {
-    memchr::memchr(b'/', key.as_bytes()).map_or("", |slash| &key[..=slash])
+    memchr::memchr(b'/', key.as_bytes()).map_or(&key[..0], |slash| &key[..=slash])
 }
 
 impl Snapshot {
@@ -111,10 +117,11 @@ impl Snapshot {
 
     /// About how much memory its objects take, with their dictionaries.
     pub fn bytes(&self) -> usize {
-        self.bytes
+        self.bytes + self.shards.len() * SHARD_BYTES
     }
 
-    pub(super) fn index_bytes(&self) -> usize {
+    /// About how much memory its indexes take.
+    pub fn index_bytes(&self) -> usize {
         self.indexes.iter().map(|it| it.bytes(self.len)).sum()
     }
 
@@ -148,8 +155,11 @@ impl Snapshot {
         Some(computed.find(|it| it.key.key == key)?.composites > 0)
     }
 
+    /// The index for `term`. Asking counts as a use of it.
     pub(super) fn index(&self, subject: &Subject, term: &Term) -> Option<&Index> {
-        self.indexes.iter().find(|it| it.key.is_of(subject, term))
+        let index = self.indexes.iter().find(|it| it.key.is_of(subject, term))?;
+        *index.used_at.lock() = Instant::now();
+        Some(index)
     }
 
     /// Each object that differs in `later`, before and after. One that they share is not read.

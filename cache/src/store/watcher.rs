@@ -109,10 +109,6 @@ impl Subscriber {
         self.queue.lock().offered
     }
 
-    pub fn has_ended(&self) -> bool {
-        self.queue.lock().ending.is_some()
-    }
-
     pub fn is_in_step(&self) -> bool {
         self.queue.lock().is_in_step
     }
@@ -225,7 +221,7 @@ impl Watcher {
 
     /// Whether no more events will be queued.
     pub fn has_ended(&self) -> bool {
-        self.subscriber.has_ended()
+        self.subscriber.queue.lock().ending.is_some()
     }
 
     /// The version up to which every event has been taken, unless some wait or were dropped.

@@ -128,11 +128,11 @@ impl WatcherIndex {
     }
 
     /// Shows `visit` at least the watchers that `event` concerns, some perhaps twice.
-    pub fn for_each_concerned(&self, event: &Event, mut visit: impl FnMut(&Subscriber)) {
+    pub fn for_each_concerned(&self, event: &Event, mut visit: impl FnMut(&Arc<Subscriber>)) {
         let namespace = event.sides().next().map_or("", |object| object.namespace());
         let own = (!namespace.is_empty()).then_some(namespace);
         for shard in own.iter().chain(&[""]).filter_map(|n| self.shards.get(*n)) {
-            let mut visit_all = |bucket: &Bucket| bucket.values().for_each(|it| visit(it));
+            let mut visit_all = |bucket: &Bucket| bucket.values().for_each(&mut visit);
             visit_all(&shard.unrouted);
             for route in &shard.routes {
                 let buckets = event.sides().filter_map(|object| route.bucket(object));

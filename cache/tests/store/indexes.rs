@@ -24,7 +24,7 @@ fn filled() -> Arc<Store> {
 #[test]
 fn a_label_is_indexed_once_its_scans_have_cost_as_much() {
     let queries_until_indexed = |namespaces| {
-        let (store, labels) = (filled(), parse_labels("app=x").unwrap());
+        let (store, labels) = (filled(), parse_labels("!tier,app=y").unwrap());
         let selector = Selector {
             namespaces,
             labels,
@@ -41,8 +41,19 @@ fn a_label_is_indexed_once_its_scans_have_cost_as_much() {
         assert_eq!(store.stats().bytes, bare, "the count starts again");
         count
     };
-    assert_eq!(queries_until_indexed(None), Some(9));
-    assert_eq!(queries_until_indexed(Some(vec!["n1".into()])), Some(81));
+    assert_eq!(queries_until_indexed(None), Some(8));
+    assert_eq!(queries_until_indexed(Some(vec!["n1".into()])), Some(80));
+}
+
+#[test]
+fn terms_that_turn_nothing_down_get_no_index() {
+    let (store, labels) = (filled(), parse_labels("!a,!a,app=x").unwrap());
+    let selector = Selector {
+        labels,
+        ..Selector::default()
+    };
+    (0..20).for_each(|_| index_for(&store, &selector));
+    assert!(!store.drop_index(Duration::ZERO));
 }
 
 #[test]
@@ -55,17 +66,22 @@ fn indexes_are_bounded_and_the_least_used_goes() {
     }
     let snapshot = store.snapshot();
     let kept = (0..30).filter(|number| snapshot.names_composite(&format!("k{number}")).is_some());
-    assert!(kept.eq([0].into_iter().chain(15..30)));
+    assert!(kept.eq([0].into_iter().chain(23..30)));
 }
 
 #[test]
-fn a_reader_that_waited_for_an_index_gets_its_own_state_with_it() {
+fn a_reader_of_an_earlier_state_gets_it_with_a_new_index() {
     let store = filled();
     let state = store.snapshot();
     put(&store, "n0/p0", "y");
     index_for(&store, &on(zone()));
     put(&store, "n0/new", "x");
-    let indexed = store.with_indexes(&state);
+    let key = state.unindexed_computed(&on(zone())).remove(0);
+    let indexed = store.with_index(&state, &key).unwrap();
+    assert!(Arc::ptr_eq(
+        &indexed,
+        &store.with_index(&state, &key).unwrap()
+    ));
     assert_eq!(indexed.names_composite("zone"), Some(false));
     assert_eq!(indexed.watermark(), state.watermark());
     assert_eq!(indexed.select(&on(zone()), None, None).objects.len(), 100);
@@ -74,7 +90,7 @@ fn a_reader_that_waited_for_an_index_gets_its_own_state_with_it() {
 #[test]
 fn changes_during_a_build_are_in_the_index() {
     let store = filled();
-    let key = (store.missing_indexes(&store.snapshot(), &on(zone()))).remove(0);
+    let key = store.snapshot().unindexed_computed(&on(zone())).remove(0);
     let moved = std::cell::Cell::new(0);
     store.index_while(key.clone(), || {
         let number = moved.replace(moved.get() + 1);

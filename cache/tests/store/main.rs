@@ -54,7 +54,9 @@ fn on(label: Arc<dyn Computed>) -> Selector {
 
 /// As a reader of the present state does.
 fn index_for(store: &Store, selector: &Selector) {
-    for key in store.missing_indexes(&store.snapshot(), selector) {
+    let state = store.snapshot();
+    let wanted = store.count_scan(&state.scan(selector, None, usize::MAX, |_| true));
+    for key in state.unindexed_computed(selector).into_iter().chain(wanted) {
         store.index_while(key, || true);
     }
 }

@@ -136,7 +136,7 @@ fn play(
         before_step(position, &store);
         // Some keys come to be indexed on the way, and others never are.
         if position >= steps.len() / 2 {
-            index_for(&store, &queries[position % 2].selector());
+            (0..12).for_each(|_| index_for(&store, &queries[position % 2].selector()));
         }
         if position % 40 == 39 {
             store.drop_index(Duration::ZERO);
@@ -196,7 +196,8 @@ proptest! {
                 let alive = held.dictionary().into_iter().chain([&**held]);
                 sizes.extend(alive.map(|it| (std::ptr::from_ref(it), it.size())));
             }
-            prop_assert_eq!(snapshot.bytes(), sizes.values().sum::<usize>());
+            let of_shards = snapshot.bytes() - sizes.values().sum::<usize>();
+            prop_assert_eq!(of_shards, 512 * snapshot.namespaces().count());
             for query in &queries {
                 let matching = model.iter().filter(|(key, pod)| query.holds(key, pod));
                 let expected: Vec<_> = matching.map(|(key, pod)| (key.clone(), pod.version)).collect();

@@ -76,8 +76,9 @@ pub(super) fn spell_scheme_plainly(headers: &mut HeaderMap) {
 
 /// The token as the apiserver finds it, which allows many spellings of the header.
 pub(super) fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
-    let header = headers.get(AUTHORIZATION)?.to_str().ok()?;
-    let mut words = header.trim().split(' ');
-    let (scheme, token) = (words.next()?, words.next()?);
-    (scheme.eq_ignore_ascii_case("bearer") && !token.is_empty()).then_some(token.as_bytes())
+    let header = headers.get(AUTHORIZATION)?.as_bytes().trim_ascii();
+    let (scheme, rest) = header.split_at_checked("bearer ".len())?;
+    let token = &rest[..memchr::memchr(b' ', rest).unwrap_or(rest.len())];
+    (scheme.eq_ignore_ascii_case(b"bearer ") && !token.is_empty() && header.is_ascii())
+        .then_some(token)
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aws_lc_rs::digest::{Context, SHA256};
+use aws_lc_rs::digest::{SHA256, digest};
 use futures::{StreamExt, TryStreamExt};
 use http::{HeaderMap, HeaderValue};
 
@@ -20,13 +20,14 @@ const AT_ONCE: usize = 8;
 pub type Fingerprint = [u8; 32];
 
 pub fn fingerprint<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Fingerprint {
-    let mut hash = Context::new(&SHA256);
+    // Gathered first, since each call into the library costs more than copying a short part.
+    let mut text = Vec::with_capacity(256);
     for part in parts {
-        hash.update(&(part.len() as u32).to_le_bytes());
-        hash.update(part);
+        text.extend((part.len() as u32).to_le_bytes());
+        text.extend_from_slice(part);
     }
     let mut fingerprint = Fingerprint::default();
-    fingerprint.copy_from_slice(hash.finish().as_ref());
+    fingerprint.copy_from_slice(digest(&SHA256, &text).as_ref());
     fingerprint
 }
 

@@ -101,13 +101,16 @@ pub fn stream(body: Body) -> Body {
     body::stream::<BoxError>(try_stream! {
         let (mut out, mut crc) = (HEADER.to_vec(), Crc::new());
         for await chunk in body.into_data_stream() {
-            for part in chunk?.chunks(2 * CHUNK) {
+            let chunk = chunk?;
+            for part in chunk.chunks(2 * CHUNK) {
                 write_compressed(&mut out, &mut crc, part)?;
-                yield std::mem::take(&mut out).into();
                 if part.len() >= CHUNK {
                     tokio::task::yield_now().await;
                 }
             }
+            // A client who has stopped reading must not keep it alive.
+            drop(chunk);
+            yield std::mem::take(&mut out).into();
         }
         write_end(&mut out, &crc);
         yield out.into();

@@ -36,9 +36,9 @@ impl GzipArgs {
             && asked.get(ACCEPT_ENCODING).is_some_and(offers_gzip)
     }
 
-    /// Whether the request is a WatchList that is to be gzipped. The apiserver is never asked to do
-    /// that: it ends a gzip member at each event, and some clients stop after the first.
-    pub fn take_watch_list(
+    /// Takes `Accept-Encoding` off a WatchList, and returns whether its reply is to be gzipped. The
+    /// apiserver would end a gzip member at each event, and some clients stop after the first.
+    pub fn take_accept_encoding(
         self,
         peer: IpAddr,
         (head, info): (&mut Parts, &RequestInfo),

@@ -3,7 +3,7 @@
 mod relabels;
 mod watch;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use kubeveil_cache::wire::Encoding;
@@ -114,11 +114,19 @@ enum Found {
 }
 
 /// The namespaces for one reply.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Namespaces {
     state: Arc<Snapshot>,
     /// A watch keeps the last few that were deleted: the events of their objects may be still to come.
     deleted: Vec<Arc<Object>>,
+}
+
+/// Most replies need none, and share these.
+impl Default for Namespaces {
+    fn default() -> Self {
+        static NONE: LazyLock<Arc<Snapshot>> = LazyLock::new(Arc::default);
+        NONE.clone().into()
+    }
 }
 
 impl From<Arc<Snapshot>> for Namespaces {

@@ -183,18 +183,17 @@ impl Registry {
         let bytes = || stores.iter().map(|(_, it)| it.bytes()).sum::<usize>();
         let room = max_memory.checked_sub(bytes().max(memory::used()));
         (stores.iter()).for_each(|(_, it)| it.description.segments.trim(room));
-        // Without an index a query only takes longer.
-        for (entry, it) in &stores {
-            while bytes() > max_memory && it.store.drop_index(Duration::ZERO) {
-                entry.republish();
-            }
-        }
-        // A burst of writes costs history, and no store whose objects fit.
+        // A burst of writes costs history and then indexes, but no store whose objects fit.
         let mut excess = bytes().saturating_sub(max_memory);
         for (_, it) in stores.iter().filter(|(entry, _)| entry.pinned().is_none()) {
             let before = it.bytes();
             it.store.shorten_history(excess);
             excess = excess.saturating_sub(before.saturating_sub(it.bytes()));
+        }
+        for (entry, it) in &stores {
+            while bytes() > max_memory && it.store.drop_index(Duration::ZERO) {
+                entry.republish();
+            }
         }
         memory::set_limit(max_memory, bytes().max(self.object_bytes.load(Relaxed)));
     }

@@ -78,7 +78,8 @@ impl Router {
         let (address, mut open, limits) = (peer.address.ip(), None, &self.reads.limits);
         let (result, accept, info) = match (caller, info) {
             (Ok(caller), Some(info)) => {
-                let gzips = (self.reads.gzip).take_watch_list(address, (&mut head, &info), &query);
+                let gzips =
+                    (self.reads.gzip).take_accept_encoding(address, (&mut head, &info), &query);
                 request = RequestContext {
                     upstream: self.services.upstream.clone(),
                     authorizer: self.authorizer.clone(),

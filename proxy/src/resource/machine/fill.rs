@@ -67,7 +67,7 @@ impl Estimate {
     }
 
     /// A list begins with the first namespace, whose large objects must not keep all others out. So
-    /// those yet to come are taken to be as small as the smallest so far, and as a whole pod.
+    /// those yet to come are taken to be as small as the smallest so far, and at most 8 KiB.
     pub fn bytes(&self) -> usize {
         let each = self.smallest.unwrap_or(0).min(8 << 10);
         (self.read).saturating_add(each.saturating_mul(self.remaining))

@@ -190,7 +190,8 @@ impl Proxy {
                 let known = old.upgrade().map(|it| objects_of(&it.snapshot()));
                 let is_new = |(name, it)| known.as_ref().and_then(|it| it.get(&name)) != Some(&it);
                 let new = objects.iter().filter(|it| is_new(entry_of(it)));
-                *added += new.map(|it| it.size()).sum::<usize>();
+                // The least that they take, however well they are compressed.
+                *added += new.map(|it| it.size() - it.item_size()).sum::<usize>();
                 self.followed_at[index(*encoding)] = self.now;
                 return Some(*encoding);
             }

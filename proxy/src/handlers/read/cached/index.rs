@@ -1,64 +1,67 @@
-//! Indexing the labels and fields that a selector names, once that is worth it.
+//! Finding the objects that a selector matches, and indexing its keys once that is worth it.
 
 use std::sync::Arc;
 
 use kubeveil_cache::selector::Selector;
-use kubeveil_cache::{ComputedValue, IndexKey, Object};
+use kubeveil_cache::{ComputedValue, IndexKey, Object, Snapshot};
 use kubeveil_filters::BadTerm;
 use tokio::sync::OwnedMutexGuard;
 use tokio::task::JoinHandle;
 
 use super::CachedRead;
 use crate::handlers::ApiError;
-use crate::handlers::read::costly::{is_costly, scan, turn_of};
-use crate::handlers::read::options::Version;
-use crate::request::Verb;
+use crate::handlers::read::costly::{in_slices, turn_of};
 
-/// About what an index takes for an object, if few objects share a value.
+/// About what an index takes for an object.
 const INDEX_BYTES: usize = 128;
+/// With more terms, looking them up in the indexes is costly already.
+const MAX_FREE_TERMS: usize = 16;
+/// Decompressing an object for its uid costs about as much as passing so many.
+const SHARD_COST: usize = 64;
 
 impl CachedRead<'_> {
-    pub(super) async fn index(&mut self) -> Result<(), ApiError> {
-        let (store, selector) = (&self.served.store, &self.parsed.selector);
-        let resumes = self.read.request.info.verb == Verb::Watch
-            && matches!(self.parsed.paging.version, Version::Exactly(_));
-        // A watch that resumes scans nothing.
-        if resumes && selector.computed.is_empty() {
-            return Ok(());
-        }
-        for key in store.missing_indexes(&self.served.state, selector) {
-            Box::pin(self.await_index(key)).await;
-        }
-        match selector.computed.is_empty() {
-            true => Ok(()),
-            false => Box::pin(self.refuse_composites()).await,
-        }
-    }
-
-    /// A reader waits for the index only if its own scan would take long too.
-    async fn await_index(&mut self, key: IndexKey) {
-        let (store, state) = (&self.served.store, &self.served.state);
-        if !key.is_computed() && self.read.registry().room() < state.len() * INDEX_BYTES {
-            return;
-        }
-        // One at a time: concurrent readers then build their index once, and take one core at most.
-        let indexing = self.served.description.indexing.clone();
-        if !key.is_computed() && !is_costly(state.count_in_scope(&self.parsed.selector)) {
-            if let Ok(permit) = indexing.try_lock_owned() {
-                self.build(key, permit, || true);
+    /// Shows `visit` the objects that match after the key `after`, until it returns false.
+    pub(super) async fn scan(
+        &self,
+        (state, selector): (&Arc<Snapshot>, &Selector),
+        after: Option<&str>,
+        mut visit: impl FnMut(&Arc<Object>) -> bool,
+    ) {
+        let cost = self.parsed.options.shard.as_ref().map_or(1, |_| SHARD_COST);
+        let (store, mut indexed, mut reached) = (&self.served.store, None, None);
+        let slice = |effort: usize| {
+            let now = indexed.as_ref().and_then(Option::as_ref).unwrap_or(state);
+            let scan = now.scan(
+                selector,
+                reached.as_deref().or(after),
+                effort / cost,
+                &mut visit,
+            );
+            match store.count_scan(&scan) {
+                Some(key) if !store.has_index(&key) => self.index_in_background(key),
+                // Those who began together, as after a fill, need not each scan to the end.
+                Some(key) if scan.reached.is_some() && indexed.is_none() => {
+                    indexed = Some(store.with_index(state, &key));
+                }
+                _ => {}
             }
-            return;
-        }
-        if !store.has_index(&key) {
-            let _turn = turn_of(self.read.request).await;
-            let (permit, caller) = (indexing.lock_owned().await, Arc::new(()));
-            let waiting = Arc::downgrade(&caller);
-            // Without the index, the query scans.
-            let _ = (self.build(key, permit, move || waiting.strong_count() > 0)).await;
-        }
-        self.served.state = store.with_indexes(state);
+            reached = scan.reached;
+            reached.is_some()
+        };
+        let terms = selector.labels.len() + selector.fields.len() + selector.computed.len();
+        in_slices(self.read.request, terms <= MAX_FREE_TERMS, slice).await;
     }
 
+    fn index_in_background(&self, key: IndexKey) {
+        let state = self.served.store.snapshot();
+        if self.read.registry().room() >= state.index_bytes() + state.len() * INDEX_BYTES
+            && let Ok(permit) = self.served.description.indexing.clone().try_lock_owned()
+        {
+            self.build(key, permit, || true);
+        }
+    }
+
+    /// With the permit, concurrent readers build their index once, and take one core at most.
     fn build(
         &self,
         key: IndexKey,
@@ -75,9 +78,18 @@ impl CachedRead<'_> {
         })
     }
 
-    /// Fails if the source of a computed label is a map or a list in an object that is read.
-    async fn refuse_composites(&self) -> Result<(), ApiError> {
-        let (selector, snapshot) = (&self.parsed.selector, self.served.store.snapshot());
+    /// Waits for the index of each computed label, and fails if the source of one is a map or a list.
+    pub(super) async fn index_computed(&self) -> Result<(), ApiError> {
+        let (store, selector) = (&self.served.store, &self.parsed.selector);
+        for key in store.snapshot().unindexed_computed(selector) {
+            let _turn = turn_of(self.read.request).await;
+            let permit = self.served.description.indexing.clone().lock_owned().await;
+            let caller = Arc::new(());
+            let waiting = Arc::downgrade(&caller);
+            // Without the index, the query scans.
+            let _ = (self.build(key, permit, move || waiting.strong_count() > 0)).await;
+        }
+        let snapshot = store.snapshot();
         for (label, _) in &selector.computed {
             if snapshot.names_composite(label.key()) != Some(true) {
                 continue;
@@ -92,7 +104,7 @@ impl CachedRead<'_> {
                 is_composite = matches!(it.computed(&**label), ComputedValue::Composite);
                 !is_composite
             };
-            scan(self.read.request, (&snapshot, &readable), None, visit).await;
+            self.scan((&snapshot, &readable), None, visit).await;
             if is_composite {
                 return Err(BadTerm::Composite(label.key().to_string()).into());
             }

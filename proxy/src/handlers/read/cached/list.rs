@@ -11,7 +11,6 @@ use super::{CachedRead, ReplyState};
 use crate::body::{self, Body};
 use crate::gzip::mark_gzipped;
 use crate::handlers::read::Miss;
-use crate::handlers::read::costly::scan;
 use crate::render::{ListReply, SegmentedList};
 use crate::request::Verb;
 use crate::telemetry::cache_status::Bypass;
@@ -55,13 +54,8 @@ impl CachedRead<'_> {
             shard.as_ref().is_some_and(|it| !it.contains(object))
                 || page.offer(object, paging.limit)
         };
-        scan(
-            self.read.request,
-            (snapshot, selector),
-            paging.after.as_deref(),
-            visit,
-        )
-        .await;
+        self.scan((snapshot, selector), paging.after.as_deref(), visit)
+            .await;
         page
     }
 

@@ -147,7 +147,9 @@ pub(super) async fn take_over(read: &Read<'_>, has_sent: bool) -> Result<Respons
 
 impl CachedRead<'_> {
     async fn answer(&mut self) -> Result<Response<Body>, Miss> {
-        self.index().await?;
+        if !self.parsed.selector.computed.is_empty() {
+            Box::pin(self.index_computed()).await?;
+        }
         match self.state().await {
             Ok(state) => {
                 let page = self.select(&state).await;
