@@ -180,10 +180,19 @@ impl Read {
             session
                 .progress
                 .say(format_args!("{}: round {round} of {ROUNDS}", self.name));
+            // Whoever follows the apiserver finds the machine at its busiest, so that passes round.
+            if let Some(others @ [_, ..]) = trials.get_mut(1..) {
+                others.rotate_left(1);
+            }
             for trial in std::mem::take(&mut trials) {
                 trials.extend(session.survive(on(trial.target), trial.round(time / ROUNDS).await));
             }
         }
+        trials.sort_by_key(|trial| {
+            targets
+                .iter()
+                .position(|it| it.server == trial.target.server)
+        });
         let direct = trials
             .iter()
             .find(|trial| trial.target.server == Server::Apiserver);

@@ -21,7 +21,7 @@ const MAX_COMPUTED: usize = MAX_INDEXED + 2 * MAX_WATCHED;
 #[derive(Debug)]
 pub struct Object {
     key: Arc<str>,
-    name_start: u32,
+    name_start: u8,
     version: u64,
     encoding: Encoding,
     /// The item, or with a dictionary its LZ4 block.
@@ -66,8 +66,9 @@ pub(crate) fn key(namespace: &str, name: &str) -> String {
     }
 }
 
-fn length(bytes: usize) -> Result<u32, Malformed> {
-    u32::try_from(bytes).or(Err(Malformed("object")))
+/// Lengths are kept narrow, since every byte of the header counts a million times.
+fn length<T: TryFrom<usize>>(bytes: usize) -> Result<T, Malformed> {
+    T::try_from(bytes).or(Err(Malformed("object")))
 }
 
 impl Object {

@@ -14,6 +14,7 @@ replicas: 3
 config:
   cache:
     # About half of the memory limit, which also has to hold fills, replies and connections.
+    # It is enough for 150,000 pods in every form; see docs/performance.md.
     maxMemory: 1Gi
 
 rbac:
@@ -130,7 +131,7 @@ monitoring:
 resources:
   requests:
     cpu: 250m
-    memory: 1Gi
+    memory: 512Mi
   limits:
     memory: 2Gi
 

@@ -151,8 +151,14 @@ impl<'a> Attributes<'a> {
         // A Namespace is alone in itself.
         let has_namespace = !self.namespace.is_empty() && self.resource != "namespaces";
         let is_read = matches!(self.verb, "get" | "list" | "watch") && self.path.is_empty();
-        let scopes = [Some(in_cluster), has_namespace.then_some(in_namespace)];
-        (scopes.into_iter().flatten()).filter(move |it| is_read && it != self)
+        let is_narrower = !(self.name.is_empty() || self.name == *ANY_NAME)
+            || !self.field_selector.is_empty()
+            || !self.label_selector.is_empty();
+        let scopes = [
+            (is_narrower || !self.namespace.is_empty()).then_some(in_cluster),
+            (is_narrower && has_namespace).then_some(in_namespace),
+        ];
+        (scopes.into_iter().flatten()).filter(move |_| is_read)
     }
 
     pub(super) fn review(&self) -> Value {

@@ -32,7 +32,7 @@ impl<T> Default for Recent<T> {
 impl<T: Clone + Send + Sync + 'static> Recent<T> {
     /// However old it is.
     pub fn last(&self) -> Option<T> {
-        self.within(Duration::MAX)
+        Some(self.0.borrow().last.as_ref()?.1.clone())
     }
 
     fn within(&self, max_age: Duration) -> Option<T> {
