@@ -27,6 +27,8 @@ struct Dictionaries {
     /// By a hash of the workload. Two that share one are only compressed less well.
     by_workload: HashMap<u32, Dictionary>,
     latest: Dictionary,
+    /// Kept, since one for each object would leave holes among the whole objects of its size.
+    buffer: Vec<u8>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -60,11 +62,12 @@ impl Compressor {
         let Dictionaries {
             by_workload,
             latest,
+            buffer,
         } = &mut *self.0.lock();
         let hash = by_workload.hasher().hash_one(workload(object.key())) as u32;
         let own = (by_workload.get_mut(&hash)).and_then(|it| it.for_object(&object));
         if let Some((dictionary, wear)) = own.or_else(|| latest.for_object(&object)) {
-            let compressed = dictionary.compress(object.item().bytes());
+            let compressed = dictionary.compress(object.item().bytes(), buffer);
             let share = compressed.len() as f32 / object.item_size() as f32;
             *wear += share * share;
             if share <= 0.5 && *wear <= 1.0 {

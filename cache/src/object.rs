@@ -158,16 +158,17 @@ impl Object {
     }
 
     /// The LZ4 block of `item`, with this whole object as its dictionary.
-    pub(crate) fn compress(&self, item: &[u8]) -> Box<[u8]> {
-        // A copy, since the allocator would not shrink the large buffer.
-        block::compress_with_dict(item, &self.bytes)[..].into()
+    pub(crate) fn compress<'a>(&self, item: &[u8], buffer: &'a mut Vec<u8>) -> &'a [u8] {
+        buffer.resize(block::get_maximum_output_size(item.len()), 0);
+        let written = block::compress_into_with_dict(item, buffer, &self.bytes);
+        &buffer[..written.expect("the buffer has room for any block")]
     }
 
     /// This whole object, held as the `block` that `dictionary` made of it.
-    pub(crate) fn compressed(mut self, block: Box<[u8]>, dictionary: Arc<Self>) -> Self {
+    pub(crate) fn compressed(mut self, block: &[u8], dictionary: Arc<Self>) -> Self {
         self.shares_labels = self.labels.share(&dictionary.labels);
         self.shares_fields = self.fields.share(&dictionary.fields);
-        (self.bytes, self.dictionary) = (block, Some(dictionary));
+        (self.bytes, self.dictionary) = (block.into(), Some(dictionary));
         self.recounted()
     }
 
@@ -257,7 +258,7 @@ impl Object {
             version,
             item_size: length(item.len())?,
             bytes: match &self.dictionary {
-                Some(dictionary) => dictionary.compress(&item),
+                Some(dictionary) => dictionary.compress(&item, &mut Vec::new()).into(),
                 None => item.into(),
             },
             dictionary: self.dictionary.clone(),
