@@ -13,6 +13,9 @@ use serde_json::{Value, json};
 use super::values::{checked_string, or_default};
 use super::{Period, Quantity, Resource, ResourcePattern, count, schema};
 
+/// The resource that leaders hold.
+pub const LEASES: &str = "leases.coordination.k8s.io";
+
 /// What clients may hold at once, and send to the apiserver.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -120,10 +123,19 @@ impl ForwardedRule {
     }
 }
 
-/// A rule, as it is written, that slows such requests of `user` to one a second. `None` unless a
-/// rule can name `resource`.
+/// Whether workloads fail if such a request is late. A leader that cannot renew its Lease steps
+/// down, and a server that cannot review its callers refuses them.
+pub fn is_vital(verb: &str, resource: &str) -> bool {
+    match resource.split_once('.') {
+        Some((_, "authentication.k8s.io" | "authorization.k8s.io")) => true,
+        _ => resource == LEASES && verb != "list",
+    }
+}
+
+/// A rule, as it is written, that slows such requests of `user` to one a second. `None` if they
+/// are vital, or no rule can name `resource`.
 pub fn rule_against(user: &str, verb: &str, resource: &str) -> Option<Value> {
-    Resource::exactly(resource)?;
+    Resource::exactly(resource).filter(|_| !is_vital(verb, resource))?;
     let words = user.trim_start_matches("system:serviceaccount:");
     let plural = resource.split('.').next()?;
     let name = format!("{verb}-{plural:.20}-{words:.25}");
@@ -300,6 +312,21 @@ mod tests {
         ] {
             let error = rule(keys).unwrap_err();
             assert!(error.contains(why), "{keys}: {error}");
+        }
+    }
+
+    #[test]
+    fn no_rule_is_written_against_a_vital_request() {
+        for (verb, resource, has_rule) in [
+            ("get", LEASES, false),
+            ("update", LEASES, false),
+            ("list", LEASES, true),
+            ("create", "tokenreviews.authentication.k8s.io", false),
+            ("create", "subjectaccessreviews.authorization.k8s.io", false),
+            ("list", "roles.rbac.authorization.k8s.io", true),
+        ] {
+            let rule = rule_against("agent", verb, resource);
+            assert_eq!(rule.is_some(), has_rule, "{verb} {resource}");
         }
     }
 }

@@ -19,7 +19,7 @@ use serde::Deserialize;
 
 pub(crate) use derived::LabelSource;
 pub(crate) use initializers::{Initializer, OnTimeout};
-pub use limits::{ForwardedRule, Limits, rule_against};
+pub use limits::{ForwardedRule, LEASES, Limits, is_vital, rule_against};
 pub use namespaces::{Controller, Globs, Lookup, Name, Namespaces, Pointer, Profile, Profiles};
 pub use resources::{Resource, ResourcePattern, answers_to};
 pub use route::Route;

@@ -16,7 +16,6 @@ use super::report::{
 };
 use super::{print, table};
 use crate::admin::{self, Freshness, Top};
-use crate::handlers::LEASES;
 use crate::server::CallerLoad;
 
 const REFRESH: Duration = Duration::from_secs(2);
@@ -135,10 +134,7 @@ fn advice(row: &CallerLoad, freshness: Freshness) -> Option<String> {
 /// The rule of `limits.forwarded` that would hold the row's requests, if any reach the apiserver.
 fn rule(row: &CallerLoad) -> Option<Value> {
     let user = row.user.as_ref()?;
-    // A leader that is late with its Lease steps down.
-    let renews_lease = row.resource == LEASES && row.verb != "list";
-    rule_against(user, &row.verb, &row.resource)
-        .filter(|_| row.forwarded + row.throttled > 0 && !renews_lease)
+    rule_against(user, &row.verb, &row.resource).filter(|_| row.forwarded + row.throttled > 0)
 }
 
 /// With an `earlier` sum of the same proxies, the rows that have cost most since then come first,
@@ -259,15 +255,6 @@ mod tests {
             let rule = &config.limits.forwarded[0];
             assert!(rule.matches_request("", "list", "secrets") && rule.matches_user(Some(user)));
             assert!(!rule.matches_user(Some("https://idp/#axb c")));
-        }
-    }
-
-    #[test]
-    fn no_rule_is_printed_against_the_renewal_of_a_lease() {
-        let mut row = sum(&["a"], Instant::now(), [9, 0]).callers.remove(0);
-        for (verb, has_rule) in [("get", false), ("update", false), ("list", true)] {
-            (row.verb, row.resource) = (verb.into(), LEASES.into());
-            assert_eq!(rule(&row).is_some(), has_rule, "{verb}");
         }
     }
 

@@ -3,12 +3,12 @@
 use http::Method;
 use jiff::Timestamp;
 use kubeveil_filters::Rules;
-use kubeveil_filters::config::Name;
+use kubeveil_filters::config::{Name, is_vital};
 use serde::Serialize;
 
 use super::event::Event;
-use crate::handlers::{DiscoveryRequest, LEASES, check_cacheable};
-use crate::request::{Query, RequestInfo, Resource, Verb};
+use crate::handlers::{DiscoveryRequest, check_cacheable};
+use crate::request::{Query, RequestInfo, Resource};
 use crate::server::{product, verb_and_resource};
 use crate::telemetry::cache_status::Bypass;
 use crate::telemetry::metrics::is_plain;
@@ -82,13 +82,14 @@ impl Request {
         let by_status = by_line.map(|it| it.and(check_status(event.code())));
         // The apiserver's calls to itself and the proxy's own never go through the proxy.
         let is_own = user == "system:apiserver" || agent.starts_with("kubeveil/");
+        let (verb, resource) = verb_and_resource(info.as_ref(), cacheable.is_some());
+        let is_subresource = info.as_ref().is_some_and(|it| !it.subresource.is_empty());
         let outcome = |cacheable| match cacheable {
             _ if is_own => Outcome::Vital,
             Some(Ok(())) => Outcome::Hit,
-            _ if info.as_ref().is_some_and(is_vital) => Outcome::Vital,
+            _ if is_subresource || is_vital(verb, resource) => Outcome::Vital,
             _ => Outcome::Forwarded,
         };
-        let (verb, resource) = verb_and_resource(info.as_ref(), cacheable.is_some());
         Self {
             caller: Caller {
                 user: user[..user.floor_char_boundary(MAX_USER_LENGTH)].to_owned(),
@@ -110,15 +111,6 @@ impl Request {
             seconds: event.seconds(),
         }
     }
-}
-
-fn is_vital(info: &RequestInfo) -> bool {
-    !info.subresource.is_empty()
-        || matches!(
-            info.resource.group(),
-            "authentication.k8s.io" | "authorization.k8s.io"
-        )
-        || (info.resource.name() == LEASES && info.verb != Verb::List)
 }
 
 /// The namespace of a user who is a ServiceAccount.

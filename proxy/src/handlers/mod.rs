@@ -19,6 +19,5 @@ pub use error::ApiError;
 pub use forward::{Tunnel, forward};
 pub use limits::ForwardedLimits;
 pub use read::{ReadHandler, check_cacheable};
-pub use stale::LEASES;
 pub use webhook::WebhookHandler;
 pub use write::{KnownWriters, MAX_BODY, RecentDeletes, WriteHandler};

@@ -7,14 +7,13 @@ use futures::FutureExt;
 use futures::future::FusedFuture;
 use http::header::{CACHE_CONTROL, WARNING};
 use http::{HeaderMap, HeaderValue, Response};
+use kubeveil_filters::config::LEASES;
 
 use super::error::Result;
 use crate::auth::Caller;
 use crate::body::Body;
 use crate::telemetry::cache_status::Source;
 use crate::upstream::Outage;
-
-pub const LEASES: &str = "leases.coordination.k8s.io";
 
 /// Whether a read of `resource` must be linearizable, whatever the configuration allows.
 pub fn must_be_fresh(headers: &HeaderMap, resource: &str) -> bool {
