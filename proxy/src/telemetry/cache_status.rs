@@ -78,6 +78,11 @@ reasons! {
     Refused = "refused",
 }
 
+/// One condition of a hit.
+pub fn require(holds: bool, otherwise: Bypass) -> Result<(), Bypass> {
+    holds.then_some(()).ok_or(otherwise)
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Source {
     Hit,

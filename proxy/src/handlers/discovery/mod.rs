@@ -20,7 +20,7 @@ use crate::auth::{Attributes, Authorizer, Caller};
 use crate::body::{self, Body};
 use crate::gzip::{is_large, mark_gzipped};
 use crate::request::{Query, Resource};
-use crate::telemetry::cache_status::{Bypass, Source};
+use crate::telemetry::cache_status::{Bypass, Source, require};
 pub use cache::DiscoveryCache;
 use cache::{DiscoveryDocument, DiscoveryKey, Fetched};
 
@@ -69,7 +69,6 @@ impl<'a> DiscoveryRequest<'a> {
     }
 
     fn key(&self, handler: &ReadHandler, caller: &Caller) -> Result<DiscoveryKey, Bypass> {
-        let require = |holds: bool, otherwise| holds.then_some(()).ok_or(otherwise);
         let (headers, path) = (&self.head.headers, self.head.uri.path());
         require(handler.services.rules.get().may_cache("*"), Bypass::Never)?;
         require(!caller.is_anonymous(), Bypass::Unauthorized)?;

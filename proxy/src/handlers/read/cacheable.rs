@@ -7,11 +7,7 @@ use kubeveil_filters::Rules;
 use super::options::{Options, Version, VersionAndPaging};
 use crate::handlers::stale::must_be_fresh;
 use crate::request::{Query, RequestInfo};
-use crate::telemetry::cache_status::Bypass;
-
-pub(super) fn require(holds: bool, otherwise: Bypass) -> Result<(), Bypass> {
-    holds.then_some(()).ok_or(otherwise)
-}
+use crate::telemetry::cache_status::{Bypass, require};
 
 /// The read's options, or the reason why it is always forwarded.
 pub(super) fn options(info: &RequestInfo, query: &Query, rules: &Rules) -> Result<Options, Bypass> {

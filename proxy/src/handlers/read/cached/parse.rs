@@ -4,13 +4,13 @@
 use kubeveil_cache::selector::{NAME_FIELD, NAMESPACE_FIELD, Selector, Term};
 use kubeveil_cache::wire::Encoding;
 
-use crate::handlers::read::cacheable::{self, require};
+use crate::handlers::read::cacheable;
 use crate::handlers::read::options::{Options, Version, VersionAndPaging};
 use crate::handlers::read::{Read, stale_if_error};
 use crate::render::RowObject;
 use crate::request::{Format, Offer, Verb, View};
 use crate::resource::{Description, Forwarded, Lookup, Need, PAGE};
-use crate::telemetry::cache_status::Bypass;
+use crate::telemetry::cache_status::{Bypass, require};
 use crate::upstream::{Collection, Form};
 
 /// A read in a form that a store could answer.
