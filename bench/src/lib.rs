@@ -131,19 +131,19 @@ async fn run(
     match command {
         None => publish(&compare(options, &common).await?, "compare"),
         Some(Command::Fleet(options)) => {
-            let (mut session, _plane) = own_cluster(&common).await?;
+            let (mut session, _plane) = own_cluster(&common, Vec::new()).await?;
             let outcome = fleet::run(&mut session, &options).await;
             session.survive("fleet", outcome);
             publish(&session.report, "fleet")
         }
         Some(Command::Scale(options)) => {
-            let (mut session, plane) = own_cluster(&common).await?;
+            let (mut session, plane) = own_cluster(&common, Vec::new()).await?;
             let outcome = scenarios::scale::run(&mut session, &plane, &options).await;
             session.survive("scale", outcome);
             publish(&session.report, "scale")
         }
         Some(Command::Everyday { pods, day, only }) => {
-            let (mut session, plane) = loaded_cluster(Sizes { pods }, &common).await?;
+            let (mut session, plane) = loaded_cluster(Sizes { pods }, &common, Vec::new()).await?;
             let outcome = everyday::run(&mut session, &plane, day, only).await;
             session.survive("everyday", outcome);
             session.progress.say("done");
@@ -162,18 +162,18 @@ async fn run(
     }
 }
 
-async fn own_cluster(common: &Common) -> Result<(Session, ControlPlane)> {
-    cluster_with(common, Vec::new()).await
-}
-
-async fn cluster_with(common: &Common, flags: Vec<String>) -> Result<(Session, ControlPlane)> {
+async fn own_cluster(common: &Common, flags: Vec<String>) -> Result<(Session, ControlPlane)> {
     let (settings, progress) = (common.settings()?, Progress::start());
     let (cluster, plane) = Cluster::start(common.etcd.clone(), flags, &progress).await?;
     Ok((Session::open(cluster, settings, progress).await?, plane))
 }
 
-async fn loaded_cluster(sizes: Sizes, common: &Common) -> Result<(Session, ControlPlane)> {
-    let (session, plane) = own_cluster(common).await?;
+async fn loaded_cluster(
+    sizes: Sizes,
+    common: &Common,
+    flags: Vec<String>,
+) -> Result<(Session, ControlPlane)> {
+    let (session, plane) = own_cluster(common, flags).await?;
     session
         .loader()
         .pods(sizes.pods, Some(sizes.nodes()))
@@ -193,7 +193,7 @@ async fn compare(options: Compare, common: &Common) -> Result<Report> {
             None,
         ),
         None => {
-            let (session, plane) = loaded_cluster(Sizes { pods }, common).await?;
+            let (session, plane) = loaded_cluster(Sizes { pods }, common, Vec::new()).await?;
             (session, Some(plane))
         }
     };
@@ -213,19 +213,15 @@ async fn compare(options: Compare, common: &Common) -> Result<Report> {
 /// Each kind of work loads a cluster of its own.
 async fn estimate(options: &estimate::Options, common: &Common) -> Result<Report> {
     let log = AuditLog::new()?;
-    let (mut session, plane) = cluster_with(common, log.apiserver_flags()).await?;
     let sizes = Sizes {
         pods: fleet::Options::SMALL.pods,
     };
-    session
-        .loader()
-        .pods(sizes.pods, Some(sizes.nodes()))
-        .await?;
-    everyday::check_estimate(&mut session, &plane, &log).await?;
+    let (mut session, plane) = loaded_cluster(sizes, common, log.apiserver_flags()).await?;
+    everyday::check_estimate(&mut session, &plane, sizes, &log).await?;
     drop(plane);
 
     let (report, log) = (session.report, AuditLog::new()?);
-    let (mut session, _plane) = cluster_with(common, log.apiserver_flags()).await?;
+    let (mut session, _plane) = own_cluster(common, log.apiserver_flags()).await?;
     session.report = report;
     fleet::check_estimate(&mut session, &log).await?;
     log.time(&mut session, options).await?;
@@ -236,7 +232,7 @@ async fn soak(options: Soak, common: &Common) -> Result<Report> {
     let cases = options.cases()?;
     // Before any child is started, and so that a want of rights shows at once.
     let cgroups = options.memory_cap.then(Hierarchy::open).transpose()?;
-    let (mut session, _plane) = own_cluster(common).await?;
+    let (mut session, _plane) = own_cluster(common, Vec::new()).await?;
     if options.has(SoakPart::Churn) {
         let outcome = scenarios::soak::run(&mut session, options.objects, options.minutes).await;
         session.survive("soak", outcome);
@@ -260,7 +256,7 @@ async fn soak(options: Soak, common: &Common) -> Result<Report> {
 
 async fn keep(sizes: Sizes, common: &Common) -> Result<()> {
     std::fs::create_dir_all(&common.out)?;
-    let (session, _plane) = loaded_cluster(sizes, common).await?;
+    let (session, _plane) = loaded_cluster(sizes, common, Vec::new()).await?;
     let file = common.out.join(KEPT_FILE);
     session.cluster.keep(&file)?;
     session.progress.say(format_args!(

@@ -142,11 +142,9 @@ pub async fn run(
 pub async fn check_estimate(
     session: &mut Session,
     plane: &ControlPlane,
+    sizes: Sizes,
     log: &AuditLog,
 ) -> Result<()> {
-    let sizes = Sizes {
-        pods: Subjects::find(session).await?.count,
-    };
     let fixtures = Fixtures::create(session, plane, sizes).await?;
     let work = async |session: &Session, server| {
         let target = session.start_with_gzip(server).await?;
