@@ -33,6 +33,8 @@ pub struct Launch<'a> {
     /// In place of the benchmark's rules.
     pub configuration: Option<Value>,
     pub cgroup: Option<&'a Cgroup>,
+    /// What signs its certificate, in place of a new authority.
+    pub authority: Option<&'a Authority>,
     /// Where it serves its admission webhooks.
     pub webhooks: Option<SocketAddr>,
     /// A kubeconfig in place of the cluster's.
@@ -66,7 +68,10 @@ impl Running {
         launch: Launch<'_>,
     ) -> Result<Option<Self>> {
         let scratch = Arc::new(Scratch::new()?);
-        let authority = Authority::new("kubeveil-bench", &scratch)?;
+        let authority = match launch.authority {
+            Some(authority) => authority,
+            None => &Authority::new("kubeveil-bench", &scratch)?,
+        };
         let address = free_address()?;
         let ca_pem = (server != Server::KubectlProxy).then(|| authority.pem());
         let listener = kubeveil_local::Endpoint { address, ca_pem };

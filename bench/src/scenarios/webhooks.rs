@@ -2,15 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use http::Method;
+use http::{Method, header::WARNING};
+use kubeveil_cache::wire::Encoding;
 use kubeveil_local::{Authority, Scratch};
 use serde_json::{Value, json};
 
 use super::{delay::Pairs, scenario::Scenario};
 use crate::{
-    client::Connection,
+    client::{Connection, succeeded},
     dataset,
     report::{Goal, Server},
     servers::{Launch, free_address},
@@ -19,6 +20,8 @@ use crate::{
 
 const NAME: &str = "kubeveil-bench-webhooks";
 const CONFIGURATIONS: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
+const NO_WEBHOOK: &str = "none";
+const TOKEN_VOLUME: &str = "kube-api-access-bench";
 /// Each path, and what it leaves on a pod.
 const PATHS: [(&str, &str); 2] = [
     ("route", "kubeveil-root-ca.crt"),
@@ -30,23 +33,19 @@ pub async fn run(session: &mut Session) -> Result<()> {
     session.progress.say(&name);
     let authority = Authority::new(NAME, &Scratch::new()?.into())?;
     let configuration = json!({
-        "route": {"server": "https://kubeveil.kubeveil.svc", "caFile": authority.file()},
+        "route": {"server": "https://localhost", "caFile": authority.file()},
         "initializers": [{"name": "bench.example.com", "resources": ["pods"], "namespaceSelector": NAME}],
     });
     let launch = Launch {
+        authority: Some(&authority),
         configuration: Some(configuration),
         webhooks: Some(address),
         ..Launch::default()
     };
-    let proxy = session.launch(Server::KUBEVEIL, launch).await?;
-    let ca = proxy
-        .running
-        .as_ref()
-        .and_then(|it| it.listener.ca_pem.as_ref())
-        .context("the proxy has no CA")?;
+    let _proxy = session.launch(Server::KUBEVEIL, launch).await?;
     let webhooks = PATHS.map(|(path, _)| json!({
         "name": format!("{path}.kubeveil.io"), "admissionReviewVersions": ["v1"], "sideEffects": "None",
-        "clientConfig": {"url": format!("https://{address}/{path}"), "caBundle": BASE64_STANDARD.encode(ca)},
+        "clientConfig": {"url": format!("https://{address}/{path}"), "caBundle": BASE64_STANDARD.encode(authority.pem())},
         "objectSelector": {"matchLabels": {NAME: path}},
         "rules": [{"operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}],
     }));
@@ -90,37 +89,42 @@ pub async fn run(session: &mut Session) -> Result<()> {
     Ok(())
 }
 
-/// How long a dry run takes, and whether the pod got `trace`.
-async fn create(admin: &mut Connection, path: &str, trace: &str) -> Result<(Duration, bool)> {
+/// How long a dry run takes. Fails unless the pod gets `trace` from the webhook, and only from it.
+async fn create(admin: &mut Connection, path: &str, trace: &str) -> Result<Duration> {
     let mut pod: Value = dataset::pod(0, None);
     pod["metadata"]["namespace"] = NAME.into();
     pod["metadata"]["labels"][NAME] = path.into();
+    // As a controller's pod is after ServiceAccount admission, which this apiserver lacks.
+    pod["metadata"]["generateName"] = "pod-".into();
+    pod["spec"]["serviceAccountName"] = "default".into();
+    pod["spec"]["volumes"] = json!([{"name": TOKEN_VOLUME, "projected": {"sources": [
+        {"serviceAccountToken": {"path": "token"}},
+        {"configMap": {"name": "kube-root-ca.crt", "items": [{"key": "ca.crt", "path": "ca.crt"}]}},
+    ]}}]);
+    pod["spec"]["containers"][0]["volumeMounts"] = json!([{"name": TOKEN_VOLUME, "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"}]);
     let start = Instant::now();
-    let created = admin
-        .call(
-            Method::POST,
-            &format!("/api/v1/namespaces/{NAME}/pods?dryRun=All"),
-            Some(&pod),
-        )
-        .await?;
-    Ok((start.elapsed(), created.to_string().contains(trace)))
+    let pods = format!("/api/v1/namespaces/{NAME}/pods?dryRun=All");
+    let reply = admin.exchange(Method::POST, &pods, Encoding::Json, Some(&pod));
+    let (reply, time) = (succeeded(&pods, reply.await?)?, start.elapsed());
+    ensure!(
+        String::from_utf8_lossy(reply.body()).contains(trace) == (path != NO_WEBHOOK),
+        "/{path} left the wrong pod, with the warnings {:?}",
+        Vec::from_iter(reply.headers().get_all(WARNING))
+    );
+    Ok(time)
 }
 
 async fn measure(admin: &mut Connection, path: &str, trace: &str, time: Duration) -> Result<f64> {
+    // The apiserver takes a moment to learn of a webhook.
     let start = Instant::now();
-    while !create(admin, path, trace).await?.1 {
-        ensure!(
-            start.elapsed() < Duration::from_secs(30),
-            "/{path} changes no pod"
-        );
+    while let Err(error) = create(admin, path, trace).await {
+        ensure!(start.elapsed() < Duration::from_secs(30), error);
     }
     let pairs = Pairs::collect(time, async || {
-        let (without, with) = (
-            create(admin, "none", trace).await?,
+        Ok([
+            create(admin, NO_WEBHOOK, trace).await?,
             create(admin, path, trace).await?,
-        );
-        ensure!(with.1 && !without.1, "/{path} changed the wrong pods");
-        Ok([without.0, with.0])
+        ])
     });
     Ok(pairs.await?.added_milliseconds())
 }
