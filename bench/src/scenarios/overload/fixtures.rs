@@ -11,7 +11,9 @@ const LARGE_NAMESPACE: &str = "kubeveil-bench-large";
 pub const LARGE_CONFIG_MAPS: &str = "/api/v1/namespaces/kubeveil-bench-large/configmaps";
 pub const LARGE_COUNT: usize = 400;
 pub const LARGE_BYTES: usize = 100_000;
-pub const SECRETS: &str = "/api/v1/namespaces/kubeveil-bench/secrets";
+/// Not the home namespace, where each watch would begin with all the Secrets of the flood.
+const WATCHED_NAMESPACE: &str = "kubeveil-bench-watched";
+pub const SECRETS: &str = "/api/v1/namespaces/kubeveil-bench-watched/secrets";
 const POD_TEMPLATE_COUNT: usize = 200;
 const POD_TEMPLATE_BYTES: usize = 1_000_000;
 
@@ -65,6 +67,7 @@ impl Fixture {
             Self::SmallConfigMaps => loader.config_maps(settings.small_objects).await,
             // Its event shows that a watch is live.
             Self::Secret => {
+                loader.namespaces(&[WATCHED_NAMESPACE.to_owned()]).await?;
                 let object = |_| (SECRETS.to_owned(), json!({"metadata": {"name": HOME}}));
                 loader.create("Secrets", 0..1, object).await
             }
