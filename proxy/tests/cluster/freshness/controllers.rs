@@ -98,8 +98,10 @@ async fn the_controller_manager_and_the_scheduler_work_from_the_cache() {
     };
     let proxy = cluster.proxy_with(options).await;
 
-    // Stores open once they are read, so a run that is not measured shows the proxy which are needed.
-    run_workload(&cluster, proxy.endpoint()).await;
+    // A store opens at its second read, and an informer with WatchList reads only once in a run.
+    for _ in 0..2 {
+        run_workload(&cluster, proxy.endpoint()).await;
+    }
     wait_until_stores_are_trusted(&cluster, &proxy).await;
 
     let before = lists_and_watches(&proxy).await;
