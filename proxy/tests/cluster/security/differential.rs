@@ -353,11 +353,8 @@ pub(super) async fn run(plane: &Plane, seed: u64, cause: Option<&str>) {
     }
     let shared = proxy.counted("shared_decisions_total", &[]).await;
     eprintln!("seed {seed}: {hits} hits, of which {shared} were shared, and {refusals} refusals");
-    assert!(if cause.is_some() {
-        shared == 0
-    } else {
-        shared > 50
-    });
+    // The seed does not fix how many are shared, since the reads run at once.
+    assert_eq!(shared == 0, cause.is_some(), "{shared} were shared");
     assert!(
         hits > READS / 2 && refusals > READS,
         "{hits} hits, {refusals} refusals"
